@@ -1,0 +1,1 @@
+"""Holds, looks up, exchanges and updates sharded tables, in JAX."""

@@ -1,0 +1,1 @@
+"""The places where a stack of tables can live."""

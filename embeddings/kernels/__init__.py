@@ -1,0 +1,1 @@
+"""One device's share of a lookup and of an update, by platform."""

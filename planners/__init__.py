@@ -1,0 +1,1 @@
+"""Decides where each table lives, and how large every array is. Plain Python and numpy."""

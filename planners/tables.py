@@ -1,0 +1,65 @@
+"""A table as the planner sees it."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+DTYPE_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
+
+Slot = Literal["weight", "first", "second"]
+"""A table's arrays: its weights, and its optimizer's first and second moments."""
+
+Extent = Literal["element", "row"]
+
+OPTIMIZER_STATE: dict[str, dict[Slot, Extent]] = {
+    "sgd": {},
+    "momentum": {"first": "element"},
+    "adagrad": {"second": "element"},
+    "rowwise_adagrad": {"second": "row"},
+    "adam": {"first": "element", "second": "element"},
+    "partial_rowwise_adam": {"first": "element", "second": "row"},
+    "lamb": {"first": "element", "second": "element"},
+    "partial_rowwise_lamb": {"first": "element", "second": "row"},
+}
+"""Whether each optimizer keeps a float32 for every element or for every row, by slot."""
+
+
+@dataclass(frozen=True)
+class Table:
+    """`pooling_factors` are the mean ids a bag, by feature; `collection` is the module's path."""
+
+    name: str
+    num_embeddings: int
+    embedding_dim: int
+    pooling_factors: tuple[float, ...] = (1.0,)
+    dtype: str = "float32"
+    optimizer: str = "sgd"
+    collection: str = ""
+
+    def __post_init__(self) -> None:
+        for field in ("num_embeddings", "embedding_dim"):
+            size = getattr(self, field)
+            if not isinstance(size, int) or size < 1:
+                raise ValueError(
+                    f"Table {self.name!r} has {field}={size!r}; give a whole number of at least 1."
+                )
+        for field, known in (("dtype", DTYPE_BYTES), ("optimizer", OPTIMIZER_STATE)):
+            if getattr(self, field) not in known:
+                raise ValueError(
+                    f"Table {self.name!r} has {field} {getattr(self, field)!r}; "
+                    f"choose one of {', '.join(known)}."
+                )
+
+    @property
+    def path(self) -> str:
+        """A name that is unique in a model, where two collections may share a table name."""
+        return f"{self.collection}.{self.name}" if self.collection else self.name
+
+    @property
+    def nbytes(self) -> int:
+        return self.num_embeddings * row_bytes(self.embedding_dim, self.dtype, self.optimizer)
+
+
+def row_bytes(width: int, dtype: str, optimizer: str) -> int:
+    """The size of one row with its optimizer state."""
+    extents = OPTIMIZER_STATE[optimizer].values()
+    return width * DTYPE_BYTES[dtype] + sum(4 * (width if e == "element" else 1) for e in extents)

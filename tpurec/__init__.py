@@ -1,0 +1,53 @@
+"""TorchRec models on TPU.
+
+Names load on first use, so that the command line starts without torch or jax.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tpurec.embeddings.mesh import use_devices
+    from tpurec.embeddings.offline import describe_tpu
+    from tpurec.modules.bags import EmbeddingBagCollection
+    from tpurec.modules.planning import plan
+    from tpurec.modules.sequences import EmbeddingCollection
+    from tpurec.modules.sharding import fused_optimizer, shard, unshard
+    from tpurec.planners.plans import Plan
+    from tpurec.step.compiled import compile
+
+__all__ = [
+    "EmbeddingBagCollection",
+    "EmbeddingCollection",
+    "Plan",
+    "compile",
+    "describe_tpu",
+    "fused_optimizer",
+    "plan",
+    "shard",
+    "unshard",
+    "use_devices",
+]
+
+_MODULES = {
+    "EmbeddingBagCollection": "modules.bags",
+    "EmbeddingCollection": "modules.sequences",
+    "Plan": "planners.plans",
+    "compile": "step.compiled",
+    "describe_tpu": "embeddings.offline",
+    "fused_optimizer": "modules.sharding",
+    "plan": "modules.planning",
+    "shard": "modules.sharding",
+    "unshard": "modules.sharding",
+    "use_devices": "embeddings.mesh",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'tpurec' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"tpurec.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""Takes the dense tower from PyTorch to JAX."""

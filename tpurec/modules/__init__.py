@@ -1,0 +1,1 @@
+"""Collections that look like TorchRec's."""

@@ -1,0 +1,1 @@
+"""Reads torch and TorchRec optimizers, and applies them to tables."""

@@ -1,0 +1,1 @@
+"""The whole training step as one XLA program."""

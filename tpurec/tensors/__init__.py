@@ -1,0 +1,1 @@
+"""Torch tensors that stand for data held elsewhere."""

@@ -1,0 +1,1 @@
+"""The job behind `tpurec train`."""
