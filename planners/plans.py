@@ -85,6 +85,14 @@ class Plan:
         )
 
 
+def check_plan(plan: object) -> Plan:
+    if not isinstance(plan, Plan):
+        raise TypeError(
+            f"plan must come from tpurec.plan() or Plan.load(), but is a {type(plan).__name__}."
+        )
+    return plan
+
+
 def _match(table: Table, by_name: dict[str, list[Placement]]) -> Placement:
     named = by_name.get(table.name, [])
     if len(named) > 1:

@@ -1,0 +1,106 @@
+"""What a lookup asks for, and the ids of one batch."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+import numba
+import numpy as np
+
+OutOfRange = Literal["raise", "wrap", "skip"]
+
+
+class Read(NamedTuple):
+    """One feature looked up in one table."""
+
+    feature: str
+    table: str
+    num_embeddings: int
+    embedding_dim: int
+    mean: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Query:
+    """The part of a lookup that stays the same from batch to batch.
+
+    Pooled, the result has a row for each sample with the reads side by side. Otherwise it has a
+    row for each id, read after read, and all reads have one width.
+    """
+
+    reads: tuple[Read, ...]
+    pooled: bool
+    out_of_range: OutOfRange = "raise"
+
+    @cached_property
+    def first_columns(self) -> np.ndarray:
+        """Where each read's columns start in the result."""
+        widths = np.array([read.embedding_dim for read in self.reads])
+        return np.cumsum(widths) - widths if self.pooled else np.zeros_like(widths)
+
+    @cached_property
+    def reads_by_table(self) -> dict[str, list[int]]:
+        indices: dict[str, list[int]] = {}
+        for index, read in enumerate(self.reads):
+            indices.setdefault(read.table, []).append(index)
+        return indices
+
+
+@dataclass(frozen=True)
+class IdBatch:
+    """Bag b holds `ids[offsets[b]:offsets[b + 1]]`; read r owns bags `spans[r, 0]:spans[r, 1]`.
+
+    `weights`, if given, has a float32 for each id. The rest is int64.
+    """
+
+    ids: np.ndarray
+    offsets: np.ndarray
+    spans: np.ndarray
+    weights: np.ndarray | None = None
+
+    @property
+    def id_spans(self) -> np.ndarray:
+        return self.offsets[self.spans]
+
+    @property
+    def id_counts(self) -> np.ndarray:
+        return np.diff(self.id_spans).ravel()
+
+    def num_results(self, query: Query) -> int:
+        return int(self.spans[0, 1] - self.spans[0, 0] if query.pooled else self.id_counts.sum())
+
+    def first_rows(self, query: Query) -> np.ndarray:
+        """Where each read's rows start in the result."""
+        counts = self.id_counts
+        return np.zeros_like(counts) if query.pooled else np.cumsum(counts) - counts
+
+
+def check_ids(query: Query, batch: IdBatch) -> dict[Read, int]:
+    """Refuse an id out of range or, where the query allows those, count them for each read."""
+    limits = np.array([read.num_embeddings for read in query.reads], np.int64)
+    id_spans = batch.id_spans
+    counts = _count_out_of_range(batch.ids, id_spans, limits)
+    found = {}
+    for index in np.flatnonzero(counts):
+        read = query.reads[index]
+        if query.out_of_range == "raise":
+            ids = batch.ids[slice(*id_spans[index])]
+            bad = ids[(ids < 0) | (ids >= read.num_embeddings)][0]
+            raise IndexError(
+                f"Feature {read.feature!r} has id {bad}, but table {read.table!r} has rows 0 to "
+                f"{read.num_embeddings - 1}. Hash the ids into that range, enlarge the table, or "
+                "pass out_of_range='wrap' or 'skip'."
+            )
+        found[read] = int(counts[index])
+    return found
+
+
+@numba.njit(nogil=True, cache=True)
+def _count_out_of_range(ids: np.ndarray, id_spans: np.ndarray, limits: np.ndarray) -> np.ndarray:
+    counts = np.zeros(len(limits), np.int64)
+    for read in range(len(limits)):
+        own, limit, count = ids[id_spans[read, 0] : id_spans[read, 1]], limits[read], 0
+        for at in range(len(own)):
+            count += (own[at] < 0) | (own[at] >= limit)
+        counts[read] = count
+    return counts

@@ -1,0 +1,75 @@
+"""Numba kernels that XLA calls on its own buffers. They mirror `kernels.xla`."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental.buffer_callback import buffer_callback
+
+from tpurec.embeddings.kernels.cpu.pooling import pooling_kernel
+from tpurec.embeddings.kernels.cpu.threads import run_in_parts
+from tpurec.embeddings.kernels.cpu.updating import update_kernel
+from tpurec.embeddings.kernels.operands import Arrays, Entries, PieceSettings
+from tpurec.planners.stacks import StackKind
+
+_NO_GAINS = np.empty(0, np.float32)
+_NO_MOMENT = np.empty((0, 0), np.float32)
+
+
+def pool(kind: StackKind, weight: jax.Array, entries: Entries, num_bags: int) -> jax.Array:
+    kernel, devices = pooling_kernel(kind.dtype), _mesh_size()
+
+    def call(_: Any, out: Any, weight: Any, entries: Entries) -> None:
+        work = (entries.rows.shape[0] + num_bags) * kind.width
+        operands = (np.asarray(out), _frozen(weight), *_entry_views(entries))
+        run_in_parts(kernel, operands, work, devices)
+
+    result = jax.ShapeDtypeStruct((num_bags, kind.width), np.float32)
+    return buffer_callback(call, result)(weight, entries)
+
+
+def update(
+    kind: StackKind,
+    arrays: Arrays,
+    entries: Entries,
+    gradients: jax.Array,
+    pieces: PieceSettings,
+    after: Any = None,
+) -> Arrays:
+    kernel, devices = update_kernel(kind.optimizer, kind.dtype), _mesh_size()
+    slots = list(arrays)
+
+    def call(_: Any, outs: list[Any], *inputs: Any) -> None:
+        entries, gradients, pieces, _after = inputs[len(slots) :]
+        views = {
+            slot: np.asarray(out).reshape(out.shape[0], -1)
+            for slot, out in zip(slots, outs, strict=True)
+        }
+        operands = (
+            views["weight"],
+            views.get("first", _NO_MOMENT),
+            views.get("second", _NO_MOMENT),
+            *_entry_views(entries),
+            *map(_frozen, (gradients, *pieces)),
+        )
+        run_in_parts(kernel, operands, entries.rows.shape[0] * (kind.width + 16), devices)
+
+    state = list(arrays.values())
+    in_place = buffer_callback(call, state, input_output_aliases={i: i for i in range(len(state))})
+    return dict(zip(slots, in_place(*state, entries, gradients, pieces, after), strict=True))
+
+
+def _mesh_size() -> int:
+    return jax.sharding.get_abstract_mesh().size
+
+
+def _frozen(buffer: Any) -> np.ndarray:
+    """Numba compiles anew for each mix of writable and read-only arguments."""
+    view = np.asarray(buffer).view()
+    view.flags.writeable = False
+    return view
+
+
+def _entry_views(entries: Entries) -> list[np.ndarray]:
+    gains = _NO_GAINS if entries.gains is None else entries.gains
+    return [_frozen(entries.rows), _frozen(entries.bags), _frozen(gains)]

@@ -1,0 +1,134 @@
+"""Teaches Numba the shared formulas, half-precision floats and prefetching."""
+
+import hashlib
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils
+from numba.extending import intrinsic, overload, register_jitable
+
+from tpurec.embeddings import formulas, precision
+
+# Reordered sums vectorise; infinities and NaNs keep their meaning.
+OPTIONS = {"fastmath": {"reassoc", "contract", "nsz"}, "error_model": "numpy"}
+
+kernel = numba.njit(nogil=True, cache=True, **OPTIONS)
+inlined = register_jitable(forceinline=True, **OPTIONS)
+
+SOURCES = hashlib.sha256(
+    "".join(map(inspect.getsource, (formulas, precision, sys.modules[__name__]))).encode()
+).hexdigest()
+"""Numba's disk cache watches only a kernel's own file and closure, so kernels close over this."""
+
+PREFETCH_DISTANCE = 12
+
+
+@intrinsic
+def _bits(_: Any, value: Any) -> Any:
+    return numba.uint32(numba.float32), lambda c, b, s, args: b.bitcast(args[0], ir.IntType(32))
+
+
+@intrinsic
+def _from_bits(_: Any, bits: Any) -> Any:
+    return numba.float32(numba.uint32), lambda c, b, s, args: b.bitcast(args[0], ir.FloatType())
+
+
+@intrinsic
+def _widen_float16(_: Any, bits: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.fpext(builder.bitcast(args[0], ir.HalfType()), ir.FloatType())
+
+    return numba.float32(numba.uint16), emit
+
+
+@intrinsic
+def _narrow_float16(_: Any, value: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.bitcast(builder.fptrunc(args[0], ir.HalfType()), ir.IntType(16))
+
+    return numba.uint16(numba.float32), emit
+
+
+@intrinsic
+def _prefetch(_: Any, address: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        int32, pointer = ir.IntType(32), cgutils.voidptr_t
+        prototype = ir.FunctionType(ir.VoidType(), [pointer, int32, int32, int32])
+        function = cgutils.get_or_insert_function(builder.module, prototype, "llvm.prefetch.p0")
+        for_reading, keep_close, data_cache = int32(0), int32(3), int32(1)
+        builder.call(
+            function, [builder.inttoptr(args[0], pointer), for_reading, keep_close, data_cache]
+        )
+
+    return numba.void(numba.intp), emit
+
+
+@inlined
+def prefetch_row(matrix: np.ndarray, row: int) -> None:
+    """A hint only, so `row` may be padding."""
+    start = numba.intp(matrix.ctypes.data) + row * matrix.strides[0]
+    for line in range(0, matrix.strides[0], 64):
+        _prefetch(start + line)
+
+
+@inlined
+def _same(value: Any) -> Any:
+    return value
+
+
+@inlined
+def _load_float16(bits: Any) -> Any:
+    return _widen_float16(bits)
+
+
+@inlined
+def _store_float16(value: Any) -> Any:
+    return _narrow_float16(value)
+
+
+@inlined
+def _load_bfloat16(bits: Any) -> Any:
+    return _from_bits(np.uint32(np.uint32(bits) << 16))
+
+
+@inlined
+def _store_bfloat16(value: Any) -> Any:
+    bits = _bits(value)
+    nearest_even = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+    return np.uint16(nearest_even if value == value else 0x7FC0)
+
+
+CODECS = {
+    "float32": (_same, _same),
+    "float16": (_load_float16, _store_float16),
+    "bfloat16": (_load_bfloat16, _store_bfloat16),
+}
+"""How to load a stored weight as float32, and how to store it."""
+
+_SCALAR_FORMS: dict[Callable[..., Any], Callable[..., Any]] = {
+    formulas.sqrt: lambda x: np.sqrt(x),
+    formulas.where: lambda condition, x, y: x if condition else y,
+    precision.as_uint32: lambda x: np.uint32(x),
+    precision.as_float32: lambda x: np.float32(x),
+    precision.floor: lambda x: np.floor(x),
+    precision.power_of_two_below: lambda x: _from_bits(
+        np.uint32(_bits(x) & precision.EXPONENT_BITS)
+    ),
+}
+
+
+def _register(function: Callable[..., Any]) -> None:
+    scalar_form = _SCALAR_FORMS.get(function, function)
+    options = {"forceinline": True, **OPTIONS}
+    overload(function, jit_options=options, strict=False)(lambda *args: scalar_form)
+
+
+for _module in (formulas, precision):
+    for _, _function in inspect.getmembers(_module, inspect.isfunction):
+        if _function.__module__ == _module.__name__:
+            _register(_function)

@@ -1,0 +1,32 @@
+"""What the kernels of every platform take. All of it is one device's share."""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from tpurec.planners.tables import Slot
+
+PADDING = np.int32(2**31 - 1)
+"""The row and the bag of an unused entry. It is out of range for every array."""
+
+Arrays = dict[Slot, jax.Array]
+
+
+class Entries(NamedTuple):
+    """Entry i adds `gains[i]` times row `rows[i]` to bag `bags[i]`. A bag's entries are adjacent.
+
+    `twins` numbers a device's ids so that the column shards of one id have the same number.
+    """
+
+    rows: Any
+    bags: Any
+    gains: Any = None
+    twins: Any = None
+
+
+class PieceSettings(NamedTuple):
+    """The first row of each piece on this device, ascending, and its table's `Settings`."""
+
+    starts: jax.Array
+    settings: jax.Array

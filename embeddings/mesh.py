@@ -1,0 +1,85 @@
+"""The devices that tables are sharded over."""
+
+import contextlib
+import glob
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import jax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from tpurec.planners.topologies import GENERATIONS, Topology
+
+AXIS = "devices"
+SHARDED = PartitionSpec(AXIS)
+REPLICATED = PartitionSpec()
+
+Devices = tuple[Any, ...]
+
+_chosen: ContextVar[Devices | None] = ContextVar("devices", default=None)
+
+
+@contextlib.contextmanager
+def use_devices(devices: int | Sequence[Any]) -> Iterator[None]:
+    """Collections and plans made in this block use these JAX devices, or the first so many."""
+    if isinstance(devices, int):
+        present = devices_present()
+        if not 1 <= devices <= len(present):
+            raise ValueError(
+                f"Asked for {devices} devices, but {len(present)} are present. For a CPU mesh, "
+                "set JAX_NUM_CPU_DEVICES before the program starts."
+            )
+        devices = present[:devices]
+    token = _chosen.set(tuple(devices))
+    try:
+        yield
+    finally:
+        _chosen.reset(token)
+
+
+def chosen_devices() -> Devices | None:
+    return _chosen.get()
+
+
+def devices_present() -> Devices:
+    if not glob.glob("/dev/accel*") and not glob.glob("/dev/vfio/[0-9]*"):
+        # With no chip here, an installed libtpu would wait for a cloud metadata server.
+        os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
+    if jax.process_count() > 1:
+        raise NotImplementedError("tpurec runs in one process for now; start it on a single host.")
+    return tuple(jax.devices())
+
+
+def make_mesh(devices: Devices | None = None) -> Mesh:
+    return Mesh(devices or chosen_devices() or devices_present(), (AXIS,))
+
+
+def platform(mesh: Mesh) -> str:
+    return mesh.devices.flat[0].platform
+
+
+def sharded(mesh: Mesh) -> NamedSharding:
+    return NamedSharding(mesh, SHARDED)
+
+
+def replicated(mesh: Mesh) -> NamedSharding:
+    return NamedSharding(mesh, REPLICATED)
+
+
+def on_each_device(function: Callable[..., Any], mesh: Mesh) -> Callable[..., Any]:
+    """Map `function` over the devices' shares of its arguments, all split on their first axis."""
+    return jax.shard_map(function, mesh=mesh, in_specs=SHARDED, out_specs=SHARDED, check_vma=False)
+
+
+def topology_of(mesh: Mesh) -> Topology:
+    device, count = mesh.devices.flat[0], mesh.size
+    for generation in GENERATIONS.values():
+        if device.device_kind in generation.device_kinds:
+            return generation.topology(count)
+    if device.platform == "cpu":
+        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // count
+    else:
+        memory = device.memory_stats()["bytes_limit"]
+    return Topology(f"{device.platform}-{count}", count, memory, devices_per_host=count)

@@ -1,0 +1,218 @@
+"""Owns the arrays of one collection's tables."""
+
+import copy
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from tpurec.embeddings.fills import Fill
+from tpurec.embeddings.formulas import Settings
+from tpurec.embeddings.kernels.operands import Arrays
+from tpurec.embeddings.layout import Layout
+from tpurec.embeddings.mesh import chosen_devices, make_mesh, topology_of
+from tpurec.embeddings.routing import PackedBatch
+from tpurec.planners.plans import Plan, check_plan
+from tpurec.planners.search import DEFAULT_BATCH_SIZE, search
+from tpurec.planners.tables import OPTIMIZER_STATE, Slot, Table
+
+SMALL_ELEMENTS = 2**24
+"""A collection of at most this many weights may be held whole on the host for a while."""
+
+_MOVE_ELEMENTS = 2**22
+
+
+class TableStore:
+    """Tables are planned and allocated at first use, and restacked if their optimizer changes.
+
+    Until then, what is written to them waits in `_pending`, which overrides the arrays.
+    """
+
+    def __init__(self, tables: Sequence[Table], plan: Plan | None = None) -> None:
+        self.tables = {table.name: table for table in tables}
+        self.is_small = sum(t.num_embeddings * t.embedding_dim for t in tables) <= SMALL_ELEMENTS
+        self._devices = chosen_devices()
+        self._given_plan = self._plan = None
+        self._layout: Layout | None = None
+        self._allocated: Layout | None = None
+        self._arrays: list[Arrays] = []
+        self._pending: dict[tuple[str, Slot], Fill | np.ndarray] = {}
+        if plan is not None:
+            self.use_plan(plan)
+
+    def use_plan(self, plan: Plan, collection: str | None = None) -> None:
+        """Move to `plan`, in which this collection may go by a module path."""
+        tables = self.tables
+        if collection is not None:
+            tables = {name: replace(t, collection=collection) for name, t in tables.items()}
+        check_plan(plan).placements_for(tables.values())
+        self.tables, self._layout = tables, None
+        self._given_plan = self._plan = plan
+
+    @property
+    def mesh(self) -> jax.sharding.Mesh:
+        return self._layout.mesh if self._layout else make_mesh(self._devices)
+
+    def plan(self, batch_size: int = DEFAULT_BATCH_SIZE) -> Plan:
+        if self._plan is not None:
+            return self._plan
+        return search(list(self.tables.values()), topology_of(self.mesh), None, max(1, batch_size))
+
+    def layout(self, batch_size: int = DEFAULT_BATCH_SIZE) -> Layout:
+        if self._layout is None:
+            plan, mesh = self.plan(batch_size), self.mesh
+            if plan.topology.num_devices != mesh.size:
+                raise ValueError(
+                    f"The plan is for {plan.topology.num_devices} devices ({plan.topology.name}), "
+                    f"but the mesh has {mesh.size}. Plan again for the devices present."
+                )
+            self._layout = Layout(plan.placements_for(self.tables.values()), mesh)
+            self._plan, self._devices = plan, tuple(mesh.devices.flat)
+        return self._layout
+
+    @property
+    def arrays(self) -> list[Arrays]:
+        """The arrays of `layout()`, with everything pending written to them."""
+        layout = self.layout()
+        if self._allocated is not layout:
+            self._restack(layout)
+        if self._pending:
+            self._write_pending(layout)
+        return self._arrays
+
+    @arrays.setter
+    def arrays(self, updated: list[Arrays]) -> None:
+        self._arrays = updated
+
+    def update(
+        self, lookups: Sequence[tuple[PackedBatch, np.ndarray]], settings: Mapping[str, Settings]
+    ) -> None:
+        self._arrays = self.layout().update(self.arrays, lookups, settings)
+        jax.block_until_ready(self._arrays)  # the gradients are read in place, and are the caller's
+
+    def set_optimizer(self, name: str, optimizer: str) -> None:
+        """Give a table the slots of `optimizer`, all zero."""
+        for slot in OPTIMIZER_STATE[self.tables[name].optimizer]:
+            self._pending.pop((name, slot), None)
+        self._change(name, optimizer=optimizer)
+        self._pending.update({(name, slot): Fill() for slot in OPTIMIZER_STATE[optimizer]})
+
+    def set_dtype(self, name: str, dtype: str) -> None:
+        self._change(name, dtype=dtype)
+
+    def _change(self, name: str, **fields: Any) -> None:
+        changed = replace(self.tables[name], **fields)
+        if changed != self.tables[name]:
+            self.tables[name], self._layout = changed, None
+
+    def shape(self, name: str, slot: Slot) -> tuple[int, int]:
+        table = self.tables[name]
+        per_row = OPTIMIZER_STATE[table.optimizer].get(slot) == "row"
+        return table.num_embeddings, 1 if per_row else table.embedding_dim
+
+    def fill(self, name: str, slot: Slot, fill: Fill) -> None:
+        self._pending[name, slot] = fill
+
+    def read(self, name: str, slot: Slot, ids: np.ndarray | range) -> np.ndarray:
+        """A float32 copy of some rows."""
+        held = self._pending.get((name, slot))
+        if isinstance(held, np.ndarray):
+            return held[_as_array(ids)]
+        if held is not None and not held.scale:
+            return np.full((len(ids), self.shape(name, slot)[1]), held.shift, np.float32)
+        return _read(self.layout(), self.arrays, name, slot, _as_array(ids))
+
+    def write(self, name: str, slot: Slot, ids: np.ndarray | range, values: np.ndarray) -> None:
+        held = self._pending.get((name, slot))
+        is_whole = isinstance(ids, range) and len(ids) == self.tables[name].num_embeddings
+        if isinstance(held, np.ndarray):
+            held[_as_array(ids)] = values
+        elif is_whole and self.is_small:
+            self._pending[name, slot] = np.array(values, np.float32)
+        else:
+            if is_whole:
+                self._pending[name, slot] = Fill()  # spare the draw that this would overwrite
+            _write(self.layout(), self.arrays, name, slot, _as_array(ids), values)
+
+    def _restack(self, layout: Layout) -> None:
+        """Allocate `layout`, keeping the arrays that do not change and moving the other rows."""
+        old = self._allocated
+        reusable = {
+            _identity(engine, slot): array
+            for engine, arrays in zip(old.engines if old else (), self._arrays, strict=True)
+            for slot, array in arrays.items()
+        }
+        new: list[Arrays] = [{} for _ in layout.engines]
+        for engine, arrays in zip(layout.engines, new, strict=True):
+            for slot in engine.stack.slots:
+                if _identity(engine, slot) in reusable:
+                    arrays[slot] = reusable[_identity(engine, slot)]
+                    continue
+                arrays[slot] = engine.allocate(slot)
+                for name in engine.stack.pieces_by_table:
+                    held = self._pending.get((name, slot))
+                    if old is not None and held is None:
+                        self._move(old, layout, new, name, slot)
+        self._allocated, self._arrays = layout, new
+
+    def _move(self, old: Layout, layout: Layout, new: list[Arrays], name: str, slot: Slot) -> None:
+        rows, width = self.shape(name, slot)
+        step = max(1, _MOVE_ELEMENTS // width)
+        for start in range(0, rows, step):
+            ids = np.arange(start, min(start + step, rows))
+            _write(layout, new, name, slot, ids, _read(old, self._arrays, name, slot, ids))
+
+    def _write_pending(self, layout: Layout) -> None:
+        fills: dict[tuple[int, Slot], dict[str, Fill]] = defaultdict(dict)
+        for (name, slot), held in self._pending.items():
+            if isinstance(held, Fill):
+                fills[layout.stack_of[name], slot][name] = held
+            else:
+                _write(layout, self._arrays, name, slot, np.arange(len(held)), held)
+        for (number, slot), by_table in fills.items():
+            arrays = self._arrays[number]
+            arrays[slot] = layout.engines[number].fill(arrays[slot], slot, by_table)
+        self._pending.clear()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Weights only, since optimizers pickle their own state. Any devices may load it."""
+        weights = {}
+        for name, table in self.tables.items():
+            held = self._pending.get((name, "weight"))
+            every_row = range(table.num_embeddings)
+            weights[name] = held if isinstance(held, Fill) else self.read(name, "weight", every_row)
+        tables = [replace(table, optimizer="sgd") for table in self.tables.values()]
+        return {"tables": tables, "plan": self._given_plan, "weights": weights}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        TableStore.__init__(self, state["tables"], state["plan"])
+        self._pending = {(name, "weight"): held for name, held in state["weights"].items()}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "TableStore":
+        twin = copy.copy(self)  # through `__getstate__`, which copies the weights
+        twin._devices = self._devices
+        return twin
+
+
+def _as_array(ids: np.ndarray | range) -> np.ndarray:
+    return np.arange(ids.start, ids.stop, ids.step) if isinstance(ids, range) else ids
+
+
+def _identity(engine: Any, slot: Slot) -> tuple[object, ...]:
+    stack = engine.stack
+    return slot, engine.dtype(slot), stack.shape(slot), stack.kind.engine, stack.pieces
+
+
+def _read(layout: Layout, arrays: list[Arrays], name: str, slot: Slot, ids: Any) -> np.ndarray:
+    number = layout.stack_of[name]
+    return layout.engines[number].read_rows(arrays[number][slot], slot, name, ids)
+
+
+def _write(
+    layout: Layout, arrays: list[Arrays], name: str, slot: Slot, ids: Any, values: np.ndarray
+) -> None:
+    own = arrays[layout.stack_of[name]]
+    own[slot] = layout.engines[layout.stack_of[name]].write_rows(own[slot], slot, name, ids, values)

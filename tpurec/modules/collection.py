@@ -1,0 +1,234 @@
+"""What the pooled and the sequence collection share.
+
+Each is TorchRec's own module, whose tables were then moved into a `TableStore`. So the
+constructors and `shard` take one path, and everything but the weights stays TorchRec's.
+"""
+
+import abc
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, ClassVar, get_args
+
+import torch
+from torch import nn
+from torchrec import DataType, KeyedJaggedTensor, PoolingType
+from torchrec.sparse.tensor_dict import maybe_td_to_kjt
+
+from tpurec.embeddings.batches import IdBatch, OutOfRange, Query, Read, check_ids
+from tpurec.embeddings.store import SMALL_ELEMENTS, TableStore
+from tpurec.modules.configs import table_of
+from tpurec.modules.features import read_features
+from tpurec.modules.lookup import look_up
+from tpurec.modules.table_modules import (
+    SHARDED_CLASSES,
+    UNSUPPORTED_OPTIONS,
+    check_option,
+    dtype_name,
+)
+from tpurec.optim.fused import FusedTableOptimizer, fused_binding
+from tpurec.optim.ordinary import watch_optimizer_steps
+from tpurec.planners.plans import Plan
+from tpurec.planners.tables import Table
+from tpurec.tensors.parameter import TableParameter, become_table
+
+_SHARDED = tuple(SHARDED_CLASSES.values())
+
+
+class Collection(abc.ABC, nn.Module):
+    stock_class: ClassVar[type]
+    tables_attribute: ClassVar[str]
+    configs_attribute: ClassVar[str]
+    pooled: ClassVar[bool]
+    own_attributes = ("store", "query", "skipped_ids", "_on_meta", "_fused_optimizer")
+
+    store: TableStore
+    query: Query
+    skipped_ids: Counter[str]
+    """How many ids `out_of_range="skip"` has left out, by the key of the output."""
+
+    @abc.abstractmethod
+    def wrap_result(self, values: torch.Tensor, features: Any, counts: Sequence[int]) -> Any:
+        """What `forward` returns, given the query's result and each read's number of ids."""
+
+    @abc.abstractmethod
+    def output_keys(self) -> list[str]: ...
+
+    def is_weighted(self) -> bool:
+        return False
+
+    def _construct(
+        self,
+        build_stock: Callable[[torch.device], None],
+        configs: Sequence[Any],
+        device: torch.device | str | None,
+        plan: Plan | None,
+        out_of_range: OutOfRange,
+    ) -> None:
+        device = torch.device(device) if device is not None else torch.get_default_device()
+        if device.type not in ("cpu", "meta"):
+            raise ValueError(
+                f"device={device} cannot be honoured: tables live on JAX's devices, and the "
+                "module's inputs and outputs on the CPU. Leave device out."
+            )
+        tables = [table_of(config) for config in configs]
+        is_small = sum(t.num_embeddings * t.embedding_dim for t in tables) <= SMALL_ELEMENTS
+        # TorchRec draws small tables itself, so that a seed gives its very weights.
+        drawn_by_stock = is_small and all(c.data_type != DataType.BF16 for c in configs)
+        build_stock(device if drawn_by_stock else torch.device("meta"))
+        self.take_over(plan, out_of_range)
+        if device.type != "meta":
+            self.table_parameters()
+
+    @classmethod
+    def describe_tables(cls, module: nn.Module) -> list[Table]:
+        """The tables of a collection, ours or TorchRec's, as they are now."""
+        tables = []
+        for config in getattr(module, cls.configs_attribute):
+            weight = getattr(module, cls.tables_attribute)[config.name].weight
+            # TorchRec makes BF16 tables float16. On meta there are no values to lose.
+            is_bfloat16 = weight.is_meta and config.data_type == DataType.BF16
+            dtype = torch.bfloat16 if is_bfloat16 else weight.dtype
+            tables.append(replace(table_of(config), dtype=dtype_name(dtype, config.name)))
+        return tables
+
+    @classmethod
+    def check_table(cls, config: Any, module: Any) -> None:
+        """Refuse a table's module if sharding would change what it computes."""
+        expected = nn.EmbeddingBag if cls.pooled else nn.Embedding
+        shape = (config.num_embeddings, config.embedding_dim)
+        if (
+            type(module) is not expected
+            or type(module.weight) is not nn.Parameter
+            or module.weight.shape != shape
+            or (cls.pooled and module.mode != config.pooling.value.lower())
+        ):
+            raise TypeError(
+                f"Table {config.name!r} must be a plain nn.{expected.__name__} with a weight of "
+                f"its own, and the shape and pooling of its config, but is {module}."
+            )
+        for option in UNSUPPORTED_OPTIONS:
+            check_option(config.name, option, getattr(module, option))
+
+    def take_over(self, plan: Plan | None, out_of_range: OutOfRange) -> None:
+        """Set up what TorchRec's constructor does not. Weights move in `table_parameters`."""
+        check_policy(out_of_range)
+        configs = getattr(self, self.configs_attribute)
+        if not configs:
+            raise ValueError("A collection needs at least one table.")
+        self.store = TableStore(self.describe_tables(self), plan)
+        reads = tuple(
+            Read(
+                feature,
+                config.name,
+                int(config.num_embeddings),
+                int(config.embedding_dim),
+                mean=self.pooled and config.pooling == PoolingType.MEAN,
+            )
+            for config in configs
+            for feature in config.feature_names
+        )
+        self.query = Query(reads, self.pooled, out_of_range)
+        self.skipped_ids = Counter()
+        self._on_meta = any(parameter.is_meta for parameter in self.parameters())
+        self._fused_optimizer: FusedTableOptimizer | None = None
+
+    def table_parameters(self) -> dict[str, TableParameter]:
+        """The weights by table. Any that is still torch's own, as on meta, is sharded first."""
+        watch_optimizer_steps()
+        modules = getattr(self, self.tables_attribute)._modules
+        if not all(type(module) in _SHARDED for module in modules.values()):
+            with torch.inference_mode(False), torch.no_grad(), torch.device("cpu"):
+                self._shard_tables(modules)
+        return {name: modules[name]._parameters["weight"] for name in self.store.tables}
+
+    def _shard_tables(self, modules: dict[str, Any]) -> None:
+        configs = getattr(self, self.configs_attribute)
+        for config, table in zip(configs, self.describe_tables(self), strict=True):
+            module = modules[config.name]
+            if type(module) in _SHARDED:
+                continue
+            self.check_table(config, module)
+            values = module.weight.detach()
+            self.store.set_dtype(table.name, table.dtype)
+            become_table(module.weight, self.store, table.name)
+            module.__class__ = SHARDED_CLASSES[type(module)]
+            if not values.is_meta:
+                module.weight.copy_(values)
+            else:
+                module.reset_parameters()  # as in TorchRec, an init_fn may build on these values
+                config.init_fn(module.weight)
+        self._device, self._on_meta = torch.device("cpu"), False
+
+    @property
+    def plan(self) -> Plan:
+        """The plan in use or, before the first lookup, the one that would be made now."""
+        return self.store.plan()
+
+    @property
+    def fused_optimizer(self) -> FusedTableOptimizer:
+        """The optimizers attached in backward, for schedulers, wrappers and state dicts."""
+        bindings = {
+            f"{self.tables_attribute}.{name}.weight": binding
+            for name, parameter in self.table_parameters().items()
+            if (binding := fused_binding(parameter)) is not None
+        }
+        groups = [id(binding.group) for binding in bindings.values()]
+        known = self._fused_optimizer
+        if known is None or list(map(id, known.param_groups)) != groups:
+            known = self._fused_optimizer = FusedTableOptimizer(bindings)
+        return known
+
+    def read_batch(self, features: KeyedJaggedTensor) -> tuple[IdBatch, Any, Counter[str]]:
+        """The checked ids, their index in `features`, and how many will be skipped."""
+        if self.is_weighted():
+            for read in self.query.reads:
+                if read.mean:
+                    raise NotImplementedError(
+                        f"Table {read.table!r} pools by mean, which as in TorchRec takes no "
+                        "weights. Use PoolingType.SUM, and divide the weights by the bag's length."
+                    )
+        batch, picked = read_features(features, self.query, self.is_weighted())
+        found = check_ids(self.query, batch)
+        skipped: Counter[str] = Counter()
+        if found and self.query.out_of_range == "skip":
+            keys = dict(zip(self.query.reads, self.output_keys(), strict=True))
+            skipped.update({keys[read]: count for read, count in found.items()})
+        return batch, picked, skipped
+
+    @torch.compiler.disable
+    def forward(self, features: KeyedJaggedTensor) -> Any:
+        features = maybe_td_to_kjt(features, None)
+        if not isinstance(features, KeyedJaggedTensor):
+            raise TypeError(
+                f"Expected a KeyedJaggedTensor, got {type(features).__name__}. To trace the model "
+                "with torch.fx, trace tpurec.unshard(model)."
+            )
+        if self._on_meta and features.values().is_meta:
+            return self.stock_class.forward(self, features)  # type: ignore[attr-defined]
+        batch, picked, skipped = self.read_batch(features)
+        weights = features.weights()[picked] if self.is_weighted() else None
+        tables = self.table_parameters()
+        values = look_up(self.store, tables, self.query, batch, features.values(), weights)
+        self.skipped_ids.update(skipped)
+        return self.wrap_result(values, features, batch.id_counts.tolist())
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        if self._on_meta and not fn(torch.empty(0, device="meta")).is_meta:  # to_empty
+            self.table_parameters()
+        return super()._apply(fn, recurse)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self.table_parameters()  # on meta, torch would drop the values
+        super()._load_from_state_dict(*args, **kwargs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_fused_optimizer": None}
+
+    def __prepare_scriptable__(self) -> None:
+        raise TypeError("TorchScript cannot hold sharded tables. Script tpurec.unshard(model).")
+
+
+def check_policy(out_of_range: str) -> None:
+    if out_of_range not in get_args(OutOfRange):
+        raise ValueError(f"out_of_range is {out_of_range!r}; choose from {get_args(OutOfRange)}.")

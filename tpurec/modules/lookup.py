@@ -1,0 +1,127 @@
+"""An eager lookup, as one node of torch's autograd graph."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+from torch.autograd.function import once_differentiable
+
+from tpurec.embeddings.batches import IdBatch, Query
+from tpurec.embeddings.kernels.operands import PADDING
+from tpurec.embeddings.routing import PackedBatch
+from tpurec.embeddings.store import TableStore
+from tpurec.optim.binding import Binding
+from tpurec.optim.fused import fused_binding, update_after_backward
+from tpurec.tensors.conversion import to_torch
+from tpurec.tensors.gradient import RowGradient
+from tpurec.tensors.handle import TableTensor
+from tpurec.tensors.parameter import TableParameter
+
+
+@dataclass(frozen=True)
+class _Call:
+    store: TableStore
+    batch: IdBatch
+    packed: PackedBatch
+    tables: Mapping[str, TableParameter]
+    fused: dict[str, Binding]
+    in_graph: list[TableParameter]
+
+
+def look_up(
+    store: TableStore,
+    tables: Mapping[str, TableParameter],
+    query: Query,
+    batch: IdBatch,
+    ids: torch.Tensor,
+    weights: torch.Tensor | None,
+) -> torch.Tensor:
+    """The result of `query`. `ids` and `weights` are the tensors that `batch` was read from."""
+    fused, in_graph = {}, []
+    for name, parameter in tables.items():
+        binding = fused_binding(parameter)
+        if binding is not None and store.tables[name].optimizer != binding.rule().formula:
+            binding.prepare()  # before the layout, to stack the tables once
+        if parameter.requires_grad:
+            # A tensor hook must see the gradient, so that table's goes through autograd.
+            if binding is None or parameter._backward_hooks:
+                in_graph.append(parameter)
+            else:
+                fused[name] = binding
+    learns_weights = weights is not None and weights.requires_grad and torch.is_grad_enabled()
+    router = store.layout(batch.num_results(query)).router(query)
+    call = _Call(store, batch, router.pack(batch, learns_weights), tables, fused, in_graph)
+    anchor = torch.empty(0, requires_grad=bool(fused))  # stands for the fused tables
+    return _Lookup.apply(call, ids, anchor, weights, *in_graph)
+
+
+class _Lookup(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: _Call, ids: Any, anchor: Any, weights: Any, *_: Any) -> Any:
+        ctx.call = call
+        # Saved so that autograd objects if they change before backward.
+        read_again = call.tables.values() if ctx.needs_input_grad[3] else ()
+        ctx.save_for_backward(ids, weights, *read_again)
+        result = call.store.layout().lookup(call.store.arrays, call.packed)
+        return to_torch(result)[: call.packed.size].detach()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
+        call: _Call = ctx.call
+        _, weights, *_ = ctx.saved_tensors
+        values = gradient.float().contiguous().numpy()
+        weight_gradient = None
+        if ctx.needs_input_grad[3]:
+            weight_gradient = _weight_gradient(call, values).to(weights.dtype)
+        # `autograd.grad`, or `backward(inputs=...)`, may ask for other gradients only.
+        if call.fused and torch._C._will_engine_execute_node(ctx.next_functions[1][0]):
+            update = update_after_backward(call.store)
+            update.bindings.update(call.fused)
+            update.lookups.append((call.batch, call.packed, values))
+        rows = [TableTensor(_row_gradient(call, table, values)) for table in call.in_graph]
+        return None, None, None, weight_gradient, *rows
+
+
+def _weight_gradient(call: _Call, gradient: np.ndarray) -> torch.Tensor:
+    layout, packed = call.store.layout(), call.packed
+    router = layout.router(packed.router.query)
+    if router is not packed.router:
+        packed = router.pack(call.batch, with_origins=True)
+    total = np.zeros(len(call.batch.ids))
+    by_stack = jax.device_get(layout.gain_gradients(call.store.arrays, packed, gradient))
+    for number, by_entry in by_stack.items():
+        used = packed.origins[number] != PADDING
+        total += np.bincount(packed.origins[number][used], by_entry[used], len(total))
+    return torch.from_numpy(total)
+
+
+def _row_gradient(call: _Call, table: TableParameter, gradient: np.ndarray) -> RowGradient:
+    """Sum a table's gradient by row on the host, where the eager tower left it."""
+    query, batch = call.packed.router.query, call.batch
+    all_ids, all_values = [np.empty(0, np.int64)], [np.empty((0, table.shape[1]), np.float32)]
+    starts = query.first_columns if query.pooled else batch.first_rows(query)
+    for index in query.reads_by_table[table.table]:
+        read, first = query.reads[index], starts[index]
+        offsets = batch.offsets[batch.spans[index, 0] : batch.spans[index, 1] + 1]
+        own = slice(offsets[0], offsets[-1])
+        ids = batch.ids[own]
+        if query.out_of_range == "wrap":
+            ids = ids % read.num_embeddings
+        kept = (ids >= 0) & (ids < read.num_embeddings)
+        if query.pooled:
+            samples = np.repeat(np.arange(len(offsets) - 1), np.diff(offsets))[kept]
+            values = gradient[samples, first : first + read.embedding_dim]
+            if read.mean:
+                values /= np.bincount(samples)[samples, None]
+            if batch.weights is not None:
+                values *= batch.weights[own][kept, None]
+        else:
+            values = gradient[first : first + len(ids)][kept]
+        all_ids.append(ids[kept])
+        all_values.append(values)
+    ids, values = (torch.from_numpy(np.concatenate(parts)) for parts in (all_ids, all_values))
+    return RowGradient.summed(table, ids, values)

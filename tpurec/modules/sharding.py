@@ -1,0 +1,102 @@
+"""Turns a model's collections into ours, and back."""
+
+import copy
+from collections import Counter
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torchrec.optim.keyed import CombinedOptimizer
+
+from tpurec.embeddings.batches import OutOfRange
+from tpurec.modules import planning
+from tpurec.modules.collection import Collection, check_policy
+from tpurec.modules.discovery import find_collections, our_collections
+from tpurec.modules.table_modules import SHARDED_CLASSES
+from tpurec.planners.plans import Plan, check_plan
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def shard(
+    model: Model, plan: Plan | None = None, *, out_of_range: OutOfRange | None = None
+) -> Model:
+    """Shard every TorchRec collection in `model`, in place and under one plan.
+
+    Modules and parameters keep their identity, so weights, hooks and optimizers carry over.
+    Tables on the meta device are initialised on their shards.
+    """
+    found = find_collections(model)
+    _check_shardable(model, found, plan, out_of_range)
+    for path, (module, ours) in found.items():
+        collection: Any = module
+        if not isinstance(module, Collection):
+            module.__class__ = ours
+            collection.take_over(None, "raise")
+        if out_of_range is not None:
+            collection.query = replace(collection.query, out_of_range=out_of_range)
+        if plan is not None:
+            collection.store.use_plan(plan, path)
+        collection.table_parameters()
+    return model
+
+
+def _check_shardable(
+    model: nn.Module, found: dict[str, Any], plan: Plan | None, out_of_range: str | None
+) -> None:
+    """Raise whatever there is to raise before the model changes."""
+    check_policy(out_of_range or "raise")
+    if plan is None:
+        planning.plan(model)  # that all fit together; each is placed at its first use
+    holders = Counter(id(p) for m in model.modules() for p in m.parameters(recurse=False))
+    for path, (module, ours) in found.items():
+        if plan is not None:
+            check_plan(plan).placements_for(
+                replace(table, collection=path) for table in ours.describe_tables(module)
+            )
+        if isinstance(module, Collection):
+            continue
+        for config in getattr(module, ours.configs_attribute):
+            table = getattr(module, ours.tables_attribute)[config.name]
+            ours.check_table(config, table)
+            if holders[id(table.weight)] > 1:
+                raise NotImplementedError(
+                    f"The weight of table {config.name!r} is tied to another module's. To share "
+                    "rows, list both features in one table's feature_names."
+                )
+
+
+def unshard(model: Model) -> Model:
+    """A copy of `model` with TorchRec's own collections, to quantise, trace or serve.
+
+    The tables are gathered on the host. Like any copy of a stock model, it has no optimizers.
+    """
+    memo: dict[int, Any] = {}
+    for collection in our_collections(model).values():
+        memo[id(collection.store)] = None
+        for weight in collection.table_parameters().values():
+            with torch.inference_mode(False):
+                memo[id(weight)] = nn.Parameter(weight.source.read(), weight.requires_grad)
+    stock = copy.deepcopy(model, memo)
+    stock_tables = {ours: theirs for theirs, ours in SHARDED_CLASSES.items()}
+    for module in list(stock.modules()):
+        if isinstance(module, Collection):
+            if type(module).forward is not Collection.forward:
+                raise NotImplementedError(
+                    f"{type(module).__name__} has its own forward, which a stock collection would "
+                    "lose. Hold the collection as a submodule instead of deriving from it."
+                )
+            for name in module.own_attributes:
+                delattr(module, name)
+            module.__class__ = module.stock_class
+        module.__class__ = stock_tables.get(type(module), type(module))
+    return stock
+
+
+def fused_optimizer(model: nn.Module) -> CombinedOptimizer:
+    """The fused optimizers of all collections in `model`, keyed as in its `state_dict`."""
+    collections = our_collections(model)
+    if not collections:
+        raise ValueError("The model has no sharded collection; call tpurec.shard(model) first.")
+    return CombinedOptimizer([(path, one.fused_optimizer) for path, one in collections.items()])

@@ -1,0 +1,116 @@
+"""Optimizers attached by `apply_optimizer_in_backward`. They are read, and never stepped."""
+
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torchrec.optim.fused import FusedOptimizer
+
+from tpurec.embeddings.store import TableStore
+from tpurec.optim.binding import Binding
+from tpurec.optim.rules import FBGEMM_DEFAULTS, UnsupportedOptimizerError, check_supported
+from tpurec.optim.updates import Update
+from tpurec.tensors.gradient import RowGradient
+from tpurec.tensors.parameter import (
+    IN_BACKWARD_ATTRIBUTES,
+    TableParameter,
+    give_optimizer_fields,
+    remove_torch_hook,
+)
+
+_TABLE_OPTIONS = {"gradient_clipping", "max_gradient", "stochastic_rounding"}
+_OPTIONS_READ = "_tpurec_options_read"
+
+# Held by the backward pass alone, so one that fails leaves nothing behind.
+_updates: weakref.WeakValueDictionary[tuple[int, int], Update] = weakref.WeakValueDictionary()
+
+
+def fused_binding(parameter: TableParameter) -> Binding | None:
+    """The table's in-backward optimizer, if it has one."""
+    optimizers = getattr(parameter, "_in_backward_optimizers", None)
+    if not optimizers:
+        return None
+    if len(optimizers) > 1:
+        _drop_copied_optimizers(parameter)
+    optimizer = optimizers[0]
+    if not getattr(optimizer, "defaults", {}).get(_OPTIONS_READ):
+        check_supported(type(optimizer))
+        give_optimizer_fields(optimizer, parameter)
+        _read_options(optimizer, parameter._optimizer_kwargs[0], parameter.table)  # type: ignore[attr-defined]
+        remove_torch_hook(parameter)
+        optimizer.defaults[_OPTIONS_READ] = True
+    if parameter.requires_grad and "_fused_hook" not in vars(parameter):
+        vars(parameter)["_fused_hook"] = parameter.register_post_accumulate_grad_hook(_take_grad)
+    return Binding(parameter, optimizer, optimizer.param_groups[0], fused=True)
+
+
+def _drop_copied_optimizers(parameter: TableParameter) -> None:
+    lists = [getattr(parameter, name) for name in IN_BACKWARD_ATTRIBUTES]
+    if len(lists[0]) - parameter.copied_optimizers > 1:
+        raise UnsupportedOptimizerError(
+            f"Table {parameter.table!r} has {len(lists[0])} optimizers in backward, and only one "
+            "can be fused. Call apply_optimizer_in_backward once for each table."
+        )
+    for attached in lists:
+        del attached[:-1]
+    parameter.copied_optimizers = 0
+
+
+def _read_options(optimizer: Any, given: Mapping[str, Any], table: str) -> None:
+    """TorchRec's classes swallow any keyword, to hand it to FBGEMM. We honour it or refuse it."""
+    group = optimizer.param_groups[0]
+    defaults = FBGEMM_DEFAULTS.get(type(optimizer), {})
+    known = (group.keys() | defaults.keys() | _TABLE_OPTIONS) - {"params"}
+    options = {name: value for name, value in given.items() if name not in group}
+    if "learning_rate" in options and "lr" not in given:
+        options["lr"] = options.pop("learning_rate")
+    if "betas" in defaults and "betas" not in options:
+        beta1, beta2 = defaults["betas"]
+        options["betas"] = options.pop("beta1", beta1), options.pop("beta2", beta2)
+    if unknown := sorted(options.keys() - known):
+        raise UnsupportedOptimizerError(
+            f"The {type(optimizer).__name__} of table {table!r} was given {', '.join(unknown)}, "
+            f"which tpurec would not apply. It takes: {', '.join(sorted(known))}."
+        )
+    group.update(defaults | group | options)
+
+
+def update_after_backward(store: TableStore) -> Update:
+    """The one update of `store` that runs when the current backward pass ends."""
+    key = (torch._C._current_graph_task_id(), id(store))
+    update = _updates.get(key)
+    if update is None:
+        update = _updates[key] = Update(store)
+        torch.autograd.Variable._execution_engine.queue_callback(update.run)
+    return update
+
+
+def _take_grad(parameter: Any) -> None:
+    """Gradients that came through autograd, such as a penalty's, join the fused update."""
+    binding = fused_binding(parameter)
+    if binding is not None and parameter.grad is not None:
+        update_after_backward(parameter.store).add_rows(binding, RowGradient.of(parameter.grad))
+        parameter.grad = None
+
+
+class FusedTableOptimizer(FusedOptimizer):
+    """The settings and state of a collection's fused optimizers, a group for each table.
+
+    Updates happen in `backward()`, so `step` and `zero_grad` have nothing to do.
+    """
+
+    def __init__(self, bindings: Mapping[str, Binding]) -> None:
+        for binding in bindings.values():
+            binding.prepare()
+        super().__init__(
+            {key: binding.parameter for key, binding in bindings.items()},
+            {b.parameter: b.optimizer.state[b.parameter] for b in bindings.values()},
+            [binding.group for binding in bindings.values()],
+        )
+
+    def step(self, closure: Any = None) -> None:
+        pass
+
+    def zero_grad(self, set_to_none: bool = False) -> None:
+        pass

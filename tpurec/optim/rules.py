@@ -1,0 +1,145 @@
+"""Translates an optimizer's class and options into one of our formulas and its settings."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torchrec import optim as torchrec_optim
+
+from tpurec.embeddings.formulas import Settings
+from tpurec.planners.tables import Slot
+
+Options = Mapping[str, Any]
+
+
+class UnsupportedOptimizerError(NotImplementedError):
+    pass
+
+
+@dataclass(frozen=True)
+class Rule:
+    """One step of an optimizer. `state_keys` are torch's names for the formula's slots."""
+
+    formula: str
+    state_keys: Mapping[Slot, str]
+    settings: Settings
+    initial_second: float = 0.0
+
+    @property
+    def moves_rows_without_gradient(self) -> bool:
+        return "first" in self.state_keys or bool(self.settings.l2 or self.settings.decay)
+
+
+def _sgd(options: Options, step: int) -> Rule:
+    settings = Settings(lr=float(options["lr"]), l2=options.get("weight_decay", 0))
+    if not options.get("momentum"):
+        return Rule("sgd", {}, settings)
+    settings = settings._replace(
+        m_keep=options["momentum"],
+        m_gain=1 - options.get("dampening", 0) if step > 1 else 1,
+        nesterov=options.get("nesterov", False),
+    )
+    return Rule("momentum", {"first": "momentum_buffer"}, settings)
+
+
+def _adagrad(formula: str) -> Callable[[Options, int], Rule]:
+    def rule(options: Options, step: int) -> Rule:
+        lr = float(options["lr"]) / (1 + (step - 1) * options.get("lr_decay", 0))
+        settings = Settings(lr=lr, l2=options["weight_decay"], eps=options["eps"])
+        initial = options.get("initial_accumulator_value", 0)
+        return Rule(formula, {"second": "sum"}, settings, initial)
+
+    return rule
+
+
+def _adam(formula: str, always_decoupled: bool = True) -> Callable[[Options, int], Rule]:
+    def rule(options: Options, step: int) -> Rule:
+        if options.get("amsgrad"):
+            raise UnsupportedOptimizerError("tpurec has no formula for amsgrad=True.")
+        beta1, beta2 = map(float, options["betas"])
+        decoupled = always_decoupled or options.get("decoupled_weight_decay")
+        settings = Settings(
+            lr=float(options["lr"]),
+            l2=0 if decoupled else options["weight_decay"],
+            decay=options["weight_decay"] if decoupled else 0,
+            eps=options["eps"],
+            m_keep=beta1,
+            m_gain=1 - beta1,
+            v_keep=beta2,
+            v_gain=1 - beta2,
+            m_correction=1 - beta1**step,
+            v_correction=1 - beta2**step,
+        )
+        return Rule(formula, {"first": "exp_avg", "second": "exp_avg_sq"}, settings)
+
+    return rule
+
+
+_RULES: dict[type, Callable[[Options, int], Rule]] = {
+    torch.optim.SGD: _sgd,
+    torch.optim.Adagrad: _adagrad("adagrad"),
+    torch.optim.Adam: _adam("adam", always_decoupled=False),
+    torch.optim.AdamW: _adam("adam"),
+    torchrec_optim.RowWiseAdagrad: _adagrad("rowwise_adagrad"),
+    torchrec_optim.SGD: _sgd,
+    torchrec_optim.Adagrad: _adagrad("adagrad"),
+    torchrec_optim.Adam: _adam("adam"),
+    torchrec_optim.PartialRowWiseAdam: _adam("partial_rowwise_adam"),
+    torchrec_optim.LAMB: _adam("lamb"),
+    torchrec_optim.PartialRowWiseLAMB: _adam("partial_rowwise_lamb"),
+}
+
+_COMMON_DEFAULTS = {"lr": 0.01, "weight_decay": 0.0}
+_ADAM_DEFAULTS = _COMMON_DEFAULTS | {"eps": 1e-8, "betas": (0.9, 0.999)}
+
+FBGEMM_DEFAULTS: dict[type, dict[str, Any]] = {
+    torchrec_optim.SGD: _COMMON_DEFAULTS | {"momentum": 0.0},
+    torchrec_optim.Adagrad: _COMMON_DEFAULTS | {"eps": 1e-8},
+    torchrec_optim.Adam: _ADAM_DEFAULTS,
+    torchrec_optim.PartialRowWiseAdam: _ADAM_DEFAULTS,
+    torchrec_optim.LAMB: _ADAM_DEFAULTS,
+    torchrec_optim.PartialRowWiseLAMB: _ADAM_DEFAULTS,
+}
+"""TorchRec's classes that only name an FBGEMM optimizer, and so have no defaults of their own."""
+
+
+def check_supported(optimizer_class: type) -> None:
+    if optimizer_class not in _RULES:
+        raise UnsupportedOptimizerError(
+            f"tpurec has no formula for {optimizer_class.__name__}. It has torch's SGD, Adagrad, "
+            "Adam and AdamW, and TorchRec's RowWiseAdagrad, SGD, Adagrad, Adam, "
+            "PartialRowWiseAdam, LAMB and PartialRowWiseLAMB."
+        )
+
+
+def steps_taken(state: Mapping[str, Any]) -> int:
+    step = state.get("step")
+    if step is None or getattr(step, "is_meta", False):
+        return int(state.get("momentum_buffer") is not None)  # torch's SGD keeps no count
+    return int(step)
+
+
+def count_step(state: dict[str, Any]) -> None:
+    state["step"] += 1
+
+
+def start_counting(state: dict[str, Any]) -> None:
+    if "step" not in state or getattr(state["step"], "is_meta", False):
+        with torch.inference_mode(False):
+            state["step"] = torch.tensor(float(steps_taken(state)), device="cpu")
+
+
+def next_rule(optimizer_class: type, options: Options, state: Mapping[str, Any]) -> Rule:
+    """The rule for the step that follows `state`."""
+    check_supported(optimizer_class)
+    if options.get("differentiable"):
+        raise UnsupportedOptimizerError("tpurec cannot differentiate through an optimizer's step.")
+    rule = _RULES[optimizer_class](options, steps_taken(state) + 1)
+    clips = options.get("gradient_clipping", "max_gradient" in options)
+    settings = rule.settings._replace(
+        active=1,
+        sign=-1 if options.get("maximize") else 1,
+        max_gradient=options.get("max_gradient", 1.0) if clips else float("inf"),
+    )
+    return Rule(rule.formula, rule.state_keys, settings, rule.initial_second)

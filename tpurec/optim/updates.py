@@ -1,0 +1,63 @@
+"""One eager update of a store's tables."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tpurec.embeddings.batches import IdBatch, Query, Read
+from tpurec.embeddings.routing import PackedBatch
+from tpurec.embeddings.store import TableStore
+from tpurec.optim.binding import Binding
+from tpurec.tensors.gradient import RowGradient
+
+
+@dataclass
+class Update:
+    """Gathers gradients, of whole lookups or of single tables, and then steps each table once."""
+
+    store: TableStore
+    bindings: dict[str, Binding] = field(default_factory=dict)
+    lookups: list[tuple[IdBatch, PackedBatch, np.ndarray]] = field(default_factory=list)
+    _rows: dict[str, RowGradient] = field(default_factory=dict)
+
+    def add_rows(self, binding: Binding, gradient: RowGradient) -> None:
+        self.bindings[binding.parameter.table] = binding
+        self._rows[binding.parameter.table] = gradient
+
+    def run(self) -> None:
+        settings = {table: binding.prepare() for table, binding in self.bindings.items()}
+        layout = self.store.layout()
+        lookups = list(self._row_lookups())
+        for batch, packed, gradient in self.lookups:
+            router = layout.router(packed.router.query)
+            # Packed anew if the tables were restacked since the forward pass.
+            lookups.append((packed if packed.router is router else router.pack(batch), gradient))
+        self.store.update(lookups, settings)
+        for binding in self.bindings.values():
+            binding.commit()
+
+    def _row_lookups(self) -> Iterator[tuple[PackedBatch, np.ndarray]]:
+        """Row gradients travel as the gradient of a sequence lookup, one for each width."""
+        by_width = defaultdict(list)
+        for table in self.store.tables.values():
+            if table.name in self._rows:
+                read = Read(table.name, table.name, table.num_embeddings, table.embedding_dim)
+                by_width[table.embedding_dim].append(read)
+        for reads in by_width.values():
+            gradients = [self._rows[read.table] for read in reads]
+            batch = IdBatch(
+                ids=np.concatenate([gradient.ids.numpy() for gradient in gradients]),
+                offsets=np.cumsum([0, *(len(gradient.ids) for gradient in gradients)]),
+                spans=np.array([(index, index + 1) for index in range(len(reads))]),
+            )
+            values = np.concatenate([gradient.values.numpy() for gradient in gradients])
+            yield self.store.layout().router(_row_query(tuple(reads))).pack(batch), values
+
+
+@functools.lru_cache(maxsize=256)
+def _row_query(reads: tuple[Read, ...]) -> Query:
+    """Queries are compared by identity, and an equal one must find the compiled program."""
+    return Query(reads, pooled=False)

@@ -1,0 +1,37 @@
+"""Hands arrays between torch and JAX."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+
+_NARROWED = {torch.int64: torch.int32, torch.float64: torch.float32}
+
+
+def jax_dtype(dtype: torch.dtype) -> np.dtype:
+    """XLA programs here compute in 32 bits."""
+    return jnp.dtype(str(_NARROWED.get(dtype, dtype)).removeprefix("torch."))
+
+
+def to_numpy(tensor: torch.Tensor) -> np.ndarray:
+    """A copy for JAX, which on its own would cut 64-bit integers short without a word."""
+    if tensor.dtype == torch.int64 and tensor.numel():
+        low, high = tensor.aminmax()
+        if low < -(2**31) or high >= 2**31:
+            raise OverflowError(
+                f"A dense input holds {int(high if high >= 2**31 else low)}, but the compiled "
+                "tower computes with 32-bit integers. Scale it or convert it to float first."
+            )
+    values = tensor.detach().cpu()
+    values = values.float() if values.dtype == torch.bfloat16 else values
+    return np.array(values.numpy(), jax_dtype(tensor.dtype), order="C")
+
+
+def to_torch(array: jax.Array) -> torch.Tensor:
+    """A CPU tensor, which shares memory with an array on a lone CPU device."""
+    devices = array.sharding.device_set
+    if len(devices) == 1 and next(iter(devices)).platform == "cpu":
+        return torch.from_dlpack(array.block_until_ready())
+    if array.dtype == jnp.bfloat16:
+        return torch.from_numpy(np.array(array).view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(np.array(array))

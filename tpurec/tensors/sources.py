@@ -1,0 +1,78 @@
+"""Where a handle's values come from."""
+
+import abc
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+aten = torch.ops.aten
+
+
+class Source(abc.ABC):
+    """The data behind a handle and all its aliases."""
+
+    def __init__(self, shape: tuple[int, ...], dtype: torch.dtype) -> None:
+        self.shape, self.dtype = shape, dtype
+
+    @abc.abstractmethod
+    def read(self) -> torch.Tensor:
+        """All values. They may be a copy, so a caller that changes them must `write` them."""
+
+    @abc.abstractmethod
+    def write(self, values: torch.Tensor) -> None: ...
+
+    def shortcut(self, op: Any, *args: Any, **kwargs: Any) -> "Source | torch.Tensor | None":
+        """The result of `op` on this source, if it can be had without reading all values."""
+        return None
+
+    def constant(self) -> float | None:
+        """The value of every element, if they are known to be equal."""
+        return None
+
+
+class Constant(Source):
+    """What `full_like` makes of a table: no memory until something is written to it."""
+
+    def __init__(self, shape: tuple[int, ...], dtype: torch.dtype, value: float) -> None:
+        super().__init__(shape, dtype)
+        self._value = value
+        self._written: torch.Tensor | None = None
+
+    def read(self) -> torch.Tensor:
+        if self._written is None:
+            return torch.full(self.shape, self._value, dtype=self.dtype, device="cpu")
+        return self._written
+
+    def write(self, values: torch.Tensor) -> None:
+        self._written = values
+
+    def constant(self) -> float | None:
+        return self._value if self._written is None else None
+
+    def shortcut(self, op: Any, *args: Any, **kwargs: Any) -> Source | None:
+        if op is aten.mean.dim and self._written is None:  # row-wise Adagrad's constructor
+            like = op(torch.empty(self.shape, dtype=self.dtype, device="meta"), *args, **kwargs)
+            return Constant(like.shape, like.dtype, self._value)
+        return None
+
+
+class View(Source):
+    """A view of another source. Writing to it writes to the base."""
+
+    def __init__(
+        self, base: Source, view: Callable[[torch.Tensor], torch.Tensor], like: torch.Tensor
+    ) -> None:
+        super().__init__(like.shape, like.dtype)
+        self._base, self._view = base, view
+
+    def read(self) -> torch.Tensor:
+        return self._view(self._base.read())
+
+    def write(self, values: torch.Tensor) -> None:
+        whole = self._base.read()
+        self._view(whole).copy_(values)
+        self._base.write(whole)
+
+    def constant(self) -> float | None:
+        return self._base.constant() if self.dtype == self._base.dtype else None

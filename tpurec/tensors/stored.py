@@ -1,0 +1,153 @@
+"""Rows that live in a `TableStore`."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from tpurec.embeddings.fills import Fill
+from tpurec.embeddings.store import SMALL_ELEMENTS, TableStore
+from tpurec.planners.tables import Slot
+from tpurec.tensors.sources import Source, View
+
+aten = torch.ops.aten
+
+_BLOCK_ELEMENTS = 2**22
+
+
+class StoredRows(Source):
+    """A range of rows of a table's weights, or of one slot of its optimizer state."""
+
+    def __init__(self, store: TableStore, table: str, slot: Slot, rows: range | None = None):
+        self.store, self.table, self.slot = store, table, slot
+        num_rows, width = store.shape(table, slot)
+        self._rows = range(num_rows) if rows is None else rows
+        self._is_whole = len(self._rows) == num_rows
+        dtype = store.tables[table].dtype if slot == "weight" else "float32"
+        super().__init__((len(self._rows), width), getattr(torch, dtype))
+
+    def read(self) -> torch.Tensor:
+        return self._read(self._rows)
+
+    def write(self, values: torch.Tensor) -> None:
+        if values.numel() > SMALL_ELEMENTS:
+            warnings.warn(
+                f"An operation on table {self.table!r} copied all of it to the host and back. "
+                "Slices of rows, copy_, fill_, uniform_, normal_ and arithmetic with numbers "
+                "avoid that.",
+                stacklevel=2,
+            )
+        self._write(self._rows, values)
+
+    def copy_from(self, other: "Source | torch.Tensor") -> None:
+        """Overwrite all rows, without gathering `other` if it is stored too."""
+        if isinstance(other, StoredRows) and other.shape == self.shape and self._is_large:
+            same_array = (other.store, other.table, other.slot) == (
+                self.store,
+                self.table,
+                self.slot,
+            )
+            if not same_array:
+                for block in self._blocks():
+                    self._write(self._rows[block], other._read(other._rows[block]))
+                return
+        constant = other.constant() if isinstance(other, Source) else None
+        if constant is not None and self._is_whole:
+            self.store.fill(self.table, self.slot, Fill(shift=constant))
+        else:
+            values = other.read() if isinstance(other, Source) else other
+            self._write(self._rows, values.broadcast_to(self.shape))
+
+    def shortcut(self, op: Any, *args: Any, **kwargs: Any) -> Source | torch.Tensor | None:
+        if op in (aten.slice.Tensor, aten.select.int, aten.index_select.default, aten.index.Tensor):
+            return self._take_rows(op, *args)
+        if op is aten.copy_.default:
+            self.copy_from(args[0])
+        elif op is aten.index_put_.default:
+            return self._put_rows(*args)
+        elif not self._is_large:
+            return None  # run by torch itself, which gives TorchRec's very random numbers
+        elif self._is_whole and op in _FILLS:
+            self.store.fill(self.table, self.slot, _FILLS[op](*args, **kwargs))
+        elif _changes_each_element(op, args, kwargs):
+            for block in self._blocks():
+                self._write(self._rows[block], op(self._read(self._rows[block]), *args, **kwargs))
+        else:
+            return None
+        return self
+
+    @property
+    def _is_large(self) -> bool:
+        return not self.store.is_small
+
+    def _take_rows(self, op: Any, *args: Any) -> Source | torch.Tensor | None:
+        if op is aten.index.Tensor:
+            ids = self._ids(args[0])
+            return None if ids is None else self._read(ids.ravel()).view(*ids.shape, self.shape[1])
+        if not args or args[0] != 0:
+            return None
+        if op is aten.index_select.default:
+            ids = self._ids(args[1:]) if args[1].dim() == 1 and (args[1] >= 0).all() else None
+            return None if ids is None else self._read(ids)
+        if op is aten.slice.Tensor:
+            rows = self._rows[slice(*(*args[1:], None, None)[:3])]
+            return StoredRows(self.store, self.table, self.slot, rows) if rows.step == 1 else None
+        row = self._rows[args[1]]
+        one_row = StoredRows(self.store, self.table, self.slot, range(row, row + 1))
+        like = torch.empty(self.shape[1], dtype=self.dtype, device="meta")
+        return View(one_row, lambda rows: rows[0], like)
+
+    def _put_rows(self, indices: list[Any], values: Any, accumulate: bool = False) -> Any:
+        ids = self._ids(indices)
+        if ids is None or isinstance(values, Source):
+            return None
+        distinct, places = np.unique(ids, return_inverse=True)
+        rows = self._read(distinct).index_put_((torch.from_numpy(places),), values, accumulate)
+        self._write(distinct, rows)
+        return self
+
+    def _ids(self, indices: Any) -> np.ndarray | None:
+        """The table's ids for `self[indices]`, if that is one tensor of valid row numbers."""
+        index, count = indices[0], len(self._rows)
+        if len(indices) != 1 or type(index) is not torch.Tensor or index.dtype != torch.int64:
+            return None
+        if not index.dim() or not index.numel() or index.min() < -count or index.max() >= count:
+            return None
+        return self._rows.start + index.numpy() % count
+
+    def _blocks(self) -> Iterator[slice]:
+        step = max(1, _BLOCK_ELEMENTS // self.shape[1])
+        return (slice(start, start + step) for start in range(0, len(self._rows), step))
+
+    def _read(self, ids: np.ndarray | range) -> torch.Tensor:
+        return torch.from_numpy(self.store.read(self.table, self.slot, ids)).to(self.dtype)
+
+    def _write(self, ids: np.ndarray | range, values: torch.Tensor) -> None:
+        rounded = values.detach().to("cpu", self.dtype).float()
+        self.store.write(self.table, self.slot, ids, rounded.numpy())
+
+
+def _seed(generator: torch.Generator | None) -> int:
+    return int(torch.randint(2**32, (), generator=generator, device="cpu"))
+
+
+_FILLS: dict[Any, Callable[..., Fill]] = {
+    aten.zero_.default: Fill,
+    aten.fill_.Scalar: Fill,
+    aten.uniform_.default: lambda low=0.0, high=1.0, generator=None: Fill(
+        low, high - low, "uniform", _seed(generator)
+    ),
+    aten.normal_.default: lambda mean=0.0, std=1.0, generator=None: Fill(
+        mean, std, "normal", _seed(generator)
+    ),
+}
+
+
+def _changes_each_element(op: Any, args: Any, kwargs: Any) -> bool:
+    """Whether `op` works in place with nothing but numbers, and so can go block by block."""
+    others = (*args, *kwargs.values())
+    has_arrays = any(isinstance(x, Source | torch.Tensor) and len(x.shape) for x in others)
+    in_place = op._schema.name.endswith("_") and torch.Tag.pointwise in op.tags
+    return (in_place or op in _FILLS) and not has_arrays
