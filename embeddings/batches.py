@@ -38,6 +38,10 @@ class Query:
         widths = np.array([read.embedding_dim for read in self.reads])
         return np.cumsum(widths) - widths if self.pooled else np.zeros_like(widths)
 
+    @property
+    def width(self) -> int:
+        return int(self.first_columns[-1]) + self.reads[-1].embedding_dim
+
     @cached_property
     def reads_by_table(self) -> dict[str, list[int]]:
         indices: dict[str, list[int]] = {}

@@ -44,7 +44,6 @@ class Router:
         self._sequence_samples = 0
 
         first_columns = query.first_columns
-        self.width = int(first_columns[-1]) + query.reads[-1].embedding_dim
         self._result_columns = {}
         for number, packer in self._packers.items():
             columns = np.full((len(packer.lanes), packer.stack.kind.width), -1)
@@ -109,9 +108,9 @@ class Router:
             pooled[number].reshape(self.num_devices * samples, -1) for number in self._packers
         ]
         if not self.query.pooled:  # each id is zero in all stacks but its own
-            return functools.reduce(jnp.add, (block[:, : self.width] for block in blocks))
+            return functools.reduce(jnp.add, (block[:, : self.query.width] for block in blocks))
         result_columns = np.concatenate(list(self._result_columns.values()))
-        order = np.argsort(result_columns, kind="stable")[-self.width :]
+        order = np.argsort(result_columns, kind="stable")[-self.query.width :]
         return _select_columns(jnp.concatenate(blocks, axis=1), order)
 
     def split(self, gradient: jax.Array) -> ByStack:

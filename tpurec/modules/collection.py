@@ -196,8 +196,11 @@ class Collection(abc.ABC, nn.Module):
             skipped.update({keys[read]: count for read, count in found.items()})
         return batch, picked, skipped
 
-    @torch.compiler.disable
     def forward(self, features: KeyedJaggedTensor) -> Any:
+        return self.look_up(features)
+
+    @torch.compiler.disable
+    def look_up(self, features: KeyedJaggedTensor) -> Any:
         features = maybe_td_to_kjt(features, None)
         if not isinstance(features, KeyedJaggedTensor):
             raise TypeError(

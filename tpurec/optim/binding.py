@@ -9,10 +9,10 @@ import torch
 
 from tpurec.embeddings.fills import Fill
 from tpurec.embeddings.formulas import Settings
+from tpurec.optim.rules import Rule, count_step, next_rule, start_counting, steps_taken
 from tpurec.planners.tables import Slot
 from tpurec.tensors.handle import TableTensor
 from tpurec.tensors.parameter import TableParameter
-from tpurec.optim.rules import Rule, count_step, next_rule, start_counting, steps_taken
 from tpurec.tensors.sources import Source
 from tpurec.tensors.stored import StoredRows
 

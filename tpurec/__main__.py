@@ -1,0 +1,3 @@
+from tpurec.cli.main import main
+
+main()

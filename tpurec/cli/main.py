@@ -1,0 +1,22 @@
+"""The `tpurec` command. Commands import torch and jax only once they need them."""
+
+import sys
+
+import typer
+
+from tpurec.cli.train import train
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app.command()(train)
+
+
+@app.callback()
+def describe() -> None:
+    """TorchRec models on TPU."""
+
+
+def main() -> None:
+    try:
+        app()
+    except (ValueError, OSError, NotImplementedError, FloatingPointError) as error:
+        sys.exit(f"Error: {error}")

@@ -1,0 +1,71 @@
+"""Operators that pick elements."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from tpurec.dense.lowerings.registry import Array, aten, lowers, require_in_range
+
+
+def _along(x: Array, dim: int, index: Any) -> tuple[Any, ...]:
+    return (*[slice(None)] * (dim % x.ndim), index)
+
+
+@lowers(aten.slice.Tensor)
+def take_slice(x: Array, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Array:
+    return x[_along(x, dim, slice(start, end, step))]
+
+
+@lowers(aten.select.int)
+def select(x: Array, dim: int, index: int) -> Array:
+    return x[_along(x, dim, index)]
+
+
+@lowers(aten.slice_scatter.default)
+def put_slice(
+    x: Array, source: Array, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
+) -> Array:
+    return x.at[_along(x, dim, slice(start, end, step))].set(source)
+
+
+@lowers(aten.select_scatter.default)
+def put_selected(x: Array, source: Array, dim: int, index: int) -> Array:
+    return x.at[_along(x, dim, index)].set(source)
+
+
+@lowers(aten.index.Tensor)
+def index(x: Array, indices: Sequence[Array | None]) -> Array:
+    for size, along in zip(x.shape, indices, strict=False):
+        if along is not None:
+            require_in_range(along, -size, size)
+    return x[tuple(slice(None) if along is None else along for along in indices)]
+
+
+@lowers(aten.index_select.default)
+def index_select(x: Array, dim: int, indices: Array) -> Array:
+    require_in_range(indices, 0, x.shape[dim])
+    return jnp.take(x, indices.ravel(), axis=dim)
+
+
+@lowers(aten.gather.default)
+def gather(x: Array, dim: int, indices: Array, sparse_grad: bool = False) -> Array:
+    require_in_range(indices, 0, x.shape[dim])
+    extents = [slice(None if axis == dim % x.ndim else n) for axis, n in enumerate(indices.shape)]
+    return jnp.take_along_axis(x[tuple(extents)], indices, axis=dim)
+
+
+@lowers(aten.embedding.default)
+def embedding(
+    weight: Array,
+    ids: Array,
+    padding_idx: int = -1,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Array:
+    if scale_grad_by_freq:
+        raise NotImplementedError("tpurec.compile cannot lower scale_grad_by_freq=True.")
+    require_in_range(ids, 0, len(weight))
+    rows = weight[ids]
+    return jnp.where((ids == padding_idx)[..., None], jax.lax.stop_gradient(rows), rows)

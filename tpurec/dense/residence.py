@@ -1,0 +1,104 @@
+"""Keeps dense tensors on the devices between steps, and brings each home when torch touches it.
+
+While a tensor is lent, its class is one whose every operation first ends the loan. So reads see
+the trained value, and the next step uploads whatever was written.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import torch
+from jax.sharding import NamedSharding
+from torch import nn
+from torch.utils._pytree import tree_leaves
+
+from tpurec.tensors.conversion import to_numpy, to_torch
+
+WRITE_THROUGH_PLATFORMS = {"cpu"}
+"""Where a copy is cheap enough that the tensor's own memory is kept current too."""
+
+_METADATA = {
+    getattr(getattr(torch.Tensor, name), access)
+    for name in ("grad", "requires_grad", "shape", "dtype", "device", "is_meta", "_backward_hooks")
+    for access in ("__get__", "__set__")
+}
+
+
+@dataclass
+class _Loan:
+    array: jax.Array
+    home_is_stale: bool = False
+
+
+class _Lent:
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _METADATA:
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args)
+        for value in tree_leaves((args, kwargs)):
+            bring_home(value)
+        return func(*args, **(kwargs or {}))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return bring_home(self).__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return bring_home(self).__deepcopy__(memo)
+
+    def __repr__(self) -> str:
+        return repr(bring_home(self))
+
+
+class _LentTensor(_Lent, torch.Tensor):  # type: ignore[misc]
+    pass
+
+
+class _LentParameter(_Lent, nn.Parameter):  # type: ignore[misc]
+    pass
+
+
+_LENT: dict[type, type] = {torch.Tensor: _LentTensor, nn.Parameter: _LentParameter}
+_HOME = {lent: home for home, lent in _LENT.items()}
+
+
+def bring_home(tensor: Any) -> Any:
+    if type(tensor) in _HOME:
+        loan = vars(tensor).pop("_loan")
+        tensor.__class__ = _HOME[type(tensor)]
+        if loan.home_is_stale:
+            _overwrite(tensor, loan.array)
+    return tensor
+
+
+def device_value(tensor: torch.Tensor, sharding: NamedSharding) -> jax.Array:
+    loan = vars(tensor).get("_loan")
+    if loan is not None and loan.array.sharding == sharding:
+        return loan.array
+    array = jax.device_put(to_numpy(bring_home(tensor)), sharding)
+    # Another tensor on the same memory, as in a held state_dict, could not be watched.
+    is_alone = torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) <= 2
+    if type(tensor) in _LENT and is_alone:
+        vars(tensor)["_loan"] = _Loan(array)
+        tensor.__class__ = _LENT[type(tensor)]
+    return array
+
+
+def set_device_value(tensor: torch.Tensor, array: jax.Array) -> None:
+    loan = vars(tensor).get("_loan")
+    if loan is None or next(iter(array.devices())).platform in WRITE_THROUGH_PLATFORMS:
+        _overwrite(tensor, array)
+    elif not loan.home_is_stale:
+        loan.home_is_stale = True
+        if tensor.dtype.is_floating_point:
+            # `torch.tensor(x)` and TorchScript bypass the class; better NaN than an old value.
+            with torch._C.DisableTorchFunctionSubclass():
+                tensor.detach().fill_(torch.nan)
+    if loan is not None:
+        loan.array = array
+
+
+def _overwrite(tensor: torch.Tensor, array: jax.Array) -> None:
+    with torch._C.DisableTorchFunctionSubclass():
+        tensor.detach().copy_(to_torch(array.addressable_data(0)))

@@ -1,0 +1,93 @@
+"""The places where a model calls a collection, which the compiled step looks up by itself."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+from torchrec import KeyedJaggedTensor
+from torchrec.modules.feature_processor_ import (
+    PositionWeightedModule,
+    PositionWeightedModuleCollection,
+)
+from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
+
+from tpurec.embeddings.batches import IdBatch
+from tpurec.modules.collection import Collection
+from tpurec.modules.features import read_features
+
+FIXED_GAINS = (0.0, 1.0)
+"""Position weights are looked up in one vector that starts with these: padding, and no weight."""
+
+
+class SiteBatch(NamedTuple):
+    ids: IdBatch
+    skipped: Counter[str]
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    """`argument` is the place of the `KeyedJaggedTensor` among the step's flattened arguments."""
+
+    collection: Collection
+    argument: int
+    position_weights: dict[str, torch.Tensor] | None = None
+
+    def read(self, leaves: list[Any]) -> SiteBatch:
+        features = leaves[self.argument]
+        if self.position_weights is None:
+            batch, _, skipped = self.collection.read_batch(features)
+        else:
+            batch, _, skipped = self.collection.read_batch(self._with_positions(features))
+        return SiteBatch(batch, skipped)
+
+    def _with_positions(self, features: KeyedJaggedTensor) -> KeyedJaggedTensor:
+        """`features`, weighted by each id's index into the vector of position weights."""
+        assert self.position_weights is not None
+        read_features(features, self.collection.query)  # checked, before lengths are trusted
+        indices, first = {}, len(FIXED_GAINS)
+        for key, bags in features.to_dict().items():
+            indices[key] = torch.ones(len(bags.values()))
+        for key, weights in self.position_weights.items():
+            if key in indices:
+                lengths = features[key].lengths().numpy()
+                if lengths.max(initial=0) > weights.shape[0]:
+                    raise IndexError(
+                        f"Feature {key!r} has a bag of {lengths.max()} ids, but only "
+                        f"{weights.shape[0]} position weights. Raise max_feature_length."
+                    )
+                starts = np.repeat(np.cumsum(lengths) - lengths, lengths)
+                indices[key] = torch.from_numpy(first + np.arange(len(starts)) - starts).float()
+            first += weights.shape[0]
+        weighted = object.__new__(KeyedJaggedTensor)
+        vars(weighted).update(vars(features), _weights=torch.cat(list(indices.values())))
+        return weighted
+
+
+def possible_sites(model: nn.Module) -> dict[nn.Module, Callable[[int], Site]]:
+    """The modules whose calls are replaced, each with a maker of its site for an argument."""
+    makers: dict[nn.Module, Callable[[int], Site]] = {}
+    for module in model.modules():
+        if isinstance(module, Collection):
+            makers[module] = lambda argument, own=module: Site(own, argument)  # type: ignore[misc]
+        elif isinstance(module, FeatureProcessedEmbeddingBagCollection):
+            makers[module] = lambda argument, own=module: Site(  # type: ignore[misc]
+                own._embedding_bag_collection, argument, _position_weights(own._feature_processors)
+            )
+    return makers
+
+
+def _position_weights(processors: Any) -> dict[str, torch.Tensor]:
+    if type(processors) is PositionWeightedModuleCollection:
+        return dict(processors.position_weights)
+    if isinstance(processors, nn.ModuleDict) and all(
+        type(processor) is PositionWeightedModule for processor in processors.values()
+    ):
+        return {key: processor.position_weight for key, processor in processors.items()}
+    raise NotImplementedError(
+        "Of TorchRec's feature processors, tpurec.compile takes the position-weighted ones only. "
+        "Train eagerly to use others."
+    )
