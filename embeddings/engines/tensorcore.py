@@ -1,5 +1,6 @@
 """Tables in device memory, looked up by the device's main cores."""
 
+import functools
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -41,7 +42,7 @@ class TensorCoreEngine(Engine):
 
     def allocate(self, slot: Slot) -> jax.Array:
         like = self.describe(slot)
-        return jnp.zeros(like.shape, like.dtype, device=like.sharding)
+        return _zeros(self._kernels, self.mesh, like.sharding.shard_shape(like.shape), like.dtype)
 
     def fill(self, array: jax.Array, slot: Slot, fills: Mapping[str, Fill]) -> jax.Array:
         return row_access.fill(self.stack, self.mesh, array, self.dtype(slot), fills)
@@ -109,6 +110,11 @@ class TensorCoreEngine(Engine):
         if self.stack.kind.replicated:
             return exchange.share_with_replicas(buffers.entries, gradients)
         return _bag_gradients(buffers, gradients)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def _zeros(kernels: Any, mesh: Mesh, shape: tuple[int, ...], dtype: np.dtype) -> jax.Array:
+    return on_each_device(lambda: kernels.zeros(shape, dtype), mesh)()
 
 
 def _own(tree: Any) -> Any:

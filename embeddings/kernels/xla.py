@@ -14,6 +14,9 @@ from tpurec.planners.stacks import StackKind
 BLOCK_ELEMENTS = 2**18
 
 
+zeros = jnp.zeros
+
+
 def take(array: jax.Array, indices: jax.Array) -> jax.Array:
     """Rows of `array`, with zeros for padding."""
     return array.at[indices].get(mode="fill", fill_value=0)
@@ -74,8 +77,8 @@ def update_untouched(
 
     def step(rows: jax.Array, block: Arrays) -> tuple[Arrays, jax.Array]:
         settings = _settings_of(rows, pieces)
-        zeros = jnp.zeros(block["weight"].shape, jnp.float32)
-        stepped = _step_rows(kind, rows, block, zeros, settings, lambda sums: sums)
+        gradients = jnp.zeros(block["weight"].shape, jnp.float32)
+        stepped = _step_rows(kind, rows, block, gradients, settings, lambda sums: sums)
         return stepped, (settings.every_row[:, 0] > 0) & ~skip[rows]
 
     return rewrite_in_blocks(arrays, step)

@@ -1,19 +1,40 @@
 """Numba kernels that XLA calls on its own buffers. They mirror `kernels.xla`."""
 
+import ctypes
+import mmap
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
+from tpurec.embeddings.kernels.cpu.grouping import scratch_size
 from tpurec.embeddings.kernels.cpu.pooling import pooling_kernel
 from tpurec.embeddings.kernels.cpu.threads import run_in_parts
 from tpurec.embeddings.kernels.cpu.updating import update_kernel
 from tpurec.embeddings.kernels.operands import Arrays, Entries, PieceSettings
 from tpurec.planners.stacks import StackKind
 
+_HUGE_PAGE_ELEMENTS = 2**20
 _NO_GAINS = np.empty(0, np.float32)
 _NO_MOMENT = np.empty((0, 0), np.float32)
+
+
+def zeros(shape: tuple[int, ...], dtype: np.dtype) -> jax.Array:
+    """On huge pages where Linux has them, since rows are read at random."""
+
+    def call(_: Any, out: Any) -> None:
+        array = np.asarray(out)
+        if hasattr(mmap, "MADV_HUGEPAGE"):
+            first_page = array.ctypes.data - array.ctypes.data % mmap.PAGESIZE
+            length = ctypes.c_size_t(array.nbytes)
+            ctypes.CDLL(None).madvise(ctypes.c_void_p(first_page), length, mmap.MADV_HUGEPAGE)
+        array.fill(0)
+
+    if np.prod(shape) < _HUGE_PAGE_ELEMENTS:
+        return jnp.zeros(shape, dtype)
+    return buffer_callback(call, jax.ShapeDtypeStruct(shape, dtype))()
 
 
 def pool(kind: StackKind, weight: jax.Array, entries: Entries, num_bags: int) -> jax.Array:
@@ -22,7 +43,7 @@ def pool(kind: StackKind, weight: jax.Array, entries: Entries, num_bags: int) ->
     def call(_: Any, out: Any, weight: Any, entries: Entries) -> None:
         work = (entries.rows.shape[0] + num_bags) * kind.width
         operands = (np.asarray(out), _frozen(weight), *_entry_views(entries))
-        run_in_parts(kernel, operands, work, devices)
+        run_in_parts(kernel, operands, num_bags // 8, work, devices)
 
     result = jax.ShapeDtypeStruct((num_bags, kind.width), np.float32)
     return buffer_callback(call, result)(weight, entries)
@@ -52,7 +73,8 @@ def update(
             *_entry_views(entries),
             *map(_frozen, (gradients, *pieces)),
         )
-        run_in_parts(kernel, operands, entries.rows.shape[0] * (kind.width + 16), devices)
+        count = entries.rows.shape[0]
+        run_in_parts(kernel, operands, scratch_size(count), count * (kind.width + 16), devices)
 
     state = list(arrays.values())
     in_place = buffer_callback(call, state, input_output_aliases={i: i for i in range(len(state))})

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from tpurec.embeddings.kernels.cpu import scalars
-from tpurec.embeddings.kernels.cpu.scalars import PREFETCH_DISTANCE, prefetch_row
+from tpurec.embeddings.kernels.cpu.row_sums import ROW_SUMMERS
 from tpurec.embeddings.kernels.operands import PADDING
 
 
@@ -23,11 +23,14 @@ def _part_boundary(bags: np.ndarray, part: int, parts: int) -> int:
 
 
 @scalars.inlined
-def _clear_empty_bags(out: np.ndarray, bags: np.ndarray, part: int, parts: int) -> None:
-    filled = np.zeros(len(out), np.bool_)
-    for bag in bags:
-        if bag != PADDING:
-            filled[bag] = True
+def _clear_empty_bags(
+    out: np.ndarray, bags: np.ndarray, scratch: np.ndarray, part: int, parts: int
+) -> None:
+    filled = scratch.view(np.uint8)[: len(out)]
+    filled[:] = 0
+    for entry in range(len(bags)):
+        if bags[entry] != PADDING:
+            filled[np.uint32(bags[entry])] = 1
     for bag in range(len(out) * part // parts, len(out) * (part + 1) // parts):
         if not filled[bag]:
             out[bag] = 0
@@ -35,7 +38,7 @@ def _clear_empty_bags(out: np.ndarray, bags: np.ndarray, part: int, parts: int) 
 
 @functools.cache
 def pooling_kernel(dtype: str) -> Callable[..., None]:
-    load, _ = scalars.CODECS[dtype]
+    sum_rows = ROW_SUMMERS[dtype]
     sources = scalars.SOURCES
 
     @scalars.kernel
@@ -45,26 +48,19 @@ def pooling_kernel(dtype: str) -> Callable[..., None]:
         rows: np.ndarray,
         bags: np.ndarray,
         gains: np.ndarray,
+        scratch: np.ndarray,
         part: int,
         parts: int,
     ) -> None:
         _ = sources
-        _clear_empty_bags(out, bags, part, parts)
-        width, previous = weight.shape[1], PADDING
-        stop = _part_boundary(bags, part + 1, parts)
-        for entry in range(_part_boundary(bags, part, parts), stop):
-            if bags[entry] == PADDING:
-                continue
-            if entry + PREFETCH_DISTANCE < stop:
-                prefetch_row(weight, rows[entry + PREFETCH_DISTANCE])
-            row, bag = np.uintp(rows[entry]), np.uintp(bags[entry])
-            gain = gains[entry] if len(gains) else np.float32(1)
-            if bags[entry] == previous:
-                for column in range(width):
-                    out[bag, column] += gain * load(weight[row, column])
-            else:
-                for column in range(width):
-                    out[bag, column] = gain * load(weight[row, column])
-            previous = bags[entry]
+        _clear_empty_bags(out, bags, scratch, part, parts)
+        start, end = _part_boundary(bags, part, parts), _part_boundary(bags, part + 1, parts)
+        while start < end:
+            bag, stop = bags[start], start + 1
+            while stop < end and bags[stop] == bag:
+                stop += 1
+            if bag != PADDING:
+                sum_rows(out[bag], weight, rows, gains, start, stop)
+            start = stop
 
     return pool

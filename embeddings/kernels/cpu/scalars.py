@@ -2,8 +2,8 @@
 
 import hashlib
 import inspect
-import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numba
@@ -15,17 +15,26 @@ from numba.extending import intrinsic, overload, register_jitable
 from tpurec.embeddings import formulas, precision
 
 # Reordered sums vectorise; infinities and NaNs keep their meaning.
-OPTIONS = {"fastmath": {"reassoc", "contract", "nsz"}, "error_model": "numpy"}
+OPTIONS = {"fastmath": {"reassoc", "contract", "nsz", "arcp"}, "error_model": "numpy"}
 
 kernel = numba.njit(nogil=True, cache=True, **OPTIONS)
 inlined = register_jitable(forceinline=True, **OPTIONS)
 
-SOURCES = hashlib.sha256(
-    "".join(map(inspect.getsource, (formulas, precision, sys.modules[__name__]))).encode()
-).hexdigest()
+_FILES = [*Path(__file__).parent.glob("*.py"), Path(formulas.__file__), Path(precision.__file__)]
+SOURCES = hashlib.sha256(b"".join(sorted(map(Path.read_bytes, _FILES)))).hexdigest()
 """Numba's disk cache watches only a kernel's own file and closure, so kernels close over this."""
 
-PREFETCH_DISTANCE = 12
+
+def _llvm_function(name: str) -> Any:
+    """Numba's own `sqrt` and `floor` are library calls, which keep a loop from vectorising."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.call(builder.module.declare_intrinsic(name, [ir.FloatType()]), args)
+
+    return intrinsic(lambda _, value: (numba.float32(numba.float32), emit))
+
+
+_sqrt, _floor = _llvm_function("llvm.sqrt"), _llvm_function("llvm.floor")
 
 
 @intrinsic
@@ -54,23 +63,25 @@ def _narrow_float16(_: Any, value: Any) -> Any:
     return numba.uint16(numba.float32), emit
 
 
+def prefetch(builder: Any, address: Any) -> None:
+    """Emit a hint to load a cache line. Any address is safe."""
+    int32, pointer = ir.IntType(32), cgutils.voidptr_t
+    prototype = ir.FunctionType(ir.VoidType(), [pointer, int32, int32, int32])
+    function = cgutils.get_or_insert_function(builder.module, prototype, "llvm.prefetch.p0")
+    for_reading, keep_close, data_cache = int32(0), int32(3), int32(1)
+    builder.call(function, [builder.bitcast(address, pointer), for_reading, keep_close, data_cache])
+
+
 @intrinsic
 def _prefetch(_: Any, address: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        int32, pointer = ir.IntType(32), cgutils.voidptr_t
-        prototype = ir.FunctionType(ir.VoidType(), [pointer, int32, int32, int32])
-        function = cgutils.get_or_insert_function(builder.module, prototype, "llvm.prefetch.p0")
-        for_reading, keep_close, data_cache = int32(0), int32(3), int32(1)
-        builder.call(
-            function, [builder.inttoptr(args[0], pointer), for_reading, keep_close, data_cache]
-        )
+        prefetch(builder, builder.inttoptr(args[0], cgutils.voidptr_t))
 
     return numba.void(numba.intp), emit
 
 
 @inlined
 def prefetch_row(matrix: np.ndarray, row: int) -> None:
-    """A hint only, so `row` may be padding."""
     start = numba.intp(matrix.ctypes.data) + row * matrix.strides[0]
     for line in range(0, matrix.strides[0], 64):
         _prefetch(start + line)
@@ -111,11 +122,11 @@ CODECS = {
 """How to load a stored weight as float32, and how to store it."""
 
 _SCALAR_FORMS: dict[Callable[..., Any], Callable[..., Any]] = {
-    formulas.sqrt: lambda x: np.sqrt(x),
+    formulas.sqrt: lambda x: _sqrt(x),
     formulas.where: lambda condition, x, y: x if condition else y,
     precision.as_uint32: lambda x: np.uint32(x),
     precision.as_float32: lambda x: np.float32(x),
-    precision.floor: lambda x: np.floor(x),
+    precision.floor: lambda x: _floor(x),
     precision.power_of_two_below: lambda x: _from_bits(
         np.uint32(_bits(x) & precision.EXPONENT_BITS)
     ),
