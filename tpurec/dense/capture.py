@@ -4,11 +4,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch._decomp import get_decompositions
+from torch._subclasses.fake_tensor import is_fake
 from torch.export.graph_signature import OutputKind
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from tpurec.dense.lowerings import LOWERINGS
+from tpurec.dense.residence import METADATA
 from tpurec.tensors.handle import TableTensor
 
 
@@ -26,6 +29,10 @@ def external(anchor: torch.Tensor, name: str, shape: list[int], dtype: torch.dty
 stop_gradient.register_fake(lambda x: torch.empty_like(x))
 external.register_fake(lambda anchor, name, shape, dtype: anchor.new_empty(shape, dtype=dtype))
 
+_BATCH_NORMS = [
+    torch.ops.aten._native_batch_norm_legit_functional.default,
+    torch.ops.aten._native_batch_norm_legit_no_training.default,
+]
 _DETACHING = {torch.Tensor.detach, torch.detach, torch.Tensor.data.__get__}  # type: ignore[attr-defined]
 _EAGER_ONLY = {torch.Tensor.register_hook, torch.Tensor.detach_, torch.Tensor.backward}
 
@@ -36,13 +43,8 @@ class _GradientGuard(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
-        if name != "__get__" and any(
-            isinstance(x, TableTensor) for x in tree_leaves((args, kwargs))
-        ):
-            raise NotImplementedError(
-                f"The model applies {name} to a sharded table's weight. In a compiled step, tables "
-                "can only be read through their collection; train eagerly, or look the rows up."
-            )
+        if func not in METADATA:
+            tree_map_only(torch.Tensor, _check_operand, (args, kwargs))
         if func in _EAGER_ONLY or not torch._C._is_fwd_grad_enabled():
             what = name if func in _EAGER_ONLY else "a torch.autograd.Function or inference_mode"
             raise NotImplementedError(
@@ -56,6 +58,19 @@ class _GradientGuard(TorchFunctionMode):
             return result
         return tree_map_only(
             torch.Tensor, lambda x: x if any(x is y for y in args) else stop_gradient(x), result
+        )
+
+
+def _check_operand(tensor: torch.Tensor) -> None:
+    if isinstance(tensor, TableTensor):
+        raise NotImplementedError(
+            "The model computes with a sharded table's weight. In a compiled step, tables can only "
+            "be read through their collection; train eagerly, or look the rows up."
+        )
+    if tensor.requires_grad and not is_fake(tensor):
+        raise NotImplementedError(
+            "The model uses a tensor that requires a gradient other than as a registered parameter, "
+            "so it would never train. Hold it in an nn.ParameterList or nn.ParameterDict."
         )
 
 
@@ -73,6 +88,7 @@ def capture(
         blanks = tuple(torch.empty(x.shape, dtype=x.dtype) for x in examples)
         program = torch.export.export(Function(), blanks, strict=False)
         decompositions = torch.export.default_decompositions()
+        decompositions.update(get_decompositions(_BATCH_NORMS))
         for operator in LOWERINGS:
             if operator in decompositions:
                 decompositions.pop(operator)
@@ -81,10 +97,5 @@ def capture(
         raise NotImplementedError(
             "The model changes an input, a parameter or a plain tensor attribute in place, which "
             "a compiled step cannot pass on. Work on a copy, or register the tensor as a buffer."
-        )
-    if any(getattr(constant, "requires_grad", False) for constant in program.constants.values()):
-        raise NotImplementedError(
-            "The model uses a tensor that requires a gradient but is not one of its registered "
-            "parameters, so it would never train. Hold it in an nn.ParameterList or ParameterDict."
         )
     return program

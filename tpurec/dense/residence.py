@@ -18,11 +18,12 @@ from tpurec.tensors.conversion import to_numpy, to_torch
 WRITE_THROUGH_PLATFORMS = {"cpu"}
 """Where a copy is cheap enough that the tensor's own memory is kept current too."""
 
-_METADATA = {
+METADATA = {
     getattr(getattr(torch.Tensor, name), access)
     for name in ("grad", "requires_grad", "shape", "dtype", "device", "is_meta", "_backward_hooks")
     for access in ("__get__", "__set__")
 }
+"""Uses of a tensor that do not involve its values."""
 
 
 @dataclass
@@ -34,7 +35,7 @@ class _Loan:
 class _Lent:
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _METADATA:
+        if func in METADATA:
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args)
         for value in tree_leaves((args, kwargs)):

@@ -58,11 +58,12 @@ def _offsets(features: KeyedJaggedTensor, num_ids: int) -> np.ndarray:
     if offsets is None or not len(offsets):
         raise ValueError("The KeyedJaggedTensor has neither lengths nor offsets; give one of them.")
     lengths = np.diff(offsets)
-    if (lengths < 0).any():
-        bag = int(np.argmax(lengths < 0))
+    impossible = (lengths < 0) | (lengths > num_ids)  # so that no sum can have overflowed
+    if impossible.any():
+        bag = int(np.argmax(impossible))
         raise ValueError(
-            f"Bag {bag} of the KeyedJaggedTensor has length {lengths[bag]}; lengths cannot be "
-            "negative, nor offsets fall."
+            f"Bag {bag} of the KeyedJaggedTensor has length {lengths[bag]}. Lengths must lie "
+            f"between 0 and the {num_ids} values that it has."
         )
     if offsets[0] != 0 or offsets[-1] != num_ids:
         raise ValueError(

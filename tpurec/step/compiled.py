@@ -15,7 +15,7 @@ from tpurec.step import snapshot
 from tpurec.step.arguments import flatten
 from tpurec.step.invocation import Invocation, Request
 from tpurec.step.program import Program
-from tpurec.step.tower import Tower
+from tpurec.step.tower import Tower, integer_dtypes
 from tpurec.step.trainees import Trainees, find_trainees
 
 MAX_TOWERS = 16
@@ -173,4 +173,6 @@ def _describe(leaf: Any) -> Hashable:
             "An argument requires a gradient, which a compiled step does not hand back. Detach "
             "it, or move what computes it into the model."
         )
-    return (leaf.shape, leaf.dtype) if is_tensor else (tuple(leaf.keys()), leaf.stride())
+    if is_tensor:
+        return leaf.shape, leaf.dtype
+    return tuple(leaf.keys()), leaf.stride(), *integer_dtypes(leaf).values()

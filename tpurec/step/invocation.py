@@ -14,7 +14,7 @@ from tpurec.embeddings.routing import PackedBatch
 from tpurec.step.arguments import unflatten
 from tpurec.step.program import Inputs, Lookup, Program, State
 from tpurec.step.sites import SiteBatch
-from tpurec.step.tower import Tower, sequence_inputs
+from tpurec.step.tower import Tower, part_name, sequence_parts
 from tpurec.step.trainees import Trainees
 from tpurec.tensors.conversion import jax_dtype, to_numpy, to_torch
 
@@ -33,9 +33,9 @@ class Request:
         self.key, self.assumptions, self.tower, self.batches = key, assumptions, tower, batches
         self.arguments = [to_numpy(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor)]
         self.externals = {
-            name: to_numpy(torch.from_numpy(array))
+            part_name(number, *key): to_numpy(torch.from_numpy(array))
             for number, (site, batch) in enumerate(zip(tower.sites, batches, strict=True))
-            for name, array in sequence_inputs(number, site, batch).items()
+            for key, array in sequence_parts(site, batch).items()
         }
         self._packed: dict[int, PackedBatch] = {}
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Hashable, Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torchrec import JaggedTensor, KeyedJaggedTensor
 from tpurec.dense.capture import capture, external
 from tpurec.dense.graph import Graph
 from tpurec.modules.collection import Collection
+from tpurec.modules.sequences import EmbeddingCollection
 from tpurec.step.arguments import flatten, unflatten
 from tpurec.step.sites import Site, SiteBatch, possible_sites
 
@@ -38,7 +40,7 @@ class Tower:
             if isinstance(leaf, KeyedJaggedTensor)
         }
         unread = {
-            index: _Features(index, list(leaf.keys()), leaf.stride())
+            index: _Features(index, leaf)
             for index, leaf in enumerate(leaves)
             if isinstance(leaf, KeyedJaggedTensor)
         }
@@ -109,54 +111,49 @@ class Tower:
         query, counts = collection.query, batch.ids.id_counts.tolist()
         shape = [batch.ids.num_results(query), query.width]
         values = external(anchor, result_name(number), shape, torch.float32)
-        parts = _Sequences(
-            {
-                name: external(anchor, name, [len(array)], torch.int64)
-                for name, array in sequence_inputs(number, site, batch).items()
-            },
-            number,
-            site,
-        )
-        return collection.wrap_result(values, parts, counts)
+        by_feature: dict[str, dict[str, torch.Tensor]] = {}
+        for (feature, part), array in sequence_parts(site, batch).items():
+            name, dtype = part_name(number, feature, part), features.dtypes[part]
+            by_feature.setdefault(feature, {})[part] = external(anchor, name, [len(array)], dtype)
+        jagged = {
+            feature: JaggedTensor(parts.get("values"), lengths=parts["lengths"])
+            for feature, parts in by_feature.items()
+        }
+        return collection.wrap_result(values, SimpleNamespace(to_dict=lambda: jagged), counts)
 
 
 def result_name(number: int) -> str:
     return f"lookup {number}"
 
 
-def sequence_inputs(number: int, site: Site, batch: SiteBatch) -> dict[str, Any]:
+def part_name(number: int, feature: str, part: str) -> str:
+    return f"{part} of {feature} in lookup {number}"
+
+
+def sequence_parts(site: Site, batch: SiteBatch) -> dict[tuple[str, str], Any]:
     """The lengths, and the ids if wanted, that a sequence lookup hands on to the tower."""
-    inputs, ids = {}, batch.ids
-    if not site.collection.pooled:
+    parts, ids = {}, batch.ids
+    if isinstance(site.collection, EmbeddingCollection):
         for read, (first, stop) in zip(site.collection.query.reads, ids.spans, strict=True):
             offsets = ids.offsets[first : stop + 1]
-            inputs[f"lengths {number} {read.feature}"] = offsets[1:] - offsets[:-1]
-            if site.collection.need_indices():  # type: ignore[operator]
-                inputs[f"ids {number} {read.feature}"] = ids.ids[offsets[0] : offsets[-1]]
-    return inputs
+            parts[read.feature, "lengths"] = offsets[1:] - offsets[:-1]
+            if site.collection.need_indices():
+                parts[read.feature, "values"] = ids.ids[offsets[0] : offsets[-1]]
+    return parts
 
 
-class _Sequences:
-    """Those inputs, in the form in which a sequence collection reads its features."""
-
-    def __init__(self, tensors: dict[str, torch.Tensor], number: int, site: Site) -> None:
-        self._tensors, self._number, self._reads = tensors, number, site.collection.query.reads
-
-    def to_dict(self) -> dict[str, JaggedTensor]:
-        return {
-            read.feature: JaggedTensor(
-                self._tensors.get(f"ids {self._number} {read.feature}"),
-                lengths=self._tensors[f"lengths {self._number} {read.feature}"],
-            )
-            for read in self._reads
-        }
+def integer_dtypes(features: KeyedJaggedTensor) -> dict[str, torch.dtype]:
+    lengths = features.lengths_or_none()
+    lengths = features.offsets_or_none() if lengths is None else lengths
+    return {"values": features.values().dtype, "lengths": getattr(lengths, "dtype", torch.int32)}
 
 
 class _Features:
     """Stands for a `KeyedJaggedTensor`, whose values the graph would otherwise keep for ever."""
 
-    def __init__(self, argument: int, keys: list[str], stride: int) -> None:
-        self.argument, self._keys, self._stride = argument, keys, stride
+    def __init__(self, argument: int, features: KeyedJaggedTensor) -> None:
+        self.argument, self.dtypes = argument, integer_dtypes(features)
+        self._keys, self._stride = list(features.keys()), features.stride()
 
     def keys(self) -> list[str]:
         return self._keys

@@ -1,5 +1,6 @@
 """Operators that reduce along axes."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -41,6 +42,19 @@ def vector_norm(x: Array, order: float = 2, *args: Any, **kwargs: Any) -> Array:
         raise NotImplementedError(f"tpurec.compile cannot lower a norm of order {order}.")
     total = _reduction(jnp.sum)((x * jnp.sign(x)) ** order, *args, **kwargs)
     return jnp.where(total == 0, 0, jnp.where(total == 0, 1, total) ** (1 / order))
+
+
+@lowers(aten.var.correction)
+def variance(x: Array, dim: Any = None, correction: Any = None, keepdim: bool = False) -> Array:
+    ddof = 1 if correction is None else correction
+    return _reduction(functools.partial(jnp.var, ddof=ddof))(x, dim, keepdim)
+
+
+@lowers(aten.var_mean.correction)
+def variance_and_mean(
+    x: Array, dim: Any = None, correction: Any = None, keepdim: bool = False
+) -> tuple[Array, Array]:
+    return variance(x, dim, correction, keepdim), _reduction(jnp.mean)(x, dim, keepdim)
 
 
 @lowers(aten._softmax.default)
