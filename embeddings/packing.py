@@ -79,7 +79,7 @@ class Packer:
             batch.first_rows(self.query),
             self._routes,
             self._offsets,
-            (samples, lanes, int(self.query.out_of_range == "wrap")),
+            (samples, lanes, self.query.out_of_range == "wrap", self.query.out_of_range == "raise"),
             (rows, bags, twins, origins, targets),
             gains,
         )
@@ -104,13 +104,14 @@ def _pack(
     first_samples: np.ndarray,
     routes: np.ndarray,
     row_offsets: np.ndarray,
-    settings: tuple[int, int, int],
+    settings: tuple[int, int, bool, bool],
     buffers: tuple[np.ndarray, ...],
     gains: np.ndarray,
 ) -> int:
-    samples, lanes, wrap = settings
+    samples, lanes, wrap, all_in_range = settings
     rows, bags, twins, origins, targets = buffers
     sources, peers, capacity = rows.shape
+    only_rows = all_in_range and peers == 1 and not len(gains) + len(twins) + len(origins)
     needed = 0
     for source in range(sources):
         used, sums, last_target = np.zeros((3, peers), np.int64)
@@ -124,6 +125,13 @@ def _pack(
             shift = spans[read, 0] - first_samples[read] + source * samples
             for bag in range(max(shift, spans[read, 0]), min(shift + samples, spans[read, 1])):
                 target = (bag - shift) * lanes + route["lane"]
+                if only_rows:  # the usual case on one device, in a loop that vectorises
+                    own, start = ids[offsets[bag] : offsets[bag + 1]], used[0]
+                    used[0] += len(own)
+                    for at in range(len(own) if used[0] <= capacity else 0):
+                        rows[source, 0, np.uintp(start + at)] = own[at] + row_offsets[index, 0]
+                        bags[source, 0, np.uintp(start + at)] = target
+                    continue
                 kept = 1
                 if route["mean"]:
                     kept = 0

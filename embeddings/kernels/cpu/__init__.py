@@ -1,6 +1,7 @@
 """Numba kernels that XLA calls on its own buffers. They mirror `kernels.xla`."""
 
 import ctypes
+import functools
 import mmap
 from typing import Any
 
@@ -10,8 +11,8 @@ import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
 from tpurec.embeddings.kernels.cpu.grouping import scratch_size
-from tpurec.embeddings.kernels.cpu.pooling import pooling_kernel
-from tpurec.embeddings.kernels.cpu.threads import run_in_parts
+from tpurec.embeddings.kernels.cpu.pooling import clear_empty_bags, pooling_kernel
+from tpurec.embeddings.kernels.cpu.threads import run_in_parts, thread_scratch
 from tpurec.embeddings.kernels.cpu.updating import update_kernel
 from tpurec.embeddings.kernels.operands import Arrays, Entries, PieceSettings
 from tpurec.planners.stacks import StackKind
@@ -41,9 +42,10 @@ def pool(kind: StackKind, weight: jax.Array, entries: Entries, num_bags: int) ->
     kernel, devices = pooling_kernel(kind.dtype), _mesh_size()
 
     def call(_: Any, out: Any, weight: Any, entries: Entries) -> None:
-        work = (entries.rows.shape[0] + num_bags) * kind.width
-        operands = (np.asarray(out), _frozen(weight), *_entry_views(entries))
-        run_in_parts(kernel, operands, num_bags // 8, work, devices)
+        sums, (rows, bags, gains) = np.asarray(out), _entry_views(entries)
+        clear_empty_bags(sums, bags)
+        work = functools.partial(kernel, sums, _frozen(weight), rows, bags, gains)
+        run_in_parts(work, len(rows) * kind.width, devices)
 
     result = jax.ShapeDtypeStruct((num_bags, kind.width), np.float32)
     return buffer_callback(call, result)(weight, entries)
@@ -74,7 +76,11 @@ def update(
             *map(_frozen, (gradients, *pieces)),
         )
         count = entries.rows.shape[0]
-        run_in_parts(kernel, operands, scratch_size(count), count * (kind.width + 16), devices)
+
+        def work(part: int, parts: int) -> None:
+            kernel(*operands, thread_scratch(scratch_size(count)), part, parts)
+
+        run_in_parts(work, count * (kind.width + 16), devices)
 
     state = list(arrays.values())
     in_place = buffer_callback(call, state, input_output_aliases={i: i for i in range(len(state))})

@@ -5,7 +5,8 @@ import numpy as np
 from tpurec.embeddings.kernels.cpu import scalars
 from tpurec.embeddings.kernels.operands import PADDING
 
-_SAMPLE_SIZE = 509
+_SAMPLE_SIZE = 251
+_BLOCK = 512
 _DIGIT_BITS = np.uint64(11)
 _DIGIT_MASK = np.uint64(2**11 - 1)
 _HALF = np.uint64(32)
@@ -67,12 +68,17 @@ def group_by_row(
     """
     size = len(rows) + 2
     keys, spare, results = scratch[:size], scratch[size : 2 * size], scratch[2 * size : 3 * size]
-    first, stop = _part_rows(rows, part, parts)
+    bounds = _part_rows(rows, part, parts)
+    first, stop = np.int32(bounds[0]), np.int32(bounds[1])
     count = np.uint64(0)
-    for entry in range(len(rows)):
-        payload = entry if len(gains) else bags[entry]
-        keys[count] = np.uint64(rows[entry]) << _HALF | np.uint64(payload)
-        count += np.uint64((first <= rows[entry]) & (rows[entry] < stop))
+    for start in range(0, len(rows), _BLOCK):
+        block, inside = rows[start : start + _BLOCK], 0
+        for at in range(len(block)):  # vectorised, to pass quickly over other parts' tables
+            inside |= (first <= block[at]) & (block[at] < stop)
+        for entry in range(start, start + len(block) if inside else start):
+            row, payload = rows[np.uintp(entry)], entry if len(gains) else bags[np.uintp(entry)]
+            keys[count] = np.uint64(row) << _HALF | np.uint64(payload)
+            count += np.uint64((first <= row) & (row < stop))
     shift = _HALF
     while shift < 64 and np.uint64(num_rows - 1) >> (shift - _HALF):
         _radix_pass(keys[:count], spare, shift)
@@ -84,7 +90,7 @@ def group_by_row(
     sorted_gains = spare.view(np.float32)[size : size + (np.int64(count) if len(gains) else 0)]
     found, previous = np.uint64(0), -1
     for at in range(count):
-        row, payload = np.int32(keys[at] >> _HALF), np.uint32(keys[at])
+        row, payload = np.int32(keys[at] >> _HALF), np.int64(np.uint32(keys[at]))
         distinct[found], starts[found] = row, at
         found += np.uint64(row != previous)
         previous = row

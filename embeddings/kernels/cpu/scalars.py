@@ -88,6 +88,13 @@ def prefetch_row(matrix: np.ndarray, row: int) -> None:
 
 
 @inlined
+def prefetch_pages(matrix: np.ndarray, rows: np.ndarray, start: int, stop: int) -> None:
+    """Touch the start of several rows at once, so that their page walks overlap."""
+    for at in range(start, min(stop, len(rows))):
+        _prefetch(numba.intp(matrix.ctypes.data) + rows[at] * matrix.strides[0])
+
+
+@inlined
 def _same(value: Any) -> Any:
     return value
 

@@ -9,13 +9,15 @@ import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
-from typing import Any
 
 import numba
 import numpy as np
 
-ELEMENTS_PER_THREAD = 2**19
+ELEMENTS_PER_PART = 2**19
 """Less work than this takes about as long as waking a thread."""
+
+PARTS_PER_THREAD = 6
+"""Several, so that a core that is slowed by others simply takes fewer."""
 
 _thread = threading.local()
 
@@ -25,30 +27,27 @@ def _pool(process_id: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(numba.config.NUMBA_NUM_THREADS, "tpurec")
 
 
-def _run_part(
-    kernel: Callable[..., None], operands: tuple[Any, ...], scratch_size: int, part: int, parts: int
-) -> None:
-    # Kept between calls: faulting in fresh pages would cost as much as the sort that uses them.
-    if len(getattr(_thread, "scratch", ())) <= scratch_size:
-        _thread.scratch = np.empty(scratch_size + 1, np.uint64)
-    kernel(*operands, _thread.scratch, part, parts)
+def thread_scratch(size: int) -> np.ndarray:
+    """Kept between calls: faulting in fresh pages would cost as much as the sort that uses them."""
+    if len(getattr(_thread, "scratch", ())) < size:
+        _thread.scratch = np.empty(size, np.uint64)
+    return _thread.scratch
 
 
-def run_in_parts(
-    kernel: Callable[..., None],
-    operands: tuple[Any, ...],
-    scratch_size: int,
-    elements: int,
-    devices: int,
-) -> None:
-    """Call `kernel(*operands, scratch, part, parts)` on this device's share of the cores."""
-    cores = numba.config.NUMBA_NUM_THREADS // devices
-    parts = max(1, min(cores, elements // ELEMENTS_PER_THREAD))
-    run = functools.partial(_run_part, kernel, operands, scratch_size)
-    others = [_pool(os.getpid()).submit(run, part, parts) for part in range(1, parts)]
+def run_in_parts(work: Callable[[int, int], None], elements: int, devices: int) -> None:
+    """Call `work(part, parts)` for each part, on this device's share of the cores."""
+    cores = max(1, numba.config.NUMBA_NUM_THREADS // devices)
+    parts = max(1, min(cores * PARTS_PER_THREAD, elements // ELEMENTS_PER_PART))
+    unclaimed = iter(range(parts))
+
+    def claim_parts() -> None:
+        for part in unclaimed:
+            work(part, parts)
+
+    helpers = [_pool(os.getpid()).submit(claim_parts) for _ in range(1, min(cores, parts))]
     try:
-        run(0, parts)
+        claim_parts()
     finally:
-        wait(others)
-    for other in others:
-        other.result()
+        wait(helpers)
+    for helper in helpers:
+        helper.result()

@@ -10,12 +10,13 @@ from tpurec.embeddings.formulas import FORMULAS, ONE, ZERO, Settings, effective_
 from tpurec.embeddings.kernels.cpu import scalars
 from tpurec.embeddings.kernels.cpu.grouping import group_by_row
 from tpurec.embeddings.kernels.cpu.row_sums import sum_float32_rows
-from tpurec.embeddings.kernels.cpu.scalars import prefetch_row
+from tpurec.embeddings.kernels.cpu.scalars import prefetch_pages, prefetch_row
 from tpurec.embeddings.precision import GRIDS, round_randomly
 from tpurec.planners.tables import OPTIMIZER_STATE
 
 _NUM_SETTINGS = len(Settings._fields)
 _PREFETCH_ROWS = 6
+_PREFETCH_PAGES = 16
 
 
 @functools.cache
@@ -52,6 +53,8 @@ def update_kernel(optimizer: str, dtype: str) -> Callable[..., None]:
         piece = 0
         s = Settings(*to_fixed_tuple(settings[piece], _NUM_SETTINGS))
         for at in range(len(touched)):
+            if at % _PREFETCH_PAGES == 0:
+                prefetch_pages(weight, touched, at + _PREFETCH_PAGES, at + 2 * _PREFETCH_PAGES)
             if at + _PREFETCH_ROWS < len(touched):
                 prefetch_row(weight, touched[at + _PREFETCH_ROWS])
                 if has_m:
