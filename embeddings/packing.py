@@ -39,7 +39,8 @@ class Packer:
     def __init__(self, query: Query, stack: Stack, needs_twins: bool) -> None:
         self.query, self.stack, self._needs_twins = query, stack, needs_twins
         self.lanes: dict[int, tuple[int, Piece]] = {}
-        routes, offsets = [], []
+        routes: list[tuple[int, ...]] = []
+        offsets = []
         for index, read in enumerate(query.reads):
             for shard, piece in enumerate(stack.pieces_by_table.get(read.table, ())):
                 lane = len(routes) if query.pooled else shard

@@ -17,6 +17,9 @@ from tpurec.embeddings.packing import Buffers, Packer
 from tpurec.planners.buffers import MAX_BUFFER_ENTRIES, capacity_for, power_of_two
 from tpurec.planners.buffers import samples_per_device as even_share
 
+_MAX_SLICES = 64
+"""Beyond these, one gather compiles much faster."""
+
 ByStack = dict[int, Any]
 """Something for each stack that a query reads, keyed by the stack's number."""
 
@@ -71,7 +74,8 @@ class Router:
                 break
             capacities = self._grow(capacities, needs, samples, size)
         self._capacities[samples] = capacities
-        buffers, origins = ({number: one[i] for number, one in packed.items()} for i in (0, 1))
+        buffers = {number: own for number, (own, _, _) in packed.items()}
+        origins = {number: own for number, (_, own, _) in packed.items()}
         return PackedBatch(self, size, samples, buffers, origins)
 
     def _grow(
@@ -134,10 +138,13 @@ class Router:
 
 
 def _select_columns(matrix: jax.Array, columns: np.ndarray) -> jax.Array:
-    """`matrix[:, columns]` as slices, which cost nothing where the order is kept. -1 gives zeros."""
+    """`matrix[:, columns]` as slices, which are free where the order is kept. -1 gives zeros."""
     left, right = columns[:-1], columns[1:]
     continues = np.where(left < 0, right < 0, right == left + 1)
     runs = np.split(columns, np.flatnonzero(~continues) + 1)
+    if len(runs) > _MAX_SLICES:
+        indices = np.where(columns < 0, matrix.shape[1], columns)
+        return jnp.take(matrix, indices, axis=1, mode="fill", fill_value=0)
     return jnp.concatenate(
         [
             jnp.zeros((len(matrix), len(run))) if run[0] < 0 else matrix[:, run[0] : run[-1] + 1]

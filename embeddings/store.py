@@ -35,7 +35,8 @@ class TableStore:
         self.tables = {table.name: table for table in tables}
         self.is_small = sum(t.num_embeddings * t.embedding_dim for t in tables) <= SMALL_ELEMENTS
         self._devices = chosen_devices()
-        self._given_plan = self._plan = None
+        self._given_plan: Plan | None = None
+        self._plan: Plan | None = None
         self._layout: Layout | None = None
         self._allocated: Layout | None = None
         self._arrays: list[Arrays] = []
@@ -118,12 +119,16 @@ class TableStore:
 
     def read(self, name: str, slot: Slot, ids: np.ndarray | range) -> np.ndarray:
         """A float32 copy of some rows."""
-        held = self._pending.get((name, slot))
-        if isinstance(held, np.ndarray):
-            return held[_as_array(ids)]
-        if held is not None and not held.scale:
+        if not self._is_on_host(name, slot):
+            return _read(self.layout(), self.arrays, name, slot, _as_array(ids))
+        held = self._pending[name, slot]
+        if isinstance(held, Fill):
             return np.full((len(ids), self.shape(name, slot)[1]), held.shift, np.float32)
-        return _read(self.layout(), self.arrays, name, slot, _as_array(ids))
+        return held[_as_array(ids)]
+
+    def _is_on_host(self, name: str, slot: Slot) -> bool:
+        held = self._pending.get((name, slot))
+        return not held.scale if isinstance(held, Fill) else held is not None
 
     def write(self, name: str, slot: Slot, ids: np.ndarray | range, values: np.ndarray) -> None:
         held = self._pending.get((name, slot))
@@ -146,16 +151,23 @@ class TableStore:
             for slot, array in arrays.items()
         }
         new: list[Arrays] = [{} for _ in layout.engines]
+        loaded = []
         for engine, arrays in zip(layout.engines, new, strict=True):
+            names = engine.stack.pieces_by_table
             for slot in engine.stack.slots:
                 if _identity(engine, slot) in reusable:
                     arrays[slot] = reusable[_identity(engine, slot)]
-                    continue
-                arrays[slot] = engine.allocate(slot)
-                for name in engine.stack.pieces_by_table:
-                    held = self._pending.get((name, slot))
-                    if old is not None and held is None:
-                        self._move(old, layout, new, name, slot)
+                elif self.is_small and all(self._is_on_host(name, slot) for name in names):
+                    whole = {n: self.read(n, slot, range(self.shape(n, slot)[0])) for n in names}
+                    arrays[slot] = engine.load(slot, whole)  # which compiles nothing
+                    loaded += [(name, slot) for name in names]
+                else:
+                    arrays[slot] = engine.allocate(slot)
+                    for name in names:
+                        if old is not None and (name, slot) not in self._pending:
+                            self._move(old, layout, new, name, slot)
+        for key in loaded:
+            del self._pending[key]
         self._allocated, self._arrays = layout, new
 
     def _move(self, old: Layout, layout: Layout, new: list[Arrays], name: str, slot: Slot) -> None:

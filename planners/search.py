@@ -58,7 +58,7 @@ def search(
         constraint = (constraints or {}).get(table.path, Constraint())
         # Every device allocates the fullest one's rows, so only small tables stay whole.
         share = min(stackable_bytes[_stackable(table)] / topology.num_devices, MAX_ARRAY_BYTES)
-        is_small = topology.num_devices == 1 or table.nbytes <= share / 4
+        is_small = topology.num_devices == 1 or table.nbytes <= share / 16
         preferred = _PREFERRED_WHEN_SMALL if is_small else _PREFERRED_WHEN_LARGE
         sharding = min(constraint.shardings, key=preferred.index)
         placed[table] = _place(table, sharding, constraint.column_width, topology, used)

@@ -38,6 +38,10 @@ class Engine(abc.ABC):
         """An array of zeros."""
 
     @abc.abstractmethod
+    def load(self, slot: Slot, tables: Mapping[str, np.ndarray]) -> jax.Array:
+        """An array with all these tables. It is laid out on the host, so it suits small stacks."""
+
+    @abc.abstractmethod
     def fill(self, array: jax.Array, slot: Slot, fills: Mapping[str, Fill]) -> jax.Array:
         """Overwrite whole tables, by name."""
 

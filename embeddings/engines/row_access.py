@@ -29,6 +29,21 @@ def pieces_by_device(stack: Stack) -> tuple[np.ndarray, np.ndarray]:
     return padded[..., 0], padded[..., 1]
 
 
+def load(
+    stack: Stack, like: jax.ShapeDtypeStruct, dtype: str, tables: Mapping[str, np.ndarray]
+) -> jax.Array:
+    per_row = like.ndim == 1
+    shape = (stack.num_devices, stack.rows_per_device, 1 if per_row else stack.kind.width)
+    whole = np.zeros(shape, jnp.dtype(dtype))
+    for piece in stack.pieces:
+        columns = range(1) if per_row else piece.columns
+        values = tables[piece.table][:, columns.start : columns.stop]
+        for rank, (device, offset) in enumerate(zip(piece.devices, piece.offsets, strict=True)):
+            own = values if stack.kind.replicated else values[rank :: len(piece.devices)]
+            whole[device, offset : offset + len(own), : len(columns)] = own
+    return jax.device_put(whole.view(like.dtype).reshape(like.shape), like.sharding)
+
+
 def read(
     stack: Stack, mesh: Mesh, array: jax.Array, dtype: str, table: str, ids: np.ndarray
 ) -> np.ndarray:

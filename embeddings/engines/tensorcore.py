@@ -44,6 +44,9 @@ class TensorCoreEngine(Engine):
         like = self.describe(slot)
         return _zeros(self._kernels, self.mesh, like.sharding.shard_shape(like.shape), like.dtype)
 
+    def load(self, slot: Slot, tables: Mapping[str, np.ndarray]) -> jax.Array:
+        return row_access.load(self.stack, self.describe(slot), self.dtype(slot), tables)
+
     def fill(self, array: jax.Array, slot: Slot, fills: Mapping[str, Fill]) -> jax.Array:
         return row_access.fill(self.stack, self.mesh, array, self.dtype(slot), fills)
 

@@ -92,20 +92,29 @@ def rewrite_in_blocks(
     width = max(array.size // num_rows for array in arrays.values())
     size = min(num_rows, max(1, BLOCK_ELEMENTS // width))
 
-    def visit(index: jax.Array, arrays: Arrays) -> Arrays:
-        start = jnp.minimum(index * size, num_rows - size)
+    def start_of(index: Any) -> jax.Array:
+        return jnp.minimum(index * size, num_rows - size)
+
+    def next_block(index: Any, arrays: Arrays) -> Arrays:
+        start = start_of(index)
         rows = start + jnp.arange(size)
         old = {slot: jax.lax.dynamic_slice_in_dim(a, start, size) for slot, a in arrays.items()}
         new, chosen = rewrite(rows, old)
         chosen &= rows >= index * size  # the last block overlaps the one before
-        return {
-            slot: jax.lax.dynamic_update_slice_in_dim(
-                array, jnp.where(chosen, new[slot].T, old[slot].T).T, start, axis=0
-            )
-            for slot, array in arrays.items()
-        }
+        return {slot: jnp.where(chosen, new[slot].T, old[slot].T).T for slot in arrays}
 
-    return jax.lax.fori_loop(0, -(-num_rows // size), visit, arrays)
+    # Each turn writes the block of the turn before, and only then reads. If reads came first,
+    # XLA would fuse them into the writes of the other arrays, and copy all to stay correct.
+    def visit(index: jax.Array, carried: tuple[Arrays, Arrays]) -> tuple[Arrays, Arrays]:
+        arrays = jax.tree.map(
+            lambda array, block: jax.lax.dynamic_update_slice_in_dim(
+                array, block, start_of(index), 0
+            ),
+            *carried,
+        )
+        return arrays, next_block(index + 1, arrays)
+
+    return jax.lax.fori_loop(0, -(-num_rows // size), visit, (arrays, next_block(0, arrays)))[0]
 
 
 def piece_of(rows: jax.Array, starts: jax.Array) -> jax.Array:

@@ -69,7 +69,7 @@ def _check_operand(tensor: torch.Tensor) -> None:
         )
     if tensor.requires_grad and not is_fake(tensor):
         raise NotImplementedError(
-            "The model uses a tensor that requires a gradient other than as a registered parameter, "
+            "The model uses a tensor that requires a gradient but is not a registered parameter, "
             "so it would never train. Hold it in an nn.ParameterList or nn.ParameterDict."
         )
 

@@ -24,7 +24,7 @@ class Graph:
     def __init__(self, program: torch.export.ExportedProgram) -> None:
         self._stop_gradient = torch.ops.tpurec.stop_gradient.default
         self._external = torch.ops.tpurec.external.default
-        self._lowerings = LOWERINGS | {
+        self._lowerings: dict[Any, Any] = LOWERINGS | {
             operator.getitem: operator.getitem,
             self._stop_gradient: jax.lax.stop_gradient,
         }
@@ -35,7 +35,7 @@ class Graph:
             if spec.kind == InputKind.USER_INPUT:
                 self._inputs.append(node)
             else:
-                self._constants[node] = to_numpy(program.constants[spec.target])  # type: ignore[arg-type, index]
+                self._constants[node] = to_numpy(program.constants[spec.target])
         self._outputs: Any = program.graph.output_node().args[0]
         self._calls = [
             node

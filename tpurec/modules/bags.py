@@ -26,6 +26,9 @@ class EmbeddingBagCollection(Collection, torchrec.EmbeddingBagCollection):
     configs_attribute = "_embedding_bag_configs"
     pooled = True
 
+    _is_weighted: bool
+    _embedding_names: list[str]
+
     def __init__(
         self,
         tables: list[torchrec.EmbeddingBagConfig],

@@ -140,7 +140,14 @@ class Collection(abc.ABC, nn.Module):
         if not all(type(module) in _SHARDED for module in modules.values()):
             with torch.inference_mode(False), torch.no_grad(), torch.device("cpu"):
                 self._shard_tables(modules)
-        return {name: modules[name]._parameters["weight"] for name in self.store.tables}
+        weights = {name: modules[name]._parameters.get("weight") for name in self.store.tables}
+        for name, weight in weights.items():
+            if not isinstance(weight, TableParameter) or weight.store is not self.store:
+                raise TypeError(
+                    f"The weight of table {name!r} was swapped for another, as functional_call "
+                    "does. Copy the values in with load_state_dict, or use tpurec.unshard(model)."
+                )
+        return weights
 
     def _shard_tables(self, modules: dict[str, Any]) -> None:
         configs = getattr(self, self.configs_attribute)

@@ -123,5 +123,5 @@ def _row_gradient(call: _Call, table: TableParameter, gradient: np.ndarray) -> R
             values = gradient[first : first + len(ids)][kept]
         all_ids.append(ids[kept])
         all_values.append(values)
-    ids, values = (torch.from_numpy(np.concatenate(parts)) for parts in (all_ids, all_values))
-    return RowGradient.summed(table, ids, values)
+    joined = (torch.from_numpy(np.concatenate(parts)) for parts in (all_ids, all_values))
+    return RowGradient.summed(table, *joined)

@@ -1,6 +1,6 @@
 """Lookups that return a row for each id."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -22,6 +22,9 @@ class EmbeddingCollection(Collection, torchrec.EmbeddingCollection):
     tables_attribute = "embeddings"
     configs_attribute = "_embedding_configs"
     pooled = False
+
+    _embedding_names_by_table: list[list[str]]
+    need_indices: Callable[[], bool]
 
     def __init__(
         self,

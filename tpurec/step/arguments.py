@@ -2,7 +2,7 @@
 
 import dataclasses
 import enum
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ _LEAF = "leaf"
 _RECORDS = (Pipelineable, KeyedTensor, JaggedTensor)
 
 
-def flatten(value: Any, leaves: list[Any]) -> Hashable:
+def flatten(value: Any, leaves: list[Any]) -> Any:
     """Append the tensors and `KeyedJaggedTensor`s in `value` to `leaves`; return its structure."""
     if isinstance(value, torch.Tensor | KeyedJaggedTensor):
         leaves.append(value)

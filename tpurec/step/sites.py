@@ -80,7 +80,7 @@ def possible_sites(model: nn.Module) -> dict[nn.Module, Callable[[int], Site]]:
     return makers
 
 
-def _position_weights(processors: Any) -> dict[str, torch.Tensor]:
+def _position_weights(processors: Any) -> dict[str, Any]:
     if type(processors) is PositionWeightedModuleCollection:
         return dict(processors.position_weights)
     if isinstance(processors, nn.ModuleDict) and all(

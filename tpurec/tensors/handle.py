@@ -34,16 +34,17 @@ class TableTensor(torch.Tensor):
 
     @staticmethod
     def __new__(cls: Any, source: Source, like: torch.Tensor | None = None) -> "TableTensor":
-        layout = {"strides": like.stride()} if like is not None else {}
+        cls = _PlainHandle if cls is TableTensor else cls
+        strides = None if like is None else like.stride()
         with torch.inference_mode(False):  # views of it must share its version counter
             handle = torch.Tensor._make_wrapper_subclass(
-                cls, source.shape, dtype=source.dtype, device="cpu", **layout
+                cls, source.shape, strides, dtype=source.dtype, device=torch.device("cpu")
             )
         handle.source = source
         return handle
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         first, *rest = args
         if op in _FOREACH:
@@ -89,6 +90,9 @@ class TableTensor(torch.Tensor):
     def tolist(self) -> Any:
         return self.source.read().tolist()
 
+    def __format__(self, spec: str) -> str:
+        return format(self.source.read(), spec) if spec else repr(self)
+
     def data_ptr(self) -> int:
         raise TypeError("A sharded table has no memory on the host. Use .clone() for a plain copy.")
 
@@ -101,13 +105,18 @@ class TableTensor(torch.Tensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         return self.source.read().clone()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         shown = f"{self.source.read()}" if self.numel() <= 1000 else f"shape={tuple(self.shape)}"
-        return f"{type(self).__name__}({shown}, dtype={self.dtype})"
+        return f"TableTensor({shown}, dtype={self.dtype})"
 
 
-def plain(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.source.read() if isinstance(tensor, TableTensor) else tensor
+class _AcceptsAnyTensor(type(torch.Tensor)):  # type: ignore[misc]
+    def __instancecheck__(cls, instance: Any) -> bool:
+        return isinstance(instance, torch.Tensor)
+
+
+class _PlainHandle(TableTensor, metaclass=_AcceptsAnyTensor):
+    """`assert_close` compares two tensors only if one is an instance of the other's class."""
 
 
 def _without_reading(op: Any, first: TableTensor, rest: list[Any], kwargs: Any) -> Any:

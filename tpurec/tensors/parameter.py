@@ -55,7 +55,7 @@ def _rebuild(store: TableStore, table: str, requires_grad: bool) -> TableParamet
     return parameter
 
 
-def become_table(parameter: torch.Tensor, store: TableStore, table: str) -> None:
+def become_table(parameter: Any, store: TableStore, table: str) -> None:
     """Turn `parameter` itself into the table's handle, so optimizers that hold it keep working."""
     handle = _rebuild(store, table, parameter.requires_grad)
     gradient, hooks = parameter.grad, parameter._backward_hooks

@@ -22,7 +22,7 @@ def scratch_size(entries: int) -> int:
 def _part_rows(rows: np.ndarray, part: int, parts: int) -> tuple[int, int]:
     """A range of rows that holds about an equal share of the entries, judged by a sample."""
     if parts == 1:
-        return 0, np.int64(PADDING)
+        return 0, int(PADDING)
     ordered = np.zeros(_SAMPLE_SIZE + 1, np.int64)
     count = 0
     for row in rows[:: len(rows) // _SAMPLE_SIZE + 1]:
@@ -34,7 +34,7 @@ def _part_rows(rows: np.ndarray, part: int, parts: int) -> tuple[int, int]:
             ordered[at] = row
             count += 1
     first = ordered[count * part // parts] if part else 0
-    return first, ordered[count * (part + 1) // parts] if part + 1 < parts else np.int64(PADDING)
+    return first, ordered[count * (part + 1) // parts] if part + 1 < parts else int(PADDING)
 
 
 @scalars.kernel
@@ -88,7 +88,7 @@ def group_by_row(
     distinct, starts = results.view(np.int32)[:size], results.view(np.int32)[size:]
     sorted_bags = spare.view(np.int32)[:count]
     sorted_gains = spare.view(np.float32)[size : size + (np.int64(count) if len(gains) else 0)]
-    found, previous = np.uint64(0), -1
+    found, previous = np.uint64(0), np.int32(-1)
     for at in range(count):
         row, payload = np.int32(keys[at] >> _HALF), np.int64(np.uint32(keys[at]))
         distinct[found], starts[found] = row, at

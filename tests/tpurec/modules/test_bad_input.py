@@ -73,7 +73,7 @@ def test_weights_must_be_there_and_fit():
     with pytest.raises(ValueError, match=r"shape \(1,\)"):
         ours(bags(torch.ones(1), f=[[1, 2]]))
     _, ours = twins([table(pooling=PoolingType.MEAN)], is_weighted=True)
-    with pytest.raises(NotImplementedError, match="PoolingType.SUM"):
+    with pytest.raises(NotImplementedError, match="SUM"):
         ours(bags(torch.ones(1), f=[[1]]))
 
 
@@ -138,7 +138,7 @@ def test_a_plan_for_other_tables_or_devices_is_refused():
     with pytest.raises(ValueError, match=r"\(9, 4\), but \(8, 4\)"):
         tpurec.EmbeddingBagCollection([table(rows=9)], plan=tpurec.plan([table()]))
     ours = tpurec.EmbeddingBagCollection([table()], plan=tpurec.plan([table()], "v5p-32"))
-    with pytest.raises(ValueError, match="16 devices .* has 2"):
+    with pytest.raises(ValueError, match=r"16 devices .* has 2"):
         ours(bags(f=[[1]]))
 
 

@@ -56,6 +56,15 @@ def test_keys_order_and_odd_widths_are_torchrecs():
     assert_same_weights(tpurec.unshard(ours), stock)
 
 
+def test_many_tables_of_alternating_widths():
+    configs = [table(f"t{n}", width=3 + n % 2) for n in range(140)]
+    stock, ours = twins(configs, "column_wise")
+    fuse(torch.optim.SGD, stock, ours, lr=0.1)
+    for module in (stock, ours):
+        (module(bags(f=[[1, 2], [7]])).values() * torch.arange(490)).sum().backward()
+    assert_close(ours(bags(f=[[1]])).values(), stock(bags(f=[[1]])).values())
+
+
 def test_offsets_and_int32_ids():
     stock, ours = twins()
     as_int32 = {"dtype": torch.int32}
@@ -162,8 +171,6 @@ def test_varying_lengths_compile_a_few_times_in_flat_memory(pooled, compilations
     else:
         ours = tpurec.EmbeddingCollection([table("a", 100, features="fg", config=EmbeddingConfig)])
     fuse(torch.optim.SGD, ours, lr=1e-5)
-    ours.store.arrays  # noqa: B018  (allocation compiles too, but once)
-    compilations.clear()
 
     def train(steps):
         for step in steps:

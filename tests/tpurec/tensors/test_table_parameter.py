@@ -92,6 +92,7 @@ def test_edits_reach_a_large_table():
         "torch.tensor(w.detach().numpy())",
         "torch.stack(list(w))",
         "w.double()",
+        "torch.tensor(float(f'{w[1, 2]:.2f}'))",
         "torch.tensor(w[1, 2].item())",
         "torch.zeros_like(w) + 1",
     ],
@@ -115,6 +116,11 @@ def test_reads_see_the_table(read, mode):
         ("c.double()", TypeError, "float64"),
         ("c.to('meta')", RuntimeError, "unshard"),
         ("c.share_memory()", RuntimeError, "unshard"),
+        (
+            "torch.func.functional_call(c, {'embedding_bags.t.weight': VALUES}, EVERY_ROW)",
+            TypeError,
+            "load_state_dict",
+        ),
         ("m.max_norm = 1.0", NotImplementedError, "max_norm"),
         ("m.weight = c.embedding_bags['u'].weight", ValueError, "feature_names"),
     ],
@@ -148,6 +154,7 @@ def test_a_state_dict_saves_as_plain_tensors_that_torchrec_loads():
         fresh.load_state_dict(state)
         assert_same_weights(fresh, stock, atol=0)
     assert isinstance(weight_of(ours), nn.Parameter)
+    assert_close(ours.state_dict(), dict(stock.named_parameters()))
 
 
 COPIERS = [copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))]

@@ -1,5 +1,6 @@
 """Arithmetic, comparisons and activations. At kinks, gradients are torch's."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -40,7 +41,7 @@ LOWERINGS.update(
     }
 )
 
-for _operator, _function in {
+_BINARY: dict[Any, Callable[..., Array]] = {
     aten.mul: jnp.multiply,
     aten.div: jnp.true_divide,
     aten.eq: jnp.equal,
@@ -49,7 +50,8 @@ for _operator, _function in {
     aten.le: jnp.less_equal,
     aten.gt: jnp.greater,
     aten.ge: jnp.greater_equal,
-}.items():
+}
+for _operator, _function in _BINARY.items():
     lowers(_operator.Tensor, _operator.Scalar)(_function)
 
 
@@ -65,18 +67,23 @@ def subtract(x: Array, y: Array, alpha: Any = 1) -> Array:
 
 @lowers(aten.clamp.default)
 def clamp(x: Array, low: Any = None, high: Any = None) -> Array:
-    x = x if low is None else jnp.where(x < low, low, x)
-    return x if high is None else jnp.where(x > high, high, x)
+    x = x if low is None else jnp.where(x <= low, low, x)
+    return x if high is None else jnp.where(x >= high, high, x)
 
 
 @lowers(aten.hardtanh.default)
 def hardtanh(x: Array, low: float = -1.0, high: float = 1.0) -> Array:
-    return jnp.where(x <= low, low, jnp.where(x >= high, high, x))
+    return clamp(x, low, high)
 
 
 @lowers(aten.leaky_relu.default)
 def leaky_relu(x: Array, negative_slope: float = 0.01) -> Array:
     return jnp.where(x > 0, x, negative_slope * x)
+
+
+@lowers(aten.elu.default)
+def elu(x: Array, alpha: float = 1.0, scale: float = 1.0, input_scale: float = 1.0) -> Array:
+    return scale * jnp.where(x > 0, x, alpha * jnp.expm1(input_scale * jnp.where(x > 0, 0, x)))
 
 
 @lowers(aten.gelu.default)
