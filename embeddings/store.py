@@ -77,11 +77,7 @@ class TableStore:
     @property
     def arrays(self) -> list[Arrays]:
         """The arrays of `layout()`, with everything pending written to them."""
-        layout = self.layout()
-        if self._allocated is not layout:
-            self._restack(layout)
-        if self._pending:
-            self._write_pending(layout)
+        self._settle()
         return self._arrays
 
     @arrays.setter
@@ -102,6 +98,8 @@ class TableStore:
         self._pending.update({(name, slot): Fill() for slot in OPTIMIZER_STATE[optimizer]})
 
     def set_dtype(self, name: str, dtype: str) -> None:
+        if self.tables[name].dtype not in (dtype, "float32") and (name, "weight") in self._pending:
+            self._settle()  # so that the values are rounded to the format that they leave
         self._change(name, dtype=dtype)
 
     def _change(self, name: str, **fields: Any) -> None:
@@ -138,9 +136,16 @@ class TableStore:
         elif is_whole and self.is_small:
             self._pending[name, slot] = np.array(values, np.float32)
         else:
-            if is_whole:
+            if is_whole and held is not None:
                 self._pending[name, slot] = Fill()  # spare the draw that this would overwrite
             _write(self.layout(), self.arrays, name, slot, _as_array(ids), values)
+
+    def _settle(self) -> None:
+        layout = self.layout()
+        if self._allocated is not layout:
+            self._restack(layout)
+        if self._pending:
+            self._write_pending(layout)
 
     def _restack(self, layout: Layout) -> None:
         """Allocate `layout`, keeping the arrays that do not change and moving the other rows."""
@@ -164,7 +169,10 @@ class TableStore:
                 else:
                     arrays[slot] = engine.allocate(slot)
                     for name in names:
-                        if old is not None and (name, slot) not in self._pending:
+                        held = self._pending.get((name, slot))
+                        if isinstance(held, Fill) and held == Fill():
+                            loaded.append((name, slot))  # zeros already
+                        elif held is None and old is not None:
                             self._move(old, layout, new, name, slot)
         for key in loaded:
             del self._pending[key]

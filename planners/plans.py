@@ -72,11 +72,13 @@ class Plan:
 
     @classmethod
     def _from_dict(cls, plan: dict[str, Any]) -> "Plan":
-        if plan["format_version"] != FORMAT_VERSION:
+        if _whole(plan["format_version"], "format_version") != FORMAT_VERSION:
             raise ValueError(
                 f"its format version is {plan['format_version']!r}, and this release reads "
                 f"{FORMAT_VERSION}. Upgrade tpurec."
             )
+        for field in ("num_devices", "hbm_bytes"):
+            _whole(plan["topology"][field], field)
         return cls(
             Topology(**plan["topology"]),
             tuple(_placement_from_dict(entry) for entry in plan["tables"]),
@@ -129,5 +131,12 @@ def _placement_from_dict(entry: dict[str, Any]) -> Placement:
 
 
 def _range(bounds: list[int]) -> range:
-    start, stop = bounds
-    return range(start, stop)
+    if len(bounds) != 2:
+        raise ValueError(f"a range is [start, stop], not {bounds}.")
+    return range(*(_whole(bound, "a range's bound") for bound in bounds))
+
+
+def _whole(value: object, name: str) -> int:
+    if not isinstance(value, int):
+        raise ValueError(f"{name} must be a whole number, not {value!r}.")
+    return value

@@ -1,7 +1,9 @@
 """What a captured graph assumes about a model, so that a change is noticed."""
 
 import contextlib
-from collections.abc import Hashable, Iterator
+from argparse import Namespace
+from collections.abc import Hashable, Iterable, Iterator
+from types import CellType, FunctionType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -62,4 +64,20 @@ def _summary(value: Any) -> Hashable:
         return tuple(map(_summary, value))
     if type(value) is dict:
         return tuple(value), tuple(map(_summary, value.values()))
+    if isinstance(value, FunctionType):
+        return _scalars(map(_contents, value.__closure__ or ()))
+    if isinstance(value, Namespace | SimpleNamespace) or hasattr(value, "__dataclass_fields__"):
+        return _scalars(getattr(value, "__dict__", {}).values())
     return None
+
+
+def _contents(cell: CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # the variable is not bound yet
+        return None
+
+
+def _scalars(values: Iterable[Any]) -> Hashable:
+    """One level of a closure or a config object, since deeper ones may hold anything."""
+    return tuple(_summary(v) for v in values if isinstance(v, (*CONSTANTS, torch.Tensor)))

@@ -19,10 +19,15 @@ MISSING = -1
 _SEPARATORS = "\t,;|"
 _BLOCK_BYTES = 2**24
 _LAYOUT = "Criteo's layout is a label, 13 numbers and 26 hexadecimal values in each line"
-_LABEL = (r"[01](\.0*)?", "a label, 0 or 1")
+_NAMES = [
+    "label",
+    *(f"i{number + 1}" for number in range(NUM_DENSE)),
+    *(f"c{number + 1}" for number in range(NUM_SPARSE)),
+]
+_LABEL = (r"[01](\.0*)?(e\+?0+)?", "a label, 0 or 1")
 _NUMBER = (
     r"([-+]?(\d{1,20}\.?\d*|\.\d+)(e[-+]?0?\d)?)?",
-    "a number with a decimal point, or nothing",
+    "a plain number such as -1 or 4300.5, or nothing",
 )
 _HEXADECIMAL = (r"[0-9a-f]{0,8}", "up to 8 hexadecimal digits")
 
@@ -65,8 +70,8 @@ class _Parser:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._separator: str | None = None
-        self._skipped_columns = 0
-        self._keeps_trailing_tabs = False
+        self._columns, self._width = list(range(NUM_COLUMNS)), NUM_COLUMNS
+        self._keeps_trailing_tabs = self._has_decimals = False
 
     def parse(self, lines: list[str], first_line: int) -> ClickLog | None:
         start = 0 if self._separator else self._skip_preamble(lines, first_line)
@@ -80,8 +85,9 @@ class _Parser:
         kinds = [_LABEL, *[_NUMBER] * NUM_DENSE, *[_HEXADECIMAL] * NUM_SPARSE]
         label, *cells = (
             self._cells(fields, column, kind, numbers)
-            for column, kind in enumerate(kinds, self._skipped_columns)
+            for column, kind in zip(self._columns, kinds, strict=True)
         )
+        self._check_points(cells[:NUM_DENSE], numbers)
         dense = [_numbers(column, "", pa.float32(), np.nan) for column in cells[:NUM_DENSE]]
         sparse = [_numbers(column, "0x", pa.int64(), MISSING) for column in cells[NUM_DENSE:]]
         labels = _numbers(label, "", pa.float32(), np.nan)
@@ -92,29 +98,33 @@ class _Parser:
         for index, line in enumerate(lines):
             separator = max(_SEPARATORS, key=line.count)
             cells = [cell.strip('" \n').lower() for cell in line.split(separator)]
-            numeric = sum(bool(re.fullmatch(r"-?[\d.]+|[0-9a-f]{8}", cell)) for cell in cells)
-            is_numbering = cells == [str(column) for column in range(len(cells))]
-            if numeric > 1 and not is_numbering:
+            filled = [cell for cell in cells if cell]
+            numeric = sum(bool(re.fullmatch(r"-?[\d.]+|[0-9a-f]{8}", cell)) for cell in filled)
+            is_numbering = cells == [str(column) for column in range(NUM_COLUMNS)]
+            if is_numbering or (len(filled) >= NUM_COLUMNS and numeric <= 1):
+                self._separator = separator
+                self._read_header(cells, first_line + index)
+                return index + 1
+            if cells[0] in ("0", "1") or numeric >= max(3, min(len(filled) / 2, NUM_DENSE)):
                 self._separator = separator
                 return index
-            if len(cells) >= NUM_COLUMNS and "label" in cells:
-                self._skipped_columns = cells.index("label")  # row numbers and ids come before it
-                self._check_header(cells[self._skipped_columns + 1 :], first_line + index)
         return len(lines)
 
-    def _check_header(self, names: list[str], line: int) -> None:
-        if len(names) != NUM_COLUMNS - 1:
+    def _read_header(self, names: list[str], line: int) -> None:
+        """Criteo's usual names may come in any order, among others. Other names count by place."""
+        if all(names.count(name) == 1 for name in _NAMES):
+            self._columns, self._width = [names.index(name) for name in _NAMES], len(names)
+        elif len(names) != NUM_COLUMNS or "label" in names[1:]:
             raise ValueError(
-                f"{self._path}, line {line}: the header has {len(names)} columns after the label. "
-                f"{_LAYOUT}."
+                f"{self._path}, line {line}: cannot tell which of the header's {len(names)} "
+                f"columns are which. {_LAYOUT}; name them label, I1 to I13 and C1 to C26."
             )
 
     def _split(self, text: Any, numbers: np.ndarray) -> Any:
         fields = pc.split_pattern(text, self._separator)
-        counts, expected = (
-            pc.list_value_length(fields).to_numpy(),
-            NUM_COLUMNS + self._skipped_columns,
-        )
+        counts, expected = pc.list_value_length(fields).to_numpy(), self._width
+        if (counts == expected + 1).all() and pc.all(pc.ends_with(text, self._separator)).as_py():
+            counts = counts - 1  # a separator closes every line
         # Editors strip trailing tabs, but then from every line; otherwise a short line is damaged.
         self._keeps_trailing_tabs |= pc.any(pc.ends_with(text, "\t")).as_py()
         stripped = self._separator == "\t" and not self._keeps_trailing_tabs
@@ -126,6 +136,20 @@ class _Parser:
                 f"{expected}. {_LAYOUT}."
             )
         return pc.list_slice(fields, 0, expected, return_fixed_size_list=True)
+
+    def _check_points(self, columns: list[Any], numbers: np.ndarray) -> None:
+        """Refuse 4.382 if no other number shows that a point is a decimal one."""
+        cells = pa.concat_arrays(columns)
+        has_point = pc.match_substring(cells, ".")
+        grouped = pc.match_substring_regex(cells, r"^-?[1-9]\d{0,2}\.\d{3}$")
+        self._has_decimals |= pc.any(pc.and_not(has_point, grouped)).as_py()
+        first = pc.index(grouped, True).as_py()
+        if first >= 0 and not self._has_decimals:
+            raise ValueError(
+                f"{self._path}, line {numbers[first % len(numbers)]}: the point in "
+                f"{cells[first].as_py()} may mark decimals or thousands. Save the file without "
+                "thousands separators, or with four decimals."
+            )
 
     def _cells(self, fields: Any, column: int, kind: tuple[str, str], numbers: np.ndarray) -> Any:
         cells = pc.utf8_trim(pc.list_element(fields, column).fill_null(""), '" ')

@@ -32,9 +32,8 @@ def _part_boundary(bags: np.ndarray, part: int, parts: int) -> int:
 @functools.cache
 def pooling_kernel(dtype: str) -> Callable[..., None]:
     sum_rows = ROW_SUMMERS[dtype]
-    sources = scalars.SOURCES
 
-    @scalars.kernel
+    @scalars.specialised_kernel(dtype)
     def pool(
         out: np.ndarray,
         weight: np.ndarray,
@@ -44,7 +43,6 @@ def pooling_kernel(dtype: str) -> Callable[..., None]:
         part: int,
         parts: int,
     ) -> None:
-        _ = sources
         start, end = _part_boundary(bags, part, parts), _part_boundary(bags, part + 1, parts)
         while start < end:
             bag, stop = bags[start], start + 1

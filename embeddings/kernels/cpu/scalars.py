@@ -21,8 +21,21 @@ kernel = numba.njit(nogil=True, cache=True, **OPTIONS)
 inlined = register_jitable(forceinline=True, **OPTIONS)
 
 _FILES = [*Path(__file__).parent.glob("*.py"), Path(formulas.__file__), Path(precision.__file__)]
-SOURCES = hashlib.sha256(b"".join(sorted(map(Path.read_bytes, _FILES)))).hexdigest()
-"""Numba's disk cache watches only a kernel's own file and closure, so kernels close over this."""
+_SOURCES = hashlib.sha256(b"".join(sorted(map(Path.read_bytes, _FILES)))).hexdigest()[:12]
+
+
+def specialised_kernel(*variant: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """A kernel that is built in a closure, with a disk cache of its own.
+
+    Numba names the cache by function, and watches only that function's file. Variants that
+    shared a name could get each other's code from two processes compiling at once.
+    """
+
+    def build(function: Callable[..., None]) -> Callable[..., None]:
+        function.__qualname__ = "_".join([function.__name__, *variant, _SOURCES])
+        return kernel(function)
+
+    return build
 
 
 def _llvm_function(name: str) -> Any:

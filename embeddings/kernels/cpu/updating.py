@@ -27,9 +27,8 @@ def update_kernel(optimizer: str, dtype: str) -> Callable[..., None]:
     v_per_row = OPTIMIZER_STATE[optimizer].get("second") == "row"
     load, store = scalars.CODECS[dtype]
     is_half, grid = dtype in GRIDS, GRIDS.get(dtype, (ZERO, ZERO))
-    sources = scalars.SOURCES
 
-    @scalars.kernel
+    @scalars.specialised_kernel(optimizer, dtype)
     def update(
         weight: np.ndarray,
         first: np.ndarray,
@@ -44,7 +43,6 @@ def update_kernel(optimizer: str, dtype: str) -> Callable[..., None]:
         part: int,
         parts: int,
     ) -> None:
-        _ = sources
         touched, runs, sorted_bags, sorted_gains = group_by_row(
             rows, bags, gains, len(weight), scratch, part, parts
         )

@@ -57,6 +57,15 @@ def test_towers_match_eager(tower):
     assert_same_weights(ours, stock)
 
 
+def test_a_value_in_the_loss_functions_closure_is_followed():
+    stock = Model(lambda m, x, *_: x)
+    factor, features = 1.0, random_bags()
+    step = tpurec.compile(sharded_copy(stock).eval(), loss_fn=lambda m, x: factor * m(x, None))
+    assert_close(step(features), stock(features, None))
+    factor = 3.0
+    assert_close(step(features), 3 * stock(features, None))
+
+
 class Reversed(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):

@@ -136,9 +136,7 @@ def test_half_and_float_convert_the_table_under_its_optimizer():
     stock, ours = twins()
     optimizers = [torch.optim.SGD(module.parameters(), lr=0.1) for module in (stock, ours)]
     for module, optimizer in zip((stock, ours), optimizers, strict=True):
-        module(EVERY_ROW)
         assert weight_of(module.half()).dtype == torch.float16
-        module(EVERY_ROW)
         loss_of(module.float().to("cpu"), EVERY_ROW).backward()
         optimizer.step()
     assert_same_weights(ours, stock)
