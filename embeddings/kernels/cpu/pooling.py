@@ -9,6 +9,8 @@ from tpurec.embeddings.kernels.cpu import scalars
 from tpurec.embeddings.kernels.cpu.row_sums import ROW_SUMMERS
 from tpurec.embeddings.kernels.operands import PADDING
 
+_PREFETCH_ENTRIES = 30
+
 
 @scalars.kernel
 def clear_empty_bags(out: np.ndarray, bags: np.ndarray) -> None:
@@ -49,6 +51,7 @@ def pooling_kernel(dtype: str) -> Callable[..., None]:
             while stop < end and bags[stop] == bag:
                 stop += 1
             if bag != PADDING:
+                scalars.prefetch_row(out, bags[min(stop + _PREFETCH_ENTRIES, end - 1)])
                 sum_rows(out[bag], weight, rows, gains, start, stop)
             start = stop
 

@@ -15,7 +15,6 @@ from numba.extending import intrinsic
 
 from tpurec.embeddings.kernels.cpu.scalars import inlined, prefetch
 
-_PREFETCH_ENTRIES = 16
 _CACHE_LINE = 64
 
 
@@ -31,7 +30,7 @@ def _widen(builder: Any, stored: Any, dtype: str) -> Any:
     return stored
 
 
-def _column_sums(dtype: str, lanes: int) -> Any:
+def _column_sums(dtype: str, lanes: int, lookahead: int) -> Any:
     """`out[column:][:lanes] = sum(gains[i] * matrix[rows[i], column:][:lanes] for i in run)`."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
@@ -53,7 +52,7 @@ def _column_sums(dtype: str, lanes: int) -> Any:
         has_gains = builder.icmp_signed(">", gains.nitems, index(0))
         one = cgutils.alloca_once_value(builder, ir.FloatType()(1))
         with cgutils.for_range(builder, stop, start) as loop:
-            ahead = builder.add(loop.index, index(_PREFETCH_ENTRIES))
+            ahead = builder.add(loop.index, index(lookahead))
             ahead = builder.select(builder.icmp_signed("<", ahead, rows.nitems), ahead, loop.index)
             upcoming = address(ahead)
             for lane in range(0, lanes, _CACHE_LINE // itemsize):
@@ -83,8 +82,9 @@ def _column_sums(dtype: str, lanes: int) -> Any:
     return column_sums
 
 
-def _row_summer(dtype: str) -> Callable[..., None]:
-    by_64, by_16, by_4, by_1 = (_column_sums(dtype, lanes) for lanes in (64, 16, 4, 1))
+def _row_summer(name: str, dtype: str, lookahead: int) -> Callable[..., None]:
+    """`lookahead` is how many entries ahead rows are prefetched."""
+    by_64, by_16, by_4, by_1 = (_column_sums(dtype, lanes, lookahead) for lanes in (64, 16, 4, 1))
 
     def sum_rows(
         out: np.ndarray,
@@ -110,13 +110,15 @@ def _row_summer(dtype: str) -> Callable[..., None]:
             column += 1
 
     # Numba's disk cache pickles what a kernel closes over, and finds it stable only by name.
-    sum_rows.__qualname__ = sum_rows.__name__ = f"sum_{dtype}_rows"
+    sum_rows.__qualname__ = sum_rows.__name__ = name
     return inlined(sum_rows)
 
 
-sum_float32_rows = _row_summer("float32")
-sum_float16_rows = _row_summer("float16")
-sum_bfloat16_rows = _row_summer("bfloat16")
+# Weights come from memory, and gradients mostly from the last cache.
+sum_float32_rows = _row_summer("sum_float32_rows", "float32", lookahead=28)
+sum_float16_rows = _row_summer("sum_float16_rows", "float16", lookahead=28)
+sum_bfloat16_rows = _row_summer("sum_bfloat16_rows", "bfloat16", lookahead=28)
+sum_gradients = _row_summer("sum_gradients", "float32", lookahead=8)
 
 ROW_SUMMERS = {
     "float32": sum_float32_rows,

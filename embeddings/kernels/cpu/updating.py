@@ -9,13 +9,13 @@ from numba.np.unsafe.ndarray import to_fixed_tuple
 from tpurec.embeddings.formulas import FORMULAS, ONE, ZERO, Settings, effective_gradient
 from tpurec.embeddings.kernels.cpu import scalars
 from tpurec.embeddings.kernels.cpu.grouping import group_by_row
-from tpurec.embeddings.kernels.cpu.row_sums import sum_float32_rows
+from tpurec.embeddings.kernels.cpu.row_sums import sum_gradients
 from tpurec.embeddings.kernels.cpu.scalars import prefetch_pages, prefetch_row
 from tpurec.embeddings.precision import GRIDS, round_randomly
 from tpurec.planners.tables import OPTIMIZER_STATE
 
 _NUM_SETTINGS = len(Settings._fields)
-_PREFETCH_ROWS = 6
+_PREFETCH_ROWS = 4
 _PREFETCH_PAGES = 16
 
 
@@ -65,7 +65,7 @@ def update_kernel(optimizer: str, dtype: str) -> Callable[..., None]:
             if not s.active:
                 continue
 
-            sum_float32_rows(summed, gradients, sorted_bags, sorted_gains, runs[at], runs[at + 1])
+            sum_gradients(summed, gradients, sorted_bags, sorted_gains, runs[at], runs[at + 1])
             row = np.uintp(touched[at])
             if s.sign != ONE or s.l2 != ZERO or s.max_gradient < np.inf:
                 for column in range(width):
