@@ -56,7 +56,7 @@ def test_files_as_users_save_them(tmp_path, form):
     [
         ("", "no rows"),
         (text([HEADER]), "no rows"),
-        (gzip.compress(text().encode()), "not UTF-8"),
+        (gzip.compress(text().encode(), mtime=0), "not UTF-8"),
         ("user,movie,rating\n1,2,4.0\n", "line 2: 3 columns, not 40"),
         (text() + "\n1\t2\t3\n", "line 4: 3 columns"),
         (text() + text()[:120], "line 3: 2[0-9] columns"),
