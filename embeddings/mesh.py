@@ -1,7 +1,6 @@
 """The devices that tables are sharded over."""
 
 import contextlib
-import glob
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
@@ -44,9 +43,6 @@ def chosen_devices() -> Devices | None:
 
 
 def devices_present() -> Devices:
-    if not glob.glob("/dev/accel*") and not glob.glob("/dev/vfio/[0-9]*"):
-        # With no chip here, an installed libtpu would wait for a cloud metadata server.
-        os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
     if jax.process_count() > 1:
         raise NotImplementedError("tpurec runs in one process for now; start it on a single host.")
     return tuple(jax.devices())

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from twins import plan_as, table
 
 ROOT = Path(__file__).parents[1]
 
@@ -37,6 +38,19 @@ def test_the_built_in_signal_is_learned():
     result = train("--model", "dcn", "--max-steps", 150, "--batch-size", 100, "--devices", 1)
     assert result["steps"] == 150
     assert result["auc"] > 0.75
+
+
+def test_several_files_a_test_file_and_a_plan(tmp_path):
+    for name, rows in {"a": 6, "b": 4, "test": 3}.items():
+        lines = ("\t".join([str(row % 2), *[str(row)] * 13, *["ff"] * 26]) for row in range(rows))
+        (tmp_path / name).write_text("\n".join(lines))
+    configs = [table(f"t_cat_{column}", rows=2, width=16) for column in range(26)]
+    plan_as(configs, "data_parallel").save(tmp_path / "plan.json")
+    result = train(
+        *("--data", tmp_path / "a", tmp_path / "b", "--test", tmp_path / "test"),
+        *("--plan", tmp_path / "plan.json", "--devices", 2, "--epochs", 2),
+    )
+    assert (result["train_rows"], result["test_rows"], result["steps"]) == (10, 3, 2)
 
 
 @pytest.mark.parametrize(

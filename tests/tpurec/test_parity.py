@@ -217,7 +217,7 @@ def check(case, compiled):
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
 @seed(int(os.environ.get("TPUREC_SEED", 0)))
 @settings(
-    max_examples=int(os.environ.get("TPUREC_EXAMPLES", 12)),
+    max_examples=int(os.environ.get("TPUREC_EXAMPLES", 16)),
     deadline=None,
     database=None,
     phases=[Phase.generate],  # each case compiles, so shrinking would take hours

@@ -6,8 +6,8 @@ import pytest
 from tpurec.training.criteo import MISSING, read_criteo
 
 ROWS = [
-    ["1", "5", "-1", "", *["7"] * 10, "68fd1e64", "", "00000e12", *["ffffffff"] * 23],
-    ["0", "", "260", "0", *["1"] * 10, *["05db9164"] * 24, "", ""],
+    ["1", "5", "-1", "", *["7"] * 10, "abc01e23", "", "00000e12", *["ffffffff"] * 23],
+    ["0", "", "260", "0", *["1"] * 10, *["0123beef"] * 24, "", ""],
 ]
 HEADER = ["Label", *(f"I{n}" for n in range(1, 14)), *(f"C{n}" for n in range(1, 27))]
 
@@ -47,8 +47,8 @@ def test_files_as_users_save_them(tmp_path, form):
     log = read(tmp_path, SAVED_FORMS[form])
     assert log.labels.tolist() == [1, 0]
     np.testing.assert_array_equal(log.dense[:, :4], [[5, -1, np.nan, 7], [np.nan, 260, 0, 1]])
-    assert log.sparse[0, :4].tolist() == [0x68FD1E64, MISSING, 0xE12, 0xFFFFFFFF]
-    assert log.sparse[1, -3:].tolist() == [0x05DB9164, MISSING, MISSING]
+    assert log.sparse[0, :4].tolist() == [0xABC01E23, MISSING, 0xE12, 0xFFFFFFFF]
+    assert log.sparse[1, -3:].tolist() == [0x0123BEEF, MISSING, MISSING]
 
 
 @pytest.mark.parametrize(
@@ -66,7 +66,7 @@ def test_files_as_users_save_them(tmp_path, form):
         (text().replace("260", "2,6"), "line 2, column 3: .* '2,6'"),
         (text().replace("260", "4.382"), "line 2: the point in 4.382 may mark"),
         (text().replace("260", "inf"), "line 2, column 3"),
-        (text().replace("68fd1e64", "6.80E+65"), "line 1, column 15: .*hexadecimal"),
+        (text().replace("abc01e23", "6.80E+65"), "line 1, column 15: .*hexadecimal"),
         (text([[*HEADER[1:], "click", "day"], *ROWS]), "line 1: cannot tell which"),
     ],
     ids=lambda value: str(value)[:20],
