@@ -22,6 +22,23 @@ from tpurec.tensors.parameter import TableParameter
 def watch_optimizer_steps() -> None:
     register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_post_hook(_after_step)
+    _keep_loaded_state_in_float32()
+
+
+def _keep_loaded_state_in_float32() -> None:
+    """`load_state_dict` casts state to its parameter's dtype, and has no global hook to stop it.
+
+    For a half-precision table, that would flush small second moments to zero.
+    """
+    optimizers: Any = torch.optim.Optimizer
+    cast = optimizers._process_value_according_to_param_policy
+
+    def cast_unless_table(param: torch.Tensor, value: torch.Tensor, *args: Any) -> torch.Tensor:
+        if isinstance(param, TableParameter) and value.dtype == torch.float32:
+            return value
+        return cast(param, value, *args)
+
+    optimizers._process_value_according_to_param_policy = staticmethod(cast_unless_table)
 
 
 def ordinary_bindings(optimizer: Any) -> Iterator[Binding]:

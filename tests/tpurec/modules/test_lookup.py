@@ -146,8 +146,9 @@ def test_half_precision_tables_pool_in_float32(data_type, kernels, monkeypatch):
     assert_close(ours(features).values(), stock(features).values())
 
 
-def test_a_batch_large_enough_for_threads():
-    with tpurec.use_devices(1):
+@pytest.mark.parametrize("devices", [1, 2])
+def test_a_batch_large_enough_to_run_in_parts(devices):
+    with tpurec.use_devices(devices):
         stock, ours = twins([table(rows=5000, width=64, features="fg")], is_weighted=True)
     fuse(torchrec.optim.RowWiseAdagrad, stock, ours, lr=0.1)
     for _ in range(2):

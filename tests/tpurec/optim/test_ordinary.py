@@ -3,7 +3,7 @@ import copy
 import pytest
 import torch
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
-from torchrec import optim
+from torchrec import DataType, optim
 from twins import (
     assert_close,
     assert_same_weights,
@@ -142,6 +142,17 @@ def test_state_is_torchs_and_reloads(kind):
         own.load_state_dict(copy.deepcopy(saved))
         accumulated(module, own, [bags(f=[[1]], g=[[3]])])
     assert_same_weights(ours, stock)
+
+
+def test_a_half_precision_tables_state_loads_without_loss():
+    _, ours = twins([table(data_type=DataType.FP16)])
+    first, second = (torch.optim.Adam(ours.parameters()) for _ in range(2))
+    (1e-4 * loss_of(ours, bags(f=[[3]]))).backward()
+    first.step()
+    saved = copy.deepcopy(first.state_dict())
+    second.load_state_dict(saved)
+    assert saved["state"][0]["exp_avg_sq"][3].all()
+    assert_close(second.state_dict()["state"], saved["state"], atol=0)
 
 
 def test_optimizers_taking_turns_keep_their_own_state():
