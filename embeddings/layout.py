@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from tpurec.embeddings.batches import Query
+from tpurec.embeddings.batches import IdBatch, Query
 from tpurec.embeddings.engines.base import Engine
 from tpurec.embeddings.engines.tensorcore import TensorCoreEngine, reduces_across_shards
 from tpurec.embeddings.formulas import Settings
@@ -51,6 +51,13 @@ class Layout:
 
     def _router(self, query: Query) -> Router:
         return Router(query, self.engines)
+
+    def repack(
+        self, batch: IdBatch, packed: PackedBatch, with_origins: bool = False
+    ) -> PackedBatch:
+        """`packed`, or `batch` packed anew if the tables have been restacked since."""
+        router = self.router(packed.router.query)
+        return packed if packed.router is router else router.pack(batch, with_origins)
 
     def describe(self) -> list[dict[Any, jax.ShapeDtypeStruct]]:
         return [{slot: e.describe(slot) for slot in e.stack.slots} for e in self.engines]

@@ -1,7 +1,6 @@
 """The devices that tables are sharded over."""
 
 import contextlib
-import os
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from tpurec.planners.topologies import GENERATIONS, Topology
+from tpurec.planners.topologies import GENERATIONS, Topology, host_memory_bytes
 
 AXIS = "devices"
 SHARDED = PartitionSpec(AXIS)
@@ -75,7 +74,7 @@ def topology_of(mesh: Mesh) -> Topology:
         if device.device_kind in generation.device_kinds:
             return generation.topology(count)
     if device.platform == "cpu":
-        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // count
+        memory = host_memory_bytes() // count
     else:
         memory = device.memory_stats()["bytes_limit"]
     return Topology(f"{device.platform}-{count}", count, memory, devices_per_host=count)

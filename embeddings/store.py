@@ -2,7 +2,7 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -22,7 +22,17 @@ from tpurec.planners.tables import OPTIMIZER_STATE, Slot, Table
 SMALL_ELEMENTS = 2**24
 """A collection of at most this many weights may be held whole on the host for a while."""
 
-_MOVE_ELEMENTS = 2**22
+_BLOCK_ELEMENTS = 2**22
+
+
+def is_small(tables: Sequence[Table]) -> bool:
+    return sum(table.num_embeddings * table.embedding_dim for table in tables) <= SMALL_ELEMENTS
+
+
+def row_blocks(rows: int, width: int) -> Iterator[slice]:
+    """Runs of rows that are small enough to pass through the host."""
+    step = max(1, _BLOCK_ELEMENTS // width)
+    return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
 
 
 class TableStore:
@@ -33,7 +43,7 @@ class TableStore:
 
     def __init__(self, tables: Sequence[Table], plan: Plan | None = None) -> None:
         self.tables = {table.name: table for table in tables}
-        self.is_small = sum(t.num_embeddings * t.embedding_dim for t in tables) <= SMALL_ELEMENTS
+        self.is_small = is_small(tables)
         self._devices = chosen_devices()
         self._given_plan: Plan | None = None
         self._plan: Plan | None = None
@@ -179,10 +189,8 @@ class TableStore:
         self._allocated, self._arrays = layout, new
 
     def _move(self, old: Layout, layout: Layout, new: list[Arrays], name: str, slot: Slot) -> None:
-        rows, width = self.shape(name, slot)
-        step = max(1, _MOVE_ELEMENTS // width)
-        for start in range(0, rows, step):
-            ids = np.arange(start, min(start + step, rows))
+        for block in row_blocks(*self.shape(name, slot)):
+            ids = np.arange(block.start, block.stop)
             _write(layout, new, name, slot, ids, _read(old, self._arrays, name, slot, ids))
 
     def _write_pending(self, layout: Layout) -> None:

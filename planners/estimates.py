@@ -39,7 +39,7 @@ def _ids_per_sample(
     ids, reads = np.zeros(stack.num_devices), 0
     for piece in stack.pieces:
         factors = tables[stack.kind.collection, piece.table].pooling_factors
-        owners = 1 if stack.kind.replicated else len(piece.devices)
+        owners = stack.owners(piece)
         ids[piece.devices.start : piece.devices.stop] += sum(factors) / owners
         reads += len(factors)
     return ids, reads

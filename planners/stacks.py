@@ -72,6 +72,10 @@ class Stack:
         """How many devices each device asks for rows: all, or only itself."""
         return 1 if self.kind.replicated else self.num_devices
 
+    def owners(self, piece: Piece) -> int:
+        """How many devices a piece's rows are dealt over. A replica has them all."""
+        return 1 if self.kind.replicated else len(piece.devices)
+
     def shape(self, slot: Slot) -> tuple[int, ...]:
         rows = self.num_devices * self.rows_per_device
         per_row = OPTIMIZER_STATE[self.kind.optimizer].get(slot) == "row"

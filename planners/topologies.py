@@ -1,10 +1,15 @@
 """The devices that a plan is made for."""
 
 import math
+import os
 import re
 from dataclasses import dataclass
 
 GIB = 2**30
+
+
+def host_memory_bytes() -> int:
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
 @dataclass(frozen=True)

@@ -33,9 +33,7 @@ def shared_data():
 def large_tables(monkeypatch):
     """Makes small tables take the paths of those too large to hold on the host."""
     monkeypatch.setattr("tpurec.embeddings.store.SMALL_ELEMENTS", 0)
-    monkeypatch.setattr("tpurec.modules.collection.SMALL_ELEMENTS", 0)
-    monkeypatch.setattr("tpurec.tensors.stored._BLOCK_ELEMENTS", 64)
-    monkeypatch.setattr("tpurec.embeddings.store._MOVE_ELEMENTS", 64)
+    monkeypatch.setattr("tpurec.embeddings.store._BLOCK_ELEMENTS", 64)
     monkeypatch.setattr("tpurec.embeddings.kernels.xla.BLOCK_ELEMENTS", 48)
 
 

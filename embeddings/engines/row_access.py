@@ -83,7 +83,7 @@ def _blocks(
     stack: Stack, piece: Piece, ids: np.ndarray
 ) -> Iterator[tuple[slice, np.ndarray, tuple[np.ndarray, np.ndarray]]]:
     """Blocks of `ids`, their rows as [device, position], and each id's index into those."""
-    owners = 1 if stack.kind.replicated else len(piece.devices)
+    owners = stack.owners(piece)
     size = max(1, 4 * xla.BLOCK_ELEMENTS // stack.kind.width)
     for start in range(0, len(ids), size):
         block = slice(start, start + size)
@@ -138,7 +138,7 @@ def fill(
                 _PieceFill(
                     chosen=piece.table in fills and fill.distribution == distribution,
                     first_device=piece.devices.start,
-                    owners=1 if stack.kind.replicated else len(piece.devices),
+                    owners=stack.owners(piece),
                     first_column=piece.columns.start,
                     columns=len(piece.columns),
                     seed=np.uint32(fill.seed),

@@ -16,7 +16,7 @@ from torchrec import DataType, KeyedJaggedTensor, PoolingType
 from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
 from tpurec.embeddings.batches import IdBatch, OutOfRange, Query, Read, check_ids
-from tpurec.embeddings.store import SMALL_ELEMENTS, TableStore
+from tpurec.embeddings.store import TableStore, is_small
 from tpurec.modules.configs import table_of
 from tpurec.modules.features import read_features
 from tpurec.modules.lookup import look_up
@@ -72,9 +72,8 @@ class Collection(abc.ABC, nn.Module):
                 "module's inputs and outputs on the CPU. Leave device out."
             )
         tables = [table_of(config) for config in configs]
-        is_small = sum(t.num_embeddings * t.embedding_dim for t in tables) <= SMALL_ELEMENTS
         # TorchRec draws small tables itself, so that a seed gives its very weights.
-        drawn_by_stock = is_small and all(c.data_type != DataType.BF16 for c in configs)
+        drawn_by_stock = is_small(tables) and all(c.data_type != DataType.BF16 for c in configs)
         build_stock(device if drawn_by_stock else torch.device("meta"))
         self.take_over(plan, out_of_range)
         if device.type != "meta":

@@ -87,10 +87,8 @@ class _Lookup(torch.autograd.Function):
 
 
 def _weight_gradient(call: _Call, gradient: np.ndarray) -> torch.Tensor:
-    layout, packed = call.store.layout(), call.packed
-    router = layout.router(packed.router.query)
-    if router is not packed.router:
-        packed = router.pack(call.batch, with_origins=True)
+    layout = call.store.layout()
+    packed = layout.repack(call.batch, call.packed, with_origins=True)
     total = np.zeros(len(call.batch.ids))
     by_stack = jax.device_get(layout.gain_gradients(call.store.arrays, packed, gradient))
     for number, by_entry in by_stack.items():

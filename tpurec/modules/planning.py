@@ -10,7 +10,7 @@ from torchrec.distributed.planner.types import ParameterConstraints
 from tpurec.embeddings.mesh import make_mesh, topology_of
 from tpurec.modules.configs import table_of
 from tpurec.modules.discovery import find_collections
-from tpurec.optim.rules import FBGEMM_DEFAULTS, check_supported, next_rule
+from tpurec.optim.rules import FBGEMM_DEFAULTS, next_rule
 from tpurec.planners.placements import ENGINES, SHARDINGS
 from tpurec.planners.plans import Plan
 from tpurec.planners.search import DEFAULT_BATCH_SIZE, Constraint, search
@@ -84,7 +84,6 @@ def _model_tables(model: nn.Module) -> list[Table]:
 
 def _formula(optimizer_class: type, options: Mapping[str, Any]) -> str:
     """Only the state's shape matters here, so any defaults will do."""
-    check_supported(optimizer_class)
     any_defaults = {k: v for defaults in FBGEMM_DEFAULTS.values() for k, v in defaults.items()}
     return next_rule(optimizer_class, any_defaults | dict(options), {}).formula
 

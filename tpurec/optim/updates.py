@@ -32,9 +32,7 @@ class Update:
         layout = self.store.layout()
         lookups = list(self._row_lookups())
         for batch, packed, gradient in self.lookups:
-            router = layout.router(packed.router.query)
-            # Packed anew if the tables were restacked since the forward pass.
-            lookups.append((packed if packed.router is router else router.pack(batch), gradient))
+            lookups.append((layout.repack(batch, packed), gradient))
         self.store.update(lookups, settings)
         for binding in self.bindings.values():
             binding.commit()

@@ -1,20 +1,18 @@
 """Rows that live in a `TableStore`."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
 from tpurec.embeddings.fills import Fill
-from tpurec.embeddings.store import SMALL_ELEMENTS, TableStore
+from tpurec.embeddings.store import SMALL_ELEMENTS, TableStore, row_blocks
 from tpurec.planners.tables import Slot
 from tpurec.tensors.sources import Source, View
 
 aten = torch.ops.aten
-
-_BLOCK_ELEMENTS = 2**22
 
 
 class StoredRows(Source):
@@ -50,7 +48,7 @@ class StoredRows(Source):
                 self.slot,
             )
             if not same_array:
-                for block in self._blocks():
+                for block in row_blocks(*self.shape):
                     self._write(self._rows[block], other._read(other._rows[block]))
                 return
         constant = other.constant() if isinstance(other, Source) else None
@@ -72,7 +70,7 @@ class StoredRows(Source):
         elif self._is_whole and op in _FILLS:
             self.store.fill(self.table, self.slot, _FILLS[op](*args, **kwargs))
         elif _changes_each_element(op, args, kwargs):
-            for block in self._blocks():
+            for block in row_blocks(*self.shape):
                 self._write(self._rows[block], op(self._read(self._rows[block]), *args, **kwargs))
         else:
             return None
@@ -116,10 +114,6 @@ class StoredRows(Source):
         if not index.dim() or not index.numel() or index.min() < -count or index.max() >= count:
             return None
         return self._rows.start + index.numpy() % count
-
-    def _blocks(self) -> Iterator[slice]:
-        step = max(1, _BLOCK_ELEMENTS // self.shape[1])
-        return (slice(start, start + step) for start in range(0, len(self._rows), step))
 
     def _read(self, ids: np.ndarray | range) -> torch.Tensor:
         return torch.from_numpy(self.store.read(self.table, self.slot, ids)).to(self.dtype)

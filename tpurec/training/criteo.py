@@ -1,6 +1,5 @@
 """Reads click logs in Criteo's layout: a label, 13 numbers and 26 hexadecimal values."""
 
-import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -11,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tpurec.planners.report import format_bytes
+from tpurec.planners.topologies import host_memory_bytes
 from tpurec.training.clicks import NUM_DENSE, NUM_SPARSE, ClickLog
 
 NUM_COLUMNS = 1 + NUM_DENSE + NUM_SPARSE
@@ -42,7 +42,7 @@ def read_criteo(paths: Sequence[Path]) -> ClickLog:
 
 def _check_size(paths: Sequence[Path]) -> None:
     size = sum(path.stat().st_size for path in paths)
-    limit = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 3
+    limit = host_memory_bytes() // 3
     if size > limit:
         raise ValueError(
             f"The data is {format_bytes(size)}. It is held in memory, which on this machine allows "
