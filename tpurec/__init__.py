@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from tpurec.dense.lowerings import register_lowering
     from tpurec.embeddings.mesh import use_devices
     from tpurec.embeddings.offline import describe_tpu
     from tpurec.modules.bags import EmbeddingBagCollection
@@ -24,6 +25,7 @@ __all__ = [
     "describe_tpu",
     "fused_optimizer",
     "plan",
+    "register_lowering",
     "shard",
     "unshard",
     "use_devices",
@@ -37,6 +39,7 @@ _MODULES = {
     "describe_tpu": "embeddings.offline",
     "fused_optimizer": "modules.sharding",
     "plan": "modules.planning",
+    "register_lowering": "dense.lowerings",
     "shard": "modules.sharding",
     "unshard": "modules.sharding",
     "use_devices": "embeddings.mesh",

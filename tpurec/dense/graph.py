@@ -1,6 +1,7 @@
 """Runs a captured graph as a JAX function."""
 
 import operator
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,13 +12,29 @@ from torch.export.graph_signature import InputKind
 from torch.fx import Node
 
 from tpurec.dense.lowerings import LOWERINGS
-from tpurec.dense.lowerings.registry import collecting_checks
-from tpurec.tensors.conversion import jax_dtype, to_numpy
+from tpurec.dense.lowerings.registry import (
+    cast_like,
+    collecting_checks,
+    describe_caller,
+    drawing_from,
+    missing_lowering,
+)
+from tpurec.tensors.conversion import to_numpy
 
 aten = torch.ops.aten
 
-_SHAPE_ONLY = {aten.full_like.default}
+_SHAPE_ONLY = {
+    aten.full_like.default,
+    aten.fill.Scalar,
+    aten.rand_like.default,
+    aten.randn_like.default,
+    aten.bernoulli.p,
+    aten.uniform.default,
+    aten.normal_functional.default,
+    aten.exponential.default,
+}
 _IGNORED = {aten._assert_tensor_metadata.default}
+_FRAME = re.compile(r'File "(.+)", line (\d+), in .*\n(?: {4}(.*))?')
 
 
 class Graph:
@@ -46,11 +63,17 @@ class Graph:
 
     def _check_lowerable(self) -> None:
         known = self._lowerings.keys() | {self._external}
-        if missing := sorted({str(n.target) for n in self._calls if n.target not in known}):
-            raise NotImplementedError(
-                f"tpurec.compile has no lowering for {', '.join(missing)}. Replace the layer that "
-                "uses it, or train eagerly, where any PyTorch code works around the collections."
-            )
+        missing = {str(n.target): _source_line(n) for n in self._calls if n.target not in known}
+        if missing:
+            raise missing_lowering(", ".join(name + line for name, line in missing.items()))
+
+    @property
+    def is_random(self) -> bool:
+        """Whether a call needs a key."""
+        return any(
+            torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+            for node in self._calls
+        )
 
     def output_like(self, position: int) -> torch.Tensor:
         return self._outputs[position].meta["val"]
@@ -77,20 +100,38 @@ class Graph:
         return inputs, {node.args[1] for node in reached if node.target is self._external}
 
     def __call__(
-        self, inputs: Sequence[Any], externals: Mapping[str, Any]
+        self, inputs: Sequence[Any], externals: Mapping[str, Any], key: jax.Array | None = None
     ) -> tuple[list[jax.Array], jax.Array]:
-        """The outputs, and whether every index was in range."""
+        """The outputs, and whether every index was in range. Random operators draw from `key`."""
         values = dict(zip(self._inputs, inputs, strict=True))
         values |= {node: jnp.asarray(constant) for node, constant in self._constants.items()}
-        with collecting_checks() as checks:
+        with collecting_checks() as checks, drawing_from(key):
             for node in self._calls:
                 args: Any
                 args, kwargs = torch.fx.map_arg((node.args, node.kwargs), values.__getitem__)
                 if node.target is self._external:
                     values[node] = externals[args[1]]
                     continue
+                if node.target is aten.as_strided.default:
+                    args = _strided_arguments(node, values)
                 result = self._lowerings[node.target](*args, **kwargs)
-                like = node.meta["val"]
-                is_tensor = isinstance(like, torch.Tensor)
-                values[node] = result.astype(jax_dtype(like.dtype)) if is_tensor else result
+                values[node] = cast_like(result, node.meta["val"])
         return [values[node] for node in self._outputs], jnp.array([True, *checks]).all()
+
+
+def _source_line(node: Node) -> str:
+    """Where the user's code calls the node's operator, as a remark to follow its name."""
+    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    return describe_caller(frames)
+
+
+def _strided_arguments(node: Any, values: Mapping[Node, Any]) -> tuple[Any, ...]:
+    """`as_strided` addresses the memory of the tensor that its argument is a view of."""
+    base, size, stride = node.args[:3]
+    while getattr(base.target, "is_view", False) or base.target is operator.getitem:
+        if base.target is operator.getitem and not base.args[0].target.is_view:
+            break
+        base = base.args[0]
+    strides = base.meta["val"].stride()
+    memory = values[base].transpose(sorted(range(len(strides)), key=lambda n: -strides[n])).ravel()
+    return memory, size, stride, node.meta["val"].storage_offset()

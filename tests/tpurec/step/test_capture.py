@@ -93,7 +93,7 @@ UNREGISTERED = nn.Parameter(torch.ones(4))
         (lambda m, x, *_: x @ m.tables.embedding_bags["t"].weight.T, "sharded table's weight"),
         (lambda m, x, *_: x * UNREGISTERED, "never train"),
         (lambda m, x, _, extra: x * extra.add_(1)[:, None], "in place"),
-        (lambda m, x, *_: x.lgamma(), "aten.lgamma"),
+        (lambda m, x, *_: torch.special.i0e(x), "aten.special_i0e"),
         (counting, "'temperature'"),
     ],
 )

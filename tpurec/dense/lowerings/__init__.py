@@ -1,6 +1,21 @@
 """ATen operators as JAX functions, by family. JAX differentiates them."""
 
-from tpurec.dense.lowerings import elementwise, indexing, layers, reductions, shapes
-from tpurec.dense.lowerings.registry import LOWERINGS
+from tpurec.dense.lowerings import (  # noqa: F401 (importing a family registers it)
+    activations,
+    bags,
+    convolution,
+    elementwise,
+    factories,
+    indexing,
+    layers,
+    normalization,
+    pooling,
+    randomness,
+    reductions,
+    resampling,
+    scattering,
+    shapes,
+)
+from tpurec.dense.lowerings.registry import LOWERINGS, register_lowering
 
-__all__ = ["LOWERINGS", "elementwise", "indexing", "layers", "reductions", "shapes"]
+__all__ = ["LOWERINGS", "register_lowering"]

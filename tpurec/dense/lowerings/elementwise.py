@@ -1,43 +1,67 @@
-"""Arithmetic, comparisons and activations. At kinks, gradients are torch's."""
+"""Arithmetic and comparisons. At kinks, gradients are torch's."""
 
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.scipy import special
 
-from tpurec.dense.lowerings.registry import LOWERINGS, Array, aten, lowers
+from tpurec.dense.lowerings.registry import LOWERINGS, Array, aten, floating, lowers, require
+
+_TO_FLOAT: dict[Any, Callable[[Array], Array]] = {
+    aten.acos: jnp.acos,
+    aten.acosh: jnp.acosh,
+    aten.asin: jnp.asin,
+    aten.asinh: jnp.asinh,
+    aten.atan: jnp.atan,
+    aten.atanh: jnp.atanh,
+    aten.cos: jnp.cos,
+    aten.cosh: jnp.cosh,
+    aten.digamma: special.digamma,
+    aten.erf: special.erf,
+    aten.erfc: special.erfc,
+    aten.erfinv: special.erfinv,
+    aten.exp: jnp.exp,
+    aten.exp2: jnp.exp2,
+    aten.expm1: jnp.expm1,
+    aten.lgamma: special.gammaln,
+    aten.log: jnp.log,
+    aten.log10: jnp.log10,
+    aten.log1p: jnp.log1p,
+    aten.log2: jnp.log2,
+    aten.reciprocal: jnp.reciprocal,
+    aten.rsqrt: jax.lax.rsqrt,
+    aten.sigmoid: jax.nn.sigmoid,
+    aten.sin: jnp.sin,
+    aten.sinh: jnp.sinh,
+    aten.sqrt: jnp.sqrt,
+    aten.tan: jnp.tan,
+    aten.tanh: jnp.tanh,
+}
+for _operator, _function in _TO_FLOAT.items():
+    LOWERINGS[_operator.default] = lambda x, function=_function: function(floating(x))
 
 LOWERINGS.update(
     {
-        aten.abs.default: lambda x: x * jnp.sign(x),
-        aten.bitwise_and.Tensor: jnp.bitwise_and,
+        aten.atan2.default: jnp.atan2,
         aten.bitwise_not.default: jnp.bitwise_not,
-        aten.bitwise_or.Tensor: jnp.bitwise_or,
-        aten.cos.default: jnp.cos,
-        aten.erf.default: lambda x: jax.scipy.special.erf(x * 1.0),
-        aten.exp.default: jnp.exp,
-        aten.expm1.default: jnp.expm1,
+        aten.ceil.default: jnp.ceil,
         aten.floor.default: jnp.floor,
+        aten.isinf.default: jnp.isinf,
         aten.isnan.default: jnp.isnan,
-        aten.log.default: jnp.log,
-        aten.log1p.default: jnp.log1p,
+        aten.logaddexp.default: jnp.logaddexp,
         aten.logical_and.default: jnp.logical_and,
         aten.logical_not.default: jnp.logical_not,
         aten.logical_or.default: jnp.logical_or,
+        aten.logical_xor.default: jnp.logical_xor,
         aten.maximum.default: jnp.maximum,
         aten.minimum.default: jnp.minimum,
         aten.neg.default: jnp.negative,
-        aten.reciprocal.default: jnp.reciprocal,
-        aten.relu.default: jax.nn.relu,
-        aten.rsqrt.default: lambda x: jax.lax.rsqrt(x * 1.0),
-        aten.sigmoid.default: lambda x: jax.nn.sigmoid(x * 1.0),
-        aten.sign.default: jnp.sign,
-        aten.sin.default: jnp.sin,
-        aten.sqrt.default: jnp.sqrt,
-        aten.tanh.default: jnp.tanh,
+        aten.round.default: jnp.round,
+        aten.round.decimals: jnp.round,
+        aten.trunc.default: jnp.trunc,
         aten.where.self: jnp.where,
-        aten.pow.Tensor_Scalar: lambda x, exponent: x**exponent,
     }
 )
 
@@ -50,19 +74,76 @@ _BINARY: dict[Any, Callable[..., Array]] = {
     aten.le: jnp.less_equal,
     aten.gt: jnp.greater,
     aten.ge: jnp.greater_equal,
+    aten.bitwise_and: jnp.bitwise_and,
+    aten.bitwise_or: jnp.bitwise_or,
+    aten.bitwise_xor: jnp.bitwise_xor,
+    aten.__lshift__: jnp.left_shift,
+    aten.__rshift__: jnp.right_shift,
 }
-for _operator, _function in _BINARY.items():
-    lowers(_operator.Tensor, _operator.Scalar)(_function)
+for _operator, _binary in _BINARY.items():
+    lowers(_operator.Tensor, _operator.Scalar)(_binary)
+lowers(aten.bitwise_left_shift.Tensor, aten.bitwise_left_shift.Tensor_Scalar)(jnp.left_shift)
+lowers(aten.bitwise_right_shift.Tensor, aten.bitwise_right_shift.Tensor_Scalar)(jnp.right_shift)
+
+
+@lowers(aten.sign.default)
+def sign(x: Array) -> Array:
+    return (x > 0).astype(jnp.int8) - (x < 0)
+
+
+@lowers(aten.abs.default)
+def absolute(x: Array) -> Array:
+    return jnp.where(x == 0, 0, jnp.abs(x))
 
 
 @lowers(aten.add.Tensor, aten.add.Scalar)
 def add(x: Array, y: Array, alpha: Any = 1) -> Array:
-    return jnp.add(x, y if alpha == 1 else alpha * y)
+    return jnp.add(x, _scaled(y, alpha))
 
 
 @lowers(aten.sub.Tensor, aten.sub.Scalar)
 def subtract(x: Array, y: Array, alpha: Any = 1) -> Array:
-    return jnp.subtract(x, y if alpha == 1 else alpha * y)
+    return jnp.subtract(x, _scaled(y, alpha))
+
+
+def _scaled(y: Array, alpha: Any) -> Array:
+    return y if isinstance(alpha, int) and alpha == 1 else alpha * y
+
+
+def _divisor(x: Array, y: Array) -> Array:
+    """Torch raises where an integer is divided by zero."""
+    if jnp.issubdtype(jnp.result_type(x, y), jnp.integer):
+        require(y != 0)
+    return y
+
+
+@lowers(aten.div.Tensor_mode, aten.div.Scalar_mode)
+def divide(x: Array, y: Array, rounding_mode: str | None = None) -> Array:
+    if rounding_mode is None:
+        return jnp.true_divide(x, y)
+    dtype = jnp.result_type(x, y)
+    x, y = jax.lax.stop_gradient((jnp.asarray(x, dtype), jnp.asarray(_divisor(x, y), dtype)))
+    if rounding_mode == "floor":
+        return jnp.where(y == 0, x / y, x // y) if dtype.kind != "i" else x // y
+    return jnp.trunc(jax.lax.div(*jnp.broadcast_arrays(x, y)))
+
+
+@lowers(aten.fmod.Tensor, aten.fmod.Scalar)
+def fmod(x: Array, y: Array) -> Array:
+    return jnp.fmod(x, _divisor(x, y))
+
+
+@lowers(aten.remainder.Tensor, aten.remainder.Scalar, aten.remainder.Scalar_Tensor)
+def remainder(x: Array, y: Array) -> Array:
+    return jnp.remainder(x, _divisor(x, y))
+
+
+@lowers(aten.pow.Tensor_Scalar, aten.pow.Tensor_Tensor, aten.pow.Scalar)
+def power(x: Array, exponent: Array) -> Array:
+    if isinstance(exponent, int | float):
+        return x**exponent
+    # Torch gives the base no gradient where the exponent is 0, even at a base of 0.
+    return jnp.power(jnp.where(exponent == 0, jax.lax.stop_gradient(x), x), exponent)
 
 
 @lowers(aten.clamp.default)
@@ -71,21 +152,30 @@ def clamp(x: Array, low: Any = None, high: Any = None) -> Array:
     return x if high is None else jnp.where(x >= high, high, x)
 
 
-@lowers(aten.hardtanh.default)
-def hardtanh(x: Array, low: float = -1.0, high: float = 1.0) -> Array:
-    return clamp(x, low, high)
+@lowers(aten.clamp.Tensor)
+def clamp_between(x: Array, low: Array = None, high: Array = None) -> Array:
+    x = x if low is None else jnp.maximum(x, low)
+    return x if high is None else jnp.minimum(x, high)
 
 
-@lowers(aten.leaky_relu.default)
-def leaky_relu(x: Array, negative_slope: float = 0.01) -> Array:
-    return jnp.where(x > 0, x, negative_slope * x)
+@lowers(aten.bucketize.Tensor)
+def bucketize(x: Array, boundaries: Array, out_int32: bool = False, right: bool = False) -> Array:
+    return jnp.searchsorted(boundaries, x, side="right" if right else "left")
 
 
-@lowers(aten.elu.default)
-def elu(x: Array, alpha: float = 1.0, scale: float = 1.0, input_scale: float = 1.0) -> Array:
-    return scale * jnp.where(x > 0, x, alpha * jnp.expm1(input_scale * jnp.where(x > 0, 0, x)))
+@lowers(aten.searchsorted.Tensor)
+def search_sorted(
+    ordered: Array,
+    x: Array,
+    out_int32: bool = False,
+    right: bool = False,
+    side: str | None = None,
+    sorter: Array = None,
+) -> Array:
+    def search(row: Array, values: Array) -> Array:
+        return bucketize(values, row, right=right or side == "right")
 
-
-@lowers(aten.gelu.default)
-def gelu(x: Array, approximate: str = "none") -> Array:
-    return jax.nn.gelu(x, approximate=approximate == "tanh")
+    ordered = ordered if sorter is None else jnp.take_along_axis(ordered, sorter, -1)
+    if ordered.ndim == 1:
+        return search(ordered, x)
+    return jnp.vectorize(search, signature="(n),(m)->(m)")(ordered, x)

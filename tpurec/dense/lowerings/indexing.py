@@ -35,25 +35,40 @@ def put_selected(x: Array, source: Array, dim: int, index: int) -> Array:
     return x.at[_along(x, dim, index)].set(source)
 
 
-@lowers(aten.index.Tensor)
-def index(x: Array, indices: Sequence[Array | None]) -> Array:
+def checked_indices(x: Array, indices: Sequence[Array | None]) -> tuple[Any, ...]:
+    """`indices` as JAX takes them."""
+    if any(along is not None and along.dtype in (bool, jnp.uint8) for along in indices):
+        raise NotImplementedError(
+            "Indexing with a mask gives a shape that depends on the data, which cannot be "
+            "compiled. Use torch.where or masked_fill."
+        )
     for size, along in zip(x.shape, indices, strict=False):
         if along is not None:
             require_in_range(along, -size, size)
-    return x[tuple(slice(None) if along is None else along for along in indices)]
+    return tuple(slice(None) if along is None else along for along in indices)
+
+
+@lowers(aten.index.Tensor)
+def index(x: Array, indices: Sequence[Array | None]) -> Array:
+    return x[checked_indices(x, indices)]
 
 
 @lowers(aten.index_select.default)
 def index_select(x: Array, dim: int, indices: Array) -> Array:
-    require_in_range(indices, 0, x.shape[dim])
-    return jnp.take(x, indices.ravel(), axis=dim)
+    rows = jnp.atleast_1d(x)
+    require_in_range(indices, 0, rows.shape[dim])
+    picked = jnp.take(rows, indices.ravel(), axis=dim, mode="clip")
+    return picked if x.ndim else picked.reshape(())
 
 
 @lowers(aten.gather.default)
 def gather(x: Array, dim: int, indices: Array, sparse_grad: bool = False) -> Array:
-    require_in_range(indices, 0, x.shape[dim])
-    extents = [slice(None if axis == dim % x.ndim else n) for axis, n in enumerate(indices.shape)]
-    return jnp.take_along_axis(x[tuple(extents)], indices, axis=dim)
+    if not indices.size:
+        return jnp.zeros(indices.shape, x.dtype)
+    x, places = jnp.atleast_1d(x, indices)
+    require_in_range(places, 0, x.shape[dim])
+    extents = [slice(None if axis == dim % x.ndim else n) for axis, n in enumerate(places.shape)]
+    return jnp.take_along_axis(x[tuple(extents)], places, dim, "clip").reshape(indices.shape)
 
 
 @lowers(aten.embedding.default)
@@ -64,8 +79,9 @@ def embedding(
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
 ) -> Array:
-    if scale_grad_by_freq:
-        raise NotImplementedError("tpurec.compile cannot lower scale_grad_by_freq=True.")
     require_in_range(ids, 0, len(weight))
     rows = weight[ids]
-    return jnp.where((ids == padding_idx)[..., None], jax.lax.stop_gradient(rows), rows)
+    fixed = jax.lax.stop_gradient(rows)
+    if scale_grad_by_freq:
+        rows = fixed + (rows - fixed) / jnp.bincount(ids.ravel(), length=len(weight))[ids, None]
+    return jnp.where((ids == padding_idx)[..., None], fixed, rows)

@@ -1,12 +1,13 @@
-"""Matrix products, normalisation and losses."""
+"""Matrix products, distances and losses."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from tpurec.dense.lowerings.registry import Array, aten, lowers
+from tpurec.dense.lowerings.reductions import vector_norm
+from tpurec.dense.lowerings.registry import Array, aten, lowers, require
 
 _NO_REDUCTION, _MEAN = 0, 1
 
@@ -19,16 +20,29 @@ def addmm(bias: Array, x: Array, y: Array, beta: Any = 1, alpha: Any = 1) -> Arr
     return product if beta == 0 else product + (bias if beta == 1 else beta * bias)
 
 
-@lowers(aten.native_layer_norm.default)
-def layer_norm(
-    x: Array, shape: Sequence[int], weight: Array | None, bias: Array | None, eps: float
-) -> tuple[Array, Array, Array]:
-    axes, x = tuple(range(-len(shape), 0)), x.astype(jnp.float32)
-    mean = x.mean(axes, keepdims=True)
-    scale = jax.lax.rsqrt(x.var(axes, keepdims=True) + eps)
-    y = (x - mean) * scale
-    y = y if weight is None else y * weight
-    return y if bias is None else y + bias, mean, scale
+@lowers(aten._cdist_forward.default)
+def distances(x: Array, y: Array, p: float, compute_mode: int | None = None) -> Array:
+    return vector_norm(x[..., :, None, :] - y[..., None, :, :], p, -1)
+
+
+@lowers(aten._pdist_forward.default)
+def distances_within(x: Array, p: float = 2.0) -> Array:
+    first, second = np.triu_indices(len(x), 1)
+    return vector_norm(x[first] - x[second], p, -1)
+
+
+@lowers(aten.binary_cross_entropy.default)
+def binary_cross_entropy(
+    chances: Array, targets: Array, weight: Array | None = None, reduction: int = _MEAN
+) -> Array:
+    """Kept whole: its decomposition's gradient is NaN where a sigmoid has saturated."""
+    require((chances >= 0) & (chances <= 1))
+    p = jax.lax.stop_gradient(chances)
+    loss = (targets - 1) * jnp.maximum(jnp.log1p(-p), -100) - targets * jnp.maximum(
+        jnp.log(p), -100
+    )
+    slope = jax.lax.stop_gradient((p - targets) / jnp.maximum(p * (1 - p), 1e-12))
+    return _reduce_loss(loss + slope * (chances - p), weight, reduction)
 
 
 @lowers(aten.binary_cross_entropy_with_logits.default)
@@ -42,5 +56,9 @@ def binary_cross_entropy_with_logits(
     """Kept whole: its decomposition's gradient is wrong at a logit of 0."""
     positive = targets if pos_weight is None else pos_weight * targets
     loss = positive * jax.nn.softplus(-logits) + (1 - targets) * jax.nn.softplus(logits)
+    return _reduce_loss(loss, weight, reduction)
+
+
+def _reduce_loss(loss: Array, weight: Array | None, reduction: int) -> Array:
     loss = loss if weight is None else loss * weight
     return loss if reduction == _NO_REDUCTION else loss.mean() if reduction == _MEAN else loss.sum()

@@ -1,4 +1,4 @@
-"""Operators that reduce along axes."""
+"""Operators that reduce, accumulate or order along axes."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -7,7 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from tpurec.dense.lowerings.registry import LOWERINGS, Array, aten, lowers
+from tpurec.dense.lowerings.elementwise import absolute
+from tpurec.dense.lowerings.registry import LOWERINGS, Array, aten, floating, lowers
 from tpurec.tensors.conversion import jax_dtype
 
 
@@ -22,46 +23,101 @@ def _reduction(function: Callable[..., Array]) -> Callable[..., Array]:
     return reduce
 
 
-LOWERINGS.update(
-    {
-        aten.sum.dim_IntList: _reduction(jnp.sum),
-        aten.mean.default: _reduction(jnp.mean),
-        aten.mean.dim: _reduction(jnp.mean),
-        aten.amax.default: _reduction(jnp.max),
-        aten.amin.default: _reduction(jnp.min),
-        aten.argmax.default: _reduction(jnp.argmax),
-        aten.any.dim: _reduction(jnp.any),
-    }
-)
+_sum, _mean = _reduction(jnp.sum), _reduction(jnp.mean)
+lowers(aten.sum.dim_IntList)(_sum)
+lowers(aten.mean.default, aten.mean.dim)(_mean)
+lowers(aten.prod.default, aten.prod.dim_int)(_reduction(jnp.prod))
+lowers(aten.amax.default, aten.max.default)(_reduction(jnp.max))
+lowers(aten.amin.default, aten.min.default)(_reduction(jnp.min))
+lowers(aten.argmax.default)(_reduction(jnp.argmax))
+lowers(aten.argmin.default)(_reduction(jnp.argmin))
+lowers(aten.any.default, aten.any.dim)(_reduction(jnp.any))
+
+
+@lowers(aten.any.dims)
+def any_along(x: Array, dim: Sequence[int] | None = None, keepdim: bool = False) -> Array:
+    """Unlike in other reductions, an empty list means no axis."""
+    return jnp.any(x, dim if x.ndim else None, keepdims=keepdim)
+
+
+def _extreme(find: Callable[..., Array], x: Array, dim: int, keepdim: bool = False) -> Any:
+    """Among equal values, the first gets the whole gradient."""
+    if not x.ndim:
+        return x, jnp.zeros((), int)
+    places = find(x, dim, keepdims=True)
+    found = jnp.take_along_axis(x, places, dim), places
+    return found if keepdim else tuple(part.squeeze(dim) for part in found)
+
+
+LOWERINGS[aten.max.dim] = functools.partial(_extreme, jnp.argmax)
+LOWERINGS[aten.min.dim] = functools.partial(_extreme, jnp.argmin)
+
+
+def _root(total: Array, order: float) -> Array:
+    """At zero, as for an empty bag, torch's gradient is 0 and not NaN."""
+    return jnp.where(total == 0, 0, jnp.where(total == 0, 1, total) ** (1 / order))
 
 
 @lowers(aten.linalg_vector_norm.default)
-def vector_norm(x: Array, order: float = 2, *args: Any, **kwargs: Any) -> Array:
-    """Kept whole: at zero, as for an empty bag, its decomposition's gradient is NaN."""
-    if not 1 <= order < float("inf"):
-        raise NotImplementedError(f"tpurec.compile cannot lower a norm of order {order}.")
-    total = _reduction(jnp.sum)((x * jnp.sign(x)) ** order, *args, **kwargs)
-    return jnp.where(total == 0, 0, jnp.where(total == 0, 1, total) ** (1 / order))
+def vector_norm(
+    x: Array, order: float = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None
+) -> Array:
+    sizes = absolute(floating(x))
+    if order == 0:
+        return _sum(sizes != 0, dim, keepdim)
+    if order == float("inf"):
+        return _reduction(functools.partial(jnp.max, initial=0))(sizes, dim, keepdim)
+    if order == -float("inf"):
+        return _reduction(jnp.min)(sizes, dim, keepdim)
+    return _root(_sum(sizes**order, dim, keepdim), order)
 
 
 @lowers(aten.var.correction)
 def variance(x: Array, dim: Any = None, correction: Any = None, keepdim: bool = False) -> Array:
-    ddof = 1 if correction is None else correction
-    return _reduction(functools.partial(jnp.var, ddof=ddof))(x, dim, keepdim)
+    x = floating(x)
+    squares = _sum(jnp.square(x - _mean(x, dim, True)), dim, keepdim)
+    count = x.size // max(squares.size, 1)
+    return squares / max(count - (1 if correction is None else correction), 0)
+
+
+@lowers(aten.std.correction)
+def deviation(x: Array, dim: Any = None, correction: Any = None, keepdim: bool = False) -> Array:
+    return _root(variance(x, dim, correction, keepdim), 2)
 
 
 @lowers(aten.var_mean.correction)
 def variance_and_mean(
     x: Array, dim: Any = None, correction: Any = None, keepdim: bool = False
 ) -> tuple[Array, Array]:
-    return variance(x, dim, correction, keepdim), _reduction(jnp.mean)(x, dim, keepdim)
+    return variance(x, dim, correction, keepdim), _mean(x, dim, keepdim)
 
 
-@lowers(aten._softmax.default)
-def softmax(x: Array, dim: int, half_to_float: bool) -> Array:
-    return jax.nn.softmax(x.astype(jnp.float32), dim)
+def _accumulation(function: Callable[..., Array]) -> Callable[..., Array]:
+    def accumulate(x: Array, dim: int, dtype: Any = None) -> Array:
+        x = x if dtype is None else x.astype(jax_dtype(dtype))
+        x = floating(x) if jnp.issubdtype(x.dtype, jnp.inexact) else x.astype(int)
+        return function(x, axis=dim % x.ndim) if x.ndim else x
+
+    return accumulate
 
 
-@lowers(aten._log_softmax.default)
-def log_softmax(x: Array, dim: int, half_to_float: bool) -> Array:
-    return jax.nn.log_softmax(x.astype(jnp.float32), dim)
+lowers(aten.cumsum.default)(_accumulation(jnp.cumsum))
+lowers(aten.cumprod.default)(_accumulation(jnp.cumprod))
+lowers(aten.logcumsumexp.default)(_accumulation(jax.lax.cumlogsumexp))
+
+
+@lowers(aten.sort.default, aten.sort.stable)
+def sort(x: Array, dim: int = -1, descending: bool = False, stable: Any = None) -> Any:
+    if not x.ndim:
+        return x, jnp.zeros((), int)
+    order = jnp.argsort(x, dim, descending=descending)
+    return jnp.take_along_axis(x, order, dim), order
+
+
+@lowers(aten.topk.default)
+def top(x: Array, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
+    if not x.ndim:
+        return sort(x)
+    if not largest:
+        return tuple(jax.lax.slice_in_dim(part, 0, k, axis=dim) for part in sort(x, dim))
+    return tuple(jnp.moveaxis(part, -1, dim) for part in jax.lax.top_k(jnp.moveaxis(x, dim, -1), k))

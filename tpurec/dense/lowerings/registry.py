@@ -1,16 +1,20 @@
-"""The table of lowerings.
+"""The table of lowerings, and what a lowering can ask of its caller.
 
 A lowering takes its operator's arguments, with JAX arrays for tensors. Its result is cast to
 the dtype that torch would return.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
+from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import torch
+
+from tpurec.tensors.conversion import jax_dtype
 
 aten = torch.ops.aten
 
@@ -19,7 +23,10 @@ Lowering = TypeVar("Lowering", bound=Callable[..., Any])
 
 LOWERINGS: dict[Any, Callable[..., Any]] = {}
 
+_LIBRARIES = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[2]}/", "<")
+
 _checks: ContextVar[list[jax.Array]] = ContextVar("checks")
+_key: ContextVar[jax.Array | None] = ContextVar("key", default=None)
 
 
 def lowers(*operators: Any) -> Callable[[Lowering], Lowering]:
@@ -30,9 +37,66 @@ def lowers(*operators: Any) -> Callable[[Lowering], Lowering]:
     return register
 
 
+def register_lowering(operator: Any) -> Callable[[Lowering], Lowering]:
+    """Decorate a JAX function to run in place of `operator`, compiled and on the "tpu" device.
+
+    It takes the operator's arguments, with JAX arrays for tensors, and returns an array or a
+    tuple of them.
+
+    Args:
+        operator: an overload such as `torch.ops.aten.special_i0e.default`, or the result of
+            `torch.library.custom_op`.
+    """
+    overload = getattr(operator, "_opoverload", operator)
+    if not isinstance(overload, torch._ops.OpOverload):
+        raise TypeError(
+            f"{operator!r} is not an operator overload. Pass one such as "
+            "torch.ops.aten.special_i0e.default, or the result of torch.library.custom_op."
+        )
+    if overload._schema.is_mutable:
+        raise ValueError(
+            f"{overload} changes an argument, which a JAX function cannot. Register the form of "
+            "it that returns a new tensor."
+        )
+    return lowers(overload)
+
+
+def missing_lowering(names: str) -> NotImplementedError:
+    return NotImplementedError(
+        f"tpurec has no lowering for {names}. Write one with tpurec.register_lowering, replace "
+        "the layer that uses it, or train eagerly on the CPU, where any PyTorch code works around "
+        "the collections."
+    )
+
+
+def describe_caller(frames: Sequence[Sequence[Any]]) -> str:
+    """A remark that names the last of these (file, line, code) outside torch and tpurec."""
+    own = [frame for frame in frames if not frame[0].startswith(_LIBRARIES)] or frames
+    return " (at {}:{}: {})".format(*own[-1]) if own else ""
+
+
+def cast_like(result: Any, like: Any) -> Any:
+    """A lowering's result, in the dtypes of the tensors that torch would return."""
+    if isinstance(like, list | tuple):
+        return [cast_like(*pair) for pair in zip(result, like, strict=True)]
+    if isinstance(like, torch.Tensor) and result is not None:
+        return jnp.asarray(result).astype(jax_dtype(like.dtype))
+    return result
+
+
+def floating(x: Array) -> Array:
+    """`x` in at least float32, in which torch computes for integers and half precision too."""
+    x = jnp.asarray(x)
+    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
+
+
 def require_in_range(indices: Array, low: int, high: int) -> None:
     """XLA clamps a bad index where torch raises, so the step checks, and then raises itself."""
-    _checks.get().append(((indices >= low) & (indices < high)).all())
+    require((indices >= low) & (indices < high))
+
+
+def require(condition: Array) -> None:
+    _checks.get().append(jnp.all(condition))
 
 
 @contextlib.contextmanager
@@ -43,3 +107,22 @@ def collecting_checks() -> Iterator[list[jax.Array]]:
         yield checks
     finally:
         _checks.reset(token)
+
+
+def next_key() -> jax.Array:
+    key = _key.get()
+    if key is None:
+        raise NotImplementedError("The model draws random numbers, but was given no random key.")
+    kept, drawn = jax.random.split(key)
+    _key.set(kept)
+    return drawn
+
+
+@contextlib.contextmanager
+def drawing_from(key: jax.Array | None) -> Iterator[None]:
+    """Each random operator in this block gets a key of its own, derived from `key`."""
+    token = _key.set(key)
+    try:
+        yield
+    finally:
+        _key.reset(token)

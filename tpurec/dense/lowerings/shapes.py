@@ -1,4 +1,4 @@
-"""Operators that make tensors, or rearrange them."""
+"""Operators that rearrange tensors."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -61,26 +61,30 @@ def split(x: Array, sizes: Sequence[int], dim: int = 0) -> Sequence[Array]:
     return jax.lax.split(x, sizes, dim % x.ndim)
 
 
-@lowers(aten.full.default)
-def full(shape: Sequence[int], value: Any, **_: Any) -> Array:
-    return jnp.full(shape, value)
+@lowers(aten.flip.default)
+def flip(x: Array, dims: Sequence[int]) -> Array:
+    return jnp.flip(x, dims) if x.ndim else x
 
 
-@lowers(aten.full_like.default)
-def full_like(x: Array, value: Any, **_: Any) -> Array:
-    return jnp.full(x.shape, value)
+@lowers(aten.diagonal.default, aten.diagonal_copy.default)
+def diagonal(x: Array, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Array:
+    return jnp.diagonal(x, offset, dim1, dim2)
 
 
-@lowers(aten.empty.memory_format)
-def empty(shape: Sequence[int], **_: Any) -> Array:
-    return jnp.zeros(shape)
+@lowers(aten.constant_pad_nd.default)
+def pad(x: Array, widths: Sequence[int], value: Any = 0) -> Array:
+    pairs = [(before, after, 0) for before, after in zip(widths[::2], widths[1::2], strict=True)]
+    unpadded = [(0, 0, 0)] * (x.ndim - len(pairs))
+    return jax.lax.pad(x, jnp.asarray(value, x.dtype), unpadded + pairs[::-1])
 
 
-@lowers(aten.scalar_tensor.default)
-def scalar(value: Any, **_: Any) -> Array:
-    return jnp.asarray(value)
+def strided_positions(size: Sequence[int], stride: Sequence[int], offset: Any) -> Array:
+    """Where in memory each element of a view lies."""
+    steps = (jax.lax.broadcasted_iota(np.int32, size, axis) * n for axis, n in enumerate(stride))
+    return sum(steps, jnp.full(size, offset, np.int32))
 
 
-@lowers(aten.arange.start_step)
-def arange(start: Any, end: Any, step: Any = 1, **_: Any) -> Array:
-    return jnp.asarray(np.arange(start, end, step))
+@lowers(aten.as_strided.default)
+def as_strided(memory: Array, size: Sequence[int], stride: Sequence[int], offset: int) -> Array:
+    """Arrays have no strides, so the caller passes the tensor's whole memory, and the offset."""
+    return memory[strided_positions(size, stride, offset)]
