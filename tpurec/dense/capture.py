@@ -1,101 +1,143 @@
 """Captures a function of tensors as a graph of Core ATen operators."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
-from torch._decomp import get_decompositions
-from torch._subclasses.fake_tensor import is_fake
-from torch.export.graph_signature import OutputKind
+from torch._decomp import _core_aten_decompositions_post_autograd, get_decompositions
+from torch._dispatch.python import enable_python_dispatcher
+from torch._export.utils import _compiling_state_context, _special_op_to_preserve_cia
+from torch._functorch._aot_autograd.functional_utils import has_data_mutation
+from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
+from torch.export._trace import _ignore_backend_decomps
+from torch.export.exported_program import _override_composite_implicit_decomp
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
 
+from tpurec.dense.functions import apply_function
+from tpurec.dense.gradients import GradientMarker
+from tpurec.dense.graph import source_line
 from tpurec.dense.lowerings import LOWERINGS
+from tpurec.dense.markers import tracer
 from tpurec.dense.residence import METADATA
-from tpurec.tensors.handle import TableTensor
 
-
-@torch.library.custom_op("tpurec::stop_gradient", mutates_args=())
-def stop_gradient(x: torch.Tensor) -> torch.Tensor:
-    return x.clone()
-
-
-@torch.library.custom_op("tpurec::external", mutates_args=())
-def external(anchor: torch.Tensor, name: str, shape: list[int], dtype: torch.dtype) -> torch.Tensor:
-    """A value that the graph's caller supplies by name. `anchor` is any input of the graph."""
-    raise NotImplementedError("tpurec::external exists only in captured graphs.")
-
-
-stop_gradient.register_fake(lambda x: torch.empty_like(x))
-external.register_fake(lambda anchor, name, shape, dtype: anchor.new_empty(shape, dtype=dtype))
+Observer = Callable[[Any, str, Any], None]
 
 _BATCH_NORMS = [
     torch.ops.aten._native_batch_norm_legit_functional.default,
     torch.ops.aten._native_batch_norm_legit_no_training.default,
 ]
-_DETACHING = {torch.Tensor.detach, torch.detach, torch.Tensor.data.__get__}  # type: ignore[attr-defined]
-_EAGER_ONLY = {torch.Tensor.register_hook, torch.Tensor.detach_, torch.Tensor.backward}
+_SHAPE_QUERIES = {torch.Tensor.size, torch.Tensor.dim, torch.Tensor.is_floating_point}
+_CHANGED_IN_PLACE = (
+    "The model changes an input, a parameter or a plain tensor attribute in place, which a "
+    "compiled step cannot pass on. Work on a copy, or register the tensor as a buffer."
+)
 
 
-class _GradientGuard(TorchFunctionMode):
-    """Export forgets where gradients stop or are overridden. This marks or refuses such places."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        name = getattr(func, "__name__", "")
-        if func not in METADATA:
-            tree_map_only(torch.Tensor, _check_operand, (args, kwargs))
-        if func in _EAGER_ONLY or not torch._C._is_fwd_grad_enabled():
-            what = name if func in _EAGER_ONLY else "a torch.autograd.Function or inference_mode"
-            raise NotImplementedError(
-                f"The model uses {what}, whose effect on gradients tpurec.compile cannot capture. "
-                "Express it with detach() or no_grad, or train eagerly."
-            )
-        if func in _DETACHING:
-            return stop_gradient(args[0])
-        result = func(*args, **kwargs)
-        if torch.is_grad_enabled():
-            return result
-        return tree_map_only(
-            torch.Tensor, lambda x: x if any(x is y for y in args) else stop_gradient(x), result
-        )
-
-
-def _check_operand(tensor: torch.Tensor) -> None:
-    if isinstance(tensor, TableTensor):
-        raise NotImplementedError(
-            "The model computes with a sharded table's weight. In a compiled step, tables can only "
-            "be read through their collection; train eagerly, or look the rows up."
-        )
-    if tensor.requires_grad and not is_fake(tensor):
-        raise NotImplementedError(
-            "The model uses a tensor that requires a gradient but is not a registered parameter, "
-            "so it would never train. Hold it in an nn.ParameterList or nn.ParameterDict."
-        )
+def decompositions() -> dict[Any, Callable[..., Any]]:
+    """Torch's rewrites into Core ATen, of the operators that have no lowering of their own."""
+    table = _core_aten_decompositions_post_autograd() | get_decompositions(_BATCH_NORMS)
+    return {operator: rule for operator, rule in table.items() if operator not in LOWERINGS}
 
 
 def capture(
-    function: Callable[..., Sequence[torch.Tensor]], examples: Sequence[torch.Tensor]
-) -> torch.export.ExportedProgram:
-    """`function` must reach every tensor that can change through its arguments."""
+    function: Callable[..., Sequence[torch.Tensor]],
+    examples: Sequence[torch.Tensor],
+    rewrites: Mapping[Any, Callable[..., Any]] | None = None,
+    observer: Observer | None = None,
+) -> torch.fx.GraphModule:
+    """`function` must reach every tensor that can change through its arguments.
 
-    class Function(torch.nn.Module):
-        def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-            with torch.enable_grad(), _GradientGuard():
-                return tuple(function(*tensors))
+    Args:
+        rewrites: further decompositions, by operator.
+        observer: a profile function, which sees the Python code around torch's functions.
+    """
 
-    with torch.inference_mode(False), torch.enable_grad():
-        blanks = tuple(torch.empty(x.shape, dtype=x.dtype) for x in examples)
-        program = torch.export.export(Function(), blanks, strict=False)
-        decompositions = torch.export.default_decompositions()
-        decompositions.update(get_decompositions(_BATCH_NORMS))
-        for operator in LOWERINGS:
-            if operator in decompositions:
-                decompositions.pop(operator)
-        program = program.run_decompositions(decompositions)
-    if any(spec.kind != OutputKind.USER_OUTPUT for spec in program.graph_signature.output_specs):
-        raise NotImplementedError(
-            "The model changes an input, a parameter or a plain tensor attribute in place, which "
-            "a compiled step cannot pass on. Work on a copy, or register the tensor as a buffer."
-        )
-    return program
+    def traced(*tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        with _Calls(observer), _observing(observer):
+            results = tuple(function(*tensors))
+        if any(map(has_data_mutation, tensors)):
+            raise NotImplementedError(_CHANGED_IN_PLACE)
+        return results
+
+    table = decompositions() | dict(rewrites or {})
+    functional = dispatch_functionalize(traced, FunctionalTensorMode())
+    with _tracing(observer):
+        blanks = [torch.empty(x.shape, dtype=x.dtype) for x in examples]
+        module = make_fx(functional, table, "fake", _allow_non_fake_inputs=True)(*blanks)
+    for node in module.graph.nodes:
+        if isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable:
+            raise NotImplementedError(_CHANGED_IN_PLACE)
+    return module
+
+
+def calling_line() -> str:
+    """A remark that names the user's line that is running."""
+    return source_line(_stack())
+
+
+@contextlib.contextmanager
+def _tracing(observer: Observer | None) -> Iterator[None]:
+    apply: Any = functools.partial(apply_function, functools.partial(capture, observer=observer))
+    whole = {op: _special_op_to_preserve_cia for op in LOWERINGS if op._can_decompose()}
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        enable_python_dispatcher(),
+        _compiling_state_context(),  # libraries then leave out checks that read tensors' values
+        _ignore_backend_decomps(),
+        _override_composite_implicit_decomp(whole),
+        mock.patch.object(torch.autograd.Function, "apply", classmethod(apply)),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def _observing(observer: Observer | None) -> Iterator[None]:
+    previous = sys.getprofile()
+    sys.setprofile(observer or previous)
+    try:
+        yield
+    finally:
+        sys.setprofile(previous)
+
+
+class _Calls(TorchFunctionMode):
+    """Sees each call to torch: marks gradients, and notes the caller's line on the new nodes."""
+
+    def __init__(self, observer: Observer | None) -> None:
+        self._observer, self._marker = observer, GradientMarker()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in METADATA or func in _SHAPE_QUERIES:
+            return func(*args, **(kwargs or {}))
+        observing = self._observer is not None and sys.getprofile() is self._observer
+        if observing:
+            sys.setprofile(None)
+        try:
+            result = self._marker.call(func, args, kwargs or {})
+        except RuntimeError as error:
+            if "mutating a non-functional tensor" in str(error):
+                raise NotImplementedError(_CHANGED_IN_PLACE) from None
+            raise
+        stack = _stack()
+        for node in reversed(tracer().graph.nodes):
+            if "caller" in node.meta:
+                break
+            node.meta["caller"] = stack
+        if observing:
+            sys.setprofile(self._observer)
+        return result
+
+
+def _stack() -> list[tuple[str, int]]:
+    frame: Any = sys._getframe()
+    frames = []
+    while frame is not None:
+        frames.append((frame.f_code.co_filename, frame.f_lineno))
+        frame = frame.f_back
+    return frames[::-1]

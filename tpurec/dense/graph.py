@@ -1,14 +1,13 @@
 """Runs a captured graph as a JAX function."""
 
+import linecache
 import operator
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import torch
-from torch.export.graph_signature import InputKind
 from torch.fx import Node
 
 from tpurec.dense.lowerings import LOWERINGS
@@ -19,6 +18,7 @@ from tpurec.dense.lowerings.registry import (
     drawing_from,
     missing_lowering,
 )
+from tpurec.dense.markers import external, stop_gradient
 from tpurec.tensors.conversion import to_numpy
 
 aten = torch.ops.aten
@@ -34,31 +34,25 @@ _SHAPE_ONLY = {
     aten.exponential.default,
 }
 _IGNORED = {aten._assert_tensor_metadata.default}
-_FRAME = re.compile(r'File "(.+)", line (\d+), in .*\n(?: {4}(.*))?')
 
 
 class Graph:
-    def __init__(self, program: torch.export.ExportedProgram) -> None:
-        self._stop_gradient = torch.ops.tpurec.stop_gradient.default
-        self._external = torch.ops.tpurec.external.default
+    def __init__(self, module: torch.fx.GraphModule) -> None:
+        self._stop_gradient = stop_gradient
+        self._external = external
         self._lowerings: dict[Any, Any] = LOWERINGS | {
             operator.getitem: operator.getitem,
             self._stop_gradient: jax.lax.stop_gradient,
         }
-        placeholders = program.graph.find_nodes(op="placeholder")
-        self._inputs: list[Node] = []
-        self._constants = {}
-        for node, spec in zip(placeholders, program.graph_signature.input_specs, strict=True):
-            if spec.kind == InputKind.USER_INPUT:
-                self._inputs.append(node)
-            else:
-                self._constants[node] = to_numpy(program.constants[spec.target])
-        self._outputs: Any = program.graph.output_node().args[0]
-        self._calls = [
-            node
-            for node in program.graph.nodes
-            if node.op == "call_function" and node.target not in _IGNORED
-        ]
+        self._inputs: list[Node] = list(module.graph.find_nodes(op="placeholder"))
+        self._outputs: Any = module.graph.output_node().args[0]
+        live = live_nodes(module.graph)
+        self._constants = {
+            node: to_numpy(getattr(module, str(node.target)))
+            for node in live
+            if node.op == "get_attr"
+        }
+        self._calls = [node for node in live if node.op == "call_function"]
         self._check_lowerable()
 
     def _check_lowerable(self) -> None:
@@ -119,10 +113,23 @@ class Graph:
         return [values[node] for node in self._outputs], jnp.array([True, *checks]).all()
 
 
+def live_nodes(graph: torch.fx.Graph) -> list[Node]:
+    """The nodes that the outputs or an assertion depend on, in order."""
+    live: set[Node] = set()
+    for node in reversed(graph.nodes):
+        is_root = node.op != "placeholder" and node.is_impure(impure_random=False)
+        if node in live or (is_root and node.target not in _IGNORED):
+            live.update([node, *node.all_input_nodes])
+    return [node for node in graph.nodes if node in live]
+
+
 def _source_line(node: Node) -> str:
-    """Where the user's code calls the node's operator, as a remark to follow its name."""
-    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    return describe_caller(frames)
+    return source_line(node.meta.get("caller", ()))
+
+
+def source_line(stack: Sequence[tuple[str, int]]) -> str:
+    """Where in these (file, line) the user's code is, as a remark to follow a name."""
+    return describe_caller([(*frame, linecache.getline(*frame).strip()) for frame in stack])
 
 
 def _strided_arguments(node: Any, values: Mapping[Node, Any]) -> tuple[Any, ...]:

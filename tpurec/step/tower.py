@@ -10,8 +10,9 @@ import torch
 from torch import nn
 from torchrec import JaggedTensor, KeyedJaggedTensor
 
-from tpurec.dense.capture import capture, external
+from tpurec.dense.capture import capture
 from tpurec.dense.graph import Graph
+from tpurec.dense.markers import external
 from tpurec.modules.collection import Collection
 from tpurec.modules.sequences import EmbeddingCollection
 from tpurec.step.arguments import flatten, unflatten

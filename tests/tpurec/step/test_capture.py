@@ -37,6 +37,36 @@ def without_gradient(m, x, *_):
     return m.a(x) - target
 
 
+class Reversed(torch.autograd.Function):
+    """Turns the gradient of `x` round, and gives `unreached` none."""
+
+    @staticmethod
+    def forward(ctx, x, unreached, factor):
+        ctx.factor, ctx.mask = factor, x > 0
+        ctx.save_for_backward(unreached)
+        return x.view_as(x), x.argmax(1, keepdim=True), x + unreached
+
+    @staticmethod
+    def backward(ctx, first, _, second):
+        return -ctx.factor * first * ctx.mask + second * ctx.saved_tensors[0], None, None
+
+
+def averaging(m, x, *_):
+    mean, seen = m.norm.running_mean, m.norm.running_var.detach()
+    mean.data.mul_(0.5).add_(x.detach().mean(0))
+    with torch.no_grad():
+        m.norm.running_var[1:3] += x[0, :2].square()
+        m.norm(x)
+    return m.a(x) * mean + seen
+
+
+def straight_through(m, x, *_):
+    y = m.a(x)
+    with torch.no_grad():
+        y.mul_(4).round_()
+    return y + x
+
+
 @pytest.mark.parametrize(
     "tower",
     [
@@ -45,8 +75,14 @@ def without_gradient(m, x, *_):
         without_gradient,
         lambda m, x, *_: m.a(m.norm(x)) / m.temperature,
         lambda m, x, features, extra: m.small(extra) * x / features.stride(),
+        lambda m, x, *_: sum(Reversed.apply(m.a(x), m.b(x), m.temperature)),
+        averaging,
+        straight_through,
     ],
-    ids=["detach", "detached tables", "no_grad", "batch norm and attribute", "embedding"],
+    ids=[
+        *("detach", "detached tables", "no_grad", "batch norm and attribute", "embedding"),
+        *("autograd function", "buffers through aliases", "in place without gradient"),
+    ],
 )
 def test_towers_match_eager(tower):
     stock, theirs, ours, step = build(tower)
@@ -66,16 +102,6 @@ def test_a_value_in_the_loss_functions_closure_is_followed():
     assert_close(step(features), 3 * stock(features, None))
 
 
-class Reversed(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x.view_as(x)
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return -gradient
-
-
 def counting(m, x, *_):
     m.temperature += 1
     return x
@@ -87,7 +113,6 @@ UNREGISTERED = nn.Parameter(torch.ones(4))
 @pytest.mark.parametrize(
     ("tower", "message"),
     [
-        (lambda m, x, *_: Reversed.apply(x), "autograd.Function"),
         (lambda m, x, features, _: x * features.lengths()[:, None], "calls lengths"),
         (lambda m, x, *_: x @ m.tables.embedding_bags["t"].weight.t(), "sharded table's weight"),
         (lambda m, x, *_: x @ m.tables.embedding_bags["t"].weight.T, "sharded table's weight"),
