@@ -97,6 +97,17 @@ def _rowwise_adagrad(w: Value, g: Value, m: Value, v: Value, sums: Sums, s: Sett
     return w - g * (s.lr / (sqrt(v) + s.eps)), m, v
 
 
+def _rmsprop(w: Value, g: Value, m: Value, v: Value, sums: Sums, s: Settings) -> Value:
+    v = _next_v(g * g, v, s)
+    return w - s.lr * g * _scale(v, s), m, v
+
+
+def _rmsprop_momentum(w: Value, g: Value, m: Value, v: Value, sums: Sums, s: Settings) -> Value:
+    v = _next_v(g * g, v, s)
+    m = _next_m(g * _scale(v, s), m, s)
+    return w - s.lr * m, m, v
+
+
 def _adam(w: Value, g: Value, m: Value, v: Value, sums: Sums, s: Settings) -> Value:
     m, v = _next_m(g, m, s), _next_v(g * g, v, s)
     return w - s.lr * (m * _scale(v, s) + s.decay * w), m, v
@@ -147,6 +158,8 @@ FORMULAS = {
     "momentum": Formula(_momentum),
     "adagrad": Formula(_adagrad),
     "rowwise_adagrad": Formula(_rowwise_adagrad, _squared_gradient, 1),
+    "rmsprop": Formula(_rmsprop),
+    "rmsprop_momentum": Formula(_rmsprop_momentum),
     "adam": Formula(_adam),
     "partial_rowwise_adam": Formula(_partial_rowwise_adam, _squared_gradient, 1),
     "lamb": Formula(_lamb, _lamb_terms, 2),

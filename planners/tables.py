@@ -15,6 +15,8 @@ OPTIMIZER_STATE: dict[str, dict[Slot, Extent]] = {
     "momentum": {"first": "element"},
     "adagrad": {"second": "element"},
     "rowwise_adagrad": {"second": "row"},
+    "rmsprop": {"second": "element"},
+    "rmsprop_momentum": {"first": "element", "second": "element"},
     "adam": {"first": "element", "second": "element"},
     "partial_rowwise_adam": {"first": "element", "second": "row"},
     "lamb": {"first": "element", "second": "element"},

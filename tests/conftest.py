@@ -4,6 +4,7 @@ import os
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"
+os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"  # it would write to the home folder
 
 from pathlib import Path
 

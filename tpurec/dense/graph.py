@@ -1,5 +1,6 @@
 """Runs a captured graph as a JAX function."""
 
+import functools
 import linecache
 import operator
 from collections.abc import Mapping, Sequence
@@ -53,6 +54,9 @@ class Graph:
             if node.op == "get_attr"
         }
         self._calls = [node for node in live if node.op == "call_function"]
+        self.external_shapes: dict[Any, tuple[int, ...]] = {
+            node.args[1]: tuple(node.meta["val"].shape) for node in live if node.target is external
+        }
         self._check_lowerable()
 
     def _check_lowerable(self) -> None:
@@ -61,7 +65,7 @@ class Graph:
         if missing:
             raise missing_lowering(", ".join(name + line for name, line in missing.items()))
 
-    @property
+    @functools.cached_property
     def is_random(self) -> bool:
         """Whether a call needs a key."""
         return any(

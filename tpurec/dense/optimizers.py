@@ -1,49 +1,18 @@
 """Steps dense parameters inside the compiled program, with state that stays torch's."""
 
-from collections.abc import Iterator
+import functools
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import torch
-from torchrec.optim.fused import EmptyFusedOptimizer
-from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizerWrapper
-from torchrec.optim.warmup import WarmupOptimizer
 
-from tpurec.embeddings.formulas import Settings, apply_formula
-from tpurec.optim.fused import FusedTableOptimizer
-from tpurec.optim.rules import (
-    FBGEMM_DEFAULTS,
-    Rule,
-    UnsupportedOptimizerError,
-    check_supported,
-    count_step,
-    next_rule,
-    start_counting,
-)
-from tpurec.planners.tables import OPTIMIZER_STATE, Slot
+from tpurec.embeddings.formulas import Settings, apply_formula, effective_gradient
+from tpurec.optim.rules import Rule, count_step, next_rule, start_counting
+from tpurec.planners.tables import OPTIMIZER_STATE
 
-
-def plain_optimizers(optimizer: Any) -> Iterator[torch.optim.Optimizer]:
-    """The torch optimizers inside TorchRec's wrappers."""
-    if type(optimizer) is CombinedOptimizer:
-        for _, inner in optimizer.optimizers:
-            yield from plain_optimizers(inner)
-    elif type(optimizer) in (KeyedOptimizerWrapper, WarmupOptimizer):
-        yield from plain_optimizers(optimizer._optimizer)
-    elif optimizer is not None and type(optimizer) not in (
-        FusedTableOptimizer,
-        EmptyFusedOptimizer,
-    ):
-        check_supported(type(optimizer))
-        if type(optimizer) in FBGEMM_DEFAULTS or optimizer._optimizer_step_pre_hooks:
-            raise UnsupportedOptimizerError(
-                f"This {type(optimizer).__name__} has a step pre-hook, which would see no "
-                "gradients in a compiled step, or it works only in backward. Pass a plain torch "
-                "optimizer."
-            )
-        yield optimizer
+Slots = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -53,7 +22,7 @@ class DenseUpdate:
     parameter: torch.Tensor
     optimizer: torch.optim.Optimizer
     rule: Rule
-    slots: dict[Slot, torch.Tensor]
+    slots: Slots
 
     @classmethod
     def prepare(cls, parameter: torch.Tensor, optimizer: Any, group: Any) -> "DenseUpdate":
@@ -63,7 +32,7 @@ class DenseUpdate:
         for slot, key in rule.state_keys.items():
             slots[slot] = state.get(key)
             if slots[slot] is None:
-                per_row = OPTIMIZER_STATE[rule.formula][slot] == "row"
+                per_row = OPTIMIZER_STATE.get(rule.formula, {}).get(slot) == "row"
                 shape = (parameter.shape[0], 1) if per_row else parameter.shape
                 initial = rule.initial_second if slot == "second" else 0.0
                 slots[slot] = torch.full(shape, initial, dtype=parameter.dtype)
@@ -74,7 +43,7 @@ class DenseUpdate:
         return self.rule.settings._replace(width=(1, *self.parameter.shape)[-1])
 
     @property
-    def tensors(self) -> dict[Slot, torch.Tensor]:
+    def tensors(self) -> Slots:
         return {"weight": self.parameter, **self.slots}
 
     def commit(self) -> None:
@@ -86,16 +55,40 @@ class DenseUpdate:
             state.update({key: self.slots[slot] for slot, key in self.rule.state_keys.items()})
 
 
-def step_dense(
-    formula: str, arrays: dict[Slot, jax.Array], gradient: jax.Array, settings: Settings
-) -> dict[Slot, jax.Array]:
+@functools.partial(jax.jit, static_argnums=0)  # traced once for each shape
+def step_dense(formula: str, arrays: Slots, gradient: jax.Array, row: jax.Array) -> Slots:
     """`arrays` are a parameter and its state. An inactive step leaves them as they are."""
+    settings = Settings(*row)
     wide = {slot: array.astype(jnp.float32) for slot, array in arrays.items()}
-    w, m, v = apply_formula(
-        formula, wide["weight"], gradient, wide.get("first"), wide.get("second"), settings
-    )
-    stepped = {"weight": w, "first": m, "second": v}
+    if formula in _WITH_THIRD_SLOT:
+        gradient = effective_gradient(wide["weight"], gradient, settings)
+        stepped = _WITH_THIRD_SLOT[formula](wide, gradient, settings)
+    else:
+        w, m, v = apply_formula(
+            formula, wide["weight"], gradient, wide.get("first"), wide.get("second"), settings
+        )
+        stepped = {"weight": w, "first": m, "second": v}
     return {
         slot: jnp.where(settings.active > 0, stepped[slot].astype(array.dtype), array)
         for slot, array in arrays.items()
     }
+
+
+def _amsgrad(old: Slots, g: jax.Array, s: Settings) -> Slots:
+    m = s.m_keep * old["first"] + s.m_gain * g
+    v = s.v_keep * old["second"] + s.v_gain * g * g
+    peak = jnp.maximum(old["third"], v)
+    update = m / s.m_correction / (jnp.sqrt(peak / s.v_correction) + s.eps)
+    w = old["weight"] - s.lr * (update + s.decay * old["weight"])
+    return {"weight": w, "first": m, "second": v, "third": peak}
+
+
+def _centered_rmsprop(old: Slots, g: jax.Array, s: Settings) -> Slots:
+    v = s.v_keep * old["second"] + s.v_gain * g * g
+    mean = s.v_keep * old["third"] + s.v_gain * g
+    m = s.m_keep * old.get("first", 0) + g / (jnp.sqrt(v - mean * mean) + s.eps)
+    return {"weight": old["weight"] - s.lr * m, "first": m, "second": v, "third": mean}
+
+
+_WITH_THIRD_SLOT = {"amsgrad": _amsgrad, "centered_rmsprop": _centered_rmsprop}
+"""Formulas that keep more state than a table has room for."""

@@ -9,8 +9,15 @@ import torch
 
 from tpurec.embeddings.fills import Fill
 from tpurec.embeddings.formulas import Settings
-from tpurec.optim.rules import Rule, count_step, next_rule, start_counting, steps_taken
-from tpurec.planners.tables import Slot
+from tpurec.optim.rules import (
+    Rule,
+    UnsupportedOptimizerError,
+    count_step,
+    next_rule,
+    start_counting,
+    steps_taken,
+)
+from tpurec.planners.tables import OPTIMIZER_STATE, Slot
 from tpurec.tensors.handle import TableTensor
 from tpurec.tensors.parameter import TableParameter
 from tpurec.tensors.sources import Source
@@ -53,9 +60,14 @@ class Binding:
     fused: bool
 
     def rule(self) -> Rule:
-        return next_rule(
-            type(self.optimizer), self.group, self.optimizer.state.get(self.parameter, {})
-        )
+        state = self.optimizer.state.get(self.parameter, {})
+        rule = next_rule(type(self.optimizer), self.group, state)
+        if rule.formula not in OPTIMIZER_STATE:
+            raise UnsupportedOptimizerError(
+                f"A sharded table has no room for the third moment that {rule.formula} keeps. Turn "
+                f"that option off for table {self.parameter.table!r}, in a group of its own."
+            )
+        return rule
 
     def prepare(self) -> Settings:
         """Put the optimizer's state on the shards, and return the settings of its next step."""

@@ -8,7 +8,6 @@ import torch
 from torchrec import optim as torchrec_optim
 
 from tpurec.embeddings.formulas import Settings
-from tpurec.planners.tables import Slot
 
 Options = Mapping[str, Any]
 
@@ -22,13 +21,14 @@ class Rule:
     """One step of an optimizer. `state_keys` are torch's names for the formula's slots."""
 
     formula: str
-    state_keys: Mapping[Slot, str]
+    state_keys: Mapping[Any, str]
     settings: Settings
     initial_second: float = 0.0
 
     @property
     def moves_rows_without_gradient(self) -> bool:
-        return "first" in self.state_keys or bool(self.settings.l2 or self.settings.decay)
+        decays = self.settings.l2 or self.settings.decay or self.settings.v_keep != 1
+        return "first" in self.state_keys or bool(decays)
 
 
 def _sgd(options: Options, step: int) -> Rule:
@@ -55,8 +55,6 @@ def _adagrad(formula: str) -> Callable[[Options, int], Rule]:
 
 def _adam(formula: str, always_decoupled: bool = True) -> Callable[[Options, int], Rule]:
     def rule(options: Options, step: int) -> Rule:
-        if options.get("amsgrad"):
-            raise UnsupportedOptimizerError("tpurec has no formula for amsgrad=True.")
         beta1, beta2 = map(float, options["betas"])
         decoupled = always_decoupled or options.get("decoupled_weight_decay")
         settings = Settings(
@@ -71,9 +69,27 @@ def _adam(formula: str, always_decoupled: bool = True) -> Callable[[Options, int
             m_correction=1 - beta1**step,
             v_correction=1 - beta2**step,
         )
-        return Rule(formula, {"first": "exp_avg", "second": "exp_avg_sq"}, settings)
+        keys = {"first": "exp_avg", "second": "exp_avg_sq"}
+        if options.get("amsgrad"):
+            return Rule("amsgrad", keys | {"third": "max_exp_avg_sq"}, settings)
+        return Rule(formula, keys, settings)
 
     return rule
+
+
+def _rmsprop(options: Options, step: int) -> Rule:
+    settings = Settings(
+        lr=float(options["lr"]),
+        l2=options["weight_decay"],
+        eps=options["eps"],
+        m_keep=options["momentum"],
+        v_keep=options["alpha"],
+        v_gain=1 - options["alpha"],
+    )
+    keys = {"second": "square_avg"} | ({"first": "momentum_buffer"} if options["momentum"] else {})
+    if options["centered"]:
+        return Rule("centered_rmsprop", keys | {"third": "grad_avg"}, settings)
+    return Rule("rmsprop_momentum" if options["momentum"] else "rmsprop", keys, settings)
 
 
 _RULES: dict[type, Callable[[Options, int], Rule]] = {
@@ -81,6 +97,7 @@ _RULES: dict[type, Callable[[Options, int], Rule]] = {
     torch.optim.Adagrad: _adagrad("adagrad"),
     torch.optim.Adam: _adam("adam", always_decoupled=False),
     torch.optim.AdamW: _adam("adam"),
+    torch.optim.RMSprop: _rmsprop,
     torchrec_optim.RowWiseAdagrad: _adagrad("rowwise_adagrad"),
     torchrec_optim.SGD: _sgd,
     torchrec_optim.Adagrad: _adagrad("adagrad"),
@@ -108,7 +125,7 @@ def check_supported(optimizer_class: type) -> None:
     if optimizer_class not in _RULES:
         raise UnsupportedOptimizerError(
             f"tpurec has no formula for {optimizer_class.__name__}. It has torch's SGD, Adagrad, "
-            "Adam and AdamW, and TorchRec's RowWiseAdagrad, SGD, Adagrad, Adam, "
+            "Adam, AdamW and RMSprop, and TorchRec's RowWiseAdagrad, SGD, Adagrad, Adam, "
             "PartialRowWiseAdam, LAMB and PartialRowWiseLAMB."
         )
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import enum
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -23,7 +23,7 @@ def flatten(value: Any, leaves: list[Any]) -> Any:
         return type(value), value
     if isinstance(value, tuple | list):
         items: Any = enumerate(value)
-    elif isinstance(value, dict):
+    elif isinstance(value, Mapping):
         items = value.items()
     elif dataclasses.is_dataclass(value):
         items = ((field.name, getattr(value, field.name)) for field in dataclasses.fields(value))
@@ -46,7 +46,7 @@ def unflatten(structure: Any, leaves: Iterator[Any]) -> Any:
     items = {key: unflatten(item, leaves) for key, item in content}
     if issubclass(kind, tuple | list):
         return kind(*items.values()) if hasattr(kind, "_fields") else kind(items.values())
-    if issubclass(kind, dict):
+    if issubclass(kind, Mapping):
         return kind(items)
     record = object.__new__(kind)
     for name, item in items.items():

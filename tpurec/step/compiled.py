@@ -1,29 +1,32 @@
 """`tpurec.compile`."""
 
-import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import torch
 from torch import nn
 
-from tpurec.dense.optimizers import plain_optimizers
 from tpurec.modules.discovery import our_collections
+from tpurec.optim.wrappers import clippers, plain_optimizers
 from tpurec.step import snapshot
+from tpurec.step.accumulation import Accumulation
 from tpurec.step.arguments import flatten
-from tpurec.step.invocation import Invocation, Request
-from tpurec.step.program import Program
-from tpurec.step.tower import Tower, integer_dtypes
+from tpurec.step.host import Prelude
+from tpurec.step.invocation import Invocation
+from tpurec.step.programs import MAX_PROGRAMS, Programs
+from tpurec.step.request import Request
+from tpurec.step.tower import Tower
 from tpurec.step.trainees import Trainees, find_trainees
-
-MAX_TOWERS = 16
-"""Captures kept. Beyond these the oldest is dropped, so that memory stays flat."""
 
 
 def compile(
-    model: nn.Module, optimizer: Any = None, *, loss_fn: Callable[..., Any] | None = None
+    model: nn.Module,
+    optimizer: Any = None,
+    *,
+    loss_fn: Callable[..., Any] | None = None,
+    max_grad_norm: float | None = None,
+    accumulate: int = 1,
 ) -> "CompiledStep":
     """The whole training step of `model` as one XLA program.
 
@@ -33,8 +36,10 @@ def compile(
 
     Args:
         loss_fn: captured as `loss_fn(model, *args)`, in place of `model(*args)`.
+        max_grad_norm: clips as `clip_grad_norm_` over the parameters of `optimizer` does.
+        accumulate: every so many calls make one update, with the mean of their gradients.
     """
-    return CompiledStep(model, optimizer, loss_fn)
+    return CompiledStep(model, optimizer, loss_fn, max_grad_norm, accumulate)
 
 
 class _Forward(nn.Module):
@@ -48,18 +53,48 @@ class _Forward(nn.Module):
         return self.loss_fn(self.model, *args, **kwargs)
 
 
-@dataclass
-class _Captured:
-    tower: Tower
-    programs: dict[Program, Any]
+class _Signature(NamedTuple):
+    """What a tower is captured for, apart from its guards and its conditions."""
+
+    state: Hashable
+    autocast: Hashable
+    structure: Hashable
+    shapes: tuple[Hashable, ...]
+
+    def difference(self, old: "_Signature") -> str:
+        if self.state != old.state:
+            return "a parameter or a buffer was added, replaced or converted"
+        if self.autocast != old.autocast:
+            return f"autocast changed from {old.autocast} to {self.autocast}"
+        if self.structure != old.structure:
+            return "the arguments' nesting changed, or a Python value among them"
+        was, now = next(
+            pair for pair in zip(old.shapes, self.shapes, strict=True) if len({*pair}) > 1
+        )
+        return f"an argument changed from {was} to {now}"
 
 
 class CompiledStep:
-    def __init__(self, model: nn.Module, optimizer: Any, loss_fn: Any) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Any,
+        loss_fn: Any,
+        max_grad_norm: float | None = None,
+        accumulate: int = 1,
+    ) -> None:
+        if not isinstance(accumulate, int) or accumulate < 1:
+            raise ValueError(f"accumulate is {accumulate!r}; give a number of batches, 1 or more.")
+        if max_grad_norm is not None and (optimizer is None or not max_grad_norm > 0):
+            raise ValueError(
+                "max_grad_norm must be positive, and needs an optimizer whose gradients it clips. "
+                "A fused optimizer takes max_gradient instead."
+            )
         list(plain_optimizers(optimizer))  # refuses now what it could not run
-        self.model, self.optimizer = model, optimizer
+        self.model, self.optimizer, self.max_grad_norm = model, optimizer, max_grad_norm
         self._forward = _Forward(model, loss_fn)
-        self._captured: dict[tuple[Hashable, Hashable], _Captured] = {}
+        self._towers: dict[Tower, _Signature] = {}
+        self._programs, self._accumulation = Programs(), Accumulation(accumulate)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._launch(self._request(args, kwargs)).finish()
@@ -89,79 +124,86 @@ class CompiledStep:
             if running is not None:
                 yield running.finish()
                 # The caller has had control, and may have changed the model.
-                if request is None or request.assumptions != self._assumptions():
+                if request is None or self._is_stale(request):
                     request = self._request(args, {})
             running = self._launch(request)
 
     def lower(self, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
         """The program for these arguments, from shapes alone. No table is allocated.
 
-        With devices from `tpurec.describe_tpu`, its `compile()` runs the TPU compiler.
+        With devices from `tpurec.describe_tpu`, its `compile()` runs the TPU compiler. It is the
+        program of a whole step, without accumulation.
         """
-        invocation = self._invocation(self._request(args, kwargs))
+        invocation = self._invocation(self._request(args, kwargs), Accumulation(1))
         return invocation.program.jit().lower(*invocation.shapes())
 
-    def _assumptions(self) -> Hashable:
+    def _assumptions(self) -> tuple[Hashable, Hashable]:
         for collection in our_collections(self.model).values():
             collection.table_parameters()  # shards any that are still on meta
+        snapshot.check_no_backward_hooks(self._forward)
         state = snapshot.dense_state(self._forward)
         layout = tuple((name, id(x), x.shape, x.dtype) for name, x in state.items())
-        return layout, tuple(snapshot.attributes(self._forward).items())
+        return layout, torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
+
+    def _is_stale(self, request: Request) -> bool:
+        if request.reads_buffers or request.tower.guards.broken():
+            return True
+        return request.assumptions != self._assumptions()
 
     def _request(self, args: Any, kwargs: Any, may_capture: bool = True) -> Any:
         """Check a call's arguments and find its tower. Nothing changes here."""
         leaves: list[Any] = []
         structure = flatten((tuple(args), kwargs), leaves)
-        assumptions = self._assumptions()
-        signature = (assumptions, structure, tuple(map(_describe, leaves)))
-        known = next((one for key, one in self._captured.items() if key[0] == signature), None)
-        batches = [site.read(leaves) for site in known.tower.sites] if known else []
-        key = (signature, known.tower.sizes(batches) if known else None)
-        if key not in self._captured:
-            if not may_capture:
-                return None
-            tower = self._capture(structure, leaves)
-            batches = [site.read(leaves) for site in tower.sites]
-            key = (signature, tower.sizes(batches))
-            self._captured[key] = _Captured(tower, {})
-        return Request(key, assumptions, self._captured[key].tower, leaves, batches)
+        assumptions, state = self._assumptions(), snapshot.dense_state(self._forward)
+        signature = _Signature(*assumptions, structure, tuple(map(_describe, leaves)))
+        misses = []
+        for tower, known in reversed(self._towers.items()):
+            if known != signature:
+                misses.append((2, signature.difference(known)))
+            elif guard := tower.guards.broken():
+                misses.append((1, guard.explain()))
+            elif failure := tower.prelude.failure(host := tower.host(state, leaves)):
+                misses.append((0, failure))
+            else:
+                self._towers[tower] = self._towers.pop(tower)
+                return Request(assumptions, tower, host, None)
+        if not may_capture:
+            return None
+        tower = self._capture(state, structure, leaves)
+        self._towers[tower] = signature
+        if len(self._towers) > MAX_PROGRAMS:
+            del self._towers[next(iter(self._towers))]
+        _, nearest = min(misses, key=lambda miss: miss[0], default=(0, None))
+        return Request(assumptions, tower, tower.host(state, leaves), nearest)
 
-    def _capture(self, structure: Hashable, leaves: list[Any]) -> Tower:
-        if len(self._captured) >= MAX_TOWERS:
-            del self._captured[next(iter(self._captured))]
-            warnings.warn(
-                f"This step has been compiled more than {MAX_TOWERS} times. Each batch size, each "
-                "number of ids in an EmbeddingCollection's feature, and each new value of a "
-                "module's attribute compiles it again; keep them fixed.",
-                stacklevel=4,
-            )
-        state = snapshot.dense_state(self._forward)
+    def _capture(self, state: dict[str, Any], structure: Hashable, leaves: list[Any]) -> Tower:
         for name, tensor in state.items():
             if tensor.dtype == torch.float64 or tensor.is_meta:
                 raise TypeError(
                     f"{name.removeprefix('model.')} is {tensor.dtype} on {tensor.device}. A "
                     "compiled step needs dense weights with values, in float32 or less."
                 )
-        with snapshot.unchanged(self._forward):
-            return Tower(self._forward, state, structure, leaves)
+        prelude = Prelude(any_length=True)
+        try:
+            return Tower(self._forward, state, structure, leaves, prelude)
+        except Exception:
+            if not prelude.lengths:
+                raise
+        # The model needs to know how many ids there are, or it fails whatever their number.
+        return Tower(self._forward, state, structure, leaves, Prelude(any_length=False))
 
-    def _invocation(self, request: Request) -> Invocation:
-        if torch.is_autocast_enabled("cpu"):
-            raise NotImplementedError(
-                "A compiled step does not follow an autocast block around it. Use "
-                "torch.set_float32_matmul_precision('medium') for bfloat16 matrix products."
-            )
+    def _invocation(self, request: Request, accumulation: Accumulation) -> Invocation:
         state, trainees = snapshot.dense_state(self._forward), Trainees()
         if self.model.training and torch.is_grad_enabled():
-            trainees = find_trainees(request.tower, state, self.optimizer)
-        return Invocation(request, list(state.values()), trainees, self.optimizer)
+            limits = clippers(self.optimizer, self.max_grad_norm)
+            trainees = find_trainees(request.tower, state, self.optimizer, limits)
+        held = accumulation if trainees else Accumulation(1)
+        return Invocation(request, list(state.values()), trainees, held)
 
     def _launch(self, request: Request) -> Invocation:
-        invocation = self._invocation(request)
-        programs = self._captured[request.key].programs
-        if invocation.program not in programs:
-            programs[invocation.program] = invocation.program.jit()
-        invocation.launch(programs[invocation.program])
+        invocation = self._invocation(request, self._accumulation)
+        program = self._programs.get(invocation.program, invocation.buffer_shapes, request.reason)
+        invocation.launch(program)
         return invocation
 
 
@@ -173,6 +215,4 @@ def _describe(leaf: Any) -> Hashable:
             "An argument requires a gradient, which a compiled step does not hand back. Detach "
             "it, or move what computes it into the model."
         )
-    if is_tensor:
-        return leaf.shape, leaf.dtype
-    return tuple(leaf.keys()), leaf.stride(), *integer_dtypes(leaf).values()
+    return (tuple(leaf.shape), leaf.dtype) if is_tensor else (tuple(leaf.keys()), leaf.stride())

@@ -1,5 +1,6 @@
 """One call of a compiled step: gathers the program's operands, and hands its results to torch."""
 
+import copy
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -7,63 +8,34 @@ import jax
 import numpy as np
 import torch
 
+from tpurec.dense.padding import length_of
+from tpurec.dense.randomness import draw_seed
 from tpurec.dense.residence import device_value, set_device_value
 from tpurec.embeddings.formulas import Settings
 from tpurec.embeddings.mesh import make_mesh, replicated
-from tpurec.embeddings.routing import PackedBatch
+from tpurec.step.accumulation import Accumulation
 from tpurec.step.arguments import unflatten
-from tpurec.step.program import Inputs, Lookup, Program, State
-from tpurec.step.sites import SiteBatch
-from tpurec.step.tower import Tower, part_name, sequence_parts
+from tpurec.step.clipping import Norm, norm_inputs
+from tpurec.step.program import Gathered, Inputs, Lookup, Program, State
+from tpurec.step.request import Request
 from tpurec.step.trainees import Trainees
-from tpurec.tensors.conversion import jax_dtype, to_numpy, to_torch
-
-
-class Request:
-    """A call's checked arguments. `key` names its tower, which holds under `assumptions`."""
-
-    def __init__(
-        self,
-        key: Any,
-        assumptions: Hashable,
-        tower: Tower,
-        leaves: list[Any],
-        batches: list[SiteBatch],
-    ) -> None:
-        self.key, self.assumptions, self.tower, self.batches = key, assumptions, tower, batches
-        self.arguments = [to_numpy(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor)]
-        self.externals = {
-            part_name(number, *key): to_numpy(torch.from_numpy(array))
-            for number, (site, batch) in enumerate(zip(tower.sites, batches, strict=True))
-            for key, array in sequence_parts(site, batch).items()
-        }
-        self._packed: dict[int, PackedBatch] = {}
-
-    def packed(self) -> list[PackedBatch]:
-        """Each site's buffers, packed again only if its tables were restacked."""
-        for number, (site, batch) in enumerate(zip(self.tower.sites, self.batches, strict=True)):
-            query, store = site.collection.query, site.collection.store
-            router = store.layout(batch.ids.num_results(query)).router(query)
-            if number not in self._packed or self._packed[number].router is not router:
-                self._packed[number] = router.pack(batch.ids, exact=True)
-        return list(self._packed.values())
+from tpurec.tensors.conversion import jax_dtype, to_torch
 
 
 class Invocation:
     def __init__(
-        self, request: Request, state: list[torch.Tensor], trainees: Trainees, optimizer: Any
+        self,
+        request: Request,
+        state: list[torch.Tensor],
+        trainees: Trainees,
+        accumulation: Accumulation,
     ) -> None:
         self._request, self._state = request, state
-        self._trainees, self._optimizer = trainees, optimizer
+        self._trainees, self._accumulation = trainees, accumulation
         tower = request.tower
-        if trainees:
-            tower.check_loss()
-        collections = list(dict.fromkeys(site.collection for site in tower.sites))
+        self._collections = collections = list(dict.fromkeys(s.collection for s in tower.sites))
         self._stores = [collection.store for collection in collections]
-        settings = [
-            {name: binding.prepare() for name, binding in trainees.tables.get(one, {}).items()}
-            for one in collections
-        ]
+        settings = [trainees.prepare_tables(collection) for collection in collections]
         self._packed = request.packed()
         layouts = tuple(store.layout() for store in self._stores)
         meshes = {layout.mesh for layout in layouts} or {make_mesh()}
@@ -71,49 +43,93 @@ class Invocation:
             raise ValueError("The model's collections are on different devices; use one mesh.")
         updates = [layout.plan_update(own) for layout, own in zip(layouts, settings, strict=True)]
         self._table_settings = [by_stack for _, by_stack in updates]
+        lookups = tuple(
+            Lookup(collections.index(site.collection), packed.router, packed.samples)
+            for site, packed in zip(tower.sites, self._packed, strict=True)
+        )
+        occasion = (lookups, _shapes([packed.buffers for packed in self._packed]))
+        formulas = tuple((at, update.rule.formula) for at, update in trainees.dense.items())
+        table_updates = tuple(plan for plan, _ in updates)
+        if trainees:
+            tower.check_loss()
+            accumulation.check((layouts, table_updates, formulas))
+        learning = sorted(tower.gradient_sources[1])
+        self._learners = [*accumulation.lookups, *(lookups[n] for n in learning)]
+        self._ids = [*accumulation.ids, *(request.batches[n].ids for n in learning)]
+        self._norms = self._plan_norms(occasion) if accumulation.is_last else []
         self.program = Program(
             tower,
+            tower.graph_for(request.counts, occasion),
             meshes.pop(),
             layouts,
-            tuple(
-                Lookup(
-                    collections.index(site.collection), packed.router, packed.size, packed.samples
-                )
-                for site, packed in zip(tower.sites, self._packed, strict=True)
-            ),
-            tuple(plan for plan, _ in updates),
-            tuple((position, update.rule.formula) for position, update in trainees.dense.items()),
+            lookups,
+            table_updates,
+            formulas,
             torch.get_float32_matmul_precision(),
+            tuple(norm for _, norm, _ in self._norms),
+            accumulation.batches_per_step,
+            tuple(accumulation.lookups) if accumulation.is_last else None,
         )
+        waiting = accumulation.learned if accumulation.is_last else []
+        self.buffer_shapes = occasion[1], _shapes([waiting, [own for *_, own in self._norms]])
 
-    def _operands(self, tables: Any, place: Callable[[torch.Tensor], Any]) -> tuple[State, Inputs]:
-        trained = self._trainees.dense
+    def _plan_norms(self, occasion: Hashable) -> list[tuple[Any, Norm, Any]]:
+        lookups = [
+            (lookup.collection, lookup.router.query, ids)
+            for lookup, ids in zip(self._learners, self._ids, strict=True)
+        ]
+        planned = []
+        for clipper in self._trainees.clippers:
+            dense, tables = self._trainees.clipped_by(clipper)
+            reads = tuple(
+                tuple(i for i, r in enumerate(q.reads) if (self._collections[c], r.table) in tables)
+                for c, q, _ in lookups
+            )
+            if clipper.order is not None and (dense or any(reads)):
+                norm, capacities = Norm(clipper.order, dense, reads), self._request.tower.clip_sizes
+                inputs = norm_inputs(norm, clipper.max_norm, lookups, capacities, occasion)
+                planned.append((clipper, norm, inputs))
+        return planned
+
+    def _operands(
+        self, tables: Any, place: Callable[[torch.Tensor], Any], seed: Any
+    ) -> tuple[State, Inputs, Gathered]:
+        trained, held = self._trainees.dense, self._accumulation
         dense: Any = {
             position: {slot: place(tensor) for slot, tensor in update.tensors.items()}
             for position, update in trained.items()
         }
-        settings = np.array([update.settings for update in trained.values()], np.float32)
-        return State(tables, dense), Inputs(
+        inputs = Inputs(
             fixed={at: place(tensor) for at, tensor in enumerate(self._state) if at not in trained},
             arguments=self._request.arguments,
             ids=[packed.buffers for packed in self._packed],
-            externals=self._request.externals,
+            externals=self._request.externals(self.program.graph.external_shapes),
             table_settings=self._table_settings,
-            dense_settings=settings.reshape(-1, len(Settings._fields)),
+            dense_settings=np.array(self._trainees.dense_settings(), np.float32).reshape(
+                -1, len(Settings._fields)
+            ),
+            norms=[inputs for *_, inputs in self._norms],
+            seed=seed,
         )
+        sums = held.dense or {}
+        if held.batches_per_step > 1 and not held.batches:
+            sums = {at: place(torch.zeros(u.parameter.shape)) for at, u in trained.items()}
+        return State(tables, dense), inputs, Gathered(sums, held.learned if held.is_last else [])
 
-    def shapes(self) -> tuple[State, Inputs]:
+    def shapes(self) -> tuple[State, Inputs, Gathered]:
         def describe(tensor: torch.Tensor) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct(tuple(tensor.shape), jax_dtype(tensor.dtype))
 
-        return self._operands([layout.describe() for layout in self.program.layouts], describe)
+        tables = [layout.describe() for layout in self.program.layouts]
+        return self._operands(tables, describe, np.zeros(2, np.uint32))
 
     def launch(self, compiled: Any) -> None:
         """Start the program. The old state is consumed, so the new takes its place at once."""
         everywhere = replicated(self.program.mesh)
         tables = [store.arrays for store in self._stores]
-        state, self._outputs = compiled(
-            *self._operands(tables, lambda x: device_value(x, everywhere))
+        seed = draw_seed(self.program.graph)
+        state, self._outputs, self._gathered = compiled(
+            *self._operands(tables, lambda x: device_value(x, everywhere), seed)
         )
         for store, arrays in zip(self._stores, state.tables, strict=True):
             store.arrays = arrays
@@ -130,14 +146,27 @@ class Invocation:
             )
         for position, array in self._outputs.buffers.items():
             set_device_value(self._state[position], array)
-        tower = self._request.tower
+        tower, held = self._request.tower, self._accumulation
         for site, batch in zip(tower.sites, self._request.batches, strict=True):
             site.collection.skipped_ids.update(batch.skipped)
-        self._trainees.commit()
-        if self._trainees and self._optimizer is not None:
-            self._optimizer.step()  # with no gradients, this only runs warm-up and post-hooks
-        results = (
-            to_torch(array).to(tower.graph.output_like(position).dtype)
-            for position, array in enumerate(self._outputs.results)
-        )
+        if self._trainees and held.is_last:
+            held.clear()
+            self._trainees.commit()
+            for (clipper, *_), norm in zip(self._norms, self._outputs.norms, strict=True):
+                clipper.report(to_torch(norm))
+        elif self._trainees:
+            # The ids are views of the caller's batch, which may be overwritten by then.
+            ids = held.ids + copy.deepcopy(self._ids[len(held.ids) :])
+            learned = held.learned + self._gathered.learned
+            held.add(self._gathered.dense, self._learners, ids, learned)
+        results = (self._result(*numbered) for numbered in enumerate(self._outputs.results))
         return unflatten(tower.result_structure, results)
+
+    def _result(self, position: int, array: jax.Array) -> torch.Tensor:
+        like = self._request.tower.result_like(position)
+        tensor, length = to_torch(array).to(like.dtype), length_of(like)
+        return tensor if length is None else tensor[: int(length.xreplace(self._request.counts))]
+
+
+def _shapes(tree: Any) -> Hashable:
+    return tuple(map(np.shape, jax.tree.leaves(tree)))

@@ -8,16 +8,19 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from tpurec.dense.optimizers import step_dense
+from tpurec.dense.graph import Graph
+from tpurec.dense.optimizers import Slots, step_dense
+from tpurec.dense.precision import matmul_precision
+from tpurec.dense.randomness import key_of
 from tpurec.embeddings.formulas import Settings
 from tpurec.embeddings.kernels.operands import Arrays
 from tpurec.embeddings.layout import Layout, UpdatePlan
 from tpurec.embeddings.mesh import replicated, sharded
 from tpurec.embeddings.routing import ByStack, Router
+from tpurec.step.clipping import Learned, Norm, NormInputs, clip
 from tpurec.step.sites import FIXED_GAINS
-from tpurec.step.tower import Tower, result_name
+from tpurec.step.tower import Tower
 
-_PRECISIONS = {"highest": "highest", "high": "high", "medium": "default"}
 _SWITCHES = [Settings._fields.index(name) for name in ("active", "every_row")]
 
 
@@ -26,7 +29,6 @@ class Lookup(NamedTuple):
 
     collection: int
     router: Router
-    size: int
     samples: int
 
 
@@ -34,7 +36,7 @@ class State(NamedTuple):
     """What a step consumes and returns: each collection's stacks, and trained dense parameters."""
 
     tables: list[list[Arrays]]
-    dense: dict[int, Arrays]
+    dense: dict[int, Slots]
 
 
 class Inputs(NamedTuple):
@@ -46,44 +48,70 @@ class Inputs(NamedTuple):
     externals: dict[str, Any]
     table_settings: list[ByStack]
     dense_settings: Any
+    norms: list[NormInputs]
+    seed: Any
+
+
+class Gathered(NamedTuple):
+    """Gradients that have not been applied yet."""
+
+    dense: dict[int, Any]
+    learned: list[Learned]
 
 
 class Outputs(NamedTuple):
     results: list[jax.Array]
     buffers: dict[int, jax.Array]
     indices_in_range: jax.Array
+    norms: list[jax.Array]
 
 
 @dataclass(frozen=True)
 class Program:
-    """Everything that decides the compiled code, apart from the shapes of `State` and `Inputs`."""
+    """Everything that decides the compiled code, apart from the shapes of its operands.
+
+    `earlier` are the lookups of the batches accumulated before this one. It is None unless this
+    is a step's last batch, and then the program returns its gradients and updates nothing.
+    """
 
     tower: Tower
+    graph: Graph
     mesh: Mesh
     layouts: tuple[Layout, ...]
     lookups: tuple[Lookup, ...]
     table_updates: tuple[UpdatePlan, ...]
     dense_formulas: tuple[tuple[int, str], ...]
     matmul_precision: str
+    norms: tuple[Norm, ...]
+    batches_per_step: int
+    earlier: tuple[Lookup, ...] | None
 
     def jit(self) -> Any:
         split: Any = sharded(self.mesh)
         whole: Any = replicated(self.mesh)
         state = State(tables=split, dense=whole)
-        inputs = Inputs(whole, self._argument_shardings(), split, whole, whole, whole)
+        inputs = Inputs(whole, self._argument_shardings(), split, whole, whole, whole, whole, whole)
+        gathered = Gathered(whole, None)  # type: ignore[arg-type]
         return jax.jit(
-            self._step, in_shardings=(state, inputs), out_shardings=(state, whole), donate_argnums=0
+            self._step,
+            in_shardings=(state, inputs, gathered),
+            out_shardings=(state, whole, gathered),
+            donate_argnums=0,
         )
 
     def _argument_shardings(self) -> list[Any]:
         """Split by sample where the devices get equal shares; XLA slices the others itself."""
-        sizes = {lookup.size for lookup in self.lookups if lookup.size % self.mesh.size == 0}
+        shapes = self.tower.argument_shapes
         return [
-            sharded(self.mesh) if shape and shape[0] in sizes else replicated(self.mesh)
-            for shape in self.tower.argument_shapes
+            sharded(self.mesh)
+            if shape and shape[0] % self.mesh.size == 0
+            else replicated(self.mesh)
+            for shape in shapes
         ]
 
-    def _step(self, state: State, inputs: Inputs) -> tuple[State, Outputs]:
+    def _step(
+        self, state: State, inputs: Inputs, held: Gathered
+    ) -> tuple[State, Outputs, Gathered]:
         weights = {position: arrays["weight"] for position, arrays in state.dense.items()}
         gains, gains_vjp = jax.vjp(functools.partial(self._position_gains, inputs), weights)
         delivered, pooled, looked_up = [], [], {}
@@ -95,22 +123,38 @@ class Program:
             )
             looked_up[number] = router.assemble(pooled[-1], lookup.samples)
 
-        with jax.default_matmul_precision(_PRECISIONS[self.matmul_precision]):
+        with matmul_precision(self.matmul_precision):
             tower = functools.partial(self._tower, inputs)
             if not weights and not any(plan.stacks for plan in self.table_updates):
-                return state, tower(weights, looked_up)[1]
+                return state, tower(weights, looked_up)[1], Gathered({}, [])
             backward = jax.grad(tower, argnums=(0, 1), has_aux=True)
             (gradients, lookup_gradients), outputs = backward(weights, looked_up)
 
-        by_stack = [self.lookups[n].router.split(lookup_gradients[n]) for n in looked_up]
         gain_gradients = {
             n: self.lookups[n].router.gain_gradients(
-                state.tables[self.lookups[n].collection], delivered[n], by_stack[n]
+                state.tables[self.lookups[n].collection],
+                delivered[n],
+                self.lookups[n].router.split(lookup_gradients[n]),
             )
             for n in gains
         }
         if gains:
             gradients = jax.tree.map(jnp.add, gradients, gains_vjp(gain_gradients)[0])
+        if held.dense:
+            gradients = jax.tree.map(jnp.add, gradients, held.dense)
+        learning, vectors = sorted(self.tower.gradient_sources[1]), self._vectors(inputs, weights)
+        learned = [Learned(delivered[n], lookup_gradients[n], vectors.get(n)) for n in learning]
+        if self.earlier is None:
+            return state, outputs, Gathered(gradients, learned)
+
+        learners, learned = (
+            [*self.earlier, *(self.lookups[n] for n in learning)],
+            held.learned + learned,
+        )
+        for norm, own in zip(self.norms, inputs.norms, strict=True):
+            queries = [lookup.router.query for lookup in learners]
+            total, gradients, learned = clip(norm, own, queries, gradients, learned)
+            outputs.norms.append(total)
 
         # After a bad index in the tower the step raises, so nothing may change.
         table_settings, dense_settings = jax.tree.map(
@@ -119,47 +163,63 @@ class Program:
         )
         tables = []
         for index, (layout, plan) in enumerate(zip(self.layouts, self.table_updates, strict=True)):
-            own = [n for n, lookup in enumerate(self.lookups) if lookup.collection == index]
-            readers = [pooled[n] for n in own] + [gain_gradients[n] for n in own if n in gains]
-            learning = [
-                (delivered[n], by_stack[n]) for n in own if n in self.tower.gradient_sources[1]
+            sites = [n for n, lookup in enumerate(self.lookups) if lookup.collection == index]
+            readers = [pooled[n] for n in sites] + [gain_gradients[n] for n in sites if n in gains]
+            pairs = [
+                (one.delivered, lookup.router.split(one.gradient))
+                for lookup, one in zip(learners, learned, strict=True)
+                if lookup.collection == index
             ]
             tables.append(
                 layout.trace_update(
-                    plan, state.tables[index], learning, table_settings[index], readers
+                    plan, state.tables[index], pairs, table_settings[index], readers
                 )
             )
         dense = {
-            position: step_dense(
-                formula, state.dense[position], gradients[position], Settings(*dense_settings[row])
-            )
-            for row, (position, formula) in enumerate(self.dense_formulas)
+            at: step_dense(formula, state.dense[at], gradients[at], dense_settings[row])
+            for row, (at, formula) in enumerate(self.dense_formulas)
         }
-        return State(tables, dense), outputs
+        return State(tables, dense), outputs, Gathered({}, [])
 
     def _tower(self, inputs: Inputs, weights: Any, looked_up: Any) -> tuple[jax.Array, Outputs]:
         state = [value for _, value in sorted((inputs.fixed | weights).items())]
-        # Padding ends here, so it reaches no loss, norm or metric.
-        rows = {
-            result_name(n): looked_up[n][: lookup.size] for n, lookup in enumerate(self.lookups)
-        }
-        values, in_range = self.tower.graph(
-            [*state, *inputs.arguments, None], inputs.externals | rows
+        externals = dict(inputs.externals)
+        for name, (number, read) in self.tower.rows.items():
+            size, *_ = self.graph.external_shapes.get(name, [0])
+            rows = looked_up[number]
+            if read is not None:  # what follows the read's own rows is masked by the graph
+                spacious = jnp.pad(rows, ((0, size), (0, 0)))
+                rows = jax.lax.dynamic_slice_in_dim(spacious, externals[start_name(name)], size)
+            externals[name] = rows[:size]  # a batch's padding ends here
+        values, in_range = self.graph(
+            [*state, *inputs.arguments, None], externals, key_of(inputs.seed)
         )
         buffers = {position: values[at] for position, at in self.tower.changed_buffers.items()}
         results = values[: self.tower.num_results]
-        return results[0].sum() if results else jnp.zeros(()), Outputs(results, buffers, in_range)
+        loss = results[0].sum() / self.batches_per_step if results else jnp.zeros(())
+        return loss, Outputs(results, buffers, in_range, [])
+
+    def _vectors(self, inputs: Inputs, weights: Any) -> dict[int, jax.Array]:
+        """For each position-weighted lookup, the weights that its packed gains are indices into."""
+        state = inputs.fixed | weights
+        return {
+            number: jnp.concatenate([jnp.array(FIXED_GAINS), *(state[at] for at in positions)])
+            for number, positions in self.tower.position_weights.items()
+        }
 
     def _position_gains(self, inputs: Inputs, weights: Any) -> dict[int, ByStack]:
-        """For position-weighted lookups, the packed gains are indices into the learned weights."""
-        state, gains = inputs.fixed | weights, {}
-        for number, positions in self.tower.position_weights.items():
-            vector = jnp.concatenate([jnp.array(FIXED_GAINS), *(state[at] for at in positions)])
+        gains = {}
+        for number, vector in self._vectors(inputs, weights).items():
             gains[number] = {
                 stack: vector[buffers.entries.gains.astype(jnp.int32)]
                 for stack, buffers in inputs.ids[number].items()
             }
         return gains
+
+
+def start_name(rows: str) -> str:
+    """The external value that tells where a read's rows start in its lookup's result."""
+    return f"start of {rows}"
 
 
 def _with_gains(ids: ByStack, gains: ByStack) -> ByStack:

@@ -1,5 +1,6 @@
 """The places where a model calls a collection, which the compiled step looks up by itself."""
 
+import functools
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCo
 from tpurec.embeddings.batches import IdBatch
 from tpurec.modules.collection import Collection
 from tpurec.modules.features import read_features
+from tpurec.step.host import Host, Read
 
 FIXED_GAINS = (0.0, 1.0)
 """Position weights are looked up in one vector that starts with these: padding, and no weight."""
@@ -30,14 +32,14 @@ class SiteBatch(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Site:
-    """`argument` is the place of the `KeyedJaggedTensor` among the step's flattened arguments."""
+    """`features` gives the `KeyedJaggedTensor` that is looked up."""
 
     collection: Collection
-    argument: int
+    features: Read
     position_weights: dict[str, torch.Tensor] | None = None
 
-    def read(self, leaves: list[Any]) -> SiteBatch:
-        features = leaves[self.argument]
+    def read(self, host: Host) -> SiteBatch:
+        features = host.get(self.features)
         if self.position_weights is None:
             batch, _, skipped = self.collection.read_batch(features)
         else:
@@ -67,15 +69,17 @@ class Site:
         return weighted
 
 
-def possible_sites(model: nn.Module) -> dict[nn.Module, Callable[[int], Site]]:
-    """The modules whose calls are replaced, each with a maker of its site for an argument."""
-    makers: dict[nn.Module, Callable[[int], Site]] = {}
+def possible_sites(model: nn.Module) -> dict[nn.Module, Callable[[Read], Site]]:
+    """The modules whose calls are replaced, each with a maker of its site."""
+    makers: dict[nn.Module, Callable[[Read], Site]] = {}
     for module in model.modules():
         if isinstance(module, Collection):
-            makers[module] = lambda argument, own=module: Site(own, argument)  # type: ignore[misc]
+            makers[module] = functools.partial(Site, module)
         elif isinstance(module, FeatureProcessedEmbeddingBagCollection):
-            makers[module] = lambda argument, own=module: Site(  # type: ignore[misc]
-                own._embedding_bag_collection, argument, _position_weights(own._feature_processors)
+            makers[module] = functools.partial(
+                Site,
+                module._embedding_bag_collection,
+                position_weights=_position_weights(module._feature_processors),
             )
     return makers
 

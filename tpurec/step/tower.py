@@ -1,22 +1,38 @@
-"""A model without its lookups, captured for one shape of input."""
+"""A model without its lookups, captured for one shape of input and any number of ids."""
 
 import contextlib
 import functools
-from collections.abc import Callable, Hashable, Iterator
-from types import SimpleNamespace
-from typing import Any
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
+import torchrec
 from torch import nn
 from torchrec import JaggedTensor, KeyedJaggedTensor
+from torchrec.modules.regroup import KTRegroupAsDict
 
 from tpurec.dense.capture import capture
-from tpurec.dense.graph import Graph
+from tpurec.dense.graph import Graph, live_nodes, source_line
 from tpurec.dense.markers import external
+from tpurec.dense.padding import Sizes, find_obstacle, length_of, with_sizes
 from tpurec.modules.collection import Collection
-from tpurec.modules.sequences import EmbeddingCollection
+from tpurec.step import snapshot
 from tpurec.step.arguments import flatten, unflatten
-from tpurec.step.sites import Site, SiteBatch, possible_sites
+from tpurec.step.capacities import Capacities
+from tpurec.step.features import Features, regroup, tracing_torchrec
+from tpurec.step.guards import Guards
+from tpurec.step.host import Host, Prelude
+from tpurec.step.sites import Site, possible_sites
+
+_MAX_GRAPHS = 32
+
+
+class Rows(NamedTuple):
+    """An external value that is a site's result: all of it if pooled, and otherwise one read's."""
+
+    site: int
+    read: int | None = None
 
 
 class Tower:
@@ -26,175 +42,163 @@ class Tower:
     """
 
     def __init__(
-        self, model: nn.Module, state: dict[str, torch.Tensor], structure: Any, leaves: list[Any]
+        self,
+        forward: Any,
+        state: dict[str, torch.Tensor],
+        structure: Any,
+        leaves: list[Any],
+        prelude: Prelude,
     ) -> None:
+        self.prelude, self._sizes, self.clip_sizes = prelude, Capacities(), Capacities()
         self.sites: list[Site] = []
+        self.rows: dict[str, Rows] = {}
         self.result_structure: Hashable = None
         self.num_results = 0
+        self.guards = Guards(forward, {"model": forward.model, "loss_fn": forward.loss_fn})
         buffers = [name for name, tensor in state.items() if not isinstance(tensor, nn.Parameter)]
-        makers = possible_sites(model)
-        # Read now, since no real tensor can be while the model is being traced.
-        readings = {
-            (module, index): _attempt(make, index, leaves)
-            for module, make in makers.items()
-            for index, leaf in enumerate(leaves)
-            if isinstance(leaf, KeyedJaggedTensor)
-        }
-        unread = {
-            index: _Features(index, leaf)
-            for index, leaf in enumerate(leaves)
-            if isinstance(leaf, KeyedJaggedTensor)
-        }
+        tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
 
-        def run(*tensors: torch.Tensor) -> list[torch.Tensor]:
-            *inputs, anchor = tensors
+        def run(*given: torch.Tensor) -> list[torch.Tensor]:
+            *inputs, anchor = given
+            prelude.begin(anchor, leaves, _host_inputs(state, leaves))
             values = dict(zip(state, inputs, strict=False))
             values |= {name: values[name].clone() for name in buffers}
             dense = iter(inputs[len(state) :])
-            given = (unread[i] if i in unread else next(dense) for i in range(len(leaves)))
-            with _replacing_forward(makers, functools.partial(self._look_up, readings, anchor)):
-                result = torch.func.functional_call(model, values, *unflatten(structure, given))
+            arguments = (
+                next(dense) if isinstance(leaf, torch.Tensor) else Features.argument(prelude, index)
+                for index, leaf in enumerate(leaves)
+            )
+            result = torch.func.functional_call(forward, values, *unflatten(structure, arguments))
             results: list[torch.Tensor] = []
             self.result_structure, self.num_results = flatten(result, results), len(results)
+            if any(isinstance(leaf, KeyedJaggedTensor) for leaf in results):
+                raise TypeError("A compiled step cannot return a KeyedJaggedTensor; return parts.")
             return results + [values[name] for name in buffers]
 
-        tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
-        self.graph = Graph(capture(run, [*state.values(), *tensors, torch.empty(0)]))
+        with snapshot.unchanged(forward), tracing_torchrec(), self._replacing_modules(forward):
+            examples = [*state.values(), *tensors, torch.empty(0)]
+            self._module = capture(run, examples, prelude.rewrites(), self.guards.observe)
+        self.guards.close()
+        counts = prelude.end()
+        live = live_nodes(self._module.graph)
+        self._used = {node.args[1] for node in live if node.target is external}
+        self.symbols = {
+            symbol
+            for node in live
+            for symbol in getattr(length_of(node.meta.get("val")), "free_symbols", ())
+        }
+        self.obstacle = find_obstacle(self._module) if self.symbols else None
+        self.sized = functools.lru_cache(_MAX_GRAPHS)(self._sized)
+        self._analyze(self.graph_for(counts, None), state, buffers)
+        self.argument_shapes = [
+            tensor.shape if node in live else None
+            for tensor, node in zip(tensors, prelude.placeholders[len(state) :], strict=False)
+        ]
+
+    def _analyze(self, graph: Graph, state: dict[str, torch.Tensor], buffers: list[str]) -> None:
         self.changed_buffers = {
             position: output
             for output, position in enumerate(map(list(state).index, buffers), self.num_results)
-            if not self.graph.is_copy_of_input(output, position)
+            if not graph.is_copy_of_input(output, position)
         }
-        self.argument_shapes = [tensor.shape for tensor in tensors]
         places = {tensor: position for position, tensor in enumerate(state.values())}
         self.position_weights = {
             number: [places[weights] for weights in site.position_weights.values()]
             for number, site in enumerate(self.sites)
             if site.position_weights is not None
         }
-
-    @functools.cached_property
-    def gradient_sources(self) -> tuple[set[int], set[int]]:
+        positions, names = graph.gradient_sources(0) if self.num_results else (set(), set())
+        sites = {self.rows[name].site for name in names if name in self.rows}
+        positions = positions.union(*(self.position_weights.get(number, ()) for number in sites))
+        self.gradient_sources = positions, sites
         """The places in the state, and the sites, that the loss passes a gradient to."""
-        positions, names = self.graph.gradient_sources(0) if self.num_results else (set(), set())
-        sites = {number for number in range(len(self.sites)) if result_name(number) in names}
-        return positions.union(*(self.position_weights.get(number, ()) for number in sites)), sites
+
+    def host(self, state: dict[str, torch.Tensor], leaves: list[Any]) -> Host:
+        return Host(self.prelude, leaves, _host_inputs(state, leaves))
+
+    def shipped(self, host: Host) -> dict[str, torch.Tensor]:
+        """The host's values that the graph reads."""
+        return {n: host.get(read) for n, read in self.prelude.reads.items() if n in self._used}
+
+    def result_like(self, position: int) -> torch.Tensor:
+        outputs: Any = self._module.graph.output_node().args[0]
+        return outputs[position].meta["val"]
 
     def check_loss(self) -> None:
-        loss = self.graph.output_like(0)
-        if loss.numel() != 1:
+        loss = self.result_like(0)
+        if length_of(loss) is not None or loss.numel() != 1:
             raise ValueError(
                 "To train, the model's output or its first element must be the loss, one number, "
                 f"but it has shape {tuple(loss.shape)}. Pass loss_fn=, wrap the model as DLRMTrain "
                 "does, or call model.eval() to predict."
             )
 
-    def sizes(self, batches: list[SiteBatch]) -> Hashable:
-        """The shapes that the sites' batches give to the graph."""
-        return tuple(
-            batch.ids.num_results(site.collection.query)
-            if site.collection.pooled
-            else (batch.ids.id_counts.tobytes(), batch.ids.spans.tobytes())
-            for site, batch in zip(self.sites, batches, strict=True)
-        )
+    def graph_for(self, counts: Sizes, occasion: Hashable) -> Graph:
+        """The graph for a batch with these numbers of ids. See `Capacities.fit`."""
+        sizes = {symbol: count for symbol, count in counts.items() if symbol in self.symbols}
+        if self.obstacle is None:
+            sizes = self._sizes.fit(sizes, occasion)
+        return self.sized(tuple(sizes.items()))
 
-    def _look_up(self, readings: Any, anchor: torch.Tensor, module: Any, features: Any) -> Any:
-        if not isinstance(features, _Features):
-            raise NotImplementedError(
-                "The model builds the KeyedJaggedTensor that it looks up. A compiled step needs "
-                "it among its arguments, since ids are checked and routed before the tower runs."
-            )
-        if isinstance(readings[module, features.argument], Exception):
-            raise readings[module, features.argument]
-        site, batch = readings[module, features.argument]
-        number, collection = len(self.sites), site.collection
+    def why_sizes_matter(self) -> str:
+        if self.obstacle is None:
+            return "a batch outgrew its buffers"
+        line = source_line(self.obstacle.meta.get("caller", ()))
+        return f"the number of ids changed, and padding could reach {self.obstacle.target}{line}"
+
+    def _sized(self, sizes: tuple[Any, ...]) -> Graph:
+        if not self.prelude.lengths:
+            return Graph(self._module)
+        return Graph(with_sizes(self._module, dict(sizes), padded=self.obstacle is None))
+
+    def _replacing_modules(self, model: nn.Module) -> contextlib.ExitStack:
+        patches = contextlib.ExitStack()
+
+        def replace(module: nn.Module, name: str, method: Any, *args: Any) -> None:
+            patches.enter_context(mock.patch.object(module, name, functools.partial(method, *args)))
+
+        for module, make in possible_sites(model).items():
+            # A collection's own `forward` may be a subclass's, which must still run.
+            name = "look_up" if isinstance(module, Collection) else "forward"
+            replace(module, name, self._look_up, make)
+        for module in model.modules():
+            if type(module) in (torchrec.EmbeddingBagCollection, torchrec.EmbeddingCollection):
+                replace(module, "forward", _refuse_unsharded)
+            elif type(module) is KTRegroupAsDict:
+                replace(module, "forward", regroup, module)
+        return patches
+
+    def _look_up(self, make: Any, features: Any) -> Any:
+        features, number = Features.of(self.prelude, features), len(self.sites)
+        site = make(features.read)
         self.sites.append(site)
-        query, counts = collection.query, batch.ids.id_counts.tolist()
-        shape = [batch.ids.num_results(query), query.width]
-        values = external(anchor, result_name(number), shape, torch.float32)
-        by_feature: dict[str, dict[str, torch.Tensor]] = {}
-        for (feature, part), array in sequence_parts(site, batch).items():
-            name, dtype = part_name(number, feature, part), features.dtypes[part]
-            by_feature.setdefault(feature, {})[part] = external(anchor, name, [len(array)], dtype)
-        jagged = {
-            feature: JaggedTensor(parts.get("values"), lengths=parts["lengths"])
-            for feature, parts in by_feature.items()
-        }
-        return collection.wrap_result(values, SimpleNamespace(to_dict=lambda: jagged), counts)
+        collection, query = site.collection, site.collection.query
+
+        def rows(size: Any, read: int | None = None) -> torch.Tensor:
+            name = f"lookup {number}, read {read}"
+            self.rows[name] = Rows(number, read)
+            return external(self.prelude.anchor, name, [size, query.width], torch.float32)
+
+        self.prelude.example(site.read, "looks up ids")  # which checks them
+        if collection.pooled:
+            size = self.prelude.assume(
+                lambda host: host.get(site.read).ids.num_results(query), "the batch size"
+            )
+            return collection.wrap_result(rows(size), features, [])
+        result = {}
+        for index, key in enumerate(collection.output_keys()):
+            ids = features[query.reads[index].feature]
+            indices = ids.values() if collection.need_indices() else None
+            result[key] = JaggedTensor(rows(ids.values().shape[0], index), indices, ids.lengths())
+        return result
 
 
-def result_name(number: int) -> str:
-    return f"lookup {number}"
+def _host_inputs(state: dict[str, torch.Tensor], leaves: list[Any]) -> list[Any]:
+    buffers = [None if isinstance(tensor, nn.Parameter) else tensor for tensor in state.values()]
+    return [*buffers, *(leaf for leaf in leaves if isinstance(leaf, torch.Tensor)), torch.empty(0)]
 
 
-def part_name(number: int, feature: str, part: str) -> str:
-    return f"{part} of {feature} in lookup {number}"
-
-
-def sequence_parts(site: Site, batch: SiteBatch) -> dict[tuple[str, str], Any]:
-    """The lengths, and the ids if wanted, that a sequence lookup hands on to the tower."""
-    parts, ids = {}, batch.ids
-    if isinstance(site.collection, EmbeddingCollection):
-        for read, (first, stop) in zip(site.collection.query.reads, ids.spans, strict=True):
-            offsets = ids.offsets[first : stop + 1]
-            parts[read.feature, "lengths"] = offsets[1:] - offsets[:-1]
-            if site.collection.need_indices():
-                parts[read.feature, "values"] = ids.ids[offsets[0] : offsets[-1]]
-    return parts
-
-
-def integer_dtypes(features: KeyedJaggedTensor) -> dict[str, torch.dtype]:
-    lengths = features.lengths_or_none()
-    lengths = features.offsets_or_none() if lengths is None else lengths
-    return {"values": features.values().dtype, "lengths": getattr(lengths, "dtype", torch.int32)}
-
-
-class _Features:
-    """Stands for a `KeyedJaggedTensor`, whose values the graph would otherwise keep for ever."""
-
-    def __init__(self, argument: int, features: KeyedJaggedTensor) -> None:
-        self.argument, self.dtypes = argument, integer_dtypes(features)
-        self._keys, self._stride = list(features.keys()), features.stride()
-
-    def keys(self) -> list[str]:
-        return self._keys
-
-    def stride(self) -> int:
-        return self._stride
-
-    def to(self, *args: Any, **kwargs: Any) -> "_Features":
-        return self
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        raise NotImplementedError(
-            f"The model calls {name} on a KeyedJaggedTensor. In a compiled step only tpurec's "
-            "collections can read one: apply tpurec.shard(model) to TorchRec's, and pass what the "
-            "tower needs as a tensor of its own."
-        )
-
-    def __getitem__(self, key: str) -> Any:
-        return self.__getattr__(f"[{key!r}]")
-
-
-def _attempt(make: Callable[[int], Site], index: int, leaves: list[Any]) -> Any:
-    """An error counts only if the model does pass this argument to this collection."""
-    try:
-        site = make(index)
-        return site, site.read(leaves)
-    except (ValueError, TypeError, LookupError, NotImplementedError) as error:
-        return error
-
-
-@contextlib.contextmanager
-def _replacing_forward(modules: Any, forward: Callable[..., Any]) -> Iterator[None]:
-    # A collection's own `forward` may be a subclass's, which must still run.
-    names = {m: "look_up" if isinstance(m, Collection) else "forward" for m in modules}
-    for module, name in names.items():
-        setattr(module, name, functools.partial(forward, module))
-    try:
-        yield
-    finally:
-        for module, name in names.items():
-            delattr(module, name)
+def _refuse_unsharded(features: Any) -> None:
+    raise NotImplementedError(
+        "The model calls one of TorchRec's own collections. Apply tpurec.shard(model) first."
+    )

@@ -6,10 +6,12 @@ from typing import Any
 
 import torch
 
-from tpurec.dense.optimizers import DenseUpdate, plain_optimizers
+from tpurec.dense.optimizers import DenseUpdate
+from tpurec.embeddings.formulas import Settings
 from tpurec.modules.collection import Collection
 from tpurec.optim.binding import Binding
 from tpurec.optim.fused import fused_binding
+from tpurec.optim.wrappers import Clipper, plain_optimizers, step_without_gradients
 from tpurec.step.tower import Tower
 
 
@@ -17,11 +19,29 @@ from tpurec.step.tower import Tower
 class Trainees:
     """`dense` is keyed by place in the tower's state, and `tables` by collection and name."""
 
+    optimizer: Any = None
+    clippers: list[Clipper] = field(default_factory=list)
     dense: dict[int, DenseUpdate] = field(default_factory=dict)
     tables: dict[Collection, dict[str, Binding]] = field(default_factory=dict)
 
     def __bool__(self) -> bool:
         return bool(self.dense or self.tables)
+
+    def prepare_tables(self, collection: Collection) -> dict[str, Settings]:
+        bindings = self.tables.get(collection, {})
+        return {name: self._limited(one.parameter, one.prepare()) for name, one in bindings.items()}
+
+    def dense_settings(self) -> list[Settings]:
+        return [self._limited(one.parameter, one.settings) for one in self.dense.values()]
+
+    def clipped_by(self, clipper: Clipper) -> tuple[tuple[int, ...], set[tuple[Collection, str]]]:
+        dense = (at for at, update in self.dense.items() if _clips(clipper, update.parameter))
+        return tuple(dense), {
+            (collection, name)
+            for collection, bindings in self.tables.items()
+            for name, binding in bindings.items()
+            if _clips(clipper, binding.parameter)
+        }
 
     def commit(self) -> None:
         for update in self.dense.values():
@@ -29,9 +49,21 @@ class Trainees:
         for bindings in self.tables.values():
             for binding in bindings.values():
                 binding.commit()
+        step_without_gradients(self.optimizer)
+
+    def _limited(self, parameter: torch.Tensor, settings: Settings) -> Settings:
+        limits = [one.max_value for one in self.clippers if _clips(one, parameter)]
+        return settings._replace(max_gradient=min([settings.max_gradient, *limits]))
 
 
-def find_trainees(tower: Tower, state: dict[str, torch.Tensor], optimizer: Any) -> Trainees:
+def _clips(clipper: Clipper, parameter: torch.Tensor) -> bool:
+    """A parameter that is stepped in backward has no gradient left by the time of clipping."""
+    return parameter in clipper.parameters and not hasattr(parameter, "_in_backward_optimizers")
+
+
+def find_trainees(
+    tower: Tower, state: dict[str, torch.Tensor], optimizer: Any, clippers: list[Clipper]
+) -> Trainees:
     """The parameters that the loss reaches, that require a gradient and that have an optimizer."""
     owners = {
         parameter: (plain, group)
@@ -39,7 +71,7 @@ def find_trainees(tower: Tower, state: dict[str, torch.Tensor], optimizer: Any) 
         for group in plain.param_groups
         for parameter in group["params"]
     }
-    trainees, orphans = Trainees(), []
+    trainees, orphans = Trainees(optimizer, clippers), []
     positions, sites = tower.gradient_sources
     for position, (name, parameter) in enumerate(state.items()):
         if position in positions and parameter.requires_grad:

@@ -86,7 +86,7 @@ def test_gradient_clipping(options, expected):
         (RowWiseAdagrad, {"max_norm": 1.0}, "max_norm"),
         (optim.Adam, {"momentum": 0.5}, "momentum"),
         (torch.optim.Adam, {"amsgrad": True}, "amsgrad"),
-        (torch.optim.RMSprop, {}, "no formula for RMSprop"),
+        (torch.optim.Adadelta, {}, "no formula for Adadelta"),
         (optim.LarsSGD, {}, "no formula for LarsSGD"),
     ],
 )

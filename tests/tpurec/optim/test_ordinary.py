@@ -168,7 +168,7 @@ def test_optimizers_taking_turns_keep_their_own_state():
 
 @pytest.mark.parametrize(
     "make",
-    [torch.optim.RMSprop, lambda p: torch.optim.Adam(p, amsgrad=True, foreach=True)],
+    [torch.optim.Adadelta, lambda p: torch.optim.Adam(p, amsgrad=True, foreach=True)],
 )
 def test_other_optimizers_run_on_the_host_with_a_warning(make):
     with pytest.warns(UserWarning, match="copies each to the host"):

@@ -1,7 +1,9 @@
 """What export would silently get wrong is either right, or refused."""
 
 import copy
+import random
 
+import numpy as np
 import pytest
 import torch
 import torchrec
@@ -107,13 +109,18 @@ def counting(m, x, *_):
     return x
 
 
+STORED_APPLY = Reversed.apply
 UNREGISTERED = nn.Parameter(torch.ones(4))
 
 
 @pytest.mark.parametrize(
     ("tower", "message"),
     [
-        (lambda m, x, features, _: x * features.lengths()[:, None], "calls lengths"),
+        (lambda m, x, *_: STORED_APPLY(x, x, 1)[0], "stored `apply`"),
+        (lambda m, x, *_: x if x.sum() > 0 else -x, r"x.sum\(\) > 0.*on looked-up rows"),
+        (lambda m, x, *_: x * m.a.bias[m.a.bias > 0].sum(), "mask selects.*on a parameter"),
+        (lambda m, x, *_: x * random.random(), "draws from.*random"),
+        (lambda m, x, *_: x * np.random.rand(), "draws from.*np.random"),
         (lambda m, x, *_: x @ m.tables.embedding_bags["t"].weight.t(), "sharded table's weight"),
         (lambda m, x, *_: x @ m.tables.embedding_bags["t"].weight.T, "sharded table's weight"),
         (lambda m, x, *_: x * UNREGISTERED, "never train"),
@@ -153,7 +160,7 @@ def test_parameters_without_an_optimizer_are_announced():
 
 def test_an_unsharded_collection_and_an_unknown_optimizer_are_named():
     stock = Model(lambda m, x, *_: x)
-    with pytest.raises(NotImplementedError, match="RMSprop"):
-        tpurec.compile(stock, torch.optim.RMSprop(stock.parameters()))
+    with pytest.raises(NotImplementedError, match="Adadelta"):
+        tpurec.compile(stock, torch.optim.Adadelta(stock.parameters()))
     with pytest.raises(NotImplementedError, match=r"tpurec.shard\(model\)"):
         tpurec.compile(stock)(random_bags(), None)

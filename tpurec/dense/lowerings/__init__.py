@@ -7,6 +7,7 @@ from tpurec.dense.lowerings import (  # noqa: F401 (importing a family registers
     elementwise,
     factories,
     indexing,
+    jagged,
     layers,
     normalization,
     pooling,

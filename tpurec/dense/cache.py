@@ -1,0 +1,31 @@
+"""Keeps compiled programs on disk, with JAX's persistent cache.
+
+A cached program refers to its host callbacks, such as the CPU kernels, by number. JAX binds the
+running process's own to those numbers on loading, so no callback is ever served from the disk.
+"""
+
+import functools
+import os
+from pathlib import Path
+
+import jax
+from jax.experimental.compilation_cache import compilation_cache
+
+_MAX_BYTES = 2**31
+_MIN_COMPILE_SECONDS = 0.2
+
+
+@functools.cache
+def use_persistent_cache() -> None:
+    """Give JAX's cache a folder, unless the user has given it one or turned it off."""
+    if jax.config.jax_compilation_cache_dir or not jax.config.jax_enable_compilation_cache:
+        return
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tpurec", "xla")
+    jax.config.update("jax_compilation_cache_dir", str(folder))
+    for option, value in {
+        "jax_compilation_cache_max_size": _MAX_BYTES,
+        "jax_persistent_cache_min_compile_time_secs": _MIN_COMPILE_SECONDS,
+    }.items():
+        if option.upper() not in os.environ:
+            jax.config.update(option, value)
+    compilation_cache.reset_cache()  # JAX reads these at its first compilation, which may be past

@@ -1,0 +1,45 @@
+"""The gradients that wait, on the devices, for the last batch of an accumulated step."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from tpurec.embeddings.batches import IdBatch
+from tpurec.step.clipping import Learned
+from tpurec.step.program import Lookup
+
+
+@dataclass
+class Accumulation:
+    """Dense gradients are summed. A lookup's are kept with its ids, and never made table-sized."""
+
+    batches_per_step: int
+    batches: int = 0
+    subject: Any = None
+    dense: dict[int, Any] | None = None
+    lookups: list[Lookup] = field(default_factory=list)
+    ids: list[IdBatch] = field(default_factory=list)
+    learned: list[Learned] = field(default_factory=list)
+
+    @property
+    def is_last(self) -> bool:
+        return self.batches + 1 == self.batches_per_step
+
+    def check(self, subject: Any) -> None:
+        """`subject` is what this batch trains, and how that is laid out."""
+        if self.batches and subject != self.subject:
+            raise RuntimeError(
+                f"Batch {self.batches + 1} of {self.batches_per_step} trains other parameters than "
+                "those before it, or its tables were replanned. Make such changes between "
+                "accumulated steps. The earlier batches' gradients are still held."
+            )
+        self.subject = subject
+
+    def add(
+        self, dense: Any, lookups: list[Lookup], ids: list[IdBatch], learned: list[Learned]
+    ) -> None:
+        """The lists include those of the earlier batches."""
+        self.batches += 1
+        self.dense, self.lookups, self.ids, self.learned = dense, lookups, ids, learned
+
+    def clear(self) -> None:
+        self.batches, self.dense, self.lookups, self.ids, self.learned = 0, None, [], [], []

@@ -1,0 +1,255 @@
+"""Watches the Python values that a graph bakes in, so that a change is noticed.
+
+The values are found while the model is captured. Each function that runs names the globals and
+the attributes that it may read, and those are followed from the model, however deep they lie.
+"""
+
+import copy
+import dis
+import functools
+import logging
+import pickle
+import random
+import sys
+import warnings
+from collections import defaultdict, deque
+from collections.abc import Callable, Hashable, Mapping
+from types import (
+    BuiltinMethodType,
+    CodeType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+)
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+
+from tpurec.dense.gradients import check_no_function_runs
+from tpurec.step.arguments import CONSTANTS
+
+_LIBRARIES = {"torch", "torchrec", "fbgemm_gpu", "tpurec", "jax", "numpy", "sympy"}
+_LIBRARIES |= sys.stdlib_module_names
+_REFLECTION = {"getattr", "vars", "__dict__", "asdict"}
+_ANY_NAME = object()
+"""Among the names, once the user's code reads attributes by computed ones."""
+
+_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
+_STATEFUL_MODULES = {"os", "random", "numpy", "numpy.random"}
+
+_MISSING = object()
+_CALLABLE_PARTS: dict[Any, tuple[str, ...]] = {
+    MethodType: ("__self__", "__func__"),
+    BuiltinMethodType: ("__self__",),
+    functools.partial: ("func", "args", "keywords"),
+    property: ("fget",),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+}
+
+
+class Guard(NamedTuple):
+    path: str
+    read: Callable[[], Any]
+    value: Any
+    by_value: bool = True
+
+    def holds(self) -> bool:
+        now = self.read()
+        if now is self.value or not self.by_value:
+            return now is self.value
+        try:
+            return type(now) is type(self.value) and bool(now == self.value)
+        except (RuntimeError, ValueError):  # a list now holds arrays
+            return False
+
+    def explain(self) -> str:
+        now = self.read()
+        shown = isinstance(now, CONSTANTS) and isinstance(self.value, CONSTANTS)
+        return f"{self.path} changed" + (f" from {self.value!r} to {now!r}" if shown else "")
+
+
+class Guards:
+    def __init__(self, model: nn.Module, roots: Mapping[str, Any]) -> None:
+        self._guards: list[Guard] = []
+        self._generators: list[Guard] = []
+        self._names: set[Hashable] = {"_modules", "_forward_hooks", "_forward_pre_hooks"}
+        self._waiting: dict[Hashable, list[Callable[[], None]]] = defaultdict(list)
+        self._seen: dict[Hashable, Any] = {}
+        self._own_modules = set(map(id, model.modules()))
+        for path, root in roots.items():
+            self._visit(path, root)
+
+    def broken(self) -> Guard | None:
+        return next((guard for guard in self._guards if not guard.holds()), None)
+
+    def close(self) -> None:
+        """Call when capture has ended.
+
+        A value that the model changes keeps its guard from before, so every step is captured.
+        """
+        self._waiting.clear()
+        self._seen.clear()
+        for guard in self._generators:
+            if not guard.holds():
+                raise NotImplementedError(
+                    f"The model draws from {guard.path}, which a compiled step would do only once. "
+                    "Draw with torch, or pass the number as a tensor."
+                )
+
+    def observe(self, frame: Any, event: str, callee: Any) -> None:
+        """A profile function. It runs before the frame does, so it sees values as they were."""
+        code = frame.f_code
+        module = frame.f_globals.get("__name__", "")
+        if event == "c_call" and callee.__module__ == "time" and not _is_library(module):
+            warnings.warn("A compiled step reads the clock only when it is captured.", stacklevel=2)
+        if event != "call" or code in self._names:
+            return
+        if module.startswith("tpurec."):
+            self._names.add(code)
+            return
+        self._want(code, *code.co_names)
+        if not _is_library(module):
+            check_no_function_runs()
+            self._want(*(constant for constant in code.co_consts if isinstance(constant, str)))
+            self._want(*[_ANY_NAME] * bool(_REFLECTION.intersection(code.co_names)))
+            for name in _globals_read(code):
+                self._watch_entry(f"{module}.{name}", frame.f_globals, name)
+
+    def _want(self, *names: Hashable) -> None:
+        for name in names:
+            self._names.add(name)
+            for follow in self._waiting.pop(name, ()):
+                follow()
+
+    def _when(self, name: Hashable, follow: Callable[..., None], *args: Any) -> None:
+        if name in self._names:
+            follow(*args)
+        else:
+            self._waiting[name].append(functools.partial(follow, *args))
+
+    def _is_new(self, key: Hashable, owner: Any) -> bool:
+        is_new = key not in self._seen
+        self._seen[key] = owner  # kept, so that its id is not reused
+        return is_new
+
+    def _watch_entry(self, path: str, space: Any, name: str, value: Any = _MISSING) -> None:
+        if self._is_new((id(space), name), space):
+            self._watch(path, functools.partial(space.get, name, _MISSING), value)
+
+    def _watch(self, path: str, read: Callable[[], Any], value: Any = _MISSING) -> None:
+        value = read() if value is _MISSING else value
+        if _is_plain(value):
+            self._guards.append(Guard(path, read, copy.deepcopy(value)))
+            self._want(*[value] * isinstance(value, str))
+        else:
+            self._guards.append(Guard(path, read, value, by_value=False))
+            self._visit(path, value)
+
+    def _visit(self, path: str, value: Any) -> None:
+        if _is_opaque(value) or not self._is_new(id(value), value):
+            return
+        if isinstance(value, torch.Tensor | np.ndarray):
+            self._watch(f"the content of {path}", functools.partial(_content, value))
+            return
+        if isinstance(value, _GENERATORS):
+            state = functools.partial(pickle.dumps, value)
+            self._generators.append(Guard(path.removesuffix(".__self__"), state, state()))
+            return
+        if isinstance(value, dict | list | tuple | deque):
+            keys: Any = list if isinstance(value, dict) else lambda items: range(len(items))
+            self._guards.append(Guard(path, functools.partial(keys, value), keys(value)))
+            for key in keys(value):
+                is_child = path.endswith("._modules")
+                own = f"{path.removesuffix('_modules')}{key}" if is_child else f"{path}[{key!r}]"
+                self._watch(own, functools.partial(value.__getitem__, key))
+        elif isinstance(value, set):
+            self._guards.append(Guard(path, value.copy, value.copy()))
+        elif isinstance(value, FunctionType):
+            self._when(value.__code__, self._visit_function, value)
+        for part in _CALLABLE_PARTS.get(type(value), ()):
+            self._visit(f"{path}.{part}", getattr(value, part))
+        self._visit_attributes(path, value)
+
+    def _visit_function(self, function: FunctionType) -> None:
+        name = function.__qualname__
+        for variable, cell in zip(
+            function.__code__.co_freevars, function.__closure__ or (), strict=True
+        ):
+            self._watch(f"{variable} in the closure of {name}", functools.partial(_contents, cell))
+        self._visit(f"the defaults of {name}", (function.__defaults__, function.__kwdefaults__))
+
+    def _visit_attributes(self, path: str, owner: Any) -> None:
+        space = getattr(owner, "__dict__", {})
+        ignored = ("_parameters", "_buffers") if id(owner) in self._own_modules else ()
+        for name, value in list(space.items()):
+            if name not in ignored:
+                entry = (f"{path}.{name}", space, name, value)
+                self._when(name, self._watch_entry, *entry)
+                if isinstance(value, CONSTANTS) and not str(name).startswith("__"):
+                    self._when(_ANY_NAME, self._watch_entry, *entry)
+        if hasattr(owner, "__dict__"):
+            added = functools.partial(self._added, space, frozenset(space))
+            self._guards.append(Guard(f"which attributes {path} has", added, False))
+        for kind in owner.__mro__[1:] if isinstance(owner, type) else type(owner).__mro__:
+            self._visit(kind.__name__, kind)
+            for name in () if _is_opaque(kind) else vars(kind).get("__slots__", ()):
+                if isinstance(vars(kind).get(name), MemberDescriptorType):
+                    read = functools.partial(getattr, owner, name, _MISSING)
+                    self._when(name, self._watch, f"{path}.{name}", read)
+
+    def _added(self, space: Mapping[str, Any], known: frozenset[str]) -> bool:
+        return not known.issuperset(space) and not self._names.isdisjoint(space.keys() - known)
+
+
+def _is_library(module: Any) -> bool:
+    return str(module).partition(".")[0] in _LIBRARIES
+
+
+def _is_opaque(value: Any) -> bool:
+    """Libraries' own state, which is large, and changes without changing a result."""
+    if isinstance(value, ModuleType):
+        return _is_library(value.__name__) and value.__name__ not in _STATEFUL_MODULES
+    if isinstance(value, type):
+        return _is_library(value.__module__)
+    is_ours = type(value).__module__.startswith("tpurec.")
+    is_state = is_ours and not isinstance(value, nn.Module | torch.Tensor)
+    return is_state or isinstance(value, (*CONSTANTS, logging.Logger))
+
+
+def _is_plain(value: Any, depth: int = 8) -> bool:
+    if depth and type(value) in (list, tuple, dict):
+        items = [*value, *value.values()] if isinstance(value, dict) else value
+        return all(_is_plain(item, depth - 1) for item in items)
+    return isinstance(value, (*CONSTANTS, bytes, np.generic))
+
+
+def _content(array: Any) -> Any:
+    """The bytes of a small array, which can also change through memory that it shares."""
+    if isinstance(array, np.ndarray):
+        return array.tobytes()
+    if type(array) is not torch.Tensor or array.requires_grad or array.is_meta:
+        return None if array.requires_grad else array._version
+    if array.numel() > 2**16 and not array.is_inference():
+        return array._version
+    return (
+        array.clone(memory_format=torch.contiguous_format)
+        .view(-1)
+        .view(torch.uint8)
+        .numpy()
+        .tobytes()
+    )
+
+
+def _contents(cell: Any) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # the variable is not bound yet
+        return _MISSING
+
+
+def _globals_read(code: CodeType) -> set[str]:
+    return {step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"}

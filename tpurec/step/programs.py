@@ -1,0 +1,67 @@
+"""A step's compiled programs, and the log line that says why there is a new one."""
+
+import logging
+import warnings
+from collections.abc import Hashable
+from typing import Any
+
+from tpurec.dense.cache import use_persistent_cache
+from tpurec.step.program import Program
+
+MAX_PROGRAMS = 32
+"""Programs kept. Beyond these the least recent is dropped, so that memory stays flat."""
+
+WARN_AFTER = 16
+
+_log = logging.getLogger("tpurec")
+
+_REASONS = {
+    "layouts": "the tables were planned or stacked anew",
+    "dense_formulas": "other parameters are trained, or by other optimizers",
+    "table_updates": "other tables are trained",
+    "matmul_precision": "the precision of matrix products changed",
+    "earlier": "an accumulated step reached another stage",
+    "norms": "gradients are clipped differently",
+}
+
+
+class Programs:
+    def __init__(self) -> None:
+        self._jitted: dict[tuple[Program, Hashable], Any] = {}
+        self._compilations = 0
+
+    def get(self, program: Program, buffer_shapes: Hashable, captured_because: str | None) -> Any:
+        key = (program, buffer_shapes)
+        if key not in self._jitted:
+            self._announce(captured_because or self._reason(program))
+            use_persistent_cache()
+        jitted = self._jitted[key] = self._jitted.pop(key, None) or program.jit()
+        if len(self._jitted) > MAX_PROGRAMS:
+            del self._jitted[next(iter(self._jitted))]
+        return jitted
+
+    def _reason(self, program: Program) -> str:
+        known = (other for other, _ in reversed(self._jitted) if other.tower is program.tower)
+        last = next(known, None)
+        if last is None:
+            return "no program for this call is held"
+        for field, reason in _REASONS.items():
+            if getattr(last, field) != getattr(program, field):
+                return reason
+        if last.graph is not program.graph:
+            return program.tower.why_sizes_matter()
+        return "a batch outgrew its buffers"
+
+    def _announce(self, reason: str) -> None:
+        self._compilations += 1
+        if self._compilations == 1:
+            _log.info("Compiling the step.")
+        else:
+            _log.info("Recompiling the step: %s.", reason)
+        if self._compilations == WARN_AFTER + 1:
+            warnings.warn(
+                f"This step has been compiled more than {WARN_AFTER} times, now because {reason}. "
+                "Keep shapes fixed, and pass values that change as tensors. The 'tpurec' logger "
+                "gives each reason at level INFO.",
+                stacklevel=5,
+            )
