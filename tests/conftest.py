@@ -8,10 +8,12 @@ os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"  # it would write to the ho
 
 from pathlib import Path
 
+import jax
 import pytest
 import torch
 
 import tpurec
+import tpurec.device
 
 SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
 
@@ -21,6 +23,16 @@ def seeded_on_two_devices():
     torch.manual_seed(0)
     with tpurec.use_devices(2):
         yield
+
+
+@pytest.fixture
+def emulated_tpu(monkeypatch):
+    monkeypatch.setenv("TPUREC_EMULATE", "1")
+    tpurec.device.claim()
+    # Hundreds of tiny programs: compiling them is most of the time.
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
 
 
 @pytest.fixture

@@ -96,4 +96,5 @@ def test_the_docs_links_and_code_work(page, tmp_path, monkeypatch):
     for target in re.findall(r"\]\(([^)#:]+)[)#]", text):
         assert (page.parent / target).exists()
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TPUREC_EMULATE", "1")
     exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), {})

@@ -4,6 +4,7 @@ Names load on first use, so that the command line starts without torch or jax.
 """
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -49,7 +50,10 @@ _MODULES = {
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module 'tpurec' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"tpurec.{_MODULES[name]}"), name)
+    module = importlib.import_module(f"tpurec.{_MODULES[name]}")
+    if "torch" in sys.modules:
+        importlib.import_module("tpurec.device").claim()
+    return getattr(module, name)
 
 
 def __dir__() -> list[str]:

@@ -5,6 +5,7 @@ import copy
 import torch
 import torchrec
 from torch.distributed.optim import _apply_optimizer_in_backward
+from torch.utils._pytree import tree_leaves, tree_map
 from torchrec import EmbeddingBagConfig, KeyedJaggedTensor
 from torchrec.datasets.utils import Batch
 from torchrec.distributed.planner.types import ParameterConstraints
@@ -75,6 +76,11 @@ def weight_of(collection, name="t"):
 
 def assert_close(ours, theirs, atol=2e-6):
     torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=atol)
+
+
+def assert_close_on_tpu(ours, theirs):
+    assert {x.device.type for x in tree_leaves(ours)} == {"tpu"}
+    torch.testing.assert_close(tree_map(torch.Tensor.cpu, ours), theirs, rtol=1e-3, atol=1e-5)
 
 
 def assert_same_weights(ours, stock, atol=2e-6):

@@ -24,6 +24,7 @@ from tpurec.dense.graph import source_line
 from tpurec.dense.lowerings import LOWERINGS
 from tpurec.dense.markers import tracer
 from tpurec.dense.residence import METADATA
+from tpurec.tensors.staging import autocasting_on_cpu, naming_the_cpu
 
 Observer = Callable[[Any, str, Any], None]
 
@@ -119,7 +120,8 @@ class _Calls(TorchFunctionMode):
         if observing:
             sys.setprofile(None)
         try:
-            result = self._marker.call(func, args, kwargs or {})
+            with autocasting_on_cpu():
+                result = self._marker.call(func, *naming_the_cpu(func, args, kwargs or {}))
         except RuntimeError as error:
             if "mutating a non-functional tensor" in str(error):
                 raise NotImplementedError(_CHANGED_IN_PLACE) from None

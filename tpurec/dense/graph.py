@@ -12,6 +12,7 @@ import torch
 from torch.fx import Node
 
 from tpurec.dense.lowerings import LOWERINGS
+from tpurec.dense.lowerings.overflow import require_no_overflow
 from tpurec.dense.lowerings.registry import (
     cast_like,
     collecting_checks,
@@ -21,6 +22,7 @@ from tpurec.dense.lowerings.registry import (
 )
 from tpurec.dense.markers import external, stop_gradient
 from tpurec.tensors.conversion import to_numpy
+from tpurec.tensors.torchtpu import check_chips_are_free
 
 aten = torch.ops.aten
 
@@ -39,6 +41,7 @@ _IGNORED = {aten._assert_tensor_metadata.default}
 
 class Graph:
     def __init__(self, module: torch.fx.GraphModule) -> None:
+        check_chips_are_free()
         self._stop_gradient = stop_gradient
         self._external = external
         self._lowerings: dict[Any, Any] = LOWERINGS | {
@@ -100,7 +103,7 @@ class Graph:
     def __call__(
         self, inputs: Sequence[Any], externals: Mapping[str, Any], key: jax.Array | None = None
     ) -> tuple[list[jax.Array], jax.Array]:
-        """The outputs, and whether every index was in range. Random operators draw from `key`."""
+        """The outputs, and whether every check held. Random operators draw from `key`."""
         values = dict(zip(self._inputs, inputs, strict=True))
         values |= {node: jnp.asarray(constant) for node, constant in self._constants.items()}
         with collecting_checks() as checks, drawing_from(key):
@@ -114,7 +117,10 @@ class Graph:
                     args = _strided_arguments(node, values)
                 result = self._lowerings[node.target](*args, **kwargs)
                 values[node] = cast_like(result, node.meta["val"])
-        return [values[node] for node in self._outputs], jnp.array([True, *checks]).all()
+                if getattr(node.meta["val"], "dtype", None) == torch.int64:
+                    require_no_overflow(node.target, args, kwargs, values[node])
+        is_valid = jnp.array([True, *(check.holds for check in checks)]).all()
+        return [values[node] for node in self._outputs], is_valid
 
 
 def live_nodes(graph: torch.fx.Graph) -> list[Node]:

@@ -35,7 +35,9 @@ class DenseUpdate:
                 per_row = OPTIMIZER_STATE.get(rule.formula, {}).get(slot) == "row"
                 shape = (parameter.shape[0], 1) if per_row else parameter.shape
                 initial = rule.initial_second if slot == "second" else 0.0
-                slots[slot] = torch.full(shape, initial, dtype=parameter.dtype)
+                slots[slot] = torch.full(
+                    shape, initial, dtype=parameter.dtype, device=parameter.device
+                )
         return cls(parameter, optimizer, rule, slots)
 
     @property

@@ -14,6 +14,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from tpurec.tensors.conversion import to_numpy, to_torch
+from tpurec.tensors.memory import is_on_device, lend, take_back
 
 WRITE_THROUGH_PLATFORMS = {"cpu"}
 """Where a copy is cheap enough that the tensor's own memory is kept current too."""
@@ -74,6 +75,8 @@ def bring_home(tensor: Any) -> Any:
 
 
 def device_value(tensor: torch.Tensor, sharding: NamedSharding) -> jax.Array:
+    if is_on_device(tensor):
+        return lend(tensor, sharding)
     loan = vars(tensor).get("_loan")
     if loan is not None and loan.array.sharding == sharding:
         return loan.array
@@ -87,6 +90,10 @@ def device_value(tensor: torch.Tensor, sharding: NamedSharding) -> jax.Array:
 
 
 def set_device_value(tensor: torch.Tensor, array: jax.Array) -> None:
+    if is_on_device(tensor):
+        take_back(tensor, array)
+        torch.autograd.graph.increment_version(tensor)
+        return
     loan = vars(tensor).get("_loan")
     if loan is None or next(iter(array.devices())).platform in WRITE_THROUGH_PLATFORMS:
         _overwrite(tensor, array)

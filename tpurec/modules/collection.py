@@ -30,7 +30,9 @@ from tpurec.optim.fused import FusedTableOptimizer, fused_binding
 from tpurec.optim.ordinary import watch_optimizer_steps
 from tpurec.planners.plans import Plan
 from tpurec.planners.tables import Table
+from tpurec.tensors.memory import is_on_device
 from tpurec.tensors.parameter import TableParameter, become_table
+from tpurec.tensors.torchtpu import check_chips_are_free
 
 _SHARDED = tuple(SHARDED_CLASSES.values())
 
@@ -42,6 +44,7 @@ class Collection(abc.ABC, nn.Module):
     pooled: ClassVar[bool]
     own_attributes = ("store", "query", "skipped_ids", "_on_meta", "_fused_optimizer")
 
+    device: torch.device
     store: TableStore
     query: Query
     skipped_ids: Counter[str]
@@ -66,18 +69,21 @@ class Collection(abc.ABC, nn.Module):
         out_of_range: OutOfRange,
     ) -> None:
         device = torch.device(device) if device is not None else torch.get_default_device()
-        if device.type not in ("cpu", "meta"):
+        if device.type not in ("cpu", "meta", "tpu"):
             raise ValueError(
                 f"device={device} cannot be honoured: tables live on JAX's devices, and the "
-                "module's inputs and outputs on the CPU. Leave device out."
+                'module\'s inputs and outputs on the CPU or on "tpu". Leave device out.'
             )
         tables = [table_of(config) for config in configs]
         # TorchRec draws small tables itself, so that a seed gives its very weights.
         drawn_by_stock = is_small(tables) and all(c.data_type != DataType.BF16 for c in configs)
-        build_stock(device if drawn_by_stock else torch.device("meta"))
+        is_drawn = drawn_by_stock and device.type != "meta"
+        with torch.device("cpu"):
+            build_stock(torch.device("cpu" if is_drawn else "meta"))
         self.take_over(plan, out_of_range)
         if device.type != "meta":
             self.table_parameters()
+            self.to(device)
 
     @classmethod
     def describe_tables(cls, module: nn.Module) -> list[Table]:
@@ -112,6 +118,7 @@ class Collection(abc.ABC, nn.Module):
     def take_over(self, plan: Plan | None, out_of_range: OutOfRange) -> None:
         """Set up what TorchRec's constructor does not. Weights move in `table_parameters`."""
         check_policy(out_of_range)
+        check_chips_are_free()
         configs = getattr(self, self.configs_attribute)
         if not configs:
             raise ValueError("A collection needs at least one table.")
@@ -157,14 +164,16 @@ class Collection(abc.ABC, nn.Module):
             self.check_table(config, module)
             values = module.weight.detach()
             self.store.set_dtype(table.name, table.dtype)
-            become_table(module.weight, self.store, table.name)
+            device = values.device if is_on_device(values) else torch.device("cpu")
+            become_table(module.weight, self.store, table.name, device)
             module.__class__ = SHARDED_CLASSES[type(module)]
             if not values.is_meta:
                 module.weight.copy_(values)
             else:
                 module.reset_parameters()  # as in TorchRec, an init_fn may build on these values
                 config.init_fn(module.weight)
-        self._device, self._on_meta = torch.device("cpu"), False
+            self._device = device
+        self._on_meta = False
 
     @property
     def plan(self) -> Plan:
@@ -225,7 +234,9 @@ class Collection(abc.ABC, nn.Module):
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
         if self._on_meta and not fn(torch.empty(0, device="meta")).is_meta:  # to_empty
             self.table_parameters()
-        return super()._apply(fn, recurse)
+        super()._apply(fn, recurse)
+        self._device = next(self.parameters()).device
+        return self
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         self.table_parameters()  # on meta, torch would drop the values

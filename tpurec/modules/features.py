@@ -39,12 +39,12 @@ def _integers(tensor: torch.Tensor, name: str, dimensions: int = 1) -> np.ndarra
             f"The KeyedJaggedTensor's {name} must be a {dimensions}-D tensor of integers, not "
             f"{tensor.dtype} of shape {tuple(tensor.shape)}."
         )
-    if tensor.device.type != "cpu":
+    if tensor.device.type not in ("cpu", "tpu"):
         raise ValueError(
             f"The KeyedJaggedTensor is on {tensor.device}. Leave it on the CPU: tpurec checks ids "
             "there and sends them to their devices itself."
         )
-    return np.ascontiguousarray(tensor.numpy(), np.int64)
+    return np.ascontiguousarray(tensor.cpu().numpy(), np.int64)
 
 
 def _offsets(features: KeyedJaggedTensor, num_ids: int) -> np.ndarray:
@@ -131,4 +131,4 @@ def _weights(features: KeyedJaggedTensor, num_ids: int) -> np.ndarray:
             f"A collection with is_weighted=True needs a weight for each of the {num_ids} ids, but "
             f"the KeyedJaggedTensor's weights have {found}."
         )
-    return weights.detach().float().contiguous().numpy()
+    return weights.detach().cpu().float().contiguous().numpy()

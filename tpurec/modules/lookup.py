@@ -18,6 +18,7 @@ from tpurec.optim.fused import fused_binding, update_after_backward
 from tpurec.tensors.conversion import to_torch
 from tpurec.tensors.gradient import RowGradient
 from tpurec.tensors.handle import TableTensor
+from tpurec.tensors.memory import array_of, from_array
 from tpurec.tensors.parameter import TableParameter
 
 
@@ -54,7 +55,8 @@ def look_up(
     learns_weights = weights is not None and weights.requires_grad and torch.is_grad_enabled()
     router = store.layout(batch.num_results(query)).router(query)
     call = _Call(store, batch, router.pack(batch, learns_weights), tables, fused, in_graph)
-    anchor = torch.empty(0, requires_grad=bool(fused))  # stands for the fused tables
+    device = next(iter(tables.values())).device
+    anchor = torch.empty(0, device=device, requires_grad=bool(fused))  # stands for the fused tables
     return _Lookup.apply(call, ids, anchor, weights, *in_graph)
 
 
@@ -66,6 +68,8 @@ class _Lookup(torch.autograd.Function):
         read_again = call.tables.values() if ctx.needs_input_grad[3] else ()
         ctx.save_for_backward(ids, weights, *read_again)
         result = call.store.layout().lookup(call.store.arrays, call.packed)
+        if anchor.device.type == "tpu":
+            return from_array(result[: call.packed.size], torch.float32)
         return to_torch(result)[: call.packed.size].detach()
 
     @staticmethod
@@ -73,16 +77,20 @@ class _Lookup(torch.autograd.Function):
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
         call: _Call = ctx.call
         _, weights, *_ = ctx.saved_tensors
-        values = gradient.float().contiguous().numpy()
+        on_device = gradient.device.type == "tpu"
+        values: Any = array_of(gradient) if on_device else gradient.float().contiguous().numpy()
         weight_gradient = None
         if ctx.needs_input_grad[3]:
-            weight_gradient = _weight_gradient(call, values).to(weights.dtype)
+            weight_gradient = _weight_gradient(call, values).to(weights)
         # `autograd.grad`, or `backward(inputs=...)`, may ask for other gradients only.
         if call.fused and torch._C._will_engine_execute_node(ctx.next_functions[1][0]):
             update = update_after_backward(call.store)
             update.bindings.update(call.fused)
             update.lookups.append((call.batch, call.packed, values))
-        rows = [TableTensor(_row_gradient(call, table, values)) for table in call.in_graph]
+        rows = [
+            TableTensor(_row_gradient(call, table, np.asarray(values)), device=table.device)
+            for table in call.in_graph
+        ]
         return None, None, None, weight_gradient, *rows
 
 
@@ -98,7 +106,7 @@ def _weight_gradient(call: _Call, gradient: np.ndarray) -> torch.Tensor:
 
 
 def _row_gradient(call: _Call, table: TableParameter, gradient: np.ndarray) -> RowGradient:
-    """Sum a table's gradient by row on the host, where the eager tower left it."""
+    """Sum a table's gradient by row on the host."""
     query, batch = call.packed.router.query, call.batch
     all_ids, all_values = [np.empty(0, np.int64)], [np.empty((0, table.shape[1]), np.float32)]
     starts = query.first_columns if query.pooled else batch.first_rows(query)

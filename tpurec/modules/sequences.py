@@ -48,8 +48,10 @@ class EmbeddingCollection(Collection, torchrec.EmbeddingCollection):
         return {
             key: torchrec.JaggedTensor(
                 values=rows.clone(),  # autograd forbids in-place changes to the parts of a split
-                lengths=by_feature[read.feature].lengths(),
-                weights=by_feature[read.feature].values() if self._need_indices else None,
+                lengths=by_feature[read.feature].lengths().to(values.device),
+                weights=by_feature[read.feature].values().to(values.device)
+                if self._need_indices
+                else None,
             )
             for key, read, rows in zip(
                 self.output_keys(), self.query.reads, values.split(list(counts)), strict=True

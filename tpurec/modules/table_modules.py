@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from tpurec.planners.tables import DTYPE_BYTES
+from tpurec.tensors.memory import is_on_device
 from tpurec.tensors.parameter import TableParameter, become_table
 
 UNSUPPORTED_OPTIONS = {"padding_idx": None, "max_norm": None, "scale_grad_by_freq": False}
@@ -31,6 +32,11 @@ def check_option(table: str, option: str, value: Any) -> None:
         )
 
 
+def is_served(tensor: torch.Tensor) -> bool:
+    """Whether a collection can hand its results to where this tensor is."""
+    return is_on_device(tensor) or (tensor.device.type == "cpu" and not tensor.is_shared())
+
+
 class _GuardedTable(nn.Module):
     """Turns what would replace the weight into a change of the table, or into an error."""
 
@@ -53,25 +59,26 @@ class _GuardedTable(nn.Module):
                     "another's. To share rows, list both features in one table's feature_names."
                 )
             if param.shape == self.weight.shape:
-                self._convert(param.dtype)
+                self._convert(param.dtype, self.weight.device)
             self.weight.data = param
             self.weight.requires_grad = param.requires_grad
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
-        moved = fn(torch.empty(1, dtype=self.weight.dtype, device="cpu"))
-        if moved.device.type != "cpu" or moved.is_shared():
+        moved = fn(torch.empty(1, dtype=self.weight.dtype, device=self.weight.device))
+        if not is_served(moved):
             raise RuntimeError(
                 f"Table {self.weight.table!r} stays on the devices of its plan. Keep the model on "
-                "the CPU, or call tpurec.unshard(model) for one that can move."
+                "the CPU or on tpurec's own \"tpu\" device, which is not TorchTPU's, or call "
+                "tpurec.unshard(model) for one that can move."
             )
-        self._convert(moved.dtype)
+        self._convert(moved.dtype, moved.device)
         return self
 
-    def _convert(self, dtype: torch.dtype) -> None:
-        if dtype != self.weight.dtype:
+    def _convert(self, dtype: torch.dtype, device: torch.device) -> None:
+        if (dtype, device) != (self.weight.dtype, self.weight.device):
             store, table = self.weight.store, self.weight.table
             store.set_dtype(table, dtype_name(dtype, table))
-            become_table(self.weight, store, table)
+            become_table(self.weight, store, table, device)
 
 
 class ShardedEmbeddingBag(_GuardedTable, nn.EmbeddingBag):

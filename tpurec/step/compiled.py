@@ -18,6 +18,7 @@ from tpurec.step.programs import MAX_PROGRAMS, Programs
 from tpurec.step.request import Request
 from tpurec.step.tower import Tower
 from tpurec.step.trainees import Trainees, find_trainees
+from tpurec.tensors.staging import autocast_dtype, to_host
 
 
 def compile(
@@ -143,7 +144,7 @@ class CompiledStep:
         snapshot.check_no_backward_hooks(self._forward)
         state = snapshot.dense_state(self._forward)
         layout = tuple((name, id(x), x.shape, x.dtype) for name, x in state.items())
-        return layout, torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
+        return layout, autocast_dtype() or False
 
     def _is_stale(self, request: Request) -> bool:
         if request.reads_buffers or request.tower.guards.broken():
@@ -154,6 +155,7 @@ class CompiledStep:
         """Check a call's arguments and find its tower. Nothing changes here."""
         leaves: list[Any] = []
         structure = flatten((tuple(args), kwargs), leaves)
+        leaves = list(map(to_host, leaves))
         assumptions, state = self._assumptions(), snapshot.dense_state(self._forward)
         signature = _Signature(*assumptions, structure, tuple(map(_describe, leaves)))
         misses = []

@@ -13,6 +13,7 @@ from torch.fx import Node
 
 from tpurec.dense.capture import calling_line
 from tpurec.dense.markers import ANY_LENGTH, external, node_of, outside_capture, tracer
+from tpurec.tensors.staging import to_host
 
 aten = torch.ops.aten
 
@@ -66,7 +67,7 @@ class Host:
         if node.op == "placeholder":
             if self._inputs[node] is None:
                 raise NotOnHostError("a parameter")
-            return self._inputs[node]
+            return to_host(self._inputs[node])
         if node.target is external:
             if node.args[1] not in self._prelude.reads:
                 raise NotOnHostError("looked-up rows")

@@ -20,6 +20,7 @@ from tpurec.step.program import Gathered, Inputs, Lookup, Program, State
 from tpurec.step.request import Request
 from tpurec.step.trainees import Trainees
 from tpurec.tensors.conversion import jax_dtype, to_torch
+from tpurec.tensors.memory import from_array, is_on_device
 
 
 class Invocation:
@@ -141,8 +142,9 @@ class Invocation:
         """Wait for the program, and return what the model would."""
         if not self._outputs.indices_in_range:
             raise IndexError(
-                "The dense tower indexed a tensor, such as an nn.Embedding, out of range. Nothing "
-                "was updated; run the batch eagerly to see where."
+                "The dense tower indexed a tensor, such as an nn.Embedding, out of range, or made "
+                "an integer beyond 32 bits, or gave an operator a value that torch refuses. "
+                "Nothing was updated; run the batch eagerly to see where."
             )
         for position, array in self._outputs.buffers.items():
             set_device_value(self._state[position], array)
@@ -164,7 +166,11 @@ class Invocation:
 
     def _result(self, position: int, array: jax.Array) -> torch.Tensor:
         like = self._request.tower.result_like(position)
-        tensor, length = to_torch(array).to(like.dtype), length_of(like)
+        is_away = any(map(is_on_device, self._state[:1])) or any(
+            collection.device.type == "tpu" for collection in self._collections[:1]
+        )
+        tensor = from_array(array, like.dtype) if is_away else to_torch(array).to(like.dtype)
+        length = length_of(like)
         return tensor if length is None else tensor[: int(length.xreplace(self._request.counts))]
 
 

@@ -7,26 +7,24 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
-_NARROWED = {torch.int64: torch.int32, torch.float64: torch.float32}
-
 
 def jax_dtype(dtype: torch.dtype) -> np.dtype:
-    """XLA programs here compute in 32 bits."""
-    return jnp.dtype(str(_NARROWED.get(dtype, dtype)).removeprefix("torch."))
+    """XLA programs compute in 32 bits, unless JAX is told to keep 64."""
+    return jax.dtypes.canonicalize_dtype(jnp.dtype(str(dtype).removeprefix("torch.")))
 
 
 def to_numpy(tensor: torch.Tensor) -> np.ndarray:
     """A copy for JAX, which on its own would cut 64-bit integers short without a word."""
-    if tensor.dtype == torch.int64 and tensor.numel():
-        low, high = tensor.aminmax()
+    values, dtype = tensor.detach().cpu(), jax_dtype(tensor.dtype)
+    if values.dtype == torch.int64 and dtype != np.int64 and values.numel():
+        low, high = values.aminmax()
         if low < -(2**31) or high >= 2**31:
             raise OverflowError(
                 f"A dense input holds {int(high if high >= 2**31 else low)}, but the compiled "
                 "tower computes with 32-bit integers. Scale it or convert it to float first."
             )
-    values = tensor.detach().cpu()
     values = values.float() if values.dtype == torch.bfloat16 else values
-    return np.array(values.numpy(), jax_dtype(tensor.dtype), order="C")
+    return np.array(values.numpy(), dtype, order="C")
 
 
 def to_torch(array: jax.Array) -> torch.Tensor:

@@ -41,7 +41,7 @@ class RowGradient(Source):
             return source
         if source is not None and source.constant() == 0:
             return cls.summed(gradient, torch.arange(0), torch.zeros(0, gradient.shape[1]))
-        dense = source.read() if source is not None else gradient.detach().to_dense()
+        dense = source.read() if source is not None else gradient.detach().cpu().to_dense()
         ids = dense.any(dim=1).nonzero().ravel()
         return cls(gradient.shape, gradient.dtype, ids, dense[ids].float())
 

@@ -8,6 +8,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tpurec.tensors.sources import Constant, Source, View
+from tpurec.tensors.staging import CPU
 
 aten = torch.ops.aten
 
@@ -26,19 +27,24 @@ _FOREACH: dict[Any, Callable[..., torch.Tensor]] = {
 
 
 class TableTensor(torch.Tensor):
-    """A table, its gradient or its optimizer state. It pickles and copies as a plain tensor."""
+    """A table, its gradient or its optimizer state. It pickles and copies as a plain tensor.
+
+    Its device says where results go. The table itself stays on the devices of its plan.
+    """
 
     source: Source
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
-    def __new__(cls: Any, source: Source, like: torch.Tensor | None = None) -> "TableTensor":
+    def __new__(
+        cls: Any, source: Source, like: torch.Tensor | None = None, device: torch.device = CPU
+    ) -> "TableTensor":
         cls = _PlainHandle if cls is TableTensor else cls
         strides = None if like is None else like.stride()
         with torch.inference_mode(False):  # views of it must share its version counter
             handle = torch.Tensor._make_wrapper_subclass(
-                cls, source.shape, strides, dtype=source.dtype, device=torch.device("cpu")
+                cls, source.shape, strides, dtype=source.dtype, device=device
             )
         handle.source = source
         return handle
@@ -46,6 +52,8 @@ class TableTensor(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
+        if any(x.device.type == "tpu" for x in _tensors((args, kwargs))):
+            return _through_host(op, args, kwargs)
         first, *rest = args
         if op in _FOREACH:
             results = [_FOREACH[op](tensor, *rest, **kwargs) for tensor in first]
@@ -68,7 +76,7 @@ class TableTensor(torch.Tensor):
 
     @property
     def data(self) -> torch.Tensor:
-        return TableTensor(self.source, self)
+        return TableTensor(self.source, self, self.device)
 
     @data.setter
     def data(self, values: torch.Tensor) -> None:
@@ -103,7 +111,7 @@ class TableTensor(torch.Tensor):
         return self.source.read().clone().__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
-        return self.source.read().clone()
+        return self.source.read().to(self.device, copy=True)
 
     def __repr__(self) -> str:  # type: ignore[override]
         shown = f"{self.source.read()}" if self.numel() <= 1000 else f"shape={tuple(self.shape)}"
@@ -167,11 +175,48 @@ def _on_whole_values(op: Any, args: Any, kwargs: Any) -> Any:
     result = op(*plain_args, **plain_kwargs)
 
     changed = {}
-    for position, argument in enumerate(op._schema.arguments):
-        if argument.alias_info is not None and argument.alias_info.is_write:
-            given = args[position] if position < len(args) else kwargs.get(argument.name)
-            for handle in tree_leaves(given):
-                if isinstance(handle, TableTensor):
-                    handle.source.write(values[id(handle)])
-                    changed[id(values[id(handle)])] = handle
+    for handle in _written(op, args, kwargs):
+        if isinstance(handle, TableTensor):
+            handle.source.write(values[id(handle)])
+            changed[id(values[id(handle)])] = handle
     return tree_map_only(torch.Tensor, lambda tensor: changed.get(id(tensor), tensor), result)
+
+
+def _through_host(op: Any, args: Any, kwargs: Any) -> Any:
+    """Sources speak in CPU tensors, so operands go there, and results come back to "tpu"."""
+    decomposed = op.decompose(*args, **kwargs)
+    if decomposed is not NotImplemented:
+        return decomposed
+    tensors = _tensors((args, kwargs))
+    device = kwargs.get("device") or next(x.device for x in tensors if x.device.type == "tpu")
+    twins = {id(x): _on(CPU, x) for x in tensors}
+    on_host = tree_map_only(torch.Tensor, lambda x: twins[id(x)], (args, kwargs))
+    if device.type == "tpu" and "device" in kwargs:
+        on_host[1]["device"] = CPU
+    result = TableTensor.__torch_dispatch__(op, (), *on_host)
+
+    changed = {id(twins[id(x)]): x for x in _written(op, args, kwargs)}
+    for x in changed.values():
+        if not isinstance(x, TableTensor):
+            x.copy_(twins[id(x)])
+    return tree_map_only(
+        torch.Tensor, lambda x: changed[id(x)] if id(x) in changed else _on(device, x), result
+    )
+
+
+def _on(device: torch.device, x: torch.Tensor) -> torch.Tensor:
+    return TableTensor(x.source, x, device) if isinstance(x, TableTensor) else x.to(device)
+
+
+def _tensors(values: Any) -> list[torch.Tensor]:
+    return [value for value in tree_leaves(values) if isinstance(value, torch.Tensor)]
+
+
+def _written(op: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:
+    return _tensors(
+        [
+            args[position] if position < len(args) else kwargs.get(argument.name)
+            for position, argument in enumerate(op._schema.arguments)
+            if argument.alias_info is not None and argument.alias_info.is_write
+        ]
+    )

@@ -8,6 +8,7 @@ from torch.distributed.optim import apply_optimizer_in_backward as in_backward
 
 from tpurec.embeddings.store import TableStore
 from tpurec.tensors.handle import TableTensor
+from tpurec.tensors.staging import CPU
 from tpurec.tensors.stored import StoredRows
 
 IN_BACKWARD_ATTRIBUTES = ("_in_backward_optimizers", "_optimizer_classes", "_optimizer_kwargs")
@@ -31,14 +32,15 @@ class TableParameter(TableTensor):
         return self.source.table
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return _rebuild, (self.store, self.table, self.requires_grad), self._optimizer_attributes()
+        arguments = (self.store, self.table, self.requires_grad, torch.empty(0, device=self.device))
+        return _rebuild, arguments, self._optimizer_attributes()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self.copied_optimizers = len(state.get(IN_BACKWARD_ATTRIBUTES[0], ()))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "TableParameter":
-        twin = _rebuild(copy.deepcopy(self.store, memo), self.table, self.requires_grad)
+        twin = _rebuild(copy.deepcopy(self.store, memo), self.table, self.requires_grad, self)
         memo[id(self)] = twin
         twin.__setstate__(copy.deepcopy(self._optimizer_attributes(), memo))
         return twin
@@ -49,15 +51,19 @@ class TableParameter(TableTensor):
         return {name: vars(self)[name] for name in IN_BACKWARD_ATTRIBUTES if name in vars(self)}
 
 
-def _rebuild(store: TableStore, table: str, requires_grad: bool) -> TableParameter:
-    parameter = TableParameter(StoredRows(store, table, "weight"))
+def _rebuild(
+    store: TableStore, table: str, requires_grad: bool, beside: torch.Tensor | None = None
+) -> TableParameter:
+    """The device is that of `beside`: a tensor, so that `torch.load` can map its location."""
+    device = CPU if beside is None else beside.device
+    parameter = TableParameter(StoredRows(store, table, "weight"), device=device)
     parameter.requires_grad = requires_grad
     return parameter
 
 
-def become_table(parameter: Any, store: TableStore, table: str) -> None:
+def become_table(parameter: Any, store: TableStore, table: str, device: torch.device = CPU) -> None:
     """Turn `parameter` itself into the table's handle, so optimizers that hold it keep working."""
-    handle = _rebuild(store, table, parameter.requires_grad)
+    handle = _rebuild(store, table, parameter.requires_grad, torch.empty(0, device=device))
     gradient, hooks = parameter.grad, parameter._backward_hooks
     remove_torch_hook(parameter)
     torch._C._swap_tensor_impl(parameter, handle)
@@ -67,7 +73,7 @@ def become_table(parameter: Any, store: TableStore, table: str) -> None:
     if hooks:
         parameter._backward_hooks = hooks
     if gradient is not None and not gradient.is_meta:
-        parameter.grad = gradient.to(parameter.dtype)
+        parameter.grad = gradient.to(device, parameter.dtype)
 
 
 def remove_torch_hook(parameter: torch.Tensor) -> None:

@@ -10,6 +10,7 @@ from tpurec.dense.lowerings import (  # noqa: F401 (importing a family registers
     jagged,
     layers,
     normalization,
+    ordering,
     pooling,
     randomness,
     reductions,

@@ -22,12 +22,14 @@ def embedding_bag(
     padding_idx: int = -1,
 ) -> tuple[Array, Array, Array, Array]:
     """The pooled rows, each id's bag, each bag's size, and the id of each maximum."""
-    require((jnp.diff(offsets, append=len(ids)) >= 0).all() & (offsets[:1] == 0).all())
+    rising = (jnp.diff(offsets, append=len(ids)) >= 0).all() & (offsets[:1] == 0).all()
+    require(rising, "offsets must rise from 0 to at most the number of ids.")
     count = len(offsets) - include_last_offset
     bags = jnp.searchsorted(offsets[:count], jnp.arange(len(ids)), side="right") - 1
     counted = jnp.where(ids == padding_idx, count, bags)  # a segment out of range is left out
     sizes = jax.ops.segment_sum(jnp.ones_like(ids), counted, count)
-    rows = embedding(weight, ids, padding_idx, scale_grad_by_freq)
+    _refuse_scaling(scale_grad_by_freq)
+    rows = embedding(weight, ids, padding_idx)
     if mode == _MAX and len(ids):
         fixed = jax.lax.stop_gradient(rows)
         is_largest = fixed == jax.ops.segment_max(fixed, counted, count)[bags]
@@ -39,3 +41,37 @@ def embedding_bag(
     pooled = jax.ops.segment_sum(rows, counted, count)
     pooled = pooled / jnp.maximum(sizes, 1)[:, None] if mode == _MEAN else pooled
     return pooled, bags, sizes, jnp.zeros_like(sizes)
+
+
+@lowers(aten._embedding_bag_dense_backward.default)
+def embedding_bag_backward(
+    gradient: Array,
+    ids: Array,
+    bags: Array,
+    sizes: Array,
+    largest: Array,
+    num_rows: int,
+    scale_grad_by_freq: bool,
+    mode: int,
+    per_sample_weights: Array | None,
+    padding_idx: int = -1,
+) -> Array:
+    _refuse_scaling(scale_grad_by_freq)
+    total = jnp.zeros((num_rows, gradient.shape[1]), gradient.dtype)
+    if mode == _MAX and len(ids):
+        return total.at[largest, jnp.arange(total.shape[1])].add(gradient * (sizes > 0)[:, None])
+    shares = jnp.where(ids == padding_idx, 0, 1 / sizes[bags] if mode == _MEAN else 1)
+    shares = shares if per_sample_weights is None else shares * per_sample_weights
+    return total.at[ids].add((gradient[bags] * shares[:, None]).astype(total.dtype))
+
+
+@lowers(aten._embedding_bag_per_sample_weights_backward.default)
+def sample_weights_backward(
+    gradient: Array, weight: Array, ids: Array, _: Array, bags: Array, mode: int, padding: int = -1
+) -> Array:
+    return jnp.where(ids == padding, 0, (gradient[bags] * weight[ids]).sum(1))
+
+
+def _refuse_scaling(scale_grad_by_freq: bool) -> None:
+    if scale_grad_by_freq:
+        raise NotImplementedError("tpurec cannot lower EmbeddingBag's scale_grad_by_freq=True.")

@@ -1,5 +1,6 @@
 """Arithmetic and comparisons. At kinks, gradients are torch's."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -34,6 +35,7 @@ _TO_FLOAT: dict[Any, Callable[[Array], Array]] = {
     aten.rsqrt: jax.lax.rsqrt,
     aten.sigmoid: jax.nn.sigmoid,
     aten.sin: jnp.sin,
+    aten.sinc: jnp.sinc,
     aten.sinh: jnp.sinh,
     aten.sqrt: jnp.sqrt,
     aten.tan: jnp.tan,
@@ -44,10 +46,10 @@ for _operator, _function in _TO_FLOAT.items():
 
 LOWERINGS.update(
     {
-        aten.atan2.default: jnp.atan2,
         aten.bitwise_not.default: jnp.bitwise_not,
         aten.ceil.default: jnp.ceil,
         aten.floor.default: jnp.floor,
+        aten.hypot.default: jnp.hypot,
         aten.isinf.default: jnp.isinf,
         aten.isnan.default: jnp.isnan,
         aten.logaddexp.default: jnp.logaddexp,
@@ -60,6 +62,7 @@ LOWERINGS.update(
         aten.neg.default: jnp.negative,
         aten.round.default: jnp.round,
         aten.round.decimals: jnp.round,
+        aten.signbit.default: jnp.signbit,
         aten.trunc.default: jnp.trunc,
         aten.where.self: jnp.where,
     }
@@ -113,7 +116,7 @@ def _scaled(y: Array, alpha: Any) -> Array:
 def _divisor(x: Array, y: Array) -> Array:
     """Torch raises where an integer is divided by zero."""
     if jnp.issubdtype(jnp.result_type(x, y), jnp.integer):
-        require(y != 0)
+        require(y != 0, "an integer is divided by zero.")
     return y
 
 
@@ -154,28 +157,31 @@ def clamp(x: Array, low: Any = None, high: Any = None) -> Array:
 
 @lowers(aten.clamp.Tensor)
 def clamp_between(x: Array, low: Array = None, high: Array = None) -> Array:
-    x = x if low is None else jnp.maximum(x, low)
-    return x if high is None else jnp.minimum(x, high)
+    if low is None or high is None:
+        return jnp.minimum(x, high) if low is None else jnp.maximum(x, low)
+    pinned = jnp.where(x < low, low, jnp.where(x > high, high, x))
+    return jnp.where(low == high, pinned, jnp.minimum(jnp.maximum(x, low), high))
 
 
-@lowers(aten.bucketize.Tensor)
-def bucketize(x: Array, boundaries: Array, out_int32: bool = False, right: bool = False) -> Array:
-    return jnp.searchsorted(boundaries, x, side="right" if right else "left")
+def _ignoring_nan(pick: Callable[..., Array], x: Array, y: Array) -> Array:
+    return pick(jnp.where(jnp.isnan(x), y, x), jnp.where(jnp.isnan(y), x, y))
 
 
-@lowers(aten.searchsorted.Tensor)
-def search_sorted(
-    ordered: Array,
-    x: Array,
-    out_int32: bool = False,
-    right: bool = False,
-    side: str | None = None,
-    sorter: Array = None,
-) -> Array:
-    def search(row: Array, values: Array) -> Array:
-        return bucketize(values, row, right=right or side == "right")
+lowers(aten.fmax.default)(functools.partial(_ignoring_nan, jnp.maximum))
+lowers(aten.fmin.default)(functools.partial(_ignoring_nan, jnp.minimum))
 
-    ordered = ordered if sorter is None else jnp.take_along_axis(ordered, sorter, -1)
-    if ordered.ndim == 1:
-        return search(ordered, x)
-    return jnp.vectorize(search, signature="(n),(m)->(m)")(ordered, x)
+
+def _flat_where(is_flat: Array, function: Callable[..., Array], *operands: Array) -> Array:
+    """`function`, with torch's gradient of 0 at the points where JAX's would be NaN."""
+    safe = (jnp.where(is_flat, 1.0, x) for x in operands)
+    return jnp.where(is_flat, jax.lax.stop_gradient(function(*operands)), function(*safe))
+
+
+@lowers(aten.atan2.default)
+def angle(y: Array, x: Array) -> Array:
+    return _flat_where((x == 0) & (y == 0), jnp.atan2, y, x)
+
+
+@lowers(aten.xlogy.Tensor)
+def x_log_y(x: Array, y: Array) -> Array:
+    return _flat_where((x == 0) & (y <= 0), special.xlogy, x, y)

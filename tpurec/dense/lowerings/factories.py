@@ -16,8 +16,8 @@ def full(shape: Sequence[int], value: Any, dtype: torch.dtype | None = None, **_
     return jnp.full(shape, value, jax_dtype(dtype) if dtype else None)
 
 
-@lowers(aten.full_like.default, aten.fill.Scalar)
-def full_like(x: Array, value: Any, dtype: torch.dtype | None = None, **_: Any) -> Array:
+@lowers(aten.full_like.default, aten.fill.Scalar, aten.fill.Tensor, aten.zero.default)
+def full_like(x: Array, value: Any = 0, dtype: torch.dtype | None = None, **_: Any) -> Array:
     return jnp.full(x.shape, value, jax_dtype(dtype) if dtype else x.dtype)
 
 

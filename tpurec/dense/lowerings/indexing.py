@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from tpurec.dense.lowerings.registry import Array, aten, lowers, require_in_range
+from tpurec.dense.lowerings.registry import Array, aten, lowers, require, require_in_range
 
 
 def _along(x: Array, dim: int, index: Any) -> tuple[Any, ...]:
@@ -69,6 +69,20 @@ def gather(x: Array, dim: int, indices: Array, sparse_grad: bool = False) -> Arr
     require_in_range(places, 0, x.shape[dim])
     extents = [slice(None if axis == dim % x.ndim else n) for axis, n in enumerate(places.shape)]
     return jnp.take_along_axis(x[tuple(extents)], places, dim, "clip").reshape(indices.shape)
+
+
+@lowers(aten.nonzero_static.default)
+def nonzero(x: Array, size: int, fill_value: int = -1) -> Array:
+    return jnp.argwhere(x, size=size, fill_value=fill_value)
+
+
+@lowers(aten.repeat_interleave.Tensor)
+def repeat_places(repeats: Array, output_size: int | None = None) -> Array:
+    if output_size is None:
+        raise NotImplementedError("To compile repeat_interleave by a tensor, pass output_size=.")
+    fits = (repeats >= 0).all() & (repeats.sum() == output_size)
+    require(fits, "repeats must not be negative, and must add up to output_size.")
+    return jnp.searchsorted(repeats.cumsum(), jnp.arange(output_size), side="right")
 
 
 @lowers(aten.embedding.default)

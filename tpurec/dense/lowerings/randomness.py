@@ -98,7 +98,7 @@ def permutation(key: Array, n: int, **_: Any) -> Array:
 
 @_draws(aten.bernoulli.p, aten.bernoulli.Tensor)
 def bernoulli_like(key: Array, like: Array, p: Any = 0.5) -> Array:
-    require((p >= 0) & (p <= 1))
+    require((p >= 0) & (p <= 1), "a probability is outside [0, 1].")
     return rand(key, like.shape) < p
 
 
@@ -109,7 +109,7 @@ def bernoulli(key: Array, p: Array) -> Array:
 
 @_draws(aten.multinomial.default)
 def multinomial(key: Array, weights: Array, count: int, replacement: bool = False) -> Array:
-    require((weights >= 0).all() & (weights.sum(-1) > 0).all())
+    require((weights >= 0).all() & (weights.sum(-1) > 0).all(), "weights are negative or all 0.")
     logits = jnp.log(floating(jax.lax.stop_gradient(weights)))
     if replacement:
         return jax.random.categorical(key, logits[..., None, :], shape=(*logits.shape[:-1], count))

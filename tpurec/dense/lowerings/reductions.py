@@ -1,4 +1,4 @@
-"""Operators that reduce, accumulate or order along axes."""
+"""Operators that reduce or accumulate along axes."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -92,6 +92,12 @@ def variance_and_mean(
     return variance(x, dim, correction, keepdim), _mean(x, dim, keepdim)
 
 
+@lowers(aten.std_mean.correction)
+def deviation_and_mean(x: Array, *args: Any, **kwargs: Any) -> tuple[Array, Array]:
+    spread, mean = variance_and_mean(x, *args, **kwargs)
+    return _root(spread, 2), mean
+
+
 def _accumulation(function: Callable[..., Array]) -> Callable[..., Array]:
     def accumulate(x: Array, dim: int, dtype: Any = None) -> Array:
         x = x if dtype is None else x.astype(jax_dtype(dtype))
@@ -104,20 +110,3 @@ def _accumulation(function: Callable[..., Array]) -> Callable[..., Array]:
 lowers(aten.cumsum.default)(_accumulation(jnp.cumsum))
 lowers(aten.cumprod.default)(_accumulation(jnp.cumprod))
 lowers(aten.logcumsumexp.default)(_accumulation(jax.lax.cumlogsumexp))
-
-
-@lowers(aten.sort.default, aten.sort.stable)
-def sort(x: Array, dim: int = -1, descending: bool = False, stable: Any = None) -> Any:
-    if not x.ndim:
-        return x, jnp.zeros((), int)
-    order = jnp.argsort(x, dim, descending=descending)
-    return jnp.take_along_axis(x, order, dim), order
-
-
-@lowers(aten.topk.default)
-def top(x: Array, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
-    if not x.ndim:
-        return sort(x)
-    if not largest:
-        return tuple(jax.lax.slice_in_dim(part, 0, k, axis=dim) for part in sort(x, dim))
-    return tuple(jnp.moveaxis(part, -1, dim) for part in jax.lax.top_k(jnp.moveaxis(x, dim, -1), k))

@@ -8,11 +8,12 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import torch
+import torchrec
 
 from tpurec.tensors.conversion import jax_dtype
 
@@ -22,16 +23,30 @@ Array = Any
 Lowering = TypeVar("Lowering", bound=Callable[..., Any])
 
 LOWERINGS: dict[Any, Callable[..., Any]] = {}
+LISTENERS: list[Callable[[Any], None]] = []
+"""Each is told of operators that are registered later."""
 
-_LIBRARIES = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[2]}/", "<")
+_LIBRARIES = (
+    "<",
+    *(f"{folder}/" for folder in (*torch.__path__, *torchrec.__path__, Path(__file__).parents[2])),
+)
 
-_checks: ContextVar[list[jax.Array]] = ContextVar("checks")
+
+class Check(NamedTuple):
+    holds: jax.Array
+    error: Exception
+
+
+_checks: ContextVar[list[Check]] = ContextVar("checks")
 _key: ContextVar[jax.Array | None] = ContextVar("key", default=None)
 
 
 def lowers(*operators: Any) -> Callable[[Lowering], Lowering]:
     def register(lowering: Lowering) -> Lowering:
-        LOWERINGS.update(dict.fromkeys(operators, lowering))
+        for operator in operators:
+            LOWERINGS[operator] = lowering
+            for listener in LISTENERS:
+                listener(operator)
         return lowering
 
     return register
@@ -70,7 +85,7 @@ def missing_lowering(names: str) -> NotImplementedError:
 
 
 def describe_caller(frames: Sequence[Sequence[Any]]) -> str:
-    """A remark that names the last of these (file, line, code) outside torch and tpurec."""
+    """A remark that names the last of these (file, line, code) that is the user's."""
     own = [frame for frame in frames if not frame[0].startswith(_LIBRARIES)] or frames
     return " (at {}:{}: {})".format(*own[-1]) if own else ""
 
@@ -92,16 +107,19 @@ def floating(x: Array) -> Array:
 
 def require_in_range(indices: Array, low: int, high: int) -> None:
     """XLA clamps a bad index where torch raises, so the step checks, and then raises itself."""
-    require((indices >= low) & (indices < high))
+    error = IndexError(f"an index is out of range for an axis of size {high}.")
+    _checks.get().append(Check(jnp.all((indices >= low) & (indices < high)), error))
 
 
-def require(condition: Array) -> None:
-    _checks.get().append(jnp.all(condition))
+def require(
+    condition: Array, problem: str = "the values of its arguments do not fit together."
+) -> None:
+    _checks.get().append(Check(jnp.all(condition), RuntimeError(problem)))
 
 
 @contextlib.contextmanager
-def collecting_checks() -> Iterator[list[jax.Array]]:
-    checks: list[jax.Array] = []
+def collecting_checks() -> Iterator[list[Check]]:
+    checks: list[Check] = []
     token = _checks.set(checks)
     try:
         yield checks

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 
-from tpurec.dense.lowerings.indexing import checked_indices
+from tpurec.dense.lowerings.indexing import checked_indices, gather
 from tpurec.dense.lowerings.registry import Array, aten, lowers, require, require_in_range
 
 
@@ -29,7 +30,7 @@ def index_put(
 @lowers(aten.masked_scatter.default)
 def masked_scatter(x: Array, mask: Array, source: Array) -> Array:
     x, mask = jnp.broadcast_arrays(x, mask)
-    require(mask.sum() <= source.size)
+    require(mask.sum() <= source.size, "the mask picks more places than there are values.")
     if not source.size:
         return x
     return jnp.where(mask, source.ravel()[jnp.cumsum(mask).reshape(mask.shape) - 1], x)
@@ -58,6 +59,18 @@ def scatter_add(x: Array, dim: int, index: Array, source: Array) -> Array:
     return _scatter("add", x, dim, index, source)
 
 
+def _scatter_product(x: Array, dim: int, index: Array, source: Array) -> Array:
+    """JAX cannot differentiate it, so a term of value zero carries each factor's gradient."""
+    source = source[tuple(map(slice, index.shape))] if source.ndim else source
+    fixed = jax.lax.stop_gradient(source)
+    is_zero = fixed == 0
+    nonzero = jnp.where(is_zero, 1, fixed)
+    product = _scatter("multiply", jnp.ones_like(x), dim, index, nonzero)
+    zeros = scatter_add(jnp.zeros_like(x), dim, index, is_zero)
+    others = gather(product, dim, index) / nonzero * (gather(zeros, dim, index) == is_zero)
+    return x * scatter_add(product * (zeros == 0), dim, index, (source - fixed) * others)
+
+
 @lowers(aten.scatter_reduce.two)
 def scatter_reduce(
     x: Array, dim: int, index: Array, source: Array, reduce: str, include_self: bool = True
@@ -74,6 +87,8 @@ def scatter_reduce(
         "amin": ("min", high),
     }[reduce]
     start = x if include_self else scatter(x, dim, index, identity)
+    if reduce == "prod" and is_float and index.size:
+        return _scatter_product(start, dim, index, source)
     reduced = _scatter(method, start, dim, index, source)
     if reduce != "mean":
         return reduced

@@ -5,9 +5,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from tpurec.dense.lowerings.registry import Array, aten, lowers
+from tpurec.tensors.strides import strided_view
 
 
 @lowers(aten.alias.default, aten.clone.default, aten._to_copy.default, aten.lift_fresh_copy.default)
@@ -71,6 +71,22 @@ def diagonal(x: Array, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Array:
     return jnp.diagonal(x, offset, dim1, dim2)
 
 
+@lowers(aten.diagonal_scatter.default)
+def put_diagonal(x: Array, source: Array, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Array:
+    places = jnp.arange(source.shape[-1])
+    last = jnp.moveaxis(x, (dim1, dim2), (-2, -1))
+    last = last.at[..., places + max(-offset, 0), places + max(offset, 0)].set(source)
+    return jnp.moveaxis(last, (-2, -1), (dim1, dim2))
+
+
+@lowers(aten.unfold.default)
+def windows(x: Array, dim: int, size: int, step: int) -> Array:
+    if not x.ndim:
+        return x[None][:size]
+    places = jnp.arange(0, x.shape[dim] - size + 1, step)[:, None] + jnp.arange(size)
+    return jnp.moveaxis(jnp.take(x, places, dim), dim % x.ndim + 1, -1)
+
+
 @lowers(aten.constant_pad_nd.default)
 def pad(x: Array, widths: Sequence[int], value: Any = 0) -> Array:
     pairs = [(before, after, 0) for before, after in zip(widths[::2], widths[1::2], strict=True)]
@@ -78,13 +94,5 @@ def pad(x: Array, widths: Sequence[int], value: Any = 0) -> Array:
     return jax.lax.pad(x, jnp.asarray(value, x.dtype), unpadded + pairs[::-1])
 
 
-def strided_positions(size: Sequence[int], stride: Sequence[int], offset: Any) -> Array:
-    """Where in memory each element of a view lies."""
-    steps = (jax.lax.broadcasted_iota(np.int32, size, axis) * n for axis, n in enumerate(stride))
-    return sum(steps, jnp.full(size, offset, np.int32))
-
-
-@lowers(aten.as_strided.default)
-def as_strided(memory: Array, size: Sequence[int], stride: Sequence[int], offset: int) -> Array:
-    """Arrays have no strides, so the caller passes the tensor's whole memory, and the offset."""
-    return memory[strided_positions(size, stride, offset)]
+# Arrays have no strides, so the caller passes the tensor's whole memory, and the offset.
+lowers(aten.as_strided.default)(strided_view)

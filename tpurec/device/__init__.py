@@ -1,0 +1,53 @@
+"""The eager "tpu" device.
+
+Torch has one slot for a device of this kind, and whatever takes it counts as the process's
+accelerator. Claiming it here is cheap and loads no JAX; the kernels come at the first use.
+"""
+
+import functools
+import importlib.util
+import os
+from pathlib import Path
+
+_GOOGLE = "0x1ae0"
+_TPU_PCI_IDS = {"0x0027", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076", "0x007c", "0x0083"}
+
+
+def is_emulated() -> bool:
+    return os.environ.get("TPUREC_EMULATE") == "1"
+
+
+@functools.cache
+def has_tpu() -> bool:
+    """Asks the PCI bus, since starting JAX would lock the chips."""
+    return any(
+        (card / "vendor").read_text().strip() == _GOOGLE
+        and (card / "device").read_text().strip() in _TPU_PCI_IDS
+        for card in Path("/sys/bus/pci/devices").glob("*")
+    )
+
+
+def is_available() -> bool:
+    return is_emulated() or has_tpu()
+
+
+def autoload() -> None:
+    """`import torch` calls this by entry point, in programs that may never use tpurec."""
+    if is_available():
+        claim()
+
+
+def claim() -> None:
+    """Name the slot "tpu", unless it is taken, is TorchTPU's, or would hide a GPU for nothing."""
+    import torch
+
+    if torch._C._get_privateuse1_backend_name() != "privateuseone":
+        return
+    if importlib.util.find_spec("torch_tpu") is not None:
+        return
+    if is_available() or not torch.accelerator.is_available():
+        from tpurec.device import torch_module
+
+        torch.utils.rename_privateuse1_backend("tpu")
+        torch.utils.generate_methods_for_privateuse1_backend()
+        torch._register_device_module("tpu", torch_module)

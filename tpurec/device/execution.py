@@ -1,0 +1,170 @@
+"""Runs one lowering on the device, as a program that is compiled once for each signature."""
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from jax.sharding import Mesh
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from tpurec.dense.lowerings import LOWERINGS
+from tpurec.dense.lowerings.registry import cast_like, collecting_checks, drawing_from
+from tpurec.device import torch_module
+from tpurec.embeddings.mesh import chosen_devices, make_mesh, replicated
+from tpurec.tensors import memory
+from tpurec.tensors.strides import Layout
+
+aten = torch.ops.aten
+
+MAX_PROGRAMS = 4096
+
+_PRECISIONS = {"highest": "highest", "high": "high", "medium": "default"}
+_TAKE_CPU_INDICES = {aten.index.Tensor, aten.index_put.default}
+_FILLS = {aten.full.default, aten.fill.Scalar, aten.scalar_tensor.default}
+
+
+class _Number(NamedTuple):
+    """Stands for a number that is passed as data, so that a new step size compiles nothing."""
+
+    kind: type
+
+
+class _Constant(NamedTuple):
+    """With its type, since 1, 1.0 and True are equal as keys."""
+
+    kind: type
+    value: Hashable
+
+
+def run(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """The result of `op`, which changes no argument, by its lowering."""
+    operands: list[Any] = []
+    dtypes: list[torch.dtype] = []
+    takes_numbers = op in _FILLS or (
+        torch.Tag.pointwise in op.tags and op is not aten.round.decimals
+    )
+
+    def describe(value: Any, may_vary: bool = takes_numbers) -> Any:
+        if isinstance(value, torch.Tensor):
+            tensor = _on_device(op, value)
+            operands.append(memory.operand(tensor))
+            dtypes.extend(memory.dtypes_of(tensor))
+            return Layout.of(tensor)
+        if isinstance(value, list | tuple):
+            return tuple(describe(part, False) for part in value)
+        if may_vary and _is_plain_number(value):
+            operands.append(value)
+            return _Number(type(value))
+        return _Constant(type(value), value)
+
+    kwargs = dict(kwargs)
+    generator = kwargs.get("generator") or torch_module.generator
+    for name, neutral in (("generator", None), ("device", "meta"), ("pin_memory", False)):
+        if name in kwargs:
+            kwargs[name] = neutral
+    signature = tuple(map(describe, args)), tuple((k, describe(v)) for k, v in kwargs.items())
+    has_arrays = any(type(one) is tuple and one[0] is not None for one in operands)
+    program = _program(
+        op,
+        LOWERINGS[op],
+        signature,
+        None if has_arrays else _mesh(chosen_devices()),
+        torch.get_float32_matmul_precision(),
+        torch.get_default_dtype(),
+    )
+    seed = None
+    if torch.Tag.nondeterministic_seeded in op.tags:
+        seed = torch.randint(2**32, (2,), generator=generator, device="cpu").numpy().astype("u4")
+    return program(operands, dtypes, seed)
+
+
+_mesh = functools.cache(make_mesh)
+
+
+def _is_plain_number(value: Any) -> bool:
+    return type(value) is float or (type(value) is int and abs(value) < 2**31)
+
+
+def _on_device(op: Any, tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.device.type == "tpu":
+        return tensor
+    if tensor.dim() and (op not in _TAKE_CPU_INDICES or tensor.is_floating_point()):
+        raise RuntimeError(
+            f"Expected all tensors to be on the same device, but {op} got tpu and "
+            f'{tensor.device}. Move that one with .to("tpu").'
+        )
+    return memory.from_array(memory.upload(tensor), tensor.dtype)
+
+
+def _arguments(signature: Any, fill: Callable[[Any], Any]) -> tuple[list[Any], dict[str, Any]]:
+    def build(part: Any) -> Any:
+        if type(part) is _Constant:
+            return part.value
+        return list(map(build, part)) if type(part) is tuple else fill(part)
+
+    return build(signature[0]), {name: build(part) for name, part in signature[1]}
+
+
+def _on_meta(part: Layout | _Number) -> Any:
+    if isinstance(part, _Number):
+        return part.kind(2)  # any that no operator treats specially
+    return torch.empty_strided(part.shape, part.strides, dtype=part.dtype, device="meta")
+
+
+class _Program:
+    """`mesh` is where the results go, if no operand says so."""
+
+    def __init__(
+        self, op: Any, lowering: Any, signature: Any, mesh: Mesh | None, precision: str, _: Any
+    ) -> None:
+        self._op, self._lowering, self._signature = op, lowering, signature
+        self._precision = _PRECISIONS[precision]
+        # Torch's own meta kernel checks the arguments, and says what the results look like.
+        args, kwargs = _arguments(signature, _on_meta)
+        self._like = op(*args, **kwargs)
+        self._errors: list[Exception] = []
+        self._layouts: list[Layout] = []
+        self._dtypes = [x.dtype for x in tree_leaves(self._like) if x is not None]
+        self._compiled = jax.jit(self._trace, out_shardings=replicated(mesh) if mesh else None)
+
+    def _trace(self, operands: list[Any], seed: Any) -> tuple[list[jax.Array], list[jax.Array]]:
+        given = iter(operands)
+        args, kwargs = _arguments(
+            self._signature,
+            lambda part: part.read(*next(given)) if isinstance(part, Layout) else next(given),
+        )
+        key = None if seed is None else jax.random.wrap_key_data(seed, impl="threefry2x32")
+        precision = jax.default_matmul_precision(self._precision)
+        with collecting_checks() as checks, drawing_from(key), precision:
+            results = cast_like(self._lowering(*args, **kwargs), self._like)
+        self._errors = [check.error for check in checks]
+        self._layouts, arrays = [], []
+        for like, result in zip(tree_leaves(self._like), tree_leaves(results), strict=True):
+            if like is not None:
+                if like.shape != result.shape:  # an output that only torch's backward reads
+                    like = like.new_empty(result.shape)
+                self._layouts.append(Layout.of(torch.empty_like(like)))
+                arrays.append(self._layouts[-1].write(None, np.int32(0), result))
+        return arrays, [jnp.asarray(check.holds) for check in checks]
+
+    def __call__(self, operands: list[Any], dtypes: list[torch.dtype], seed: Any) -> Any:
+        with memory.exactly(dtypes + self._dtypes):
+            arrays, checks = self._compiled(operands, seed)
+        for holds, error in zip(checks, self._errors, strict=True):
+            if not holds:
+                raise type(error)(f"{self._op}: {error}")
+        results = iter(zip(self._layouts, arrays, strict=True))
+        return tree_map_only(torch.Tensor, lambda _: _tensor(*next(results)), self._like)
+
+
+_program = functools.lru_cache(MAX_PROGRAMS)(_Program)
+
+
+def _tensor(layout: Layout, array: jax.Array) -> torch.Tensor:
+    tensor = memory.empty(layout.shape, layout.strides, layout.dtype)
+    memory.memory_of(tensor).hold(array, layout.dtype)
+    return tensor

@@ -1,0 +1,84 @@
+"""`torch.tpu`: what torch asks of a device's module. One device, "tpu:0", spans the mesh."""
+
+import contextlib
+import importlib
+import sys
+from typing import Any
+
+import torch
+
+from tpurec.device import is_available, is_emulated
+
+_KERNELS = "tpurec.device.kernels"
+
+generator = torch.Generator().manual_seed(torch.initial_seed())
+"""The source of the random operators' keys."""
+
+
+def _lazy_init() -> None:
+    """Torch calls this before it first makes a tensor on the device."""
+    import jax
+
+    if not is_emulated() and not (is_available() and jax.default_backend() == "tpu"):
+        raise RuntimeError(
+            'The "tpu" device needs a TPU, and JAX has none. On a TPU host, install tpurec[tpu] '
+            "and leave JAX_PLATFORMS unset. Elsewhere, set TPUREC_EMULATE=1 to put it on the "
+            "devices present."
+        )
+    importlib.import_module(_KERNELS)
+
+
+def is_initialized() -> bool:
+    return _KERNELS in sys.modules
+
+
+def device_count() -> int:
+    return int(is_available())
+
+
+def current_device() -> int:
+    return 0
+
+
+def device(index: Any) -> contextlib.AbstractContextManager[None]:
+    return contextlib.nullcontext()
+
+
+def synchronize(device: Any = None) -> None:
+    """Wait for all work that has been started."""
+    import jax
+
+    jax.block_until_ready(jax.live_arrays())
+
+
+def manual_seed_all(seed: int) -> None:
+    generator.manual_seed(seed)
+
+
+manual_seed = manual_seed_all
+
+
+def get_rng_state(device: Any = None) -> torch.Tensor:
+    return generator.get_state()
+
+
+def set_rng_state(state: torch.Tensor, device: Any = None) -> None:
+    generator.set_state(state)
+
+
+def get_amp_supported_dtype() -> list[torch.dtype]:
+    return [torch.bfloat16, torch.float16]
+
+
+def _is_in_bad_fork() -> bool:
+    return False
+
+
+def _restore(storage: Any, location: str) -> torch.UntypedStorage | None:
+    """For `torch.load`, whose own way needs an allocator."""
+    if location.partition(":")[0] != "tpu":
+        return None
+    return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).to("tpu").untyped_storage()
+
+
+torch.serialization.register_package(9, lambda storage: None, _restore)

@@ -1,0 +1,171 @@
+"""The memory of tensors on the "tpu" device.
+
+They are ordinary torch tensors, whose sizes, strides and offset point into a storage. The storage
+has no bytes: it holds a JAX array that lists them in order. A write replaces that array, so all
+views see it.
+"""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+from jax.sharding import Sharding
+from torch._C import DispatchKey
+
+from tpurec.embeddings.mesh import make_mesh, replicated
+from tpurec.tensors.conversion import to_numpy, to_torch
+from tpurec.tensors.strides import Layout
+
+aten = torch.ops.aten
+
+_WIDE = {torch.int64, torch.uint64, torch.float64, torch.complex128}
+_STORAGE_METHODS = ("data_ptr", "cpu", "clone", "_write_file", "_set_from_file")
+
+
+def exactly(dtypes: Iterable[Any]) -> contextlib.AbstractContextManager[Any]:
+    """A block in which JAX keeps these dtypes, where it would narrow those of 64 bits."""
+    return jax.enable_x64(not _WIDE.isdisjoint(dtypes))
+
+
+class Memory:
+    """A storage's content. `array` may have any shape, and is None until something is written.
+
+    `is_sole_holder` says that nothing else refers to the array, so a step may consume it.
+    """
+
+    def __init__(self, storage: torch.UntypedStorage) -> None:
+        self.hold(None, torch.uint8)
+        self._storage = weakref.proxy(storage)
+        # `torch.save` and `copy.deepcopy` call these, and refuse a subclass of the storage.
+        vars(storage).update({name: getattr(self, name) for name in _STORAGE_METHODS}, memory=self)
+
+    def hold(self, array: jax.Array | None, dtype: torch.dtype) -> None:
+        self.array, self.dtype_held, self.is_sole_holder = array, dtype, False
+
+    def share(self) -> jax.Array | None:
+        self.is_sole_holder = False
+        return self.array
+
+    def data_ptr(self) -> int:
+        """Not an address, but like one it tells which tensors share memory."""
+        return id(self)
+
+    def cpu(self) -> torch.UntypedStorage:
+        held = torch.empty(0) if self.array is None else to_torch(self.array)
+        data = torch.zeros(self._storage.nbytes(), dtype=torch.uint8, device="cpu")
+        data[: held.nbytes] = held.reshape(-1).view(torch.uint8)
+        return data.untyped_storage()
+
+    def clone(self) -> torch.UntypedStorage:
+        twin = empty([self._storage.nbytes()], [1], torch.uint8)
+        memory_of(twin).hold(self.share(), self.dtype_held)
+        return twin.untyped_storage()
+
+    def _write_file(self, *args: Any) -> None:
+        self.cpu()._write_file(*args)
+
+    def _set_from_file(self, *args: Any) -> None:
+        data = torch.empty(self._storage.nbytes(), dtype=torch.uint8, device="cpu")
+        data.untyped_storage()._set_from_file(*args)
+        self.hold(upload(data), torch.uint8)
+
+
+def memory_of(tensor: torch.Tensor) -> Memory:
+    return vars(tensor.untyped_storage())["memory"]
+
+
+def is_on_device(tensor: Any) -> bool:
+    """False for table handles, and for TorchTPU's tensors, whose device has the same name."""
+    return tensor.device.type == "tpu" and "memory" in vars(tensor.untyped_storage())
+
+
+def empty(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    tensor = torch._C._acc.create_empty_tensor((0,), dtype)
+    Memory(tensor.untyped_storage())
+    return restride(tensor, shape, strides, 0)
+
+
+def restride(tensor: torch.Tensor, shape: Any, strides: Any, offset: int) -> torch.Tensor:
+    """Change the tensor in place. Its memory grows if it must, and keeps what it holds."""
+    return aten.set_.source_Storage_storage_offset._op_dk(
+        DispatchKey.Meta, tensor, tensor.untyped_storage(), offset, shape, strides
+    )
+
+
+def operand(tensor: torch.Tensor) -> tuple[Any, Any]:
+    """What `Layout.read` takes. The offset is data, so a loop over rows compiles once."""
+    return memory_of(tensor).share(), np.int32(tensor.storage_offset())
+
+
+def dtypes_of(tensor: torch.Tensor) -> tuple[torch.dtype, torch.dtype]:
+    return tensor.dtype, memory_of(tensor).dtype_held
+
+
+_read = jax.jit(Layout.read, static_argnums=0)
+_write = jax.jit(Layout.write, static_argnums=0)
+
+
+def array_of(tensor: torch.Tensor) -> jax.Array:
+    """The tensor's values. If they have 64 bits, JAX keeps them only inside `exactly`."""
+    layout, (array, offset) = Layout.of(tensor), operand(tensor)
+    if array is not None and _is_verbatim(layout, array, memory_of(tensor).dtype_held):
+        return array
+    with exactly(dtypes_of(tensor)):
+        return _read(layout, array, offset)
+
+
+def assign(tensor: torch.Tensor, values: jax.Array, dtype: torch.dtype) -> None:
+    """Write `values`, which are of `dtype`, to the tensor, converted and broadcast."""
+    layout, memory = Layout.of(tensor), memory_of(tensor)
+    if not _is_verbatim(layout, values, dtype):
+        held, offset = (None, np.int32(0)) if layout.fills_memory else operand(tensor)
+        with exactly([dtype, *dtypes_of(tensor)]):
+            values = _write(layout, held, offset, values)
+    memory.hold(values, tensor.dtype)
+
+
+def _is_verbatim(layout: Layout, array: jax.Array, dtype: torch.dtype) -> bool:
+    return layout.dtype == dtype and layout == _contiguous(array.shape, dtype)
+
+
+@functools.lru_cache(maxsize=4096)
+def _contiguous(shape: tuple[int, ...], dtype: torch.dtype) -> Layout:
+    return Layout.of(torch.empty(shape, dtype=dtype, device="meta"))
+
+
+def from_array(array: jax.Array, dtype: torch.dtype) -> torch.Tensor:
+    """A tensor of `dtype` on the device. The array, which may be narrower, stays where it is."""
+    tensor = empty(array.shape, _contiguous(array.shape, dtype).strides, dtype)
+    assign(tensor, array, getattr(torch, array.dtype.name))
+    return tensor
+
+
+def upload(tensor: torch.Tensor) -> jax.Array:
+    """A copy of a CPU tensor, whole on every device."""
+    with exactly([tensor.dtype]):
+        values = to_numpy(tensor.resolve_conj().resolve_neg())
+        return jax.device_put(values, replicated(make_mesh()))
+
+
+def lend(tensor: torch.Tensor, sharding: Sharding) -> jax.Array:
+    """The tensor's values in 32 bits, for a compiled step that may consume the array."""
+    memory = memory_of(tensor)
+    if tensor.dtype in _WIDE:
+        return jax.device_put(to_numpy(tensor), sharding)
+    held: Any = memory.array
+    is_ready = memory.is_sole_holder and held.sharding == sharding
+    if is_ready and _is_verbatim(Layout.of(tensor), held, memory.dtype_held):
+        return held
+    return take_back(tensor, jax.device_put(array_of(tensor), sharding).copy())
+
+
+def take_back(tensor: torch.Tensor, array: jax.Array) -> jax.Array:
+    """Make an array that nothing else refers to the tensor's value."""
+    assign(tensor, array, getattr(torch, array.dtype.name))
+    memory_of(tensor).is_sole_holder = memory_of(tensor).array is array
+    return array

@@ -1,0 +1,40 @@
+"""A step is captured and prepared on the CPU, even when its model or batch is on "tpu"."""
+
+import contextlib
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map
+
+CPU = torch.device("cpu")
+
+
+def to_host(value: Any) -> Any:
+    """A tensor or a `KeyedJaggedTensor`, on the CPU if it was on "tpu"."""
+    device = value.device if isinstance(value, torch.Tensor) else value.device()
+    return value.to(CPU) if device.type == "tpu" else value
+
+
+def naming_the_cpu(function: Any, *arguments: Any) -> Any:
+    """The arguments of a call to torch, with the CPU wherever they name "tpu"."""
+
+    def rename(value: Any) -> Any:
+        names_tpu = isinstance(value, str | torch.device) and str(value) in ("tpu", "tpu:0")
+        return CPU if names_tpu else value
+
+    is_affected = hasattr(torch, "tpu") and function is not torch.device
+    return tree_map(rename, arguments) if is_affected else arguments
+
+
+def autocast_dtype() -> torch.dtype | None:
+    for device in ("tpu", "cpu") if hasattr(torch, "tpu") else ("cpu",):
+        if torch.is_autocast_enabled(device):
+            return torch.get_autocast_dtype(device)
+    return None
+
+
+def autocasting_on_cpu() -> contextlib.AbstractContextManager[Any]:
+    """Makes an autocast block for "tpu" apply to the CPU tensors that stand for the device's."""
+    if not hasattr(torch, "tpu") or not torch.is_autocast_enabled("tpu"):
+        return contextlib.nullcontext()
+    return torch.autocast("cpu", autocast_dtype())
