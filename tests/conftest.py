@@ -6,6 +6,7 @@ os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"
 os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"  # it would write to the home folder
 
+import logging
 from pathlib import Path
 
 import jax
@@ -48,6 +49,17 @@ def large_tables(monkeypatch):
     monkeypatch.setattr("tpurec.embeddings.store.SMALL_ELEMENTS", 0)
     monkeypatch.setattr("tpurec.embeddings.store._BLOCK_ELEMENTS", 64)
     monkeypatch.setattr("tpurec.embeddings.kernels.xla.BLOCK_ELEMENTS", 48)
+
+
+@pytest.fixture
+def log(caplog):
+    """The list of tpurec's log lines, as they happen."""
+    lines, handler = [], logging.Handler()
+    handler.emit = lambda record: lines.append(record.getMessage())
+    caplog.set_level("INFO", "tpurec")
+    logging.getLogger("tpurec").addHandler(handler)
+    yield lines
+    logging.getLogger("tpurec").removeHandler(handler)
 
 
 @pytest.fixture

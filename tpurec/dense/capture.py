@@ -140,6 +140,7 @@ def _stack() -> list[tuple[str, int]]:
     frame: Any = sys._getframe()
     frames = []
     while frame is not None:
-        frames.append((frame.f_code.co_filename, frame.f_lineno))
+        if not frame.f_globals.get("__name__", "").startswith("torchrec.sparse"):
+            frames.append((frame.f_code.co_filename, frame.f_lineno))
         frame = frame.f_back
     return frames[::-1]

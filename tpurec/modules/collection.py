@@ -26,6 +26,7 @@ from tpurec.modules.table_modules import (
     check_option,
     dtype_name,
 )
+from tpurec.modules.traced import traced_look_up
 from tpurec.optim.fused import FusedTableOptimizer, fused_binding
 from tpurec.optim.ordinary import watch_optimizer_steps
 from tpurec.planners.plans import Plan
@@ -214,7 +215,6 @@ class Collection(abc.ABC, nn.Module):
     def forward(self, features: KeyedJaggedTensor) -> Any:
         return self.look_up(features)
 
-    @torch.compiler.disable
     def look_up(self, features: KeyedJaggedTensor) -> Any:
         features = maybe_td_to_kjt(features, None)
         if not isinstance(features, KeyedJaggedTensor):
@@ -222,14 +222,25 @@ class Collection(abc.ABC, nn.Module):
                 f"Expected a KeyedJaggedTensor, got {type(features).__name__}. To trace the model "
                 "with torch.fx, trace tpurec.unshard(model)."
             )
+        if torch.compiler.is_dynamo_compiling():
+            return traced_look_up(self, features)
+        return self._look_up_eagerly(features)
+
+    @torch.compiler.disable
+    def _look_up_eagerly(self, features: KeyedJaggedTensor) -> Any:
         if self._on_meta and features.values().is_meta:
             return self.stock_class.forward(self, features)  # type: ignore[attr-defined]
+        values, counts = self.look_up_rows(features)
+        return self.wrap_result(values, features, counts)
+
+    def look_up_rows(self, features: KeyedJaggedTensor) -> tuple[torch.Tensor, list[int]]:
+        """The query's result, and each read's number of ids."""
         batch, picked, skipped = self.read_batch(features)
         weights = features.weights()[picked] if self.is_weighted() else None
         tables = self.table_parameters()
         values = look_up(self.store, tables, self.query, batch, features.values(), weights)
         self.skipped_ids.update(skipped)
-        return self.wrap_result(values, features, batch.id_counts.tolist())
+        return values, batch.id_counts.tolist()
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
         if self._on_meta and not fn(torch.empty(0, device="meta")).is_meta:  # to_empty

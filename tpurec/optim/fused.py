@@ -1,7 +1,8 @@
 """Optimizers attached by `apply_optimizer_in_backward`. They are read, and never stepped."""
 
+import contextlib
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -24,6 +25,7 @@ _OPTIONS_READ = "_tpurec_options_read"
 
 # Held by the backward pass alone, so one that fails leaves nothing behind.
 _updates: weakref.WeakValueDictionary[tuple[int, int], Update] = weakref.WeakValueDictionary()
+_joined: dict[int, Update] = {}
 
 
 def fused_binding(parameter: TableParameter) -> Binding | None:
@@ -79,11 +81,21 @@ def _read_options(optimizer: Any, given: Mapping[str, Any], table: str) -> None:
 def update_after_backward(store: TableStore) -> Update:
     """The one update of `store` that runs when the current backward pass ends."""
     key = (torch._C._current_graph_task_id(), id(store))
-    update = _updates.get(key)
+    update = _joined.get(id(store)) or _updates.get(key)
     if update is None:
         update = _updates[key] = Update(store)
         torch.autograd.Variable._execution_engine.queue_callback(update.run)
     return update
+
+
+@contextlib.contextmanager
+def joining_this_backward(store: TableStore) -> Iterator[None]:
+    """A backward pass that starts in this block adds to the update of the one now running."""
+    _joined[id(store)] = update_after_backward(store)
+    try:
+        yield
+    finally:
+        del _joined[id(store)]
 
 
 def _take_grad(parameter: Any) -> None:

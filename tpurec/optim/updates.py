@@ -28,6 +28,8 @@ class Update:
         self._rows[binding.parameter.table] = gradient
 
     def run(self) -> None:
+        if not self.bindings:
+            return
         settings = {table: binding.prepare() for table, binding in self.bindings.items()}
         layout = self.store.layout()
         lookups = list(self._row_lookups())

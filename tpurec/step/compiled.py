@@ -12,7 +12,7 @@ from tpurec.optim.wrappers import clippers, plain_optimizers
 from tpurec.step import snapshot
 from tpurec.step.accumulation import Accumulation
 from tpurec.step.arguments import flatten
-from tpurec.step.host import Prelude
+from tpurec.step.host import Lengths, Prelude
 from tpurec.step.invocation import Invocation
 from tpurec.step.programs import MAX_PROGRAMS, Programs
 from tpurec.step.request import Request
@@ -185,14 +185,14 @@ class CompiledStep:
                     f"{name.removeprefix('model.')} is {tensor.dtype} on {tensor.device}. A "
                     "compiled step needs dense weights with values, in float32 or less."
                 )
-        prelude = Prelude(any_length=True)
-        try:
-            return Tower(self._forward, state, structure, leaves, prelude)
-        except Exception:
-            if not prelude.lengths:
-                raise
+        for prelude in map(Prelude, (Lengths.FREE, Lengths.LINKED)):
+            try:
+                return Tower(self._forward, state, structure, leaves, prelude)
+            except Exception:
+                if not prelude.lengths:
+                    raise
         # The model needs to know how many ids there are, or it fails whatever their number.
-        return Tower(self._forward, state, structure, leaves, Prelude(any_length=False))
+        return Tower(self._forward, state, structure, leaves, Prelude(Lengths.FIXED))
 
     def _invocation(self, request: Request, accumulation: Accumulation) -> Invocation:
         state, trainees = snapshot.dense_state(self._forward), Trainees()

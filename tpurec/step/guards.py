@@ -29,6 +29,7 @@ import torch
 from torch import nn
 
 from tpurec.dense.gradients import check_no_function_runs
+from tpurec.dense.markers import outside_capture
 from tpurec.step.arguments import CONSTANTS
 
 _LIBRARIES = {"torch", "torchrec", "fbgemm_gpu", "tpurec", "jax", "numpy", "sympy"}
@@ -153,7 +154,8 @@ class Guards:
         if _is_opaque(value) or not self._is_new(id(value), value):
             return
         if isinstance(value, torch.Tensor | np.ndarray):
-            self._watch(f"the content of {path}", functools.partial(_content, value))
+            content = functools.partial(_content, value)
+            self._guards.append(Guard(f"the content of {path}", content, outside_capture(content)))
             return
         if isinstance(value, _GENERATORS):
             state = functools.partial(pickle.dumps, value)

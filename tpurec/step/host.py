@@ -4,6 +4,7 @@ Whatever depends only on a step's arguments and on buffers can be run by torch a
 program, at its true size and in 64 bits.
 """
 
+import enum
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -79,28 +80,39 @@ class Host:
         return node.target(*args, **kwargs)
 
 
+class Lengths(enum.Enum):
+    """How a graph treats the numbers of ids, from the most general way to the least."""
+
+    FREE = enum.auto()
+    LINKED = enum.auto()  # those that are equal in the example batch have one symbol
+    FIXED = enum.auto()
+
+
 class Prelude:
-    """The host's part of a tower, which grows while the tower is captured.
+    """The host's part of a tower, which grows while the tower is captured."""
 
-    With `any_length`, the number of ids is a symbol in the graph. Otherwise it is a condition.
-    """
-
-    def __init__(self, any_length: bool) -> None:
-        self.any_length = any_length
+    def __init__(self, treatment: Lengths) -> None:
+        self._treatment = treatment
         self.reads: dict[str, Read] = {}
         self.conditions: list[Condition] = []
         self.lengths: dict[Any, Read] = {}
         """For each symbol, the tensor whose length it is."""
+        self._by_length: dict[int, Any] = {}
 
-    def begin(self, anchor: torch.Tensor, leaves: list[Any], inputs: Sequence[Any]) -> None:
-        self.anchor, self.root = anchor, tracer().root
+    def begin(self, anchor: Any, leaves: list[Any], inputs: Sequence[Any]) -> None:
+        # Unwrapped, since decompositions run beneath functionalization.
+        self.anchor, self.root = anchor.from_functional(), tracer().root
         self.placeholders = list(tracer().graph.find_nodes(op="placeholder"))
         self._example = Host(self, leaves, inputs)
 
     def end(self) -> dict[Any, int]:
         """Let go of the example batch, and return its lengths."""
-        asserts = self.placeholders[0].meta["val"].fake_mode.shape_env.deferred_runtime_asserts
-        self._relations = [one.expr for own in asserts.values() for one in own]
+        shapes = self.placeholders[0].meta["val"].fake_mode.shape_env
+        self._relations = [a.expr for own in shapes.deferred_runtime_asserts.values() for a in own]
+        for relation in self._relations:
+            sides = [shapes.replace(side) for side in relation.args if side.is_Symbol]
+            if relation.is_Equality and len({side for side in sides if side.is_Symbol}) == 2:
+                shapes._set_replacement(*sides, "equal lengths are padded alike")
         example = vars(self).pop("_example")
         if not self._relations_hold(example):
             raise ValueError("The numbers of ids do not fit the shapes that the model gives them.")
@@ -140,15 +152,26 @@ class Prelude:
 
     def ship(self, read: Read, what: str, jagged: bool = False) -> torch.Tensor:
         """The tensor that `read` gives at each call, as a value of the graph."""
-        name, first = f"host value {len(self.reads)}", int(jagged and self.any_length)
+        is_symbolic = jagged and self._treatment is not Lengths.FIXED
         dtype, *shape = self.assume(
-            lambda host: (host.get(read).dtype, *host.get(read).shape[first:]),
+            lambda host: (host.get(read).dtype, *host.get(read).shape[is_symbolic:]),
             f"the type and shape of {what}",
         )
+        name = f"host value {len(self.reads)}"
         self.reads[name] = read
-        tensor = external(self.anchor, name, [ANY_LENGTH] * first + shape, dtype)
-        if first:
-            self.lengths[tensor.shape[0].node.expr] = read
+        if not is_symbolic:
+            return external(self.anchor, name, shape, dtype)
+        length = self.example(lambda host: len(host.get(read)), what)
+        if self._treatment is Lengths.LINKED and length in self._by_length:
+            size, twin = self._by_length[length]
+            self.assume(
+                lambda host: len(host.get(read)) == len(host.get(twin)),
+                f"whether {what} is as long as an earlier tensor",
+            )
+            return external(self.anchor, name, [size, *shape], dtype)
+        tensor = external(self.anchor, name, [ANY_LENGTH, *shape], dtype)
+        self.lengths[tensor.shape[0].node.expr] = read
+        self._by_length[length] = tensor.shape[0], read
         return tensor
 
     def rewrites(self) -> dict[Any, Callable[..., Any]]:

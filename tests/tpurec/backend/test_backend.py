@@ -1,0 +1,84 @@
+"""`torch.compile(backend="tpurec")`, against eager PyTorch on TorchRec's own collections."""
+
+import copy
+
+import jax
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from towers import TOWERS, assert_trained_alike, follow
+from twins import assert_close, eager_step, fuse, random_bags, sharded_copy, twins
+
+import tpurec
+from tpurec.backend import segment
+from tpurec.embeddings.mesh import make_mesh
+from tpurec.tensors.conversion import to_numpy
+
+
+@pytest.fixture(autouse=True)
+def fresh_dynamo():
+    torch.compiler.reset()
+
+
+def compiled(model):
+    return torch.compile(model, backend="tpurec", fullgraph=True)
+
+
+@pytest.mark.parametrize("name", ["dlrm", "transformer", "two-tower"])
+def test_a_tower_trains_like_eager_pytorch_and_compiles_for_v5p(name, monkeypatch):
+    programs, jit_graph = [], segment.jit_graph
+    monkeypatch.setattr(segment, "jit_graph", lambda *own: programs.append(own) or jit_graph(*own))
+    stock, draw = TOWERS[name]()
+    ours = sharded_copy(stock)
+    theirs, optimizer = (torch.optim.SGD(m.parameters(), 0.1, 0.5) for m in (stock, ours))
+    model = compiled(ours)
+    counts = []
+    for steps in (1, 1, 3):
+        follow(lambda *batch: eager_step(model, optimizer, *batch), stock, theirs, draw, steps)
+        counts.append(len(programs))
+    assert_trained_alike(ours, stock)
+    assert 2 <= counts[0] <= 4
+    assert counts[1] == counts[2]  # Dynamo compiles again once, when it sees lengths vary
+
+    pytest.importorskip("libtpu")
+    mesh, texts = make_mesh(tpurec.describe_tpu("v5p-8")), []
+    for graph, examples, precision, _ in programs[: counts[0]]:
+        shapes = [to_numpy(torch.zeros_like(x, device="cpu")) for x in examples]
+        seed = jax.ShapeDtypeStruct((2,), np.uint32)
+        texts.append(jit_graph(graph, examples, precision, mesh).lower(shapes, seed).compile())
+    assert any("operand_precision={highest,highest}" in text.as_text() for text in texts)
+
+
+class Twice(nn.Module):
+    def __init__(self, tables):
+        super().__init__()
+        self.tables = tables
+
+    def forward(self, first, second):
+        return (self.tables(first).values() - self.tables(second).values() - 1).square().sum()
+
+
+def test_a_fused_table_is_stepped_once_and_each_model_has_its_own():
+    pairs = [twins(is_weighted=True) for _ in range(2)]
+    for stock, ours in pairs:
+        fuse(torch.optim.Adagrad, stock, ours, lr=0.1)
+        batches = [random_bags(weighted=True) for _ in range(3)]
+        gradients = []
+        for tables, model in ((stock, Twice(stock)), (ours, compiled(Twice(ours)))):
+            first, second, third = copy.deepcopy(batches)
+            first.weights().requires_grad_()
+            torch.autograd.grad(model(first, second), first.weights())  # which updates nothing
+            (model(first, second) + tables(third).values().sum()).backward()
+            gradients.append(first.weights().grad)
+        assert_close(*gradients)
+    for stock, ours in pairs:
+        assert_trained_alike(ours, stock)
+
+
+def test_bad_ids_and_missing_lowerings_are_named():
+    _, ours = twins()
+    with pytest.raises(IndexError, match="Feature 'f' has id"):
+        compiled(ours)(random_bags(rows=1000))
+    with pytest.raises(RuntimeError, match=r"no lowering for aten.special_airy_ai.*test_backend"):
+        compiled(lambda x: torch.special.airy_ai(x))(torch.ones(2))

@@ -1,0 +1,86 @@
+"""Runs one of AOTAutograd's graphs as XLA programs, with the work on ids between them.
+
+Lookups are programs of their own. What computes with integers alone, or has a size that depends
+on data, is left to torch: it needs 64 bits, or would compile anew for each batch.
+"""
+
+import logging
+import operator
+from collections import defaultdict
+from typing import Any
+
+import torch
+from jax.sharding import Mesh
+from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
+from torch.utils._pytree import tree_leaves
+
+from tpurec.backend.segment import Segment, call_node
+from tpurec.modules.traced import OPERATORS
+
+_log = logging.getLogger("tpurec")
+
+
+class Stages:
+    def __init__(self, module: GraphModule, mesh: Mesh) -> None:
+        self._inputs = module.graph.find_nodes(op="placeholder")
+        self._outputs = module.graph.output_node().args[0]
+        self._constants = {
+            node: operator.attrgetter(str(node.target))(module)
+            for node in module.graph.find_nodes(op="get_attr")
+        }
+        # Even stages are torch's and odd ones XLA's. Each node joins the first that it can.
+        numbers: dict[Node, int] = defaultdict(int)
+        stages: dict[int, list[Node]] = defaultdict(list)
+        for node in module.graph.nodes:
+            if node.op == "call_function":
+                earliest = max((numbers[source] for source in node.all_input_nodes), default=0)
+                numbers[node] = earliest + (earliest % 2 == _is_for_torch(node, earliest))
+                stages[numbers[node]].append(node)
+        self._stages = [
+            Segment(nodes, mesh) if number % 2 else nodes
+            for number, nodes in sorted(stages.items())
+        ]
+        if jagged := {str(n.target) for n in numbers if _computes_with_jagged_floats(n)}:
+            _log.info("Left to torch, since their sizes depend on data: %s.", sorted(jagged))
+
+    def __call__(self, *inputs: Any) -> Any:
+        values = self._constants | dict(zip(self._inputs, inputs, strict=True))
+        for stage in self._stages:
+            if isinstance(stage, Segment):
+                values |= stage(values)
+            else:
+                for node in stage:
+                    values[node] = call_node(node, values)
+        return torch.fx.map_arg(self._outputs, values.__getitem__)
+
+
+def _values(*nodes: Node) -> list[Any]:
+    return tree_leaves([node.meta.get("val") for node in nodes])
+
+
+def _tensors(*nodes: Node) -> list[torch.Tensor]:
+    return [value for value in _values(*nodes) if isinstance(value, torch.Tensor)]
+
+
+def _is_for_torch(node: Node, earliest: int) -> bool:
+    if node.target is operator.getitem:
+        return earliest % 2 == 0
+    if node.target in OPERATORS or not _tensors(node) or _depends_on_data(node):
+        return True
+    has_floats = any(
+        x.is_floating_point() and not statically_known_true(x.numel() == 0)
+        for x in _tensors(node, *node.all_input_nodes)
+    )
+    return not has_floats and earliest % 2 == 0
+
+
+def _depends_on_data(node: Node) -> bool:
+    values = _values(node, *node.all_input_nodes)
+    return bool(free_unbacked_symbols([value for value in values if value is not None]))
+
+
+def _computes_with_jagged_floats(node: Node) -> bool:
+    if node.target in (operator.getitem, *OPERATORS) or not _depends_on_data(node):
+        return False
+    return any(tensor.is_floating_point() for tensor in _tensors(node))

@@ -1,0 +1,174 @@
+"""A lookup as `torch.compile` sees it: one opaque operator, and one for its gradient.
+
+Both run the eager lookup. Its autograd node waits on a ticket, a tensor that the compiled forward
+saves for the compiled backward.
+"""
+
+import contextlib
+import itertools
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torchrec import JaggedTensor, KeyedJaggedTensor
+
+from tpurec.optim.fused import joining_this_backward
+
+_collections: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_waiting: dict[int, Any] = {}
+_ticket_numbers = itertools.count()
+
+_ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
+"""Stands for the tables, which Dynamo cannot take as a graph's inputs."""
+
+_ANCHOR_NODE = torch.autograd.graph.get_gradient_edge(_ANCHOR).node
+_SEPARATOR = "\t"
+
+
+def traced_look_up(collection: Any, features: KeyedJaggedTensor) -> Any:
+    number = id(collection)  # on which Dynamo then guards
+    width, reads = _register(collection)
+    inverse_keys, inverse = features.inverse_indices_or_none() or ((), None)
+    _, *results = _look_up(
+        _ANCHOR,
+        features.weights() if collection.is_weighted() else None,
+        features.values(),
+        features.lengths_or_none(),
+        features.offsets_or_none(),
+        features._stride_per_key_per_rank,
+        inverse,
+        _SEPARATOR.join(features.keys()),
+        _SEPARATOR.join(inverse_keys),
+        number,
+        [features.stride(), width, reads],
+        torch.is_grad_enabled(),
+    )
+    if collection.pooled:
+        return collection.wrap_result(results[0], features, [])
+    rows, ids, lengths = results[:reads], results[reads : 2 * reads], results[2 * reads :]
+    return {
+        key: JaggedTensor(rows[at], ids[at] if collection.need_indices() else None, lengths[at])
+        for at, key in enumerate(collection.output_keys())
+    }
+
+
+@torch.compiler.assume_constant_result
+def _register(collection: Any) -> tuple[int, int]:
+    """The width of the result, and its number of sequences."""
+    _collections[id(collection)] = collection
+    return collection.query.width, 0 if collection.pooled else len(collection.query.reads)
+
+
+def _ticket_for(lookup: Any) -> Tensor:
+    """The lookup is kept for as long as the ticket's memory is."""
+    number = next(_ticket_numbers)
+    _waiting[number], memory = lookup, np.array([number])
+    weakref.finalize(memory, _waiting.pop, number)
+    return torch.from_numpy(memory)
+
+
+@contextlib.contextmanager
+def _recording(enabled: bool) -> Iterator[None]:
+    """An operator's kernel runs beneath autograd, unless that is switched on again."""
+    with (
+        torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False),
+        torch.set_grad_enabled(enabled),
+    ):
+        yield
+
+
+@torch.library.custom_op("tpurec::look_up", mutates_args=())
+def _look_up(
+    anchor: Tensor,
+    weights: Tensor | None,
+    ids: Tensor,
+    lengths: Tensor | None,
+    offsets: Tensor | None,
+    strides: Tensor | None,
+    inverse: Tensor | None,
+    keys: str,
+    inverse_keys: str,
+    number: int,
+    sizes: list[int],
+    trains: bool,
+) -> list[Tensor]:
+    """The ticket, then the pooled rows or else each sequence's rows, ids and lengths."""
+    collection = _collections[number]
+    if weights is not None:
+        weights = weights.detach().requires_grad_(trains and weights.requires_grad)
+    features = KeyedJaggedTensor(
+        keys.split(_SEPARATOR),
+        *(ids, weights, lengths, offsets),
+        stride=sizes[0],
+        stride_per_key_per_rank=strides,
+        inverse_indices=None if inverse is None else (inverse_keys.split(_SEPARATOR), inverse),
+    )
+    with _recording(trains) if trains else torch.no_grad():
+        rows, counts = collection.look_up_rows(features)
+    ticket = _ticket_for((collection.store, rows, weights))
+    if collection.pooled:
+        return [ticket, rows.detach()]
+    own = [features[read.feature] for read in collection.query.reads]
+    parts = [*rows.detach().split(counts), *(x.values() for x in own), *(x.lengths() for x in own)]
+    return [ticket, *(part.clone() for part in parts)]
+
+
+@_look_up.register_fake
+def _(
+    anchor: Any, weights: Any, ids: Any, lengths: Any, offsets: Any, strides: Any, *rest: Any
+) -> Any:
+    *_, number, (batch_size, width, reads), _ = rest
+    device, new_size = _collections[number].device, torch.library.get_ctx().new_dynamic_size
+    counts = [new_size() for _ in range(reads)]
+    bags = [batch_size if strides is None else new_size() for _ in range(reads)]
+    return [
+        anchor.new_empty(1, dtype=torch.int64),
+        *(anchor.new_empty(n, width, device=device) for n in counts or [batch_size]),
+        *(ids.new_empty(n) for n in counts),
+        *((offsets if lengths is None else lengths).new_empty(n) for n in bags),
+    ]
+
+
+@torch.library.custom_op("tpurec::look_up_backward", mutates_args=())
+def _look_up_backward(
+    ticket: Tensor, gradients: list[Tensor], weights: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """The gradients of the anchor and of `weights`. The tables' take the eager path."""
+    store, rows, own_weights = _waiting[int(ticket)]
+    # `autograd.grad`, or `backward(inputs=...)`, may ask for other gradients only.
+    wanted = None if torch._C._will_engine_execute_node(_ANCHOR_NODE) else [own_weights]
+    if rows.requires_grad and (wanted is None or weights is not None):
+        with _recording(False), joining_this_backward(store):
+            torch.autograd.backward(rows, torch.cat(gradients), retain_graph=True, inputs=wanted)
+    if weights is None:
+        return _nothing(), _nothing()
+    gradient, own_weights.grad = own_weights.grad, None
+    return _nothing(), gradient
+
+
+@_look_up_backward.register_fake
+def _(ticket: Any, gradients: Any, weights: Any) -> Any:
+    return _nothing(), _nothing() if weights is None else torch.empty_like(weights)
+
+
+def _nothing() -> Tensor:
+    return torch.empty(0, device="cpu")
+
+
+def _save(ctx: Any, inputs: Any, output: Any) -> None:
+    ctx.save_for_backward(output[0], inputs[1] if ctx.needs_input_grad[1] else None)
+    ctx.num_rows = inputs[-2][2] or 1
+
+
+def _backward(ctx: Any, gradients: Any) -> Any:
+    ticket, weights = ctx.saved_tensors
+    anchor, of_weights = _look_up_backward(ticket, gradients[1 : 1 + ctx.num_rows], weights)
+    return anchor, None if weights is None else of_weights, *[None] * 10
+
+
+_look_up.register_autograd(_backward, setup_context=_save)
+
+OPERATORS = (torch.ops.tpurec.look_up.default, torch.ops.tpurec.look_up_backward.default)
