@@ -12,7 +12,11 @@ from typing import Any
 import torch
 from jax.sharding import Mesh
 from torch.fx import GraphModule, Node
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
+from torch.fx.experimental.symbolic_shapes import (
+    free_symbols,
+    free_unbacked_symbols,
+    statically_known_true,
+)
 from torch.utils._pytree import tree_leaves
 
 from tpurec.backend.segment import Segment, call_node
@@ -41,7 +45,8 @@ class Stages:
             Segment(nodes, mesh) if number % 2 else nodes
             for number, nodes in sorted(stages.items())
         ]
-        if jagged := {str(n.target) for n in numbers if _computes_with_jagged_floats(n)}:
+        calls = (node for nodes in stages.values() for node in nodes)
+        if jagged := {str(node.target) for node in calls if _computes_with_jagged_floats(node)}:
             _log.info("Left to torch, since their sizes depend on data: %s.", sorted(jagged))
 
     def __call__(self, *inputs: Any) -> Any:
@@ -68,8 +73,9 @@ def _is_for_torch(node: Node, earliest: int) -> bool:
         return earliest % 2 == 0
     if node.target in OPERATORS or not _tensors(node) or _depends_on_data(node):
         return True
+    # Nor is a program worth starting for a single number.
     has_floats = any(
-        x.is_floating_point() and not statically_known_true(x.numel() == 0)
+        x.is_floating_point() and not statically_known_true(x.numel() <= 1)
         for x in _tensors(node, *node.all_input_nodes)
     )
     return not has_floats and earliest % 2 == 0
@@ -77,7 +83,10 @@ def _is_for_torch(node: Node, earliest: int) -> bool:
 
 def _depends_on_data(node: Node) -> bool:
     values = _values(node, *node.all_input_nodes)
-    return bool(free_unbacked_symbols([value for value in values if value is not None]))
+    # After a graph break, a number of ids looks like any dynamic size but for FBGEMM's use of it.
+    is_jagged = getattr(node.target, "namespace", "") == "fbgemm"
+    find = free_symbols if is_jagged else free_unbacked_symbols
+    return bool(find([value for value in values if value is not None]))
 
 
 def _computes_with_jagged_floats(node: Node) -> bool:

@@ -9,6 +9,7 @@ import jax
 import torch
 from torch.autograd.function import FunctionCtx, _is_setup_context_defined
 from torch.utils._pytree import tree_flatten, tree_unflatten
+from torch.utils.checkpoint import CheckpointFunction
 
 from tpurec.dense.graph import Graph
 from tpurec.dense.lowerings.registry import lowers
@@ -51,6 +52,8 @@ class _Context(FunctionCtx):
 
 def apply_function(capture: Callable[..., Any], function: Any, *args: Any) -> Any:
     """Stands for `function.apply(*args)` while `capture` runs."""
+    if function is CheckpointFunction:  # it only trades time for memory
+        return args[0](*args[2:])
     context = _Context(args)
     with torch.no_grad():
         if _is_setup_context_defined(function.setup_context):

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
+from unittest import mock
 
 import torch
 from torch._subclasses.functional_tensor import FunctionalTensor
@@ -14,7 +15,6 @@ Result = TypeVar("Result")
 ANY_LENGTH = -1
 """In the shape of an external value: a size that differs from call to call."""
 
-# Defined on a Library, since `custom_op` loads Dynamo's wrappers at each call.
 _LIBRARY = torch.library.Library("tpurec", "FRAGMENT")
 _LIBRARY.define("stop_gradient(Tensor x) -> Tensor")
 _LIBRARY.define("external(Tensor anchor, str name, SymInt[] shape, ScalarType dtype) -> Tensor")
@@ -50,5 +50,6 @@ def node_of(tensor: torch.Tensor) -> Node:
 
 def outside_capture(function: Callable[[], Result]) -> Result:
     """Run `function` on real tensors. Torch keeps its tracing modes and autocast by thread."""
-    with ThreadPoolExecutor(1) as thread:
+    flags = {"_is_compiling_flag": False, "_is_exporting_flag": False}
+    with mock.patch.multiple(torch.compiler, **flags), ThreadPoolExecutor(1) as thread:
         return thread.submit(function).result()

@@ -21,8 +21,11 @@ _collections: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionar
 _waiting: dict[int, Any] = {}
 _ticket_numbers = itertools.count()
 
-_ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
-"""Stands for the tables, which Dynamo cannot take as a graph's inputs."""
+_ANCHOR = torch.zeros(1, device="cpu", requires_grad=True)
+"""Stands for the tables, which Dynamo cannot take as a graph's inputs.
+
+Were it empty, Inductor would drop the operator that computes its gradient, and so the update.
+"""
 
 _ANCHOR_NODE = torch.autograd.graph.get_gradient_edge(_ANCHOR).node
 _SEPARATOR = "\t"
@@ -121,7 +124,12 @@ def _(
     anchor: Any, weights: Any, ids: Any, lengths: Any, offsets: Any, strides: Any, *rest: Any
 ) -> Any:
     *_, number, (batch_size, width, reads), _ = rest
-    device, new_size = _collections[number].device, torch.library.get_ctx().new_dynamic_size
+    device = _collections[number].device
+
+    def new_size() -> Any:
+        # As `new_dynamic_size`, which would break the graph unless fullgraph=True.
+        return torch._library.fake_impl.allocate_size(torch.library.get_ctx()._shape_env)
+
     counts = [new_size() for _ in range(reads)]
     bags = [batch_size if strides is None else new_size() for _ in range(reads)]
     return [
@@ -144,18 +152,18 @@ def _look_up_backward(
         with _recording(False), joining_this_backward(store):
             torch.autograd.backward(rows, torch.cat(gradients), retain_graph=True, inputs=wanted)
     if weights is None:
-        return _nothing(), _nothing()
+        return _zero(), _zero()
     gradient, own_weights.grad = own_weights.grad, None
-    return _nothing(), gradient
+    return _zero(), gradient
 
 
 @_look_up_backward.register_fake
 def _(ticket: Any, gradients: Any, weights: Any) -> Any:
-    return _nothing(), _nothing() if weights is None else torch.empty_like(weights)
+    return _zero(), _zero() if weights is None else torch.empty_like(weights)
 
 
-def _nothing() -> Tensor:
-    return torch.empty(0, device="cpu")
+def _zero() -> Tensor:
+    return torch.zeros(1, device="cpu")
 
 
 def _save(ctx: Any, inputs: Any, output: Any) -> None:

@@ -1,5 +1,6 @@
 """`tpurec.compile`."""
 
+import traceback
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -7,6 +8,7 @@ import jax
 import torch
 from torch import nn
 
+from tpurec.dense.graph import source_line
 from tpurec.modules.discovery import our_collections
 from tpurec.optim.wrappers import clippers, plain_optimizers
 from tpurec.step import snapshot
@@ -188,11 +190,13 @@ class CompiledStep:
         for prelude in map(Prelude, (Lengths.FREE, Lengths.LINKED)):
             try:
                 return Tower(self._forward, state, structure, leaves, prelude)
-            except Exception:
+            except Exception as error:
                 if not prelude.lengths:
                     raise
+                frames = traceback.walk_tb(error.__traceback__)
+                line = source_line([(frame.f_code.co_filename, at) for frame, at in frames])
         # The model needs to know how many ids there are, or it fails whatever their number.
-        return Tower(self._forward, state, structure, leaves, Prelude(Lengths.FIXED))
+        return Tower(self._forward, state, structure, leaves, Prelude(Lengths.FIXED, line))
 
     def _invocation(self, request: Request, accumulation: Accumulation) -> Invocation:
         state, trainees = snapshot.dense_state(self._forward), Trainees()

@@ -109,7 +109,7 @@ class Guards:
             warnings.warn("A compiled step reads the clock only when it is captured.", stacklevel=2)
         if event != "call" or code in self._names:
             return
-        if module.startswith("tpurec."):
+        if module.startswith(("tpurec.step", "tpurec.dense")):
             self._names.add(code)
             return
         self._want(code, *code.co_names)

@@ -91,8 +91,9 @@ class Lengths(enum.Enum):
 class Prelude:
     """The host's part of a tower, which grows while the tower is captured."""
 
-    def __init__(self, treatment: Lengths) -> None:
-        self._treatment = treatment
+    def __init__(self, treatment: Lengths, fixed_at: str = "") -> None:
+        """`fixed_at` names the line that a more general treatment failed at."""
+        self._treatment, self._fixed_at = treatment, fixed_at
         self.reads: dict[str, Read] = {}
         self.conditions: list[Condition] = []
         self.lengths: dict[Any, Read] = {}
@@ -153,6 +154,9 @@ class Prelude:
     def ship(self, read: Read, what: str, jagged: bool = False) -> torch.Tensor:
         """The tensor that `read` gives at each call, as a value of the graph."""
         is_symbolic = jagged and self._treatment is not Lengths.FIXED
+        if jagged and not is_symbolic:
+            needed = f"the length of {what}, which the model needs{self._fixed_at},"
+            self.assume(lambda host: len(host.get(read)), needed)
         dtype, *shape = self.assume(
             lambda host: (host.get(read).dtype, *host.get(read).shape[is_symbolic:]),
             f"the type and shape of {what}",

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
+from tpurec.step.arguments import CONSTANTS
 from tpurec.tensors.parameter import TableParameter
 
 _CACHES = {"_flat_weights", "_flat_weight_refs"}
@@ -61,10 +62,10 @@ def unchanged(model: nn.Module) -> Iterator[None]:
 
 
 def _differs(now: object, before: object) -> bool:
-    if now is before or type(now) is not type(before) or isinstance(now, torch.Tensor):
+    if now is before or type(now) is not type(before):
         return now is not before
     if isinstance(now, dict) and isinstance(before, dict):
         return _differs(list(now.items()), list(before.items()))
     if isinstance(now, list | tuple) and isinstance(before, list | tuple):
         return len(now) != len(before) or any(map(_differs, now, before))
-    return (now == before) is not True
+    return not isinstance(now, CONSTANTS) or now != before

@@ -76,6 +76,28 @@ def test_a_fused_table_is_stepped_once_and_each_model_has_its_own():
         assert_trained_alike(ours, stock)
 
 
+def test_tables_train_under_inductor_too(monkeypatch, tmp_path):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    stock, ours = twins()
+    fuse(torch.optim.SGD, stock, ours, lr=0.1)
+    features, gradient = random_bags(), torch.randn(5, 4)
+    for tables in (stock, torch.compile(ours, fullgraph=True)):
+        tables(features).values().backward(gradient)
+    assert_trained_alike(ours, stock)
+
+
+def test_a_model_on_the_device_stays_there(emulated_tpu):
+    stock = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4))
+    ours, x = copy.deepcopy(stock).to("tpu"), torch.randn(6, 3)
+    result, expected = compiled(ours)(x.to("tpu")), stock(x)
+    assert result.device.type == "tpu"
+    for output in (result, expected):
+        output[0].sum().backward()
+    assert_close(result.cpu(), expected)
+    assert_close(ours[0].weight.grad.cpu(), stock[0].weight.grad)
+    assert_trained_alike(ours.cpu(), stock)
+
+
 def test_bad_ids_and_missing_lowerings_are_named():
     _, ours = twins()
     with pytest.raises(IndexError, match="Feature 'f' has id"):

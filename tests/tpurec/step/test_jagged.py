@@ -71,7 +71,7 @@ def test_padding_changes_nothing_and_one_program_serves(tower, log):
     ("tower", "reason"),
     [
         (lambda m, rows, _: [rows["f"].values().softmax(0)[:, :2] * 9], "reach aten._softmax"),
-        (lambda m, rows, _: [rows["f"].values().sum(0) / len(rows["f"].values())], "feature 'f'"),
+        (lambda m, rows, _: [rows["f"].values().sum(0) / len(rows["f"].values())], "len(rows"),
         (lambda m, rows, _: [rows["f"].to_padded_dense() + 1], "to_padded_dense"),
     ],
     ids=["across rows", "length in Python", "longest bag"],
