@@ -22,9 +22,9 @@ from tpurec.dense.functions import apply_function
 from tpurec.dense.gradients import GradientMarker
 from tpurec.dense.graph import source_line
 from tpurec.dense.lowerings import LOWERINGS
-from tpurec.dense.markers import tracer
+from tpurec.dense.markers import outside_capture, tracer
 from tpurec.dense.residence import METADATA
-from tpurec.tensors.staging import autocasting_on_cpu, naming_the_cpu
+from tpurec.tensors.staging import autocasting_on_cpu, on_the_cpu
 
 Observer = Callable[[Any, str, Any], None]
 
@@ -120,8 +120,9 @@ class _Calls(TorchFunctionMode):
         if observing:
             sys.setprofile(None)
         try:
+            args, kwargs = on_the_cpu(func, (args, kwargs or {}), outside_capture)
             with autocasting_on_cpu():
-                result = self._marker.call(func, *naming_the_cpu(func, args, kwargs or {}))
+                result = self._marker.call(func, args, kwargs)
         except RuntimeError as error:
             if "mutating a non-functional tensor" in str(error):
                 raise NotImplementedError(_CHANGED_IN_PLACE) from None

@@ -8,13 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
-from jax.sharding import Mesh
+from jax.sharding import Sharding
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tpurec.dense.lowerings import LOWERINGS
 from tpurec.dense.lowerings.registry import cast_like, collecting_checks, drawing_from
 from tpurec.device import torch_module
-from tpurec.embeddings.mesh import chosen_devices, make_mesh, replicated
 from tpurec.tensors import memory
 from tpurec.tensors.strides import Layout
 
@@ -40,53 +39,57 @@ class _Constant(NamedTuple):
     value: Hashable
 
 
-def run(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """The result of `op`, which changes no argument, by its lowering."""
-    operands: list[Any] = []
-    dtypes: list[torch.dtype] = []
-    takes_numbers = op in _FILLS or (
-        torch.Tag.pointwise in op.tags and op is not aten.round.decimals
-    )
+class _Call:
+    """Splits arguments into what decides the program, and the data that it runs on."""
 
-    def describe(value: Any, may_vary: bool = takes_numbers) -> Any:
+    def __init__(self, op: Any) -> None:
+        self._op = op
+        self.operands: list[Any] = []
+        self.dtypes: list[torch.dtype] = []
+
+    def describe(self, value: Any, is_in_list: bool = False) -> Hashable:
         if isinstance(value, torch.Tensor):
-            tensor = _on_device(op, value)
-            operands.append(memory.operand(tensor))
-            dtypes.extend(memory.dtypes_of(tensor))
+            tensor = _on_device(self._op, value)
+            self.operands.append(memory.operand(tensor))
+            self.dtypes += memory.dtypes_of(tensor)
             return Layout.of(tensor)
         if isinstance(value, list | tuple):
-            return tuple(describe(part, False) for part in value)
-        if may_vary and _is_plain_number(value):
-            operands.append(value)
+            return tuple(self.describe(part, True) for part in value)
+        is_number = type(value) is float or (type(value) is int and abs(value) < 2**31)
+        if is_number and not is_in_list and _takes_numbers_as_data(self._op):
+            self.operands.append(value)
             return _Number(type(value))
         return _Constant(type(value), value)
 
+
+def run(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """The result of `op`, which changes no argument, by its lowering."""
     kwargs = dict(kwargs)
     generator = kwargs.get("generator") or torch_module.generator
     for name, neutral in (("generator", None), ("device", "meta"), ("pin_memory", False)):
         if name in kwargs:
             kwargs[name] = neutral
-    signature = tuple(map(describe, args)), tuple((k, describe(v)) for k, v in kwargs.items())
-    has_arrays = any(type(one) is tuple and one[0] is not None for one in operands)
+    call = _Call(op)
+    positional = tuple(map(call.describe, args))
+    signature = positional, tuple((name, call.describe(value)) for name, value in kwargs.items())
+    has_arrays = any(type(one) is tuple and one[0] is not None for one in call.operands)
     program = _program(
         op,
         LOWERINGS[op],
         signature,
-        None if has_arrays else _mesh(chosen_devices()),
+        None if has_arrays else memory.everywhere(),
         torch.get_float32_matmul_precision(),
         torch.get_default_dtype(),
     )
     seed = None
     if torch.Tag.nondeterministic_seeded in op.tags:
         seed = torch.randint(2**32, (2,), generator=generator, device="cpu").numpy().astype("u4")
-    return program(operands, dtypes, seed)
+    return program(call, seed)
 
 
-_mesh = functools.cache(make_mesh)
-
-
-def _is_plain_number(value: Any) -> bool:
-    return type(value) is float or (type(value) is int and abs(value) < 2**31)
+@functools.cache
+def _takes_numbers_as_data(op: Any) -> bool:
+    return op in _FILLS or (torch.Tag.pointwise in op.tags and op is not aten.round.decimals)
 
 
 def _on_device(op: Any, tensor: torch.Tensor) -> torch.Tensor:
@@ -116,10 +119,10 @@ def _on_meta(part: Layout | _Number) -> Any:
 
 
 class _Program:
-    """`mesh` is where the results go, if no operand says so."""
+    """`place` is where the results go, if no operand says so. The last argument is only a key."""
 
     def __init__(
-        self, op: Any, lowering: Any, signature: Any, mesh: Mesh | None, precision: str, _: Any
+        self, op: Any, lowering: Any, signature: Any, place: Sharding | None, precision: str, _: Any
     ) -> None:
         self._op, self._lowering, self._signature = op, lowering, signature
         self._precision = _PRECISIONS[precision]
@@ -129,7 +132,7 @@ class _Program:
         self._errors: list[Exception] = []
         self._layouts: list[Layout] = []
         self._dtypes = [x.dtype for x in tree_leaves(self._like) if x is not None]
-        self._compiled = jax.jit(self._trace, out_shardings=replicated(mesh) if mesh else None)
+        self._compiled = jax.jit(self._trace, out_shardings=place)
 
     def _trace(self, operands: list[Any], seed: Any) -> tuple[list[jax.Array], list[jax.Array]]:
         given = iter(operands)
@@ -151,9 +154,9 @@ class _Program:
                 arrays.append(self._layouts[-1].write(None, np.int32(0), result))
         return arrays, [jnp.asarray(check.holds) for check in checks]
 
-    def __call__(self, operands: list[Any], dtypes: list[torch.dtype], seed: Any) -> Any:
-        with memory.exactly(dtypes + self._dtypes):
-            arrays, checks = self._compiled(operands, seed)
+    def __call__(self, call: _Call, seed: Any) -> Any:
+        with memory.exactly(call.dtypes + self._dtypes):
+            arrays, checks = self._compiled(call.operands, seed)
         for holds, error in zip(checks, self._errors, strict=True):
             if not holds:
                 raise type(error)(f"{self._op}: {error}")

@@ -2,14 +2,13 @@
 
 import contextlib
 import importlib
-import sys
 from typing import Any
 
 import torch
 
 from tpurec.device import is_available, is_emulated
 
-_KERNELS = "tpurec.device.kernels"
+_initialized = False  # by this name, activation checkpointing knows to replay random numbers
 
 generator = torch.Generator().manual_seed(torch.initial_seed())
 """The source of the random operators' keys."""
@@ -17,6 +16,7 @@ generator = torch.Generator().manual_seed(torch.initial_seed())
 
 def _lazy_init() -> None:
     """Torch calls this before it first makes a tensor on the device."""
+    global _initialized
     import jax
 
     if not is_emulated() and not (is_available() and jax.default_backend() == "tpu"):
@@ -25,11 +25,12 @@ def _lazy_init() -> None:
             "and leave JAX_PLATFORMS unset. Elsewhere, set TPUREC_EMULATE=1 to put it on the "
             "devices present."
         )
-    importlib.import_module(_KERNELS)
+    importlib.import_module("tpurec.device.kernels")
+    _initialized = True
 
 
 def is_initialized() -> bool:
-    return _KERNELS in sys.modules
+    return _initialized
 
 
 def device_count() -> int:

@@ -11,6 +11,7 @@ from torch.autograd.function import once_differentiable
 
 from tpurec.embeddings.batches import IdBatch, Query
 from tpurec.embeddings.kernels.operands import PADDING
+from tpurec.embeddings.mesh import make_mesh
 from tpurec.embeddings.routing import PackedBatch
 from tpurec.embeddings.store import TableStore
 from tpurec.optim.binding import Binding
@@ -77,8 +78,11 @@ class _Lookup(torch.autograd.Function):
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
         call: _Call = ctx.call
         _, weights, *_ = ctx.saved_tensors
-        on_device = gradient.device.type == "tpu"
-        values: Any = array_of(gradient) if on_device else gradient.float().contiguous().numpy()
+        values: Any
+        if gradient.device.type == "tpu" and call.store.layout().mesh == make_mesh():
+            values = array_of(gradient)
+        else:
+            values = gradient.cpu().float().contiguous().numpy()
         weight_gradient = None
         if ctx.needs_input_grad[3]:
             weight_gradient = _weight_gradient(call, values).to(weights)

@@ -77,7 +77,8 @@ def unshard(model: Model) -> Model:
         memo[id(collection.store)] = None
         for weight in collection.table_parameters().values():
             with torch.inference_mode(False):
-                memo[id(weight)] = nn.Parameter(weight.source.read(), weight.requires_grad)
+                values = weight.source.read().to(weight.device)
+                memo[id(weight)] = nn.Parameter(values, weight.requires_grad)
     stock = copy.deepcopy(model, memo)
     stock_tables = {ours: theirs for theirs, ours in SHARDED_CLASSES.items()}
     for module in list(stock.modules()):

@@ -17,7 +17,7 @@ import torch
 from jax.sharding import Sharding
 from torch._C import DispatchKey
 
-from tpurec.embeddings.mesh import make_mesh, replicated
+from tpurec.embeddings.mesh import chosen_devices, make_mesh, replicated
 from tpurec.tensors.conversion import to_numpy, to_torch
 from tpurec.tensors.strides import Layout
 
@@ -30,6 +30,14 @@ _STORAGE_METHODS = ("data_ptr", "cpu", "clone", "_write_file", "_set_from_file")
 def exactly(dtypes: Iterable[Any]) -> contextlib.AbstractContextManager[Any]:
     """A block in which JAX keeps these dtypes, where it would narrow those of 64 bits."""
     return jax.enable_x64(not _WIDE.isdisjoint(dtypes))
+
+
+def everywhere() -> Sharding:
+    """A whole copy on each of the devices that "tpu" now spans."""
+    return _replicated_on(chosen_devices())
+
+
+_replicated_on = functools.cache(lambda devices: replicated(make_mesh(devices)))
 
 
 class Memory:
@@ -48,7 +56,11 @@ class Memory:
         self.array, self.dtype_held, self.is_sole_holder = array, dtype, False
 
     def share(self) -> jax.Array | None:
+        """The array, moved first if `use_devices` has chosen others since it was made."""
         self.is_sole_holder = False
+        if self.array is not None and self.array.sharding.device_set != everywhere().device_set:
+            with exactly([self.dtype_held]):
+                self.array = jax.device_put(self.array, everywhere())
         return self.array
 
     def data_ptr(self) -> int:
@@ -149,7 +161,7 @@ def upload(tensor: torch.Tensor) -> jax.Array:
     """A copy of a CPU tensor, whole on every device."""
     with exactly([tensor.dtype]):
         values = to_numpy(tensor.resolve_conj().resolve_neg())
-        return jax.device_put(values, replicated(make_mesh()))
+        return jax.device_put(values, everywhere())
 
 
 def lend(tensor: torch.Tensor, sharding: Sharding) -> jax.Array:

@@ -1,6 +1,7 @@
 """A step is captured and prepared on the CPU, even when its model or batch is on "tpu"."""
 
 import contextlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,15 +16,17 @@ def to_host(value: Any) -> Any:
     return value.to(CPU) if device.type == "tpu" else value
 
 
-def naming_the_cpu(function: Any, *arguments: Any) -> Any:
-    """The arguments of a call to torch, with the CPU wherever they name "tpu"."""
+def on_the_cpu(function: Any, arguments: Any, outside_capture: Callable[..., Any]) -> Any:
+    """The arguments of a traced call, with the CPU in place of "tpu", for constant tensors too."""
 
-    def rename(value: Any) -> Any:
+    def move(value: Any) -> Any:
+        if type(value) is torch.Tensor and value.device.type == "tpu":
+            return outside_capture(value.cpu)
         names_tpu = isinstance(value, str | torch.device) and str(value) in ("tpu", "tpu:0")
         return CPU if names_tpu else value
 
     is_affected = hasattr(torch, "tpu") and function is not torch.device
-    return tree_map(rename, arguments) if is_affected else arguments
+    return tree_map(move, arguments) if is_affected else arguments
 
 
 def autocast_dtype() -> torch.dtype | None:

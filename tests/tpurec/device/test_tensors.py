@@ -8,9 +8,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torchrec import KeyedTensor
 from torchrec.modules.regroup import KTRegroupAsDict
 from twins import assert_close, assert_close_on_tpu, bags
+
+import tpurec
 
 pytestmark = pytest.mark.usefixtures("emulated_tpu")
 
@@ -153,6 +156,19 @@ def test_random_numbers_follow_the_seed():
 
     assert draw(1) == draw(1) != draw(2)
     assert draw(1)[0] != draw(1)[1]
+
+
+def test_activation_checkpointing_replays_dropout():
+    x = torch.ones(64, device="tpu", requires_grad=True)
+    y = checkpoint(F.dropout, x, use_reentrant=False)
+    y.sum().backward()
+    assert x.grad.tolist() == y.tolist()
+
+
+def test_tensors_follow_the_chosen_devices():
+    x = torch.arange(4).to("tpu")
+    with tpurec.use_devices(4):
+        assert (x + torch.ones(4, device="tpu")).tolist() == [1, 2, 3, 4]
 
 
 def test_autocast_multiplies_in_bfloat16():

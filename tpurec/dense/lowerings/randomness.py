@@ -91,6 +91,16 @@ def randint_like(key: Array, like: Array, *bounds: int, **_: Any) -> Array:
     return randint(key, low, high, like.shape)
 
 
+@_draws(aten.random.default)
+def any_whole_number(key: Array, like: Array) -> Array:
+    if jnp.issubdtype(like.dtype, jnp.floating):
+        return randint(key, 0, 2 ** (jnp.finfo(like.dtype).nmant + 1) + 1, like.shape)
+    if like.dtype == bool:
+        return randint(key, 0, 2, like.shape)
+    bits = jax.random.bits(key, like.shape, f"uint{like.dtype.itemsize * 8}")
+    return bits.astype(like.dtype) & jnp.iinfo(like.dtype).max
+
+
 @_draws(aten.randperm.default, aten.randperm.generator)
 def permutation(key: Array, n: int, **_: Any) -> Array:
     return jax.random.permutation(key, n)
