@@ -12,7 +12,7 @@ import torch
 from torch.fx import Node
 
 from tpurec.dense.lowerings import LOWERINGS
-from tpurec.dense.lowerings.overflow import require_no_overflow
+from tpurec.dense.lowerings.overflow import require_no_overflow, with_large_numbers_as_floats
 from tpurec.dense.lowerings.registry import (
     cast_like,
     collecting_checks,
@@ -113,6 +113,7 @@ class Graph:
                 if node.target is self._external:
                     values[node] = externals[args[1]]
                     continue
+                args = with_large_numbers_as_floats(node.target, args)
                 if node.target is aten.as_strided.default:
                     args = _strided_arguments(node, values)
                 result = self._lowerings[node.target](*args, **kwargs)

@@ -13,15 +13,15 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tpurec.dense.lowerings import LOWERINGS
 from tpurec.dense.lowerings.registry import cast_like, collecting_checks, drawing_from
+from tpurec.dense.precision import matmul_precision
 from tpurec.device import torch_module
 from tpurec.tensors import memory
 from tpurec.tensors.strides import Layout
 
 aten = torch.ops.aten
 
-MAX_PROGRAMS = 4096
+_MAX_PROGRAMS = 4096
 
-_PRECISIONS = {"highest": "highest", "high": "high", "medium": "default"}
 _TAKE_CPU_INDICES = {aten.index.Tensor, aten.index_put.default}
 _FILLS = {aten.full.default, aten.fill.Scalar, aten.scalar_tensor.default}
 
@@ -55,8 +55,9 @@ class _Call:
             return Layout.of(tensor)
         if isinstance(value, list | tuple):
             return tuple(self.describe(part, True) for part in value)
-        is_number = type(value) is float or (type(value) is int and abs(value) < 2**31)
-        if is_number and not is_in_list and _takes_numbers_as_data(self._op):
+        if type(value) in (int, float) and not is_in_list and _takes_numbers_as_data(self._op):
+            if type(value) is int and abs(value) >= 2**31:
+                self.dtypes.append(torch.int64)
             self.operands.append(value)
             return _Number(type(value))
         return _Constant(type(value), value)
@@ -125,7 +126,7 @@ class _Program:
         self, op: Any, lowering: Any, signature: Any, place: Sharding | None, precision: str, _: Any
     ) -> None:
         self._op, self._lowering, self._signature = op, lowering, signature
-        self._precision = _PRECISIONS[precision]
+        self._precision = precision
         # Torch's own meta kernel checks the arguments, and says what the results look like.
         args, kwargs = _arguments(signature, _on_meta)
         self._like = op(*args, **kwargs)
@@ -141,7 +142,7 @@ class _Program:
             lambda part: part.read(*next(given)) if isinstance(part, Layout) else next(given),
         )
         key = None if seed is None else jax.random.wrap_key_data(seed, impl="threefry2x32")
-        precision = jax.default_matmul_precision(self._precision)
+        precision = matmul_precision(self._precision)
         with collecting_checks() as checks, drawing_from(key), precision:
             results = cast_like(self._lowering(*args, **kwargs), self._like)
         self._errors = [check.error for check in checks]
@@ -164,7 +165,7 @@ class _Program:
         return tree_map_only(torch.Tensor, lambda _: _tensor(*next(results)), self._like)
 
 
-_program = functools.lru_cache(MAX_PROGRAMS)(_Program)
+_program = functools.lru_cache(_MAX_PROGRAMS)(_Program)
 
 
 def _tensor(layout: Layout, array: jax.Array) -> torch.Tensor:

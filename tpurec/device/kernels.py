@@ -109,9 +109,9 @@ def _copy(source: Tensor, target: Tensor, non_blocking: bool = False) -> Tensor:
 
 def _can_swap_data(x: Tensor, y: Tensor) -> bool:
     """Lets `Module.to` keep its parameters, so that tied weights and optimizers stay attached."""
-    return all(type(t) in (Tensor, torch.nn.Parameter) and not t.is_meta for t in (x, y)) and (
-        x.layout == y.layout
-    )
+    keys = map(torch._C._dispatch_keys, (x, y))
+    is_plain = not any(own.has(DispatchKey.Python) or own.has(DispatchKey.Meta) for own in keys)
+    return is_plain and x.layout == y.layout
 
 
 def _printed_from_host(format_values: Callable[[Tensor, int], str]) -> Callable[..., str]:

@@ -238,7 +238,7 @@ def _content(array: Any) -> Any:
     if array.numel() > 2**16 and not array.is_inference():
         return array._version
     return (
-        array.clone(memory_format=torch.contiguous_format)
+        array.to("cpu", copy=True, memory_format=torch.contiguous_format)
         .view(-1)
         .view(torch.uint8)
         .numpy()

@@ -68,9 +68,9 @@ class Memory:
         return id(self)
 
     def cpu(self) -> torch.UntypedStorage:
-        held = torch.empty(0) if self.array is None else to_torch(self.array)
         data = torch.zeros(self._storage.nbytes(), dtype=torch.uint8, device="cpu")
-        data[: held.nbytes] = held.reshape(-1).view(torch.uint8)
+        if self.array is not None:
+            data[: self.array.nbytes] = to_torch(self.array).reshape(-1).view(torch.uint8)
         return data.untyped_storage()
 
     def clone(self) -> torch.UntypedStorage:

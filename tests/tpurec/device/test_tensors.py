@@ -53,7 +53,14 @@ def factories(x):
 
 def wide_numbers(x):
     ids = x.long() * 2**33 + 5
-    return ids, ids[1] % 1_000_003, ids.sum(), (x.double() + 1e-12 - x) * 1e12, x.bfloat16() / 3
+    return (
+        ids,
+        x / 2**32 * 2**32,
+        ids[1] % 1_000_003,
+        ids.sum(),
+        (x.double() + 1e-12 - x) * 1e12,
+        x.bfloat16() / 3,
+    )
 
 
 def gradients(x):

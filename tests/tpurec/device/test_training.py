@@ -92,12 +92,21 @@ def in_turns(model, optimizer):
     return lambda batch: compiled(batch) if next(calls) else eager_step(model, optimizer, batch)
 
 
+def by_torch_compile(model, optimizer):
+    return eagerly(torch.compile(model, backend="tpurec", fullgraph=True), optimizer)
+
+
 def eagerly(model, optimizer):
     return lambda batch: eager_step(model, optimizer, batch)
 
 
 @pytest.mark.parametrize(
-    ("case", "make_step"), [*((case, eagerly) for case in CASES), ("transformer", in_turns)]
+    ("case", "make_step"),
+    [
+        *((case, eagerly) for case in CASES),
+        ("transformer", in_turns),
+        ("two towers", by_torch_compile),
+    ],
 )
 def test_loss_and_weights_match_torchrec(case, make_step):
     make_models, make_batch, optimizer_class = CASES[case]

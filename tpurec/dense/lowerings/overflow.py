@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import torch
 
 from tpurec.dense.lowerings.registry import LOWERINGS, Array, aten, require
 
@@ -17,6 +18,14 @@ _GROWING = _SHIFTS | {
     *(op.default for op in (aten._to_copy, aten.cumsum, aten.cumprod, aten.prod)),
     *(aten.pow.Tensor_Scalar, aten.pow.Tensor_Tensor, aten.sum.dim_IntList, aten.prod.dim_int),
 }
+
+
+def with_large_numbers_as_floats(op: Any, args: Any) -> Any:
+    """Beside a float tensor, a Python integer beyond 32 bits is only a large number."""
+    has_floats = any(hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jnp.floating) for x in args)
+    if not has_floats or torch.Tag.pointwise not in getattr(op, "tags", ()):
+        return args
+    return [float(x) if type(x) is int and abs(x) >= 2**31 else x for x in args]
 
 
 def require_no_overflow(op: Any, args: Any, kwargs: Any, result: Array) -> None:
