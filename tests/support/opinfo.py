@@ -203,7 +203,8 @@ def _check_calls(op, calls):
         )
         for n, theirs in zip(learning, (x.to_dense() for x in wanted), strict=True):
             ours = to_torch(gradients[n].conj()).to(theirs.dtype)  # JAX's is torch's conjugate
-            close({"gradient": ours.where(~theirs.isnan(), theirs)}, {"gradient": theirs})
+            ours = ours.where(~theirs.isnan(), theirs)
+            close(ours, theirs, msg="Its gradient differs from PyTorch's\n{}".format)
 
 
 def check(op, at_most=None):
