@@ -27,13 +27,17 @@ def seeded_on_two_devices():
 
 
 @pytest.fixture
-def emulated_tpu(monkeypatch):
-    monkeypatch.setenv("TPUREC_EMULATE", "1")
-    tpurec.device.claim()
-    # Hundreds of tiny programs: compiling them is most of the time.
+def quick_xla():
+    """For tiny programs, where compiling is most of the time."""
     jax.config.update("jax_disable_most_optimizations", True)
     yield
     jax.config.update("jax_disable_most_optimizations", False)
+
+
+@pytest.fixture
+def emulated_tpu(monkeypatch, quick_xla):
+    monkeypatch.setenv("TPUREC_EMULATE", "1")
+    tpurec.device.claim()
 
 
 @pytest.fixture

@@ -45,24 +45,34 @@ def follow(step, stock, optimizer, draw, steps=3):
         assert_close(step(*arguments), expected, atol=1e-5)
 
 
-def _dlrm(kind, *options):
-    def make():
-        dense, over = [WIDTH], [4, 1]
-        layers = (dense, over) if kind is not DLRM_Projection else (dense, over, [16], [8])
-        model = DLRMTrain(kind(pooled(*DLRM_FEATURES), 5, *layers, *options))
-        for module in model.modules():  # so that the two runs can be compared
+def dlrm():
+    model = DLRMTrain(DLRM(pooled(*DLRM_FEATURES), 5, [WIDTH], [4, 1]))
+    return model, lambda: (dlrm_batch(BATCH),)
+
+
+class TorchRecModels(nn.Module):
+    """All of them on one collection, since each collection costs a compilation of its kernels."""
+
+    def __init__(self):
+        super().__init__()
+        common = (pooled(*DLRM_FEATURES), 5, [WIDTH], [4, 1])
+        models = [
+            DLRM(*common),
+            DLRM_DCN(*common, 2, 4),
+            DLRM_Projection(*common, [16], [8]),
+            DLRM_Transformer(*common, 2, 1),
+            SimpleDeepFMNN(5, common[0], 8, 4),
+        ]
+        self.models = nn.ModuleList(map(DLRMTrain, models))
+        for module in self.modules():  # so that two runs can be compared
             if isinstance(module, nn.Dropout):
                 module.p = 0.0
             elif isinstance(module, nn.MultiheadAttention):
                 module.dropout = 0.0
-        return model, lambda: (dlrm_batch(BATCH),)
 
-    return make
-
-
-def deepfm():
-    model = DLRMTrain(SimpleDeepFMNN(5, pooled(*DLRM_FEATURES), 8, 4))
-    return model, lambda: (dlrm_batch(BATCH),)
+    def forward(self, batch):
+        results = [model(batch) for model in self.models]
+        return sum(loss for loss, _ in results), results
 
 
 class Crosses(nn.Module):
@@ -72,7 +82,7 @@ class Crosses(nn.Module):
         super().__init__()
         self.tables = pooled("a", "b")
         self.regroup = KTRegroupAsDict([["b"], ["a", "b"]], ["one", "two"])
-        self.towers = EmbeddingTowerCollection([EmbeddingTower(pooled("c"), _Values())])
+        self.towers = EmbeddingTowerCollection([EmbeddingTower(self.tables, _Values())])
         self.nets = nn.Sequential(
             crossnet.CrossNet(WIDTH, 1),
             crossnet.VectorCrossNet(WIDTH, 1),
@@ -85,13 +95,13 @@ class Crosses(nn.Module):
         rows = self.tables(features)
         b, a = KeyedTensor.regroup([rows], [["b"], ["a"]])
         groups = self.regroup([rows])
-        x = self.nets(a + 2 * b + groups["one"] + self.towers(features))
+        x = self.nets((a + 2 * b + groups["one"] + self.towers(features)) / 10)
         return (x - groups["two"][:, :WIDTH] - 1).square().mean(), x
 
 
 class _Values(nn.Module):
     def forward(self, rows):
-        return rows.values()
+        return rows["a"]
 
 
 class MultiTask(nn.Module):
@@ -207,12 +217,8 @@ def text_tower():
 
 
 TOWERS = {
-    "dlrm": _dlrm(DLRM),
-    "dcn": _dlrm(DLRM_DCN, 2, 4),
-    "projection": _dlrm(DLRM_Projection),
-    "dlrm transformer": _dlrm(DLRM_Transformer, 2, 1),
-    "deepfm": deepfm,
-    "cross nets": lambda: (Crosses(), lambda: (random_bags("abc", BATCH, ROWS),)),
+    "torchrec models": lambda: (TorchRecModels(), lambda: (dlrm_batch(BATCH),)),
+    "cross nets": lambda: (Crosses(), lambda: (random_bags("ab", BATCH, ROWS),)),
     "multi-task": multi_task,
     "two-tower": two_tower,
     "transformer": transformer,

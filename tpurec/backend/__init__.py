@@ -1,5 +1,6 @@
 """`torch.compile(model, backend="tpurec")`, which torch finds by entry point."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,9 +20,9 @@ from tpurec.embeddings.mesh import make_mesh
 def compile_graph(module: GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
     """Torch derives the backward graph, and XLA compiles both."""
     use_persistent_cache()
-    mesh = make_mesh()
+    stages = functools.partial(Stages, mesh=make_mesh(), jagged=set())
     backend = aot_autograd(
-        fw_compiler=lambda graph, _: make_boxed_func(Stages(graph, mesh)),
+        fw_compiler=lambda graph, _: make_boxed_func(stages(graph)),
         partition_fn=min_cut_rematerialization_partition,
         decompositions=decompositions(),
     )

@@ -26,7 +26,12 @@ _log = logging.getLogger("tpurec")
 
 
 class Stages:
-    def __init__(self, module: GraphModule, mesh: Mesh) -> None:
+    def __init__(self, module: GraphModule, mesh: Mesh, jagged: set[Any]) -> None:
+        """`jagged` holds the symbols for numbers of ids, which backward learns from forward."""
+        for node in module.graph.find_nodes(op="call_function", target=OPERATORS[0]):
+            jagged |= _symbols([node, node.args[2]]) - _symbols(
+                node.args[-2]
+            )  # less the batch size
         self._inputs = module.graph.find_nodes(op="placeholder")
         self._outputs = module.graph.output_node().args[0]
         self._constants = {
@@ -39,15 +44,15 @@ class Stages:
         for node in module.graph.nodes:
             if node.op == "call_function":
                 earliest = max((numbers[source] for source in node.all_input_nodes), default=0)
-                numbers[node] = earliest + (earliest % 2 == _is_for_torch(node, earliest))
+                numbers[node] = earliest + (earliest % 2 == _is_for_torch(node, earliest, jagged))
                 stages[numbers[node]].append(node)
         self._stages = [
             Segment(nodes, mesh) if number % 2 else nodes
             for number, nodes in sorted(stages.items())
         ]
         calls = (node for nodes in stages.values() for node in nodes)
-        if jagged := {str(node.target) for node in calls if _computes_with_jagged_floats(node)}:
-            _log.info("Left to torch, since their sizes depend on data: %s.", sorted(jagged))
+        if left := {str(node.target) for node in calls if _computes_on_jagged_rows(node, jagged)}:
+            _log.info("Left to torch, since their sizes depend on data: %s.", sorted(left))
 
     def __call__(self, *inputs: Any) -> Any:
         values = self._constants | dict(zip(self._inputs, inputs, strict=True))
@@ -68,10 +73,10 @@ def _tensors(*nodes: Node) -> list[torch.Tensor]:
     return [value for value in _values(*nodes) if isinstance(value, torch.Tensor)]
 
 
-def _is_for_torch(node: Node, earliest: int) -> bool:
+def _is_for_torch(node: Node, earliest: int, jagged: set[Any]) -> bool:
     if node.target is operator.getitem:
         return earliest % 2 == 0
-    if node.target in OPERATORS or not _tensors(node) or _depends_on_data(node):
+    if node.target in OPERATORS or not _tensors(node) or _depends_on_data(node, jagged):
         return True
     # Nor is a program worth starting for a single number.
     has_floats = any(
@@ -81,15 +86,19 @@ def _is_for_torch(node: Node, earliest: int) -> bool:
     return not has_floats and earliest % 2 == 0
 
 
-def _depends_on_data(node: Node) -> bool:
-    values = _values(node, *node.all_input_nodes)
+def _symbols(arguments: Any) -> set[Any]:
+    nodes = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Node)]
+    return set(free_symbols([value for value in _values(*nodes) if value is not None]))
+
+
+def _depends_on_data(node: Node, jagged: set[Any]) -> bool:
     # After a graph break, a number of ids looks like any dynamic size but for FBGEMM's use of it.
-    is_jagged = getattr(node.target, "namespace", "") == "fbgemm"
-    find = free_symbols if is_jagged else free_unbacked_symbols
-    return bool(find([value for value in values if value is not None]))
+    is_fbgemm = getattr(node.target, "namespace", "") == "fbgemm"
+    symbols = _symbols([node, *node.all_input_nodes])
+    return any(is_fbgemm or symbol in jagged or free_unbacked_symbols(symbol) for symbol in symbols)
 
 
-def _computes_with_jagged_floats(node: Node) -> bool:
-    if node.target in (operator.getitem, *OPERATORS) or not _depends_on_data(node):
+def _computes_on_jagged_rows(node: Node, jagged: set[Any]) -> bool:
+    if node.target in (operator.getitem, *OPERATORS) or not _depends_on_data(node, jagged):
         return False
     return any(tensor.is_floating_point() for tensor in _tensors(node))

@@ -61,8 +61,7 @@ def capture(
     def traced(*tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         with _Calls(observer), _observing(observer):
             results = tuple(function(*tensors))
-        if any(map(has_data_mutation, tensors)):
-            raise NotImplementedError(_CHANGED_IN_PLACE)
+        check_not_changed(tensors)
         return results
 
     table = decompositions() | dict(rewrites or {})
@@ -74,6 +73,11 @@ def capture(
         if isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable:
             raise NotImplementedError(_CHANGED_IN_PLACE)
     return module
+
+
+def check_not_changed(inputs: Sequence[torch.Tensor]) -> None:
+    if any(map(has_data_mutation, inputs)):
+        raise NotImplementedError(_CHANGED_IN_PLACE)
 
 
 def calling_line() -> str:

@@ -50,6 +50,6 @@ def node_of(tensor: torch.Tensor) -> Node:
 
 def outside_capture(function: Callable[[], Result]) -> Result:
     """Run `function` on real tensors. Torch keeps its tracing modes and autocast by thread."""
-    flags = {"_is_compiling_flag": False, "_is_exporting_flag": False}
+    flags: Any = {"_is_compiling_flag": False, "_is_exporting_flag": False}
     with mock.patch.multiple(torch.compiler, **flags), ThreadPoolExecutor(1) as thread:
         return thread.submit(function).result()

@@ -23,11 +23,19 @@ Sizes = Mapping[Any, int]
 """By SymPy symbol."""
 
 _RESHAPES = {aten.view, aten._unsafe_view}
+_COUNTING = {
+    aten.arange,
+    fbgemm.dense_to_jagged,
+    fbgemm.dense_to_jagged_forward,
+    fbgemm.offsets_range,
+}
+_MAKERS = _COUNTING | {aten.expand, aten.full, external.overloadpacket}
+"""These make a jagged value of a given length, whose first rows do not depend on that length."""
+
 _MOVES = _RESHAPES | {
-    *(aten.unsqueeze, aten.squeeze, aten.permute, aten.expand, aten.slice, aten.select, aten.cat),
-    *(aten.split_with_sizes, aten.alias, aten.clone, aten._to_copy, aten.full_like, aten.full),
-    *(fbgemm.dense_to_jagged, fbgemm.dense_to_jagged_forward, fbgemm.offsets_range),
-    *(operator.getitem, external.overloadpacket, stop_gradient.overloadpacket),
+    *(aten.unsqueeze, aten.squeeze, aten.permute, aten.slice, aten.select, aten.cat, aten.alias),
+    *(aten.split_with_sizes, aten.clone, aten._to_copy, aten.full_like),
+    stop_gradient.overloadpacket,
 }
 """These compute nothing from a jagged operand. Each keeps the rows if it keeps their number."""
 
@@ -127,8 +135,18 @@ def _keeps_padding_apart(node: Node) -> bool:
         return False
     if len(lengths) > 1 and kind not in _RESHAPES:
         return False
-    if kind in _MOVES or node.target is aten.arange.default:
-        return length_of(_tensors(node)[0]) is not None or kind is operator.getitem
+    is_jagged = length_of(_tensors(node)[0]) is not None
+    numbers = _values([arg for arg in (*node.args, *node.kwargs.values()) if isinstance(arg, Node)])
+    if any(
+        _is_symbolic(n) and (kind not in _COUNTING or {n.node.expr} != lengths) for n in numbers
+    ):
+        return False  # a padded length would be used as a value
+    if kind is aten.arange and isinstance(_argument(node, "start"), Node):
+        return False
+    if kind is operator.getitem or kind in _MAKERS:
+        return is_jagged or kind is operator.getitem
+    if kind in _MOVES:
+        return is_jagged and any(map(length_of, _tensors(node.args[0])))
     if takes_size:
         return False
     if kind in _ALONG_DIM:
@@ -166,7 +184,7 @@ class _Sizer(Interpreter):
         if kind in _RESHAPES and node.target is not aten.view.dtype:
             return args[0].reshape(args[1])  # masking may have changed the strides
         lengths = [n for n in map(length_of, _tensors((node.args, node.kwargs))) if n is not None]
-        if not self._padded or not lengths or kind in _MOVES:
+        if not self._padded or not lengths or kind in (*_MOVES, *_MAKERS, operator.getitem):
             return super().run_node(node)
         return self._run_masked(node, lengths[0], args, kwargs)
 

@@ -21,13 +21,12 @@ _collections: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionar
 _waiting: dict[int, Any] = {}
 _ticket_numbers = itertools.count()
 
-_ANCHOR = torch.zeros(1, device="cpu", requires_grad=True)
-"""Stands for the tables, which Dynamo cannot take as a graph's inputs.
+# The anchor stands for the tables, which Dynamo cannot take as a graph's inputs. Were it empty,
+# Inductor would drop the operator that computes its gradient, and so the update.
+with torch.inference_mode(False):
+    _ANCHOR = torch.zeros(1, device="cpu", requires_grad=True)
+    _ANCHOR_NODE = torch.autograd.graph.get_gradient_edge(_ANCHOR).node
 
-Were it empty, Inductor would drop the operator that computes its gradient, and so the update.
-"""
-
-_ANCHOR_NODE = torch.autograd.graph.get_gradient_edge(_ANCHOR).node
 _SEPARATOR = "\t"
 
 

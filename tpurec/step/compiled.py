@@ -14,8 +14,8 @@ from tpurec.optim.wrappers import clippers, plain_optimizers
 from tpurec.step import snapshot
 from tpurec.step.accumulation import Accumulation
 from tpurec.step.arguments import flatten
-from tpurec.step.host import Lengths, Prelude
 from tpurec.step.invocation import Invocation
+from tpurec.step.prelude import Lengths, Prelude
 from tpurec.step.programs import MAX_PROGRAMS, Programs
 from tpurec.step.request import Request
 from tpurec.step.tower import Tower

@@ -12,7 +12,8 @@ import torch
 from torchrec import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 from torchrec.sparse.jagged_tensor import _regroup_keyed_tensors
 
-from tpurec.step.host import Host, Prelude, Read, reading
+from tpurec.step.host import Host, Read
+from tpurec.step.prelude import Prelude, reading
 
 _PARTS = ("values", "weights", "lengths", "offsets")
 
@@ -117,6 +118,7 @@ class Features(KeyedJaggedTensor):
             read = self._then(lambda real: getattr(real if key is None else real[key], part)())
             what = f"the {part} of {'a KeyedJaggedTensor' if key is None else f'feature {key!r}'}"
             self._shipped[key, part] = self.prelude.ship(read, what, part in ("values", "weights"))
+            self.prelude.feature_parts.append(self._shipped[key, part])
         return self._shipped[key, part]
 
     def _weights_of(self, key: str | None) -> torch.Tensor | None:

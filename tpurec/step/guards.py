@@ -5,22 +5,17 @@ the attributes that it may read, and those are followed from the model, however 
 """
 
 import copy
-import dis
 import functools
-import logging
 import pickle
 import random
-import sys
 import warnings
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Mapping
 from types import (
     BuiltinMethodType,
-    CodeType,
     FunctionType,
     MemberDescriptorType,
     MethodType,
-    ModuleType,
 )
 from typing import Any, NamedTuple
 
@@ -31,17 +26,22 @@ from torch import nn
 from tpurec.dense.gradients import check_no_function_runs
 from tpurec.dense.markers import outside_capture
 from tpurec.step.arguments import CONSTANTS
+from tpurec.step.python_values import (
+    MISSING,
+    cell_value,
+    content_of,
+    globals_read,
+    is_library,
+    is_opaque,
+    is_plain,
+)
 
-_LIBRARIES = {"torch", "torchrec", "fbgemm_gpu", "tpurec", "jax", "numpy", "sympy"}
-_LIBRARIES |= sys.stdlib_module_names
 _REFLECTION = {"getattr", "vars", "__dict__", "asdict"}
 _ANY_NAME = object()
 """Among the names, once the user's code reads attributes by computed ones."""
 
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
-_STATEFUL_MODULES = {"os", "random", "numpy", "numpy.random"}
 
-_MISSING = object()
 _CALLABLE_PARTS: dict[Any, tuple[str, ...]] = {
     MethodType: ("__self__", "__func__"),
     BuiltinMethodType: ("__self__",),
@@ -105,7 +105,7 @@ class Guards:
         """A profile function. It runs before the frame does, so it sees values as they were."""
         code = frame.f_code
         module = frame.f_globals.get("__name__", "")
-        if event == "c_call" and callee.__module__ == "time" and not _is_library(module):
+        if event == "c_call" and callee.__module__ == "time" and not is_library(module):
             warnings.warn("A compiled step reads the clock only when it is captured.", stacklevel=2)
         if event != "call" or code in self._names:
             return
@@ -113,11 +113,11 @@ class Guards:
             self._names.add(code)
             return
         self._want(code, *code.co_names)
-        if not _is_library(module):
+        if not is_library(module):
             check_no_function_runs()
             self._want(*(constant for constant in code.co_consts if isinstance(constant, str)))
             self._want(*[_ANY_NAME] * bool(_REFLECTION.intersection(code.co_names)))
-            for name in _globals_read(code):
+            for name in globals_read(code):
                 self._watch_entry(f"{module}.{name}", frame.f_globals, name)
 
     def _want(self, *names: Hashable) -> None:
@@ -137,13 +137,13 @@ class Guards:
         self._seen[key] = owner  # kept, so that its id is not reused
         return is_new
 
-    def _watch_entry(self, path: str, space: Any, name: str, value: Any = _MISSING) -> None:
+    def _watch_entry(self, path: str, space: Any, name: str, value: Any = MISSING) -> None:
         if self._is_new((id(space), name), space):
-            self._watch(path, functools.partial(space.get, name, _MISSING), value)
+            self._watch(path, functools.partial(space.get, name, MISSING), value)
 
-    def _watch(self, path: str, read: Callable[[], Any], value: Any = _MISSING) -> None:
-        value = read() if value is _MISSING else value
-        if _is_plain(value):
+    def _watch(self, path: str, read: Callable[[], Any], value: Any = MISSING) -> None:
+        value = read() if value is MISSING else value
+        if is_plain(value):
             self._guards.append(Guard(path, read, copy.deepcopy(value)))
             self._want(*[value] * isinstance(value, str))
         else:
@@ -151,10 +151,10 @@ class Guards:
             self._visit(path, value)
 
     def _visit(self, path: str, value: Any) -> None:
-        if _is_opaque(value) or not self._is_new(id(value), value):
+        if is_opaque(value) or not self._is_new(id(value), value):
             return
         if isinstance(value, torch.Tensor | np.ndarray):
-            content = functools.partial(_content, value)
+            content = functools.partial(content_of, value)
             self._guards.append(Guard(f"the content of {path}", content, outside_capture(content)))
             return
         if isinstance(value, _GENERATORS):
@@ -181,7 +181,7 @@ class Guards:
         for variable, cell in zip(
             function.__code__.co_freevars, function.__closure__ or (), strict=True
         ):
-            self._watch(f"{variable} in the closure of {name}", functools.partial(_contents, cell))
+            self._watch(f"{variable} in the closure of {name}", functools.partial(cell_value, cell))
         self._visit(f"the defaults of {name}", (function.__defaults__, function.__kwdefaults__))
 
     def _visit_attributes(self, path: str, owner: Any) -> None:
@@ -198,60 +198,10 @@ class Guards:
             self._guards.append(Guard(f"which attributes {path} has", added, False))
         for kind in owner.__mro__[1:] if isinstance(owner, type) else type(owner).__mro__:
             self._visit(kind.__name__, kind)
-            for name in () if _is_opaque(kind) else vars(kind).get("__slots__", ()):
+            for name in () if is_opaque(kind) else vars(kind).get("__slots__", ()):
                 if isinstance(vars(kind).get(name), MemberDescriptorType):
-                    read = functools.partial(getattr, owner, name, _MISSING)
+                    read = functools.partial(getattr, owner, name, MISSING)
                     self._when(name, self._watch, f"{path}.{name}", read)
 
     def _added(self, space: Mapping[str, Any], known: frozenset[str]) -> bool:
         return not known.issuperset(space) and not self._names.isdisjoint(space.keys() - known)
-
-
-def _is_library(module: Any) -> bool:
-    return str(module).partition(".")[0] in _LIBRARIES
-
-
-def _is_opaque(value: Any) -> bool:
-    """Libraries' own state, which is large, and changes without changing a result."""
-    if isinstance(value, ModuleType):
-        return _is_library(value.__name__) and value.__name__ not in _STATEFUL_MODULES
-    if isinstance(value, type):
-        return _is_library(value.__module__)
-    is_ours = type(value).__module__.startswith("tpurec.")
-    is_state = is_ours and not isinstance(value, nn.Module | torch.Tensor)
-    return is_state or isinstance(value, (*CONSTANTS, logging.Logger))
-
-
-def _is_plain(value: Any, depth: int = 8) -> bool:
-    if depth and type(value) in (list, tuple, dict):
-        items = [*value, *value.values()] if isinstance(value, dict) else value
-        return all(_is_plain(item, depth - 1) for item in items)
-    return isinstance(value, (*CONSTANTS, bytes, np.generic))
-
-
-def _content(array: Any) -> Any:
-    """The bytes of a small array, which can also change through memory that it shares."""
-    if isinstance(array, np.ndarray):
-        return array.tobytes()
-    if type(array) is not torch.Tensor or array.requires_grad or array.is_meta:
-        return None if array.requires_grad else array._version
-    if array.numel() > 2**16 and not array.is_inference():
-        return array._version
-    return (
-        array.to("cpu", copy=True, memory_format=torch.contiguous_format)
-        .view(-1)
-        .view(torch.uint8)
-        .numpy()
-        .tobytes()
-    )
-
-
-def _contents(cell: Any) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:  # the variable is not bound yet
-        return _MISSING
-
-
-def _globals_read(code: CodeType) -> set[str]:
-    return {step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"}

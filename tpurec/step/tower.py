@@ -12,7 +12,7 @@ from torch import nn
 from torchrec import JaggedTensor, KeyedJaggedTensor
 from torchrec.modules.regroup import KTRegroupAsDict
 
-from tpurec.dense.capture import capture
+from tpurec.dense.capture import capture, check_not_changed
 from tpurec.dense.graph import Graph, live_nodes, source_line
 from tpurec.dense.markers import external
 from tpurec.dense.padding import Sizes, find_obstacle, length_of, with_sizes
@@ -22,7 +22,8 @@ from tpurec.step.arguments import flatten, unflatten
 from tpurec.step.capacities import Capacities
 from tpurec.step.features import Features, regroup, tracing_torchrec
 from tpurec.step.guards import Guards
-from tpurec.step.host import Host, Prelude
+from tpurec.step.host import Host
+from tpurec.step.prelude import Prelude
 from tpurec.step.sites import Site, possible_sites
 
 _MAX_GRAPHS = 32
@@ -69,6 +70,7 @@ class Tower:
                 for index, leaf in enumerate(leaves)
             )
             result = torch.func.functional_call(forward, values, *unflatten(structure, arguments))
+            check_not_changed(prelude.feature_parts)
             results: list[torch.Tensor] = []
             self.result_structure, self.num_results = flatten(result, results), len(results)
             if any(isinstance(leaf, KeyedJaggedTensor) for leaf in results):
@@ -114,7 +116,7 @@ class Tower:
         """The places in the state, and the sites, that the loss passes a gradient to."""
 
     def host(self, state: dict[str, torch.Tensor], leaves: list[Any]) -> Host:
-        return Host(self.prelude, leaves, _host_inputs(state, leaves))
+        return self.prelude.host(leaves, _host_inputs(state, leaves))
 
     def shipped(self, host: Host) -> dict[str, torch.Tensor]:
         """The host's values that the graph reads."""

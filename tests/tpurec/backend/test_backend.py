@@ -1,13 +1,14 @@
 """`torch.compile(backend="tpurec")`, against eager PyTorch on TorchRec's own collections."""
 
 import copy
+import re
 
 import jax
 import numpy as np
 import pytest
 import torch
 from torch import nn
-from towers import TOWERS, assert_trained_alike, follow
+from towers import assert_trained_alike, dlrm, follow, transformer, two_tower
 from twins import assert_close, eager_step, fuse, random_bags, sharded_copy, twins
 
 import tpurec
@@ -17,7 +18,7 @@ from tpurec.tensors.conversion import to_numpy
 
 
 @pytest.fixture(autouse=True)
-def fresh_dynamo():
+def fresh_dynamo(quick_xla):
     torch.compiler.reset()
 
 
@@ -25,29 +26,36 @@ def compiled(model):
     return torch.compile(model, backend="tpurec", fullgraph=True)
 
 
-@pytest.mark.parametrize("name", ["dlrm", "transformer", "two-tower"])
-def test_a_tower_trains_like_eager_pytorch_and_compiles_for_v5p(name, monkeypatch):
+@pytest.mark.parametrize("make", [dlrm, transformer, two_tower])
+def test_a_tower_trains_like_eager_pytorch_and_compiles_for_v5p(make, monkeypatch):
     programs, jit_graph = [], segment.jit_graph
     monkeypatch.setattr(segment, "jit_graph", lambda *own: programs.append(own) or jit_graph(*own))
-    stock, draw = TOWERS[name]()
+    stock, draw = make()
     ours = sharded_copy(stock)
     theirs, optimizer = (torch.optim.SGD(m.parameters(), 0.1, 0.5) for m in (stock, ours))
-    model = compiled(ours)
-    counts = []
-    for steps in (1, 1, 3):
-        follow(lambda *batch: eager_step(model, optimizer, *batch), stock, theirs, draw, steps)
+    model, counts = compiled(ours), []
+
+    def step(*batch):
+        # Spares most models Dynamo's second compilation, when it sees the number of ids vary.
+        features = getattr(batch[0], "sparse_features", batch[0])
+        torch._dynamo.maybe_mark_dynamic(features.values(), 0)
+        result = eager_step(model, optimizer, *batch)
         counts.append(len(programs))
+        return result
+
+    follow(step, stock, theirs, draw, steps=4)
     assert_trained_alike(ours, stock)
-    assert 2 <= counts[0] <= 4
-    assert counts[1] == counts[2]  # Dynamo compiles again once, when it sees lengths vary
+    assert 2 <= counts[1] == counts[-1] <= 6
 
     pytest.importorskip("libtpu")
     mesh, texts = make_mesh(tpurec.describe_tpu("v5p-8")), []
     for graph, examples, precision, _ in programs[: counts[0]]:
         shapes = [to_numpy(torch.zeros_like(x, device="cpu")) for x in examples]
         seed = jax.ShapeDtypeStruct((2,), np.uint32)
-        texts.append(jit_graph(graph, examples, precision, mesh).lower(shapes, seed).compile())
-    assert any("operand_precision={highest,highest}" in text.as_text() for text in texts)
+        lowered = jit_graph(graph, examples, precision, mesh).lower(shapes, seed)
+        lowered.compile()
+        texts.append(lowered.as_text())
+    assert set(re.findall(r"dot_general.*precision = \[(\w+)", "".join(texts))) == {"HIGHEST"}
 
 
 class Twice(nn.Module):

@@ -73,7 +73,7 @@ def straight_through(m, x, *_):
     "tower",
     [
         lambda m, x, *_: m.a(x) * m.b(x).detach() + m.b.bias.data,
-        lambda m, x, *_: m.a(x.detach()),
+        lambda m, x, *_: m.a(x.relu_().detach()),
         without_gradient,
         lambda m, x, *_: m.a(m.norm(x)) / m.temperature,
         lambda m, x, features, extra: m.small(extra) * x / features.stride(),
@@ -126,6 +126,7 @@ UNREGISTERED = nn.Parameter(torch.ones(4))
         (lambda m, x, *_: x * UNREGISTERED, "never train"),
         (lambda m, x, _, extra: x * extra.add_(1)[:, None], "in place"),
         (lambda m, x, *_: torch.special.i0e(x), "aten.special_i0e"),
+        (lambda m, x, features, _: x * features.values().add_(1).sum(), "in place"),
         (counting, "'temperature'"),
     ],
 )

@@ -10,6 +10,8 @@ from twins import bags, fuse, random_bags, sharded_copy
 
 import tpurec
 
+pytestmark = pytest.mark.usefixtures("quick_xla")
+
 fbgemm = torch.ops.fbgemm
 
 

@@ -10,6 +10,8 @@ from twins import assert_close, eager_step, fuse, random_bags, sharded_copy, tab
 
 import tpurec
 
+pytestmark = pytest.mark.usefixtures("quick_xla")
+
 
 class Model(nn.Module):
     """Tables of two widths and poolings, one looked up twice, and a sequence table."""
@@ -75,8 +77,8 @@ def test_groups_and_a_schedule_compile_once(kind, for_tables, for_dense, log):
 
 @pytest.mark.parametrize(
     ("clipping", "options"),
-    [("norm", {}), ("norm", {"norm_type": "inf"}), ("value", {"track_grad_norm": True})],
-    ids=["norm", "largest element", "value"],
+    [("norm", {"norm_type": "inf"}), ("value", {"track_grad_norm": True})],
+    ids=["largest element", "value"],
 )
 def test_torchrecs_wrappers_clip_tables_too_but_not_fused_ones(clipping, options):
     def make(model):

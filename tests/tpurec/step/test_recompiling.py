@@ -1,18 +1,21 @@
 """Whatever changed since capture is noticed, and named in the log."""
 
 import dataclasses
-import os
-import subprocess
 import sys
 from types import SimpleNamespace
 
+import jax
 import numpy as np
 import pytest
 import torch
+from jax.experimental.compilation_cache import compilation_cache
 from torch import nn
-from twins import assert_close
+from twins import assert_close, assert_same_weights, bags, fuse, loss_of, twins
 
 import tpurec
+from tpurec.dense import cache
+
+pytestmark = pytest.mark.usefixtures("quick_xla")
 
 SCALE = 1.0
 SETTINGS = {"loss": {"weights": [1.0, 1.0]}}
@@ -29,7 +32,7 @@ class Config:
 
     def __init__(self):
         self.nested = SimpleNamespace(slotted=Slotted(), array=np.ones(2, np.float32))
-        self.tensor, self.unread, self.weight_0 = torch.zeros(2), 0, 1.0
+        self.tensor, self.unread = torch.zeros(2), 0
 
 
 def scaled(x):
@@ -120,32 +123,35 @@ def test_the_log_names_shapes_and_modes_and_many_compilations_warn(monkeypatch, 
     assert "(1, 2)" in log[2] and "(3, 2)" in log[2]
 
 
-CACHED = """
-import jax, torch, tpurec, twins
-hits = []
-jax.monitoring.register_event_listener(lambda event, **_: hits.append("cache_hits" in event))
-for kind in (torch.optim.Adagrad, torch.optim.RMSprop, torch.optim.Adagrad):
-    stock, ours = twins.twins()
-    step = tpurec.compile(ours, kind(ours.parameters(), lr=0.1), loss_fn=twins.loss_of)
-    features = twins.random_bags()
-    hits.clear()
-    step(features)
-    twins.eager_step(twins.loss_of, kind(stock.parameters(), lr=0.1), stock, features)
-    twins.assert_same_weights(ours, stock, atol=1e-4)
-print(sum(hits))
-"""
+@pytest.fixture
+def cache_events(monkeypatch, tmp_path):
+    """Undoes the suite's own setting, so that the cache is as a user finds it."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(cache, "_MIN_COMPILE_SECONDS", 0.0)
+    before = {name: value for name, value in jax.config.values.items() if "_cache" in name}
+    jax.config.update("jax_enable_compilation_cache", True)
+    cache.use_persistent_cache.cache_clear()
+    events = []
+
+    def listen(event, **_):
+        events.append(event.rpartition("/")[2])
+
+    jax.monitoring.register_event_listener(listen)
+    yield events
+    jax.monitoring.unregister_event_listener(listen)
+    for name, value in before.items():
+        jax.config.update(name, value)
+    compilation_cache.reset_cache()
 
 
-def test_the_cache_is_on_by_default_and_never_serves_another_programs_kernel(tmp_path):
+def test_the_cache_is_on_by_default_and_never_serves_another_kernel(cache_events, tmp_path):
     """The two optimizers' programs differ in nothing but the kernel that they call back."""
-    environment = os.environ | {
-        "XDG_CACHE_HOME": str(tmp_path),
-        "PYTHONPATH": os.pathsep.join(sys.path),
-        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
-    }
-    for name in ("JAX_ENABLE_COMPILATION_CACHE", "JAX_COMPILATION_CACHE_DIR"):
-        environment.pop(name, None)
-    result = subprocess.run([sys.executable, "-c", CACHED], env=environment, capture_output=True)
-    assert result.returncode == 0, result.stderr.decode()
-    assert int(result.stdout) >= 1
-    assert list((tmp_path / "tpurec" / "xla").glob("*step*"))
+    for kind, event in ((torch.optim.Adagrad, "cache_misses"), (torch.optim.RMSprop, "cache_hits")):
+        stock, ours = twins()
+        fuse(kind, stock, ours, lr=0.1, eps=1e-4)
+        features = bags(f=[[1, 2], [2]])
+        tpurec.compile(ours, loss_fn=loss_of)(features)
+        assert cache_events[-1] == event
+        loss_of(stock, features).backward()
+        assert_same_weights(ours, stock)
+    assert len(list((tmp_path / "tpurec" / "xla").glob("*step*cache"))) == 1

@@ -6,10 +6,12 @@ import re
 import pytest
 import torch
 from torch import nn
-from towers import TOWERS, assert_trained_alike, follow
+from towers import TOWERS, assert_trained_alike, dlrm, follow
 from twins import assert_close, sharded_copy
 
 import tpurec
+
+pytestmark = pytest.mark.usefixtures("quick_xla")
 
 
 def sgd(model):
@@ -20,7 +22,7 @@ def lower_for_v5p(stock, arguments):
     pytest.importorskip("libtpu")
     with tpurec.use_devices(tpurec.describe_tpu("v5p-8")):
         model = tpurec.shard(copy.deepcopy(stock))
-    return tpurec.compile(model, sgd(model)).lower(*arguments)
+    return tpurec.compile(model, torch.optim.SGD(model.parameters())).lower(*arguments)
 
 
 @pytest.mark.parametrize("name", TOWERS)
@@ -63,7 +65,7 @@ def test_dropout_draws_anew_at_each_step_and_follows_the_seed_and_the_mode():
 
 
 def test_autocast_is_followed_around_the_step():
-    stock, draw = TOWERS["dlrm"]()
+    stock, draw = dlrm()
     ours, arguments = sharded_copy(stock), draw()
     step = tpurec.compile(ours, sgd(ours))
     with torch.autocast("cpu", torch.bfloat16):
@@ -79,7 +81,7 @@ def test_autocast_is_followed_around_the_step():
 class Mixed(nn.Module):
     def __init__(self):
         super().__init__()
-        self.model, _ = TOWERS["dlrm"]()
+        self.model, _ = dlrm()
         self.head = nn.Linear(1, 3)
 
     def forward(self, batch):
@@ -92,7 +94,7 @@ class Mixed(nn.Module):
 def test_autocast_and_precision_reach_the_program_for_tpu(setting, precision):
     torch.set_float32_matmul_precision(setting)
     try:
-        program = lower_for_v5p(Mixed(), TOWERS["dlrm"]()[1]()).as_text()
+        program = lower_for_v5p(Mixed(), dlrm()[1]()).as_text()
     finally:
         torch.set_float32_matmul_precision("highest")
     products = re.findall(r"dot_general.*precision = \[(\w+).*: \(tensor<[\dx]*(\w+)>", program)
