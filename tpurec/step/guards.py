@@ -116,7 +116,8 @@ class Guards:
         if not is_library(module):
             check_no_function_runs()
             self._want(*(constant for constant in code.co_consts if isinstance(constant, str)))
-            self._want(*[_ANY_NAME] * bool(_REFLECTION.intersection(code.co_names)))
+            if _REFLECTION.intersection(code.co_names):
+                self._want(_ANY_NAME)
             for name in globals_read(code):
                 self._watch_entry(f"{module}.{name}", frame.f_globals, name)
 
@@ -145,7 +146,8 @@ class Guards:
         value = read() if value is MISSING else value
         if is_plain(value):
             self._guards.append(Guard(path, read, copy.deepcopy(value)))
-            self._want(*[value] * isinstance(value, str))
+            if isinstance(value, str):  # which may name an attribute
+                self._want(value)
         else:
             self._guards.append(Guard(path, read, value, by_value=False))
             self._visit(path, value)

@@ -3,10 +3,7 @@
 import dis
 import logging
 import sys
-from types import (
-    CodeType,
-    ModuleType,
-)
+from types import CodeType, ModuleType
 from typing import Any
 
 import numpy as np

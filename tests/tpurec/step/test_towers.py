@@ -75,7 +75,7 @@ def test_autocast_is_followed_around_the_step():
     assert results[1][1].dtype == torch.bfloat16
     torch.testing.assert_close(results, expected, rtol=2e-2, atol=2e-3)
     torch.testing.assert_close(ours.state_dict(), stock.state_dict(), rtol=2e-2, atol=2e-3)
-    assert step(*arguments)[1][1].dtype == torch.float32
+    assert "bf16" not in step.lower(*arguments).as_text()
 
 
 class Mixed(nn.Module):
