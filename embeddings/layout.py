@@ -1,7 +1,7 @@
 """A collection's stacks on a mesh, and the programs that look them up and update them."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -9,34 +9,44 @@ import numpy as np
 from jax.sharding import Mesh
 
 from tpurec.embeddings.batches import IdBatch, Query
-from tpurec.embeddings.engines.base import Engine
-from tpurec.embeddings.engines.tensorcore import TensorCoreEngine, reduces_across_shards
+from tpurec.embeddings.engines.base import Engine, StackUpdate
+from tpurec.embeddings.engines.tensorcore import TensorCoreEngine
 from tpurec.embeddings.formulas import Settings
 from tpurec.embeddings.kernels.operands import Arrays
-from tpurec.embeddings.mesh import sharded
+from tpurec.embeddings.mesh import platform, sharded, sparsecores_for, why_no_sparsecore_library
 from tpurec.embeddings.routing import ByStack, PackedBatch, Router
-from tpurec.planners.placements import Placement
-from tpurec.planners.stacks import build_stacks
-
-_ENGINES = {"tensorcore": TensorCoreEngine}
+from tpurec.planners.plans import Plan
+from tpurec.planners.stacks import Stack, build_stacks
+from tpurec.planners.tables import Table
 
 
 class UpdatePlan(NamedTuple):
-    """The static side of an update: the stacks that train, and those that move every row."""
+    """The static side of an update: the stacks that train, by number, and how each does."""
 
     stacks: tuple[int, ...]
-    every_row: tuple[int, ...]
+    updates: tuple[StackUpdate, ...]
+
+
+def _make_engine(stack: Stack, mesh: Mesh, exchange_dtype: str) -> Engine:
+    if not stack.kind.on_sparsecore:
+        return TensorCoreEngine(stack, mesh, exchange_dtype)
+    if reason := why_no_sparsecore_library():
+        raise ImportError(
+            f"Table {stack.pieces[0].table!r} is planned for SparseCore, but {reason}"
+        )
+    from tpurec.embeddings.engines.sparsecore.engine import SparseCoreEngine
+
+    return SparseCoreEngine(stack, mesh)
 
 
 class Layout:
     """It holds no arrays, so it can be built for devices that are only described."""
 
-    def __init__(self, placements: Sequence[Placement], mesh: Mesh) -> None:
+    def __init__(self, plan: Plan, tables: Iterable[Table], mesh: Mesh) -> None:
         self.mesh = mesh
-        self.engines: list[Engine] = [
-            _ENGINES[stack.kind.engine](stack, mesh)
-            for stack in build_stacks(placements, mesh.size)
-        ]
+        placements = plan.placements_for(tables)
+        stacks = build_stacks(placements, mesh.size, sparsecores_for(plan, placements, mesh))
+        self.engines = [_make_engine(stack, mesh, plan.exchange_dtype) for stack in stacks]
         self.stack_of = {
             table: number
             for number, engine in enumerate(self.engines)
@@ -47,7 +57,9 @@ class Layout:
         jit = functools.partial(jax.jit, out_shardings=sharded(mesh))
         self._run_lookup = jit(self._lookup, static_argnums=(0, 1))
         self._run_gain_gradients = jit(self._gain_gradients, static_argnums=0)
-        self._run_update = jit(self._update, static_argnums=(0, 1), donate_argnums=2)
+        self._run_update = jit(
+            self._update, static_argnums=(0, 1), donate_argnums=2, out_shardings=self.placements()
+        )
 
     def _router(self, query: Query) -> Router:
         return Router(query, self.engines)
@@ -60,29 +72,36 @@ class Layout:
         return packed if packed.router is router else router.pack(batch, with_origins)
 
     def describe(self) -> list[dict[Any, jax.ShapeDtypeStruct]]:
-        return [{slot: e.describe(slot) for slot in e.stack.slots} for e in self.engines]
+        return [{slot: own.describe() for slot, own in e.storages.items()} for e in self.engines]
+
+    def placements(self) -> list[dict[Any, Any]]:
+        """The arrays' shardings, for `jit`."""
+        return [{slot: own.placement() for slot, own in e.storages.items()} for e in self.engines]
 
     def plan_update(self, settings: Mapping[str, Settings]) -> tuple[UpdatePlan, ByStack]:
         """Lay out the settings of the tables that train; the others stay as they are."""
         stacks = sorted({self.stack_of[table] for table in settings})
-        every_row = set()
         for table, own in settings.items():
-            if own.every_row:
-                every_row.add(self.stack_of[table])
-                if reduces_across_shards(self.engines[self.stack_of[table]].stack):
-                    raise NotImplementedError(
-                        f"Table {table!r} is split by columns, and its row-wise optimizer decays "
-                        "rows that were not looked up. Shard it by rows, or attach the optimizer "
-                        "with apply_optimizer_in_backward, which decays touched rows only."
-                    )
+            kind = self.engines[self.stack_of[table]].stack.kind
+            if own.every_row and kind.sums_across_shards:
+                raise NotImplementedError(
+                    f"Table {table!r} is split by columns, and its row-wise optimizer decays "
+                    "rows that were not looked up. Shard it by rows, or attach the optimizer "
+                    "with apply_optimizer_in_backward, which decays touched rows only."
+                )
+            if own.every_row and kind.engine == "host" and platform(self.mesh) == "tpu":
+                raise NotImplementedError(
+                    f"Table {table!r} is on the host, and its optimizer moves every row in each "
+                    "step, which would bring the whole table into HBM. Attach the optimizer with "
+                    "apply_optimizer_in_backward, which moves touched rows only."
+                )
         by_stack = {
-            number: np.array(
-                [settings.get(p.table, Settings()) for p in self.engines[number].stack.pieces],
-                np.float32,
-            )
+            number: [settings.get(p.table, Settings()) for p in self.engines[number].stack.pieces]
             for number in stacks
         }
-        return UpdatePlan(tuple(stacks), tuple(sorted(every_row))), by_stack
+        updates = tuple(self.engines[n].plan_update(own) for n, own in by_stack.items())
+        rows = {number: np.array(own, np.float32) for number, own in by_stack.items()}
+        return UpdatePlan(tuple(stacks), updates), rows
 
     def trace_update(
         self,
@@ -93,16 +112,19 @@ class Layout:
         after: Sequence[ByStack] = (),
     ) -> list[Arrays]:
         """Step each stack once, over all `lookups`: pairs of delivered ids and gradients."""
-        updated = list(arrays)
-        for number in plan.stacks:
-            updated[number] = self.engines[number].update(
+        updated: ByStack = {}
+        for number, update in zip(*plan, strict=True):
+            engine = self.engines[number]
+            own_ids = engine.in_turn([ids[number] for ids, _ in lookups if number in ids], updated)
+            own_gradients = [gradients[number] for ids, gradients in lookups if number in ids]
+            updated[number] = engine.update(
                 arrays[number],
-                [(ids[number], gradients[number]) for ids, gradients in lookups if number in ids],
+                list(zip(own_ids, own_gradients, strict=True)),
                 settings[number],
-                number in plan.every_row,
+                update,
                 [results[number] for results in after if number in results],
             )
-        return updated
+        return [updated.get(number, own) for number, own in enumerate(arrays)]
 
     def lookup(self, arrays: Sequence[Arrays], batch: PackedBatch) -> jax.Array:
         return self._run_lookup(batch.router, batch.samples, arrays, batch.buffers)

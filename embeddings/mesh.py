@@ -1,13 +1,18 @@
 """The devices that tables are sharded over."""
 
 import contextlib
+import importlib.util
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
+from dataclasses import replace
 from typing import Any
 
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from tpurec.planners.placements import Placement
+from tpurec.planners.plans import Plan
 from tpurec.planners.topologies import GENERATIONS, Topology, host_memory_bytes
 
 AXIS = "devices"
@@ -72,9 +77,38 @@ def topology_of(mesh: Mesh) -> Topology:
     device, count = mesh.devices.flat[0], mesh.size
     for generation in GENERATIONS.values():
         if device.device_kind in generation.device_kinds:
-            return generation.topology(count)
+            return _with_usable_sparsecores(generation.topology(count))
     if device.platform == "cpu":
         memory = host_memory_bytes() // count
     else:
         memory = device.memory_stats()["bytes_limit"]
-    return Topology(f"{device.platform}-{count}", count, memory, devices_per_host=count)
+    name = f"{device.platform}-{count}"
+    host_bytes = 0 if device.platform == "cpu" else host_memory_bytes() // (2 * count)
+    return Topology(name, count, memory, count, host_bytes=host_bytes, generation=device.platform)
+
+
+def _with_usable_sparsecores(topology: Topology) -> Topology:
+    if topology.sparsecores and (reason := why_no_sparsecore_library()):
+        warnings.warn(f"Planning without SparseCore, since {reason}", stacklevel=2)
+        return replace(topology, sparsecores=0)
+    return topology
+
+
+def why_no_sparsecore_library() -> str | None:
+    if importlib.util.find_spec("jax_tpu_embedding"):
+        return None
+    return "jax-tpu-embedding is missing. Install tpurec with its [tpu] extra, on Python 3.12."
+
+
+def sparsecores_for(plan: Plan, placements: Sequence[Placement], mesh: Mesh) -> int:
+    """Those of each device. Off TPU as many are emulated as the plan's topology has."""
+    if platform(mesh) != "tpu":
+        return plan.topology.sparsecores
+    present = topology_of(mesh)
+    for placement in placements:
+        if placement.engine == "sparsecore" and not GENERATIONS[present.generation].sparsecores:
+            raise ValueError(
+                f"Table {placement.table.path!r} is planned for SparseCore, but {present.name} "
+                "has none that JAX can use. Plan again for the devices present."
+            )
+    return present.sparsecores

@@ -26,4 +26,6 @@ def describe_tpu(name: str) -> Devices:
     }.items():
         os.environ.setdefault(variable, value)
     slice_name = f"{generation.name}:{'x'.join(map(str, shape))}"
-    return tuple(topologies.get_topology_desc(slice_name, "tpu").devices)
+    # A rented v4 chip is one device, but by default libtpu describes its two cores apart.
+    options = {"chip_config_name": "megacore"} if generation.name == "v4" else {}
+    return tuple(topologies.get_topology_desc(slice_name, "tpu", **options).devices)

@@ -1,6 +1,7 @@
 """One query over all the stacks that it reads."""
 
 import functools
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,10 +12,9 @@ import numpy as np
 
 from tpurec.embeddings.batches import IdBatch, Query
 from tpurec.embeddings.engines.base import Engine
-from tpurec.embeddings.engines.tensorcore import reduces_across_shards
 from tpurec.embeddings.kernels.operands import Arrays
-from tpurec.embeddings.packing import Buffers, Packer
-from tpurec.planners.buffers import MAX_BUFFER_ENTRIES, capacity_for, power_of_two
+from tpurec.embeddings.packing.capacities import Capacities
+from tpurec.planners.buffers import capacity_for, power_of_two
 from tpurec.planners.buffers import samples_per_device as even_share
 
 _MAX_SLICES = 64
@@ -31,7 +31,7 @@ class PackedBatch:
     router: "Router"
     size: int
     samples: int
-    buffers: dict[int, Buffers]
+    buffers: ByStack
     origins: ByStack
 
 
@@ -41,9 +41,9 @@ class Router:
     def __init__(self, query: Query, engines: Sequence[Engine]) -> None:
         self.query, self._engines = query, engines
         self.num_devices = engines[0].mesh.size
-        packers = (Packer(query, e.stack, reduces_across_shards(e.stack)) for e in engines)
+        packers = (engine.packer(query) for engine in engines)
         self._packers = {number: packer for number, packer in enumerate(packers) if packer.lanes}
-        self._capacities: dict[int, dict[int, int]] = {}
+        self._capacities: dict[int, Capacities] = defaultdict(Capacities)
         self._sequence_samples = 0
 
         first_columns = query.first_columns
@@ -63,59 +63,43 @@ class Router:
         elif not exact:
             samples = self._sequence_samples = capacity_for(samples, self._sequence_samples)
 
-        capacities = self._capacities.get(samples) or dict.fromkeys(self._packers, 0)
+        capacities = self._capacities[samples]
         while True:
+            capacities.begin(filled=max(1, min(size, samples)) / samples)
             packed = {
-                number: packer.pack(batch, samples, capacities[number], with_origins)
+                number: packer.pack(batch, samples, capacities, with_origins)
                 for number, packer in self._packers.items()
             }
-            needs = {number: needed for number, (_, _, needed) in packed.items()}
-            if all(max(1, needs[number]) <= capacities[number] for number in needs):
+            if not capacities.outgrown:
                 break
-            capacities = self._grow(capacities, needs, samples, size)
-        self._capacities[samples] = capacities
-        buffers = {number: own for number, (own, _, _) in packed.items()}
-        origins = {number: own for number, (_, own, _) in packed.items()}
+            capacities.make_room()
+        buffers = {number: own for number, (own, _) in packed.items()}
+        origins = {number: own for number, (_, own) in packed.items()}
         return PackedBatch(self, size, samples, buffers, origins)
-
-    def _grow(
-        self, capacities: dict[int, int], needs: dict[int, int], samples: int, size: int
-    ) -> dict[int, int]:
-        """Since this recompiles anyway, make room for a full batch, in nearly full stacks too."""
-        grown = {}
-        for number, current in capacities.items():
-            when_full = needs[number] * samples // max(1, min(size, samples))
-            grown[number] = capacity_for(2 * when_full if current else when_full, current)
-            packer = self._packers[number]
-            entries = max(grown[number] * self.num_devices, samples * len(packer.lanes))
-            if entries > MAX_BUFFER_ENTRIES:
-                raise ValueError(
-                    f"This batch needs buffers of {entries:,} entries on one device, and the "
-                    f"limit is {MAX_BUFFER_ENTRIES:,}. Use a smaller batch or more devices."
-                )
-        return grown
 
     def deliver(self, buffers: ByStack) -> ByStack:
         return {number: self._engines[number].deliver(one) for number, one in buffers.items()}
 
     def lookup(self, arrays: Sequence[Arrays], delivered: ByStack, samples: int) -> ByStack:
-        return {
-            number: self._engines[number].lookup(
-                arrays[number]["weight"], delivered[number], samples * len(packer.lanes)
-            )
-            for number, packer in self._packers.items()
-        }
+        pooled: ByStack = {}
+        for number, packer in self._packers.items():
+            engine, weight = self._engines[number], arrays[number]["weight"]
+            buffers = engine.in_turn(delivered[number], pooled)
+            by_bag = engine.lookup(weight, buffers, samples * len(packer.lanes))
+            # A TPU would pad narrow rows to 128 columns, so a sample's lanes go side by side.
+            pooled[number] = by_bag.reshape(self.num_devices * samples, -1)
+        return pooled
 
     def assemble(self, pooled: ByStack, samples: int) -> jax.Array:
         """The stacks' pooled rows as the query's result, padded to `samples` rows a device."""
-        blocks = [
-            pooled[number].reshape(self.num_devices * samples, -1) for number in self._packers
-        ]
+        blocks, columns = [pooled[n] for n in self._packers], list(self._result_columns.values())
+
+        def in_order(block: jax.Array, own: np.ndarray) -> jax.Array:
+            return _select_columns(block, np.argsort(own, kind="stable")[-self.query.width :])
+
         if not self.query.pooled:  # each id is zero in all stacks but its own
-            return functools.reduce(jnp.add, (block[:, : self.query.width] for block in blocks))
-        result_columns = np.concatenate(list(self._result_columns.values()))
-        order = np.argsort(result_columns, kind="stable")[-self.query.width :]
-        return _select_columns(jnp.concatenate(blocks, axis=1), order)
+            return functools.reduce(jnp.add, map(in_order, blocks, columns))
+        return in_order(jnp.concatenate(blocks, axis=1), np.concatenate(columns))
 
     def split(self, gradient: jax.Array) -> ByStack:
         """The transpose of `assemble`."""

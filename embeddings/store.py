@@ -70,7 +70,10 @@ class TableStore:
     def plan(self, batch_size: int = DEFAULT_BATCH_SIZE) -> Plan:
         if self._plan is not None:
             return self._plan
-        return search(list(self.tables.values()), topology_of(self.mesh), None, max(1, batch_size))
+        tables = list(self.tables.values())
+        # A sequence lookup has a result row for each id, and the planner expects one a feature.
+        features = sum(len(table.pooling_factors) for table in tables if not table.pooled)
+        return search(tables, topology_of(self.mesh), None, max(1, batch_size // max(1, features)))
 
     def layout(self, batch_size: int = DEFAULT_BATCH_SIZE) -> Layout:
         if self._layout is None:
@@ -80,7 +83,7 @@ class TableStore:
                     f"The plan is for {plan.topology.num_devices} devices ({plan.topology.name}), "
                     f"but the mesh has {mesh.size}. Plan again for the devices present."
                 )
-            self._layout = Layout(plan.placements_for(self.tables.values()), mesh)
+            self._layout = Layout(plan, self.tables.values(), mesh)
             self._plan, self._devices = plan, tuple(mesh.devices.flat)
         return self._layout
 
@@ -116,6 +119,8 @@ class TableStore:
         changed = replace(self.tables[name], **fields)
         if changed != self.tables[name]:
             self.tables[name], self._layout = changed, None
+            if self._given_plan is None and self._plan and not self._plan.suits(changed):
+                self._plan = None
 
     def shape(self, name: str, slot: Slot) -> tuple[int, int]:
         table = self.tables[name]
@@ -230,8 +235,7 @@ def _as_array(ids: np.ndarray | range) -> np.ndarray:
 
 
 def _identity(engine: Any, slot: Slot) -> tuple[object, ...]:
-    stack = engine.stack
-    return slot, engine.dtype(slot), stack.shape(slot), stack.kind.engine, stack.pieces
+    return slot, engine.storages[slot], engine.stack.cores, engine.stack.pieces
 
 
 def _read(layout: Layout, arrays: list[Arrays], name: str, slot: Slot, ids: Any) -> np.ndarray:

@@ -1,45 +1,75 @@
 """What a set of placements costs in memory and time."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
-from tpurec.planners.buffers import buffer_bytes, capacity_for, samples_per_device
+from tpurec.planners import calibration, costs
+from tpurec.planners.memory import estimate_memory
+from tpurec.planners.options import Problem
 from tpurec.planners.placements import Placement
-from tpurec.planners.stacks import Stack, build_stacks
-from tpurec.planners.tables import Table, row_bytes
+from tpurec.planners.plans import DeviceMemory, Plan
+from tpurec.planners.stacks import stack_kind
+from tpurec.planners.tables import row_bytes
 from tpurec.planners.topologies import Topology
+
+
+def make_problem(topology: Topology, batch_size: int, exchange_dtype: str = "float32") -> Problem:
+    factors = calibration.load_factors(topology.generation)
+    prices = costs.prices(topology, factors)
+    return Problem(topology, batch_size, prices, exchange_dtype, calibrated=bool(factors))
+
+
+def work_by_device(placements: Sequence[Placement], problem: Problem) -> np.ndarray:
+    """A row of `costs.Work` for each device."""
+    count = problem.topology.num_devices
+    # Differences from one device to the next, so that a range takes two additions.
+    steps = np.zeros((count + 1, len(costs.Work._fields)))
+    kinds = [stack_kind(placement) for placement in placements]
+    for kind in dict.fromkeys(kinds):
+        steps[0] += costs.stack_work(kind, count)
+    for placement, kind in zip(placements, kinds, strict=True):
+        for shard in placement.shards:
+            as_source, as_owner = problem.shard_work(placement.table, kind, len(shard.devices))
+            steps[0] += as_source
+            steps[shard.devices.start] += as_owner
+            steps[shard.devices.stop] -= as_owner
+    return np.cumsum(steps[:count], axis=0)
+
+
+def estimated_plan(
+    placements: Sequence[Placement], problem: Problem, reserved_bytes: int = 0
+) -> Plan:
+    topology = problem.topology
+    memory, host_bytes = estimate_memory(placements, topology, problem.samples, reserved_bytes)
+    milliseconds = 1e3 * work_by_device(placements, problem) @ problem.prices
+    held = np.zeros(topology.num_devices, np.int64)
+    for placement in placements:
+        table = placement.table
+        for shard in placement.shards if placement.engine != "host" else ():
+            size = row_bytes(len(shard.columns), table.dtype, table.optimizer)
+            held[shard.devices.start : shard.devices.stop] += (
+                placement.rows_per_device(shard) * size
+            )
+    devices = tuple(
+        DeviceMemory(memory.total, host_bytes, *own)
+        for own in zip(held.tolist(), milliseconds.tolist(), strict=True)
+    )
+    return Plan(
+        topology,
+        tuple(placements),
+        devices,
+        float(milliseconds.max()),
+        problem.exchange_dtype,
+        problem.batch_size,
+        memory,
+        calibrated=problem.calibrated,
+    )
 
 
 def estimate(
     placements: Sequence[Placement], topology: Topology, batch_size: int
 ) -> tuple[int, float]:
-    """The bytes on each device, and the milliseconds that the busiest spends moving rows.
-
-    The time counts one read for the lookup and a read and a write for the update, at full
-    bandwidth. It leaves out the exchange and the dense tower.
-    """
-    samples = samples_per_device(batch_size, topology.num_devices)
-    tables = {(p.table.collection, p.table.name): p.table for p in placements}
-    memory, traffic = 0, np.zeros(topology.num_devices)
-    for stack in build_stacks(placements, topology.num_devices):
-        kind = stack.kind
-        ids, reads = _ids_per_sample(stack, tables)
-        capacity = capacity_for(int(ids.max() * samples))
-        memory += stack.bytes_per_device
-        memory += buffer_bytes(capacity, samples * reads, kind.width, stack.peers)
-        traffic += 3 * batch_size * ids * row_bytes(kind.width, kind.dtype, kind.optimizer)
-    return memory, float(traffic.max()) / topology.memory_bandwidth * 1e3
-
-
-def _ids_per_sample(
-    stack: Stack, tables: Mapping[tuple[str, str], Table]
-) -> tuple[np.ndarray, int]:
-    """The ids that one sample brings to each device, and the pooled rows that it gets back."""
-    ids, reads = np.zeros(stack.num_devices), 0
-    for piece in stack.pieces:
-        factors = tables[stack.kind.collection, piece.table].pooling_factors
-        owners = stack.owners(piece)
-        ids[piece.devices.start : piece.devices.stop] += sum(factors) / owners
-        reads += len(factors)
-    return ids, reads
+    """The bytes on the fullest device, and the slowest one's milliseconds in the tables."""
+    plan = estimated_plan(placements, make_problem(topology, batch_size))
+    return plan.hbm_bytes, plan.step_ms

@@ -1,7 +1,8 @@
 """Where one table lives."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from tpurec.planners import sparsecore
 from tpurec.planners.tables import Table
 
 SHARDINGS = (
@@ -12,7 +13,7 @@ SHARDINGS = (
     "grid_shard",
     "data_parallel",
 )
-ENGINES = ("tensorcore",)
+ENGINES = ("sparsecore", "tensorcore", "host")
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Placement:
     sharding: str
     shards: tuple[Shard, ...]
     engine: str = "tensorcore"
+    reason: str = field(default="", compare=False)  # the planner's, for the user
 
     @property
     def replicated(self) -> bool:
@@ -69,7 +71,15 @@ class Placement:
                 return f"{named}, but a {self.sharding} shard has one device"
             if self.sharding in ("row_wise", "data_parallel") and devices != mesh:
                 return f"{named}, but {self.sharding} takes all of [0, {len(mesh)}]"
-        return None
+        if self.engine != "sparsecore":
+            return None
+        if self.sharding not in sparsecore.SHARDINGS or any(s.devices != mesh for s in self.shards):
+            return (
+                "puts it on SparseCore, whose shards span all devices: make it row_wise, or "
+                f"grid_shard with every shard on [0, {len(mesh)}]"
+            )
+        reason = sparsecore.obstacle(self.table, len(self.shards), len(mesh))
+        return reason and f"puts it on SparseCore, which {reason}; use the tensorcore engine"
 
 
 def cut_columns(embedding_dim: int, width: int) -> list[range]:

@@ -4,34 +4,64 @@ import json
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
+from tpurec.planners.memory import Memory
 from tpurec.planners.placements import Placement, Shard
 from tpurec.planners.report import format_plan
 from tpurec.planners.tables import Table
 from tpurec.planners.topologies import Topology
 
 FORMAT_VERSION = 1
+DEFAULT_BATCH_SIZE = 512
+
+_ESTIMATE = ("step_ms", "lower_bound_ms", "calibrated", "batch_size")
+
+
+class DoesNotFitError(ValueError):
+    """`overload` is about how many times more devices it would take."""
+
+    def __init__(self, message: str, overload: float = 1.0) -> None:
+        super().__init__(message)
+        self.overload = overload
 
 
 @dataclass(frozen=True)
 class DeviceMemory:
+    """One device's estimate. `table_bytes` is the part of `hbm_bytes` that holds real rows."""
+
     hbm_bytes: int
     host_bytes: int = 0
+    table_bytes: int = 0
+    step_ms: float = 0.0
 
 
 @dataclass(frozen=True)
 class Plan:
-    """Where each table lives, with the estimated memory of each device and time of a step."""
+    """Where each table lives, with the estimated memory of each device and time of a step.
+
+    No plan for these tables is estimated to be faster than `lower_bound_ms`. `memory` breaks a
+    device's estimate down, and `verified_bytes` is the compiler's figure for it.
+    """
 
     topology: Topology
     tables: tuple[Placement, ...]
     devices: tuple[DeviceMemory, ...] = ()
     step_ms: float = 0.0
+    exchange_dtype: str = "float32"
+    batch_size: int = DEFAULT_BATCH_SIZE
+    memory: Memory = field(default_factory=Memory)
+    lower_bound_ms: float = 0.0
+    calibrated: bool = False
+    verified_bytes: int | None = None
 
     def __post_init__(self) -> None:
+        if self.exchange_dtype not in ("float32", "bfloat16"):
+            raise ValueError(
+                f"exchange_dtype is {self.exchange_dtype!r}; choose 'float32' or 'bfloat16'."
+            )
         for path, count in Counter(p.table.path for p in self.tables).items():
             if count > 1:
                 raise ValueError(f"Duplicate table name {path!r}; give each table its own.")
@@ -39,24 +69,42 @@ class Plan:
             placement.check(self.topology.num_devices)
 
     def __str__(self) -> str:
-        fullest = max((device.hbm_bytes for device in self.devices), default=0)
-        return format_plan(self.topology, self.tables, fullest, self.step_ms)
+        return format_plan(self)
+
+    @property
+    def hbm_bytes(self) -> int:
+        """The estimate for the fullest device."""
+        return max((device.hbm_bytes for device in self.devices), default=0)
 
     def placements_for(self, tables: Iterable[Table]) -> list[Placement]:
         """The placements of `tables`, which keep their own dtype and optimizer."""
         by_name = defaultdict(list)
         for placement in self.tables:
             by_name[placement.table.name].append(placement)
-        return [_match(table, by_name) for table in tables]
+        placements = [_match(table, by_name) for table in tables]
+        for placement in placements:
+            placement.check(self.topology.num_devices)
+        return placements
+
+    def suits(self, table: Table) -> bool:
+        """Whether `table` can stay where it is planned, with its present dtype and optimizer."""
+        try:
+            self.placements_for([table])
+        except ValueError:
+            return False
+        return True
 
     def to_dict(self) -> dict[str, Any]:
+        verified = {} if self.verified_bytes is None else {"hbm_bytes": self.verified_bytes}
         return {
             "format_version": FORMAT_VERSION,
             "topology": asdict(self.topology),
             "tables": [_placement_to_dict(placement) for placement in self.tables],
             "devices": [asdict(device) for device in self.devices],
-            "estimate": {"step_ms": self.step_ms},
-        }
+            "exchange_dtype": self.exchange_dtype,
+            "estimate": {name: getattr(self, name) for name in _ESTIMATE}
+            | {"memory": asdict(self.memory)},
+        } | ({"verified": verified} if verified else {})
 
     def save(self, path: str | os.PathLike[str]) -> None:
         Path(path).write_text(json.dumps(self.to_dict(), indent=1) + "\n", encoding="utf-8")
@@ -77,13 +125,17 @@ class Plan:
                 f"its format version is {plan['format_version']!r}, and this release reads "
                 f"{FORMAT_VERSION}. Upgrade tpurec."
             )
-        for field in ("num_devices", "hbm_bytes"):
-            _whole(plan["topology"][field], field)
+        for name in ("num_devices", "hbm_bytes"):
+            _whole(plan["topology"][name], name)
+        estimate = plan.get("estimate", {})
         return cls(
             Topology(**plan["topology"]),
             tuple(_placement_from_dict(entry) for entry in plan["tables"]),
             tuple(DeviceMemory(**device) for device in plan.get("devices", ())),
-            plan.get("estimate", {}).get("step_ms", 0.0),
+            exchange_dtype=plan.get("exchange_dtype", "float32"),
+            memory=Memory(**estimate.get("memory", {})),
+            verified_bytes=plan.get("verified", {}).get("hbm_bytes"),
+            **{name: estimate[name] for name in _ESTIMATE if name in estimate},
         )
 
 
@@ -120,14 +172,16 @@ def _placement_to_dict(placement: Placement) -> dict[str, Any]:
         for shard in placement.shards
     ]
     where = {"engine": placement.engine, "sharding": placement.sharding, "shards": shards}
-    return asdict(placement.table) | where
+    return asdict(placement.table) | where | {"reason": placement.reason}
 
 
 def _placement_from_dict(entry: dict[str, Any]) -> Placement:
-    table = {field.name: entry[field.name] for field in fields(Table) if field.name in entry}
+    table = {own.name: entry[own.name] for own in fields(Table) if own.name in entry}
     table["pooling_factors"] = tuple(entry.get("pooling_factors", [1.0]))
     shards = tuple(Shard(_range(s["columns"]), _range(s["devices"])) for s in entry["shards"])
-    return Placement(Table(**table), entry["sharding"], shards, entry["engine"])
+    return Placement(
+        Table(**table), entry["sharding"], shards, entry["engine"], entry.get("reason", "")
+    )
 
 
 def _range(bounds: list[int]) -> range:

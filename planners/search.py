@@ -1,38 +1,25 @@
-"""A balanced placement: the largest table first, each on the emptiest devices of its stack."""
+"""Finds the placements with the fastest step, by the time model, that fit in memory."""
 
-from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 
-import numpy as np
-
-from tpurec.planners.estimates import estimate
-from tpurec.planners.placements import SHARDINGS, Placement, Shard, cut_columns
-from tpurec.planners.plans import DeviceMemory, Plan
-from tpurec.planners.report import format_bytes
-from tpurec.planners.stacks import MAX_ARRAY_BYTES, StackKind, stack_kind
+from tpurec.planners import improvement
+from tpurec.planners.assignment import Assignment, Room
+from tpurec.planners.bounds import lower_bound
+from tpurec.planners.constraints import Constraint
+from tpurec.planners.estimates import estimated_plan, make_problem
+from tpurec.planners.options import Options, Problem, options_for
+from tpurec.planners.plans import DEFAULT_BATCH_SIZE, Plan
+from tpurec.planners.reasons import check_batch, reasons, refusal
 from tpurec.planners.tables import Table
 from tpurec.planners.topologies import Topology
 
-DEFAULT_BATCH_SIZE = 512
+__all__ = ["DEFAULT_BATCH_SIZE", "Constraint", "search"]
 
-_PREFERRED_WHEN_LARGE = (
-    "row_wise",
-    "grid_shard",
-    "table_row_wise",
-    "column_wise",
-    "table_wise",
-    "data_parallel",
-)
-_PREFERRED_WHEN_SMALL = ("table_wise", *_PREFERRED_WHEN_LARGE)
+MAX_TABLES = 100_000
+MAX_DEVICES = 32_768
 
-
-@dataclass(frozen=True)
-class Constraint:
-    """The shardings that a table may take, and the width of its column shards."""
-
-    shardings: tuple[str, ...] = SHARDINGS
-    column_width: int | None = None
+_ROUNDS = 4
 
 
 def search(
@@ -41,6 +28,7 @@ def search(
     constraints: Mapping[str, Constraint] | None = None,
     batch_size: int = DEFAULT_BATCH_SIZE,
     reserved_bytes: int = 0,
+    exchange_dtype: str = "float32",
 ) -> Plan:
     """Place `tables`. `constraints` are keyed by `Table.path`."""
     if batch_size < 1 or reserved_bytes < 0:
@@ -48,81 +36,76 @@ def search(
             f"batch_size must be at least 1 and reserved_bytes at least 0, not {batch_size} and "
             f"{reserved_bytes}."
         )
-    stackable_bytes: Counter[tuple[object, ...]] = Counter()
-    for table in tables:
-        stackable_bytes[_stackable(table)] += table.nbytes
-
-    used: dict[StackKind, np.ndarray] = defaultdict(lambda: np.zeros(topology.num_devices, int))
-    placed = {}
-    for table in sorted(tables, key=lambda table: -table.nbytes):
-        constraint = (constraints or {}).get(table.path, Constraint())
-        # Every device allocates the fullest one's rows, so only small tables stay whole.
-        share = min(stackable_bytes[_stackable(table)] / topology.num_devices, MAX_ARRAY_BYTES)
-        is_small = topology.num_devices == 1 or table.nbytes <= share / 16
-        preferred = _PREFERRED_WHEN_SMALL if is_small else _PREFERRED_WHEN_LARGE
-        sharding = min(constraint.shardings, key=preferred.index)
-        placed[table] = _place(table, sharding, constraint.column_width, topology, used)
-
-    placements = tuple(placed[table] for table in tables)
-    memory, step_ms = estimate(placements, topology, batch_size)
-    _check_fits(placements, memory + reserved_bytes, topology)
-    devices = (DeviceMemory(memory + reserved_bytes),) * topology.num_devices
-    return Plan(topology, placements, devices, step_ms)
-
-
-def _stackable(table: Table) -> tuple[object, ...]:
-    return table.collection, table.embedding_dim, table.dtype, table.optimizer
-
-
-def _place(
-    table: Table,
-    sharding: str,
-    column_width: int | None,
-    topology: Topology,
-    used: dict[StackKind, np.ndarray],
-) -> Placement:
-    groups = _device_groups(sharding, topology)
-    width = table.embedding_dim
-    if sharding in ("column_wise", "grid_shard"):
-        width = column_width or -(-width // max(2, min(len(groups), width // 32)))
-    cuts = cut_columns(table.embedding_dim, width)
-
-    draft = Placement(table, sharding, tuple(Shard(columns, groups[0]) for columns in cuts))
-    rows = used[stack_kind(draft)]
-    shards = []
-    for columns in cuts:
-        devices = groups[np.maximum.reduceat(rows, [group.start for group in groups]).argmin()]
-        shards.append(Shard(columns, devices))
-        rows[devices.start : devices.stop] += draft.rows_per_device(shards[-1])
-    return Placement(table, sharding, tuple(shards))
-
-
-def _device_groups(sharding: str, topology: Topology) -> list[range]:
-    """The ranges of devices over which one shard of this kind may be dealt."""
-    count = topology.num_devices
-    if sharding in ("table_wise", "column_wise"):
-        size = 1
-    elif sharding in ("table_row_wise", "grid_shard"):
-        size = topology.devices_per_host
-    else:
-        size = count
-    return [range(start, min(start + size, count)) for start in range(0, count, size)]
-
-
-def _check_fits(placements: Sequence[Placement], needed: int, topology: Topology) -> None:
-    if needed <= topology.hbm_bytes:
-        return
-    message = (
-        f"The plan needs {format_bytes(needed)} on each device, but a device of {topology.name} "
-        f"has {format_bytes(topology.hbm_bytes)}."
-    )
-    if placements:
-        largest = max(placements, key=lambda placement: placement.table.nbytes)
-        message += (
-            f" The largest table is {largest.table.path!r}: {format_bytes(largest.table.nbytes)} "
-            f"with its optimizer state, placed {largest.sharding}."
+    if len(tables) > MAX_TABLES or topology.num_devices > MAX_DEVICES:
+        raise ValueError(
+            f"The planner takes {MAX_TABLES:,} tables and {MAX_DEVICES:,} devices, but there are "
+            f"{len(tables):,} and {topology.num_devices:,}."
         )
-    raise ValueError(
-        f"{message} Allow row_wise, use more devices, or choose smaller tables, float16 or "
-        "row-wise Adagrad."
-    )
+    Plan(topology, (), exchange_dtype=exchange_dtype)  # refuses a dtype that does not exist
+    problem = make_problem(topology, batch_size, exchange_dtype)
+    own_constraints = [(constraints or {}).get(table.path, Constraint()) for table in tables]
+    options = [options_for(*pair, problem) for pair in zip(tables, own_constraints, strict=True)]
+
+    in_hbm = [[option for option in own if not option.on_host] or own for own in options]
+    assignment, plan = _best_plan(in_hbm, problem, reserved_bytes, spill=False)
+    if not _fits(plan) and in_hbm != options:
+        assignment, plan = _best_plan(options, problem, reserved_bytes, spill=True)
+    if not _fits(plan):
+        raise refusal(plan)
+    check_batch(plan)
+    explained = zip(plan.tables, reasons(assignment, options, own_constraints), strict=True)
+    return replace(plan, tables=tuple(replace(one, reason=why) for one, why in explained))
+
+
+def _fits(plan: Plan) -> bool:
+    return _excess(plan) <= 0
+
+
+def _excess(plan: Plan) -> int:
+    topology = plan.topology
+    on_host = plan.devices[0].host_bytes - topology.host_bytes if topology.host_bytes else 0
+    return max(plan.hbm_bytes - topology.usable_bytes, on_host)
+
+
+def _best_plan(
+    options: Options, problem: Problem, reserved_bytes: int, spill: bool
+) -> tuple[Assignment, Plan]:
+    """The search counts only the tables' memory, as the buffers depend on the whole result.
+
+    So where its result does not fit with them, it runs again with that much less room.
+    """
+    topology = problem.topology
+    room = Room(topology.usable_bytes - reserved_bytes, topology.host_bytes)
+    bound = lower_bound(options, problem, room)
+    starts = list(improvement.starting_points(options, problem, room))
+    results: list[tuple[Assignment, Plan]] = []
+
+    def evaluate(assignment: Assignment) -> Plan:
+        plan = estimated_plan(assignment.placements(), problem, reserved_bytes)
+        results.append((assignment, replace(plan, lower_bound_ms=min(bound * 1e3, plan.step_ms))))
+        return plan
+
+    for _ in range(_ROUNDS):
+        if spill:
+            starts.append(
+                improvement.bring_back(improvement.spilled(options, problem, room), options)
+            )
+        for start in starts:
+            start.room = room
+        best = min(starts, key=lambda start: start.score)
+        is_hopeless = best.least_table_bytes > room.device
+        improved = best if is_hopeless else improvement.improve(best, options, bound)
+        improved = improvement.bring_back(improved, options)
+        plan = evaluate(improved)
+        if _fits(plan) or is_hopeless:
+            break
+        beside_tables = plan.hbm_bytes - improved.table_bytes
+        room = room._replace(device=min(0.99 * room.device, topology.usable_bytes - beside_tables))
+
+    # A rule of thumb may need smaller buffers, or be a shade faster at the price of padding.
+    fastest = min((plan.step_ms for _, plan in results if _fits(plan)), default=float("inf"))
+    for start in sorted(starts, key=lambda start: start.seconds):
+        could_fit = start.table_bytes + reserved_bytes <= topology.usable_bytes
+        if could_fit and start.seconds * 1e3 < fastest * (1 - 1e-9) and _fits(evaluate(start)):
+            break
+    return min(results, key=lambda result: (max(0, _excess(result[1])), result[1].step_ms))

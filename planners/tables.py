@@ -5,6 +5,11 @@ from typing import Literal
 
 DTYPE_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
 
+MAX_NUM_EMBEDDINGS = 2**48
+MAX_WIDTH = 2**20
+MAX_POOLING_FACTOR = 10**7
+MAX_SKEW = 5
+
 Slot = Literal["weight", "first", "second"]
 """A table's arrays: its weights, and its optimizer's first and second moments."""
 
@@ -24,10 +29,17 @@ OPTIMIZER_STATE: dict[str, dict[Slot, Extent]] = {
 }
 """Whether each optimizer keeps a float32 for every element or for every row, by slot."""
 
+SUMS_OVER_ROW = ("rowwise_adagrad", "partial_rowwise_adam", "lamb", "partial_rowwise_lamb")
+"""Optimizers whose step for one element depends on the whole row."""
+
 
 @dataclass(frozen=True)
 class Table:
-    """`pooling_factors` are the mean ids a bag, by feature; `collection` is the module's path."""
+    """`pooling_factors` are the mean ids a bag, by feature; `collection` is the module's path.
+
+    The k-th most popular id is drawn in proportion to k^-`skew`. A table that is not `pooled`
+    returns a row for each id.
+    """
 
     name: str
     num_embeddings: int
@@ -36,13 +48,25 @@ class Table:
     dtype: str = "float32"
     optimizer: str = "sgd"
     collection: str = ""
+    skew: float = 0.0
+    pooled: bool = True
 
     def __post_init__(self) -> None:
-        for field in ("num_embeddings", "embedding_dim"):
+        for field, most in (("num_embeddings", MAX_NUM_EMBEDDINGS), ("embedding_dim", MAX_WIDTH)):
             size = getattr(self, field)
-            if not isinstance(size, int) or size < 1:
+            if not isinstance(size, int) or not 1 <= size <= most:
                 raise ValueError(
-                    f"Table {self.name!r} has {field}={size!r}; give a whole number of at least 1."
+                    f"Table {self.name!r} has {field}={size!r}; give a whole number of at least 1 "
+                    f"and at most {most:,}."
+                )
+        for field, values, most in (
+            ("pooling_factors", self.pooling_factors, MAX_POOLING_FACTOR),
+            ("skew", [self.skew], MAX_SKEW),
+        ):
+            if not values or not all(0 <= value <= most for value in values):
+                raise ValueError(
+                    f"Table {self.name!r} has {field}={getattr(self, field)!r}; give numbers from "
+                    f"0 to {most:,}."
                 )
         for field, known in (("dtype", DTYPE_BYTES), ("optimizer", OPTIMIZER_STATE)):
             if getattr(self, field) not in known:

@@ -1,11 +1,18 @@
 """The devices that a plan is made for."""
 
+import functools
 import math
 import os
 import re
 from dataclasses import dataclass
 
 GIB = 2**30
+
+_HEADROOM = 0.1
+"""Of a TPU's memory: up to 4% that its runtime keeps, and the error of our estimate."""
+
+_HOST_SHARE = 0.75
+"""Of a host's RAM that tables may take. The rest is for the input pipeline."""
 
 
 def host_memory_bytes() -> int:
@@ -14,22 +21,45 @@ def host_memory_bytes() -> int:
 
 @dataclass(frozen=True)
 class Topology:
-    """`hbm_bytes` and `memory_bandwidth` (bytes a second) are those of one device."""
+    """Sizes and bandwidths (bytes a second) are those of one device.
+
+    `exchange_bandwidth` is what each sends in an all-to-all. `host_bytes` is its share of the
+    host's RAM for tables; 0 means that the host has none apart from the devices' own. A plan
+    leaves `headroom_bytes` free. `generation` names the kind of device, such as "v5p" or "cpu".
+    """
 
     name: str
     num_devices: int
     hbm_bytes: int
     devices_per_host: int = 4
     memory_bandwidth: float = 45e9
+    sparsecores: int = 0
+    exchange_bandwidth: float = 5e9
+    host_bytes: int = 0
+    headroom_bytes: int = 0
+    generation: str = ""
 
     def __post_init__(self) -> None:
-        if min(self.num_devices, self.hbm_bytes, self.devices_per_host, self.memory_bandwidth) <= 0:
+        positive = (self.num_devices, self.hbm_bytes, self.devices_per_host)
+        if not all(x > 0 for x in (*positive, self.memory_bandwidth, self.exchange_bandwidth)):
             raise ValueError(f"Every figure of a topology must be positive: {self}.")
+        if min(self.host_bytes, self.headroom_bytes) < 0 or self.sparsecores not in (0, 1, 2, 4, 8):
+            raise ValueError(
+                f"A device has 0, 1, 2, 4 or 8 SparseCores, and no negative size: {self}."
+            )
+
+    @property
+    def is_tpu(self) -> bool:
+        return self.generation in GENERATIONS or self.sparsecores > 0
+
+    @property
+    def usable_bytes(self) -> int:
+        return self.hbm_bytes - self.headroom_bytes
 
 
 @dataclass(frozen=True)
 class Generation:
-    """Google's published figures for one chip."""
+    """Google's published figures for one chip. The price is a US on-demand list price."""
 
     name: str
     device_kinds: tuple[str, ...]
@@ -38,6 +68,10 @@ class Generation:
     torus_dimensions: int
     max_chips: int
     devices_per_chip: int = 1
+    sparsecores: int = 0  # of a device, and only those that JAX can use
+    link_bandwidth: float = 45e9  # of one link, one way
+    host_bytes: float = 0  # of a VM with four chips
+    dollars_per_hour: float = 0
 
     @property
     def name_count_per_chip(self) -> int:
@@ -46,14 +80,31 @@ class Generation:
 
     def topology(self, num_devices: int) -> Topology:
         count = num_devices * self.name_count_per_chip // self.devices_per_chip
+        hbm_bytes = self.hbm_gib * GIB // self.devices_per_chip
+        devices_per_vm = 4 * self.devices_per_chip
+        chips = -(-num_devices // self.devices_per_chip)
         return Topology(
             name=f"{self.name}-{count}",
             num_devices=num_devices,
-            hbm_bytes=self.hbm_gib * GIB // self.devices_per_chip,
-            devices_per_host=min(num_devices, 4 * self.devices_per_chip),
+            hbm_bytes=hbm_bytes,
+            devices_per_host=min(num_devices, devices_per_vm),
             memory_bandwidth=self.memory_bandwidth / self.devices_per_chip,
+            sparsecores=self.sparsecores,
+            exchange_bandwidth=self._all_to_all_bandwidth(chips) / self.devices_per_chip,
+            host_bytes=int(_HOST_SHARE * self.host_bytes) // devices_per_vm,
+            headroom_bytes=int(_HEADROOM * hbm_bytes),
+            generation=self.name,
         )
 
+    def _all_to_all_bandwidth(self, chips: int) -> float:
+        """Of one chip. Half of what each half of the slice sends crosses the longest axis."""
+        shapes = self.slice_shapes()
+        shape = shapes[min((size for size in shapes if size >= chips), default=max(shapes))]
+        whole_cubes = len(shape) == 3 and not any(side % 4 for side in shape)
+        wraps = whole_cubes or (len(shape) == 2 and max(shape) == 16)
+        return self.link_bandwidth * (8 if wraps else 4) / max(2, *shape)
+
+    @functools.cache  # noqa: B019  # there are five generations, and they live for ever
     def slice_shapes(self) -> dict[int, tuple[int, ...]]:
         """The most compact shape for each number of chips that can be rented."""
         shapes: list[tuple[int, ...]]
@@ -61,7 +112,8 @@ class Generation:
             shapes = [(1, 1), (2, 2), (2, 4), (4, 4), (4, 8), (8, 8), (8, 16), (16, 16)]
         else:
             sides = range(4, self.max_chips // 16 + 1, 4)
-            shapes = [(2, 2, 1), (2, 2, 2), (2, 2, 4), (2, 4, 4)]
+            shapes = [(1, 1, 1)] if self.devices_per_chip > 1 else []
+            shapes += [(2, 2, 1), (2, 2, 2), (2, 2, 4), (2, 4, 4)]
             shapes += [
                 (x, y, z)
                 for x in sides[:5]
@@ -75,11 +127,11 @@ class Generation:
 GENERATIONS = {
     generation.name: generation
     for generation in (
-        Generation("v4", ("TPU v4",), 32, 1200e9, 3, 4096),
-        Generation("v5e", ("TPU v5 lite", "TPU v5e"), 16, 819e9, 2, 256),
-        Generation("v5p", ("TPU v5", "TPU v5p"), 95, 2765e9, 3, 6144),
-        Generation("v6e", ("TPU v6 lite", "TPU v6e"), 32, 1638e9, 2, 256),
-        Generation("tpu7x", ("TPU7x",), 192, 7380e9, 3, 9216, devices_per_chip=2),
+        Generation("v4", ("TPU v4",), 32, 1200e9, 3, 4096, 1, 0, 45e9, 400e9, 3.22),
+        Generation("v5e", ("TPU v5 lite", "TPU v5e"), 16, 819e9, 2, 256, 1, 0, 45e9, 192e9, 1.2),
+        Generation("v5p", ("TPU v5", "TPU v5p"), 95, 2765e9, 3, 6144, 1, 4, 90e9, 448e9, 4.2),
+        Generation("v6e", ("TPU v6 lite", "TPU v6e"), 32, 1638e9, 2, 256, 1, 2, 90e9, 720e9, 2.7),
+        Generation("tpu7x", ("TPU7x",), 192, 7380e9, 3, 9216, 2, 2, 100e9, 960e9, 12.0),
     )
 }
 

@@ -5,6 +5,7 @@ os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"
 os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"  # it would write to the home folder
+os.environ["TPUREC_CALIBRATION"] = "/nonexistent/calibration.json"  # not the developer's own
 
 import logging
 from pathlib import Path

@@ -16,12 +16,14 @@ if TYPE_CHECKING:
     from tpurec.modules.sequences import EmbeddingCollection
     from tpurec.modules.sharding import fused_optimizer, shard, unshard
     from tpurec.planners.plans import Plan
+    from tpurec.planners.topologies import Topology
     from tpurec.step.compiled import compile
 
 __all__ = [
     "EmbeddingBagCollection",
     "EmbeddingCollection",
     "Plan",
+    "Topology",
     "compile",
     "describe_tpu",
     "fused_optimizer",
@@ -36,6 +38,7 @@ _MODULES = {
     "EmbeddingBagCollection": "modules.bags",
     "EmbeddingCollection": "modules.sequences",
     "Plan": "planners.plans",
+    "Topology": "planners.topologies",
     "compile": "step.compiled",
     "describe_tpu": "embeddings.offline",
     "fused_optimizer": "modules.sharding",

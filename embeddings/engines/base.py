@@ -1,20 +1,42 @@
 """What every engine offers."""
 
 import abc
+import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
+from tpurec.embeddings.batches import Query
+from tpurec.embeddings.engines import row_access
 from tpurec.embeddings.fills import Fill
-from tpurec.embeddings.kernels.operands import Arrays
-from tpurec.embeddings.mesh import sharded
-from tpurec.embeddings.packing import Buffers
-from tpurec.embeddings.precision import storage_dtype
+from tpurec.embeddings.formulas import Settings
+from tpurec.embeddings.kernels.operands import Arrays, PieceSettings
+from tpurec.embeddings.mesh import platform
+from tpurec.embeddings.packing.flattening import Packer
+from tpurec.embeddings.storage import choose_storage
+from tpurec.planners.loads import Load
 from tpurec.planners.stacks import Stack
 from tpurec.planners.tables import Slot
+
+_DEVICE = jax.memory.Space.Device
+
+Buffers = Any
+"""What the engine's packer makes of a batch."""
+
+
+class StackUpdate(NamedTuple):
+    """The static side of one stack's update.
+
+    `every_row` is set if any piece has it set. `groups` holds the numbers of the pieces that train,
+    gathered by equal settings, where the engine needs that.
+    """
+
+    every_row: bool
+    groups: tuple[tuple[int, ...], ...] = ()
 
 
 class Engine(abc.ABC):
@@ -25,35 +47,63 @@ class Engine(abc.ABC):
 
     def __init__(self, stack: Stack, mesh: Mesh) -> None:
         self.stack, self.mesh = stack, mesh
+        self.storages = {slot: choose_storage(stack, slot, mesh) for slot in stack.slots}
 
-    def dtype(self, slot: Slot) -> str:
-        return self.stack.kind.dtype if slot == "weight" else "float32"
-
-    def describe(self, slot: Slot) -> jax.ShapeDtypeStruct:
-        dtype = storage_dtype(self.dtype(slot))
-        return jax.ShapeDtypeStruct(self.stack.shape(slot), dtype, sharding=sharded(self.mesh))
-
-    @abc.abstractmethod
     def allocate(self, slot: Slot) -> jax.Array:
         """An array of zeros."""
+        return row_access.allocate(self.storages[slot])
 
-    @abc.abstractmethod
     def load(self, slot: Slot, tables: Mapping[str, np.ndarray]) -> jax.Array:
         """An array with all these tables. It is laid out on the host, so it suits small stacks."""
+        return row_access.load(self.stack, self.storages[slot], tables)
 
-    @abc.abstractmethod
     def fill(self, array: jax.Array, slot: Slot, fills: Mapping[str, Fill]) -> jax.Array:
         """Overwrite whole tables, by name."""
+        return row_access.fill(self.stack, self.storages[slot], array, fills)
 
-    @abc.abstractmethod
     def read_rows(self, array: jax.Array, slot: Slot, table: str, ids: np.ndarray) -> np.ndarray:
         """Rows as a float32 matrix, which has one column if the slot has one value a row."""
+        return row_access.read(self.stack, self.storages[slot], array, table, ids)
 
-    @abc.abstractmethod
     def write_rows(
         self, array: jax.Array, slot: Slot, table: str, ids: np.ndarray, values: np.ndarray
     ) -> jax.Array:
         """The inverse of `read_rows`."""
+        return row_access.write(self.stack, self.storages[slot], array, table, ids, values)
+
+    def in_turn(self, operands: Any, results: dict[int, Any]) -> Any:
+        """`operands`, once the stack that was last in `results` is done. This replaces its result.
+
+        Left to itself, the TPU compiler runs many stacks at once, and holds the scratch of all.
+        """
+        if results and platform(self.mesh) == "tpu":
+            last = next(reversed(results))
+            if any(jax.typeof(x).memory_space != _DEVICE for x in jax.tree.leaves(results[last])):
+                return operands  # a barrier would lose the layout of an array on the host
+            operands, results[last] = jax.lax.optimization_barrier((operands, results[last]))
+        return operands
+
+    def plan_update(self, settings: Sequence[Settings]) -> StackUpdate:
+        """`settings` has an item for each piece."""
+        return StackUpdate(any(own.every_row for own in settings))
+
+    @functools.cached_property
+    def _runs(self) -> row_access.Runs:
+        return row_access.runs_by_device(self.stack)
+
+    def _settings_by_device(self, settings: jax.Array) -> PieceSettings:
+        return PieceSettings(jnp.asarray(self._runs.starts), settings[self._runs.pieces])
+
+    @abc.abstractmethod
+    def packer(self, query: Query) -> Packer:
+        """What prepares this engine's buffers on the host."""
+
+    @abc.abstractmethod
+    def describe_buffers(self, load: Load) -> Buffers:
+        """The shapes that the packer gives a batch without weights, at these capacities."""
+
+    def _on_all_devices(self, *shape: int, dtype: Any = np.int32) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((self.mesh.size, *shape), dtype)
 
     @abc.abstractmethod
     def deliver(self, buffers: Buffers) -> Buffers:
@@ -75,11 +125,16 @@ class Engine(abc.ABC):
         arrays: Arrays,
         lookups: Sequence[tuple[Buffers, jax.Array]],
         settings: jax.Array,
-        every_row: bool,
+        plan: StackUpdate,
         after: Any,
     ) -> Arrays:
         """One optimizer step over the gradients of all `lookups`.
 
-        `settings` has a row for each piece. `every_row` is set if any of them has it set.
-        `after` holds this program's results that read the weights.
+        `settings` has a row for each piece. `after` holds this program's results that read the
+        weights.
         """
+
+
+def own_share(tree: Any) -> Any:
+    """Drop the leading axis, of which a device sees one index."""
+    return jax.tree.map(lambda array: array[0], tree)

@@ -1,8 +1,10 @@
-"""Tables in device memory, looked up by the device's main cores."""
+"""Tables that the devices' main cores pool and update: the tensorcore and host engines.
+
+The two differ only in their storage, which is device memory or the host's.
+"""
 
 import functools
-import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -11,127 +13,102 @@ import numpy as np
 from jax.sharding import Mesh
 
 from tpurec.embeddings import exchange
-from tpurec.embeddings.engines import row_access
-from tpurec.embeddings.engines.base import Engine
-from tpurec.embeddings.fills import Fill
-from tpurec.embeddings.formulas import FORMULAS
+from tpurec.embeddings.batches import Query
+from tpurec.embeddings.deliveries import Delivery, DistinctRows, OwnRows, PartialSums
+from tpurec.embeddings.engines.base import Engine, StackUpdate, own_share
 from tpurec.embeddings.kernels import cpu, xla
 from tpurec.embeddings.kernels.operands import Arrays, Entries, PieceSettings
 from tpurec.embeddings.mesh import on_each_device, platform
-from tpurec.embeddings.packing import Buffers
+from tpurec.embeddings.packing.dealing import Dealer
+from tpurec.embeddings.storage import NativeStorage
+from tpurec.planners.loads import Load
 from tpurec.planners.stacks import Stack
-from tpurec.planners.tables import Slot
-
-
-def reduces_across_shards(stack: Stack) -> bool:
-    return stack.kind.split_columns and FORMULAS[stack.kind.optimizer].num_terms > 0
-
-
-def _choose_kernels(mesh: Mesh) -> Any:
-    choice = os.environ.get("TPUREC_KERNELS", "auto")
-    if choice not in ("auto", "xla"):
-        raise ValueError(f"TPUREC_KERNELS is {choice!r}; set it to 'auto' or 'xla'.")
-    return cpu if choice == "auto" and platform(mesh) == "cpu" else xla
 
 
 class TensorCoreEngine(Engine):
-    def __init__(self, stack: Stack, mesh: Mesh) -> None:
+    def __init__(self, stack: Stack, mesh: Mesh, exchange_dtype: str = "float32") -> None:
         super().__init__(stack, mesh)
-        self._kernels = _choose_kernels(mesh)
-        self._starts, self._piece_numbers = row_access.pieces_by_device(stack)
+        self.wire = exchange.Wire(platform(mesh) == "tpu", exchange_dtype)
 
-    def allocate(self, slot: Slot) -> jax.Array:
-        like = self.describe(slot)
-        return _zeros(self._kernels, self.mesh, like.sharding.shard_shape(like.shape), like.dtype)
+    def packer(self, query: Query) -> Dealer:
+        return Dealer(query, self.stack)
 
-    def load(self, slot: Slot, tables: Mapping[str, np.ndarray]) -> jax.Array:
-        return row_access.load(self.stack, self.describe(slot), self.dtype(slot), tables)
+    def describe_buffers(self, load: Load) -> Delivery:
+        like, peers = self._on_all_devices, self.stack.peers
 
-    def fill(self, array: jax.Array, slot: Slot, fills: Mapping[str, Fill]) -> jax.Array:
-        return row_access.fill(self.stack, self.mesh, array, self.dtype(slot), fills)
+        def twins(*shape: int) -> Any:
+            return like(*shape) if self.stack.kind.sums_across_shards else None
 
-    def read_rows(self, array: jax.Array, slot: Slot, table: str, ids: np.ndarray) -> np.ndarray:
-        return row_access.read(self.stack, self.mesh, array, self.dtype(slot), table, ids)
+        at_home, counts = Entries(like(load.entries), like(load.entries)), like(2, peers)
+        if peers == 1:
+            return OwnRows(at_home._replace(twins=twins(load.entries)))
+        if load.distinct:
+            wanted = peers, load.distinct
+            return DistinctRows(at_home, like(*wanted), twins(*wanted), counts)
+        sent = Entries(like(peers, load.ids), like(peers, load.ids), twins=twins(peers, load.ids))
+        return PartialSums(sent, like(peers, load.sums), counts, counts)
 
-    def write_rows(
-        self, array: jax.Array, slot: Slot, table: str, ids: np.ndarray, values: np.ndarray
-    ) -> jax.Array:
-        return row_access.write(self.stack, self.mesh, array, self.dtype(slot), table, ids, values)
+    def deliver(self, buffers: Delivery) -> Delivery:
+        def on_device(buffers: Delivery) -> Delivery:
+            return jax.tree.map(lambda x: x[None], own_share(buffers).deliver(self.wire))
 
-    def deliver(self, buffers: Buffers) -> Buffers:
-        def on_device(entries: Entries) -> Entries:
-            return jax.tree.map(lambda x: x[None], exchange.send_entries(_own(entries)))
+        return on_each_device(on_device, self.mesh)(buffers)
 
-        return buffers._replace(entries=on_each_device(on_device, self.mesh)(buffers.entries))
-
-    def lookup(self, weight: jax.Array, buffers: Buffers, rows_per_device: int) -> jax.Array:
-        def on_device(weight: jax.Array, buffers: Buffers) -> jax.Array:
-            entries, targets = _own(buffers)
-            bags = rows_per_device if targets is None else targets.shape[1]
-            merged = exchange.merge_sources(entries, bags)
-            sums = self._kernels.pool(self.stack.kind, weight, merged, self.stack.peers * bags)
-            return sums if targets is None else exchange.return_sums(sums, targets, rows_per_device)
+    def lookup(self, weight: jax.Array, buffers: Delivery, rows_per_device: int) -> jax.Array:
+        def on_device(weight: jax.Array, buffers: Delivery) -> jax.Array:
+            delivery = own_share(buffers)
+            sums = self.storages["weight"].pool(weight, *delivery.at_owner(rows_per_device))
+            return delivery.to_source(self.wire, sums, rows_per_device)
 
         return on_each_device(on_device, self.mesh)(weight, buffers)
 
     def gain_gradients(
-        self, weight: jax.Array, buffers: Buffers, gradients: jax.Array
+        self, weight: jax.Array, buffers: Delivery, gradients: jax.Array
     ) -> jax.Array:
-        def on_device(weight: jax.Array, buffers: Buffers, gradients: jax.Array) -> jax.Array:
-            entries, gradients = _bag_gradients(_own(buffers), gradients)
-            by_entry = xla.gain_gradients(self.stack.kind, weight, entries, gradients)
-            return exchange.swap(by_entry.reshape(self.stack.peers, -1))[None]
+        def on_device(weight: jax.Array, buffers: Delivery, gradients: jax.Array) -> jax.Array:
+            read = functools.partial(self.storages["weight"].read, weight)
+            return own_share(buffers).gain_gradients(self.wire, read, gradients)[None]
 
         return on_each_device(on_device, self.mesh)(weight, buffers, gradients)
 
     def update(
         self,
         arrays: Arrays,
-        lookups: Sequence[tuple[Buffers, jax.Array]],
+        lookups: Sequence[tuple[Delivery, jax.Array]],
         settings: jax.Array,
-        every_row: bool,
+        plan: StackUpdate,
         after: Any,
     ) -> Arrays:
-        kind = self.stack.kind
+        kind, storages = self.stack.kind, self.storages
 
         def on_device(arrays: Arrays, lookups: Any, pieces: PieceSettings, after: Any) -> Arrays:
-            lookups, pieces = [(_own(buffers), grads) for buffers, grads in lookups], _own(pieces)
-            entries, gradients = exchange.merge_lookups([self._to_apply(*one) for one in lookups])
-            operands = (kind, arrays, entries, gradients, pieces, after)
-            if reduces_across_shards(self.stack):
-                # A collective in mid-update, which only the XLA kernel can make.
-                twins = [buffers.entries.twins for buffers, _ in lookups]
-                arrays = xla.update(*operands, lambda values: _add_twins(values, twins))
-            else:
-                arrays = self._kernels.update(*operands)
-            return xla.update_untouched(kind, arrays, entries.rows, pieces) if every_row else arrays
+            deliveries = [own_share(buffers) for buffers, _ in lookups]
+            parts = list(map(self._at_owner, deliveries, (gradients for _, gradients in lookups)))
+            entries, gradients = exchange.merge_lookups(parts)
+            pieces = own_share(pieces)
+            operands = (arrays, entries, gradients, pieces, after)
 
-        pieces = PieceSettings(jnp.asarray(self._starts), settings[self._piece_numbers])
+            def add_twins(values: jax.Array) -> jax.Array:
+                split = jnp.split(values, np.cumsum([len(own.rows) for own, _ in parts])[:-1])
+                return jnp.concatenate(
+                    [d.add_twins(own) for d, own in zip(deliveries, split, strict=True)]
+                )
+
+            if kind.sums_across_shards:  # a collective in mid-update, which Numba cannot make
+                arrays = xla.update(kind, storages, *operands, add_twins)
+            elif isinstance(storages["weight"], NativeStorage):
+                arrays = cpu.update(kind, *operands)
+            else:
+                arrays = xla.update(kind, storages, *operands)
+            if plan.every_row:
+                return xla.update_untouched(kind, storages, arrays, entries.rows, pieces)
+            return arrays
+
+        pieces = self._settings_by_device(settings)
         return on_each_device(on_device, self.mesh)(arrays, lookups, pieces, after)
 
-    def _to_apply(self, buffers: Buffers, gradients: jax.Array) -> tuple[Entries, jax.Array]:
+    def _at_owner(self, delivery: Delivery, gradients: jax.Array) -> tuple[Entries, jax.Array]:
+        entries, _ = delivery.at_owner(len(gradients))
         if self.stack.kind.replicated:
-            return exchange.share_with_replicas(buffers.entries, gradients)
-        return _bag_gradients(buffers, gradients)
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
-def _zeros(kernels: Any, mesh: Mesh, shape: tuple[int, ...], dtype: np.dtype) -> jax.Array:
-    return on_each_device(lambda: kernels.zeros(shape, dtype), mesh)()
-
-
-def _own(tree: Any) -> Any:
-    """Drop the leading axis, of which a device sees one index."""
-    return jax.tree.map(lambda array: array[0], tree)
-
-
-def _bag_gradients(buffers: Buffers, gradients: jax.Array) -> tuple[Entries, jax.Array]:
-    entries, targets = buffers
-    if targets is not None:
-        gradients = exchange.send_gradients(gradients, targets)
-    return exchange.merge_sources(entries, len(gradients) // len(entries.rows)), gradients
-
-
-def _add_twins(values: jax.Array, twins: Sequence[jax.Array]) -> jax.Array:
-    by_lookup = jnp.split(values, np.cumsum([numbers.size for numbers in twins])[:-1])
-    return jnp.concatenate(list(map(exchange.add_twins, by_lookup, twins)))
+            return exchange.share_with_replicas(entries, gradients, self.stack.rows_per_device)
+        return entries, delivery.to_owner(self.wire, gradients)

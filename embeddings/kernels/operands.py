@@ -1,4 +1,4 @@
-"""What the kernels of every platform take. All of it is one device's share."""
+"""What the kernels of every platform take, and its meaning. All of it is one device's share."""
 
 from typing import Any, NamedTuple
 
@@ -30,3 +30,12 @@ class PieceSettings(NamedTuple):
 
     starts: jax.Array
     settings: jax.Array
+
+
+def take(array: jax.Array, indices: jax.Array) -> jax.Array:
+    """Rows of `array`, with zeros for padding."""
+    return array.at[indices].get(mode="fill", fill_value=0)
+
+
+def scaled(values: jax.Array, gains: jax.Array | None) -> jax.Array:
+    return values if gains is None else values * gains[:, None]

@@ -1,45 +1,27 @@
-"""Pooling and updates in plain XLA: the reference, and the path for any device."""
+"""The optimizer's step in XLA, on rows that any storage gathers and writes back."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from tpurec.embeddings.formulas import Settings, apply_formula
-from tpurec.embeddings.kernels.operands import PADDING, Arrays, Entries, PieceSettings
+from tpurec.embeddings.kernels.operands import PADDING, Arrays, Entries, PieceSettings, scaled, take
 from tpurec.embeddings.precision import GRIDS, decode, encode, round_randomly
+from tpurec.embeddings.storage import Storage
+from tpurec.planners.buffers import round_up
 from tpurec.planners.stacks import StackKind
+from tpurec.planners.tables import Slot
 
 BLOCK_ELEMENTS = 2**18
 
-
-zeros = jnp.zeros
-
-
-def take(array: jax.Array, indices: jax.Array) -> jax.Array:
-    """Rows of `array`, with zeros for padding."""
-    return array.at[indices].get(mode="fill", fill_value=0)
-
-
-def _scaled(values: jax.Array, gains: jax.Array | None) -> jax.Array:
-    return values if gains is None else values * gains[:, None]
-
-
-def pool(kind: StackKind, weight: jax.Array, entries: Entries, num_bags: int) -> jax.Array:
-    rows = decode(take(weight, entries.rows), kind.dtype)
-    return jax.ops.segment_sum(_scaled(rows, entries.gains), entries.bags, num_bags)
-
-
-def gain_gradients(
-    kind: StackKind, weight: jax.Array, entries: Entries, gradients: jax.Array
-) -> jax.Array:
-    rows = decode(take(weight, entries.rows), kind.dtype)
-    return (rows * take(gradients, entries.bags)).sum(-1)
+Storages = Mapping[Slot, Storage]
 
 
 def update(
     kind: StackKind,
+    storages: Storages,
     arrays: Arrays,
     entries: Entries,
     gradients: jax.Array,
@@ -52,28 +34,50 @@ def update(
     `after` holds results that read the weights; waiting for them spares a copy of the table.
     `add_twins` sums a value for each entry across the column shards of its id.
     """
-    arrays, _ = jax.lax.optimization_barrier((arrays, after))
-    count = entries.rows.size
-    rows, groups = jnp.unique(entries.rows, return_inverse=True, size=count, fill_value=PADDING)
-    summed = jax.ops.segment_sum(
-        _scaled(take(gradients, entries.bags), entries.gains), groups, count
-    )
+    is_active = _settings_of(entries.rows, pieces).active[:, 0] > 0
+    # No row is negative, but XLA cannot know, so it waits. It may drop a barrier on CPU.
+    for result in jax.tree.leaves(after):
+        is_active &= (entries.rows >= 0) | (result[(0,) * result.ndim] > 0)
+    entries = entries._replace(rows=jnp.where(is_active, entries.rows, PADDING))
+    rows, groups, order, summed = sum_by_distinct_row(entries, gradients)
 
     def whole_row(sums: jax.Array) -> jax.Array:
-        return sums if add_twins is None else sums.at[groups].set(add_twins(sums[groups]))
+        if add_twins is None:
+            return sums
+        by_entry = jnp.zeros_like(sums).at[order].set(sums[groups])
+        return sums.at[groups].set(add_twins(by_entry)[order], indices_are_sorted=True)
 
     settings = _settings_of(rows, pieces)
-    before = {slot: take(array, rows) for slot, array in arrays.items()}
+    before = {slot: storages[slot].take(array, rows) for slot, array in arrays.items()}
     stepped = _step_rows(kind, rows, before, summed, settings, whole_row)
-    rows = jnp.where(settings.active[:, 0] > 0, rows, PADDING)
-    return {slot: array.at[rows].set(stepped[slot], mode="drop") for slot, array in arrays.items()}
+    return {slot: storages[slot].put(a, rows, stepped[slot]) for slot, a in arrays.items()}
+
+
+def sum_by_distinct_row(entries: Entries, gradients: jax.Array) -> tuple[jax.Array, ...]:
+    """The distinct rows, each sorted entry's place among them, the entries' order, and the sums.
+
+    It sorts once. `jnp.unique` and an unsorted sum would sort three times, and each sort takes
+    the TPU compiler ten seconds.
+    """
+    count = len(entries.rows)
+    in_order, order = jax.lax.sort((entries.rows, jnp.arange(count)), num_keys=1)
+    groups = jnp.cumsum(jnp.pad(in_order[1:] != in_order[:-1], (1, 0)))
+    rows = jnp.full(count, PADDING).at[groups].set(in_order, indices_are_sorted=True)
+    gains = None if entries.gains is None else entries.gains[order]
+    by_entry = scaled(take(gradients, entries.bags[order]), gains)
+    return (
+        rows,
+        groups,
+        order,
+        jax.ops.segment_sum(by_entry, groups, count, indices_are_sorted=True),
+    )
 
 
 def update_untouched(
-    kind: StackKind, arrays: Arrays, touched: jax.Array, pieces: PieceSettings
+    kind: StackKind, storages: Storages, arrays: Arrays, touched: jax.Array, pieces: PieceSettings
 ) -> Arrays:
     """Step with a zero gradient the other rows of tables whose optimizer moves every row."""
-    skip = jnp.zeros(len(arrays["weight"]), bool).at[touched].set(True, mode="drop")
+    skip = jnp.zeros(storages["weight"].rows, bool).at[touched].set(True, mode="drop")
 
     def step(rows: jax.Array, block: Arrays) -> tuple[Arrays, jax.Array]:
         settings = _settings_of(rows, pieces)
@@ -81,16 +85,18 @@ def update_untouched(
         stepped = _step_rows(kind, rows, block, gradients, settings, lambda sums: sums)
         return stepped, (settings.every_row[:, 0] > 0) & ~skip[rows]
 
-    return rewrite_in_blocks(arrays, step)
+    return rewrite_in_blocks(storages, arrays, step)
 
 
 def rewrite_in_blocks(
-    arrays: Arrays, rewrite: Callable[[jax.Array, Arrays], tuple[Arrays, jax.Array]]
+    storages: Storages,
+    arrays: Arrays,
+    rewrite: Callable[[jax.Array, Arrays], tuple[Arrays, jax.Array]],
 ) -> Arrays:
     """Pass over all rows in place. `rewrite` returns a block's new values, and which to keep."""
-    num_rows = len(next(iter(arrays.values())))
-    width = max(array.size // num_rows for array in arrays.values())
-    size = min(num_rows, max(1, BLOCK_ELEMENTS // width))
+    weight = storages["weight"]
+    num_rows = weight.rows
+    size = min(num_rows, round_up(max(1, BLOCK_ELEMENTS // weight.width), weight.block_unit))
 
     def start_of(index: Any) -> jax.Array:
         return jnp.minimum(index * size, num_rows - size)
@@ -98,23 +104,28 @@ def rewrite_in_blocks(
     def next_block(index: Any, arrays: Arrays) -> Arrays:
         start = start_of(index)
         rows = start + jnp.arange(size)
-        old = {slot: jax.lax.dynamic_slice_in_dim(a, start, size) for slot, a in arrays.items()}
+        old = {slot: storages[slot].read_block(a, start, size) for slot, a in arrays.items()}
         new, chosen = rewrite(rows, old)
         chosen &= rows >= index * size  # the last block overlaps the one before
         return {slot: jnp.where(chosen, new[slot].T, old[slot].T).T for slot in arrays}
 
+    def write(index: Any, arrays: Arrays, block: Arrays) -> Arrays:
+        start = start_of(index)
+        return {
+            slot: storages[slot].write_block(arrays[slot], start, block[slot]) for slot in arrays
+        }
+
+    turns = -(-num_rows // size)
+    if weight.on_host:  # there the compiler moves an array that is read right after a write
+        return jax.lax.fori_loop(0, turns, lambda n, a: write(n, a, next_block(n, a)), arrays)
+
     # Each turn writes the block of the turn before, and only then reads. If reads came first,
     # XLA would fuse them into the writes of the other arrays, and copy all to stay correct.
     def visit(index: jax.Array, carried: tuple[Arrays, Arrays]) -> tuple[Arrays, Arrays]:
-        arrays = jax.tree.map(
-            lambda array, block: jax.lax.dynamic_update_slice_in_dim(
-                array, block, start_of(index), 0
-            ),
-            *carried,
-        )
+        arrays = write(index, *carried)
         return arrays, next_block(index + 1, arrays)
 
-    return jax.lax.fori_loop(0, -(-num_rows // size), visit, (arrays, next_block(0, arrays)))[0]
+    return jax.lax.fori_loop(0, turns, visit, (arrays, next_block(0, arrays)))[0]
 
 
 def piece_of(rows: jax.Array, starts: jax.Array) -> jax.Array:

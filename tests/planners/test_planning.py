@@ -97,7 +97,7 @@ def test_constraints_are_honoured():
         ({"reserved_bytes": 2**50}, "plan needs"),
         ({"constraints": {"typo": ParameterConstraints()}}, "typo"),
         ({"constraints": {"t": ParameterConstraints(["diagonal"])}}, "diagonal"),
-        ({"constraints": {"t": ParameterConstraints(compute_kernels=["fused_uvm"])}}, "only host"),
+        ({"constraints": {"t": ParameterConstraints(compute_kernels=["key_value"])}}, "only key_v"),
         ({"constraints": {"t": ParameterConstraints(stochastic_rounding=True)}}, "stochastic"),
         ({"constraints": {"t": ParameterConstraints(pooling_factors=[1, 2])}}, "1 feature"),
     ],

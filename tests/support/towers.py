@@ -8,8 +8,9 @@ import torchrec
 from torch import nn
 from torch.nn import functional as F
 from torchrec import EmbeddingConfig, KeyedJaggedTensor, KeyedTensor
-from torchrec.models.deepfm import SimpleDeepFMNN
-from torchrec.models.dlrm import DLRM, DLRM_DCN, DLRM_Projection, DLRMTrain
+from torchrec.distributed.test_utils.model_input import ModelInput
+from torchrec.models.deepfm import SimpleDeepFMNN, SimpleDeepFMNNWrapper
+from torchrec.models.dlrm import DLRM, DLRM_DCN, DLRM_Projection, DLRMTrain, DLRMWrapper
 from torchrec.models.experimental.transformerdlrm import DLRM_Transformer
 from torchrec.modules import crossnet
 from torchrec.modules.activation import SwishLayerNorm
@@ -64,6 +65,8 @@ class TorchRecModels(nn.Module):
             SimpleDeepFMNN(5, common[0], 8, 4),
         ]
         self.models = nn.ModuleList(map(DLRMTrain, models))
+        wrappers = [DLRMWrapper(*common), SimpleDeepFMNNWrapper(5, common[0], 8, 4)]
+        self.wrappers = nn.ModuleList(wrappers)
         for module in self.modules():  # so that two runs can be compared
             if isinstance(module, nn.Dropout):
                 module.p = 0.0
@@ -72,6 +75,10 @@ class TorchRecModels(nn.Module):
 
     def forward(self, batch):
         results = [model(batch) for model in self.models]
+        model_input = ModelInput(
+            batch.dense_features, batch.sparse_features, None, batch.labels.float()
+        )
+        results += [model(model_input) for model in self.wrappers]
         return sum(loss for loss, _ in results), results
 
 

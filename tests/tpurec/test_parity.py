@@ -3,93 +3,43 @@
 `TPUREC_EXAMPLES=500` makes the run longer, and `TPUREC_SEED` draws other cases.
 """
 
-import copy
 import os
-from dataclasses import dataclass
-from unittest import mock
 
 import pytest
-import torch
-import torchrec
 from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
-from oracles import OnTouchedRows
-from torch.distributed.optim import _apply_optimizer_in_backward
-from torchrec import EmbeddingBagConfig, EmbeddingConfig, KeyedJaggedTensor, PoolingType, optim
-from twins import assert_close, assert_same_weights, table
+from parity import ADAPTIVE, FEATURES, FUSED, ORDINARY, Case, check, placement
+from torchrec import EmbeddingConfig, PoolingType, optim
+from twins import table
 
-import tpurec
-from tpurec.planners.placements import SHARDINGS, Placement, Shard, cut_columns
-from tpurec.planners.tables import Table
-from tpurec.planners.topologies import Topology
-
-# A large eps keeps Adagrad and Adam from magnifying the rounding of gradients near zero.
-ADAPTIVE = {"lr": 0.05, "eps": 1e-3}
-ORDINARY = [
-    (torch.optim.SGD, {"lr": 0.05}),
-    (torch.optim.SGD, {"lr": 0.05, "momentum": 0.9, "dampening": 0.2, "weight_decay": 0.1}),
-    (torch.optim.SGD, {"lr": 0.05, "momentum": 0.5, "nesterov": True, "maximize": True}),
-    (torch.optim.Adagrad, ADAPTIVE | {"lr_decay": 0.1, "initial_accumulator_value": 0.2}),
-    (torch.optim.Adam, ADAPTIVE | {"weight_decay": 0.1}),
-    (torch.optim.AdamW, ADAPTIVE | {"betas": (0.8, 0.9)}),
-    (optim.RowWiseAdagrad, ADAPTIVE),
-]
-FUSED = [
-    *ORDINARY,
-    (optim.RowWiseAdagrad, ADAPTIVE | {"weight_decay": 0.1, "max_gradient": 0.5}),
-    (optim.SGD, {"lr": 0.05, "max_gradient": 0.5}),
-    (optim.Adagrad, ADAPTIVE | {"weight_decay": 0.1}),
-    (optim.Adam, ADAPTIVE | {"weight_decay": 0.1}),
-    (optim.PartialRowWiseAdam, ADAPTIVE | {"weight_decay": 0.1}),
-    (optim.LAMB, ADAPTIVE | {"weight_decay": 0.1}),
-    (optim.PartialRowWiseLAMB, ADAPTIVE | {"weight_decay": 0.1}),
-]
-FEATURES = ["a", "b", "c"]
-
-
-@dataclass
-class Case:
-    devices: int
-    configs: list
-    placements: list
-    optimizers: list  # for each table: ("fused" | "ordinary" | "frozen", class, options)
-    weighted: bool = False
-    kernels: str = "auto"
-    batch_size: int = 5
-    longest: int = 3
-    lookups: int = 1
-    seed: int = 0
-
-
-def placement(config, sharding, shard_width, device_ranges):
-    cuts = cut_columns(config.embedding_dim, shard_width)
-    shards = tuple(Shard(cut, own) for cut, own in zip(cuts, device_ranges, strict=False))
-    return Placement(
-        Table(config.name, config.num_embeddings, config.embedding_dim), sharding, shards
-    )
+from tpurec.planners.placements import ENGINES, SHARDINGS
 
 
 @st.composite
-def placements(draw, config, devices):
-    sharding, width = draw(st.sampled_from(SHARDINGS)), config.embedding_dim
+def placements(draw, config, devices, engines, optimizer_class):
+    engine, shardings = draw(engines), SHARDINGS
+    if engine == "sparsecore":
+        sums_over_row = any(word in str(optimizer_class) for word in ("RowWise", "LAMB"))
+        shardings = ["row_wise"] if sums_over_row else ["row_wise", "grid_shard"]
+    sharding, width = draw(st.sampled_from(shardings)), config.embedding_dim
     if sharding in ("column_wise", "grid_shard"):
         width = draw(st.integers(-(-width // 3), width))
     ranges = []
     for _ in range(3):
         first = draw(st.integers(0, devices - 1))
-        if sharding in ("row_wise", "data_parallel"):
+        if sharding in ("row_wise", "data_parallel") or engine == "sparsecore":
             ranges.append(range(devices))
         elif sharding in ("table_wise", "column_wise"):
             ranges.append(range(first, first + 1))
         else:
             ranges.append(range(first, draw(st.integers(first + 1, devices))))
-    return placement(config, sharding, width, ranges)
+    return placement(config, sharding, width, ranges, engine)
 
 
 @st.composite
 def cases(draw):
     devices, pooled = (
-        draw(st.sampled_from([3, 4, 2, 1])),
+        draw(st.sampled_from([4, 2, 3, 1])),
         draw(st.sampled_from([True, True, False])),
     )
     weighted = pooled and draw(st.booleans())
@@ -111,107 +61,22 @@ def cases(draw):
         + [("frozen", None, None)] * 2
     )
     common_optimizer = draw(optimizers)
+    chosen = [draw(st.just(common_optimizer) | optimizers) for _ in configs]
+    engines = st.sampled_from([name for name in ENGINES if name != "sparsecore" or devices != 3])
+    engines = st.just(draw(engines)) | engines
     return Case(
         devices,
         configs,
-        [draw(placements(config, devices)) for config in configs],
-        [draw(st.just(common_optimizer) | optimizers) for _ in configs],
+        [draw(placements(c, devices, engines, o[1])) for c, o in zip(configs, chosen, strict=True)],
+        chosen,
         weighted,
-        kernels=draw(st.sampled_from(["auto", "auto", "xla"])),
+        kernels=draw(st.sampled_from(["auto", "auto", "xla", "pallas"])),
         batch_size=draw(st.sampled_from([5, 1, 8, 13])),
         longest=draw(st.sampled_from([3, 1, 7])),
         lookups=draw(st.integers(1, 2)),
         seed=draw(st.integers(0, 2**16)),
+        sparsecores=draw(st.sampled_from([2, 4])),
     )
-
-
-class Model(torch.nn.Module):
-    def __init__(self, tables):
-        super().__init__()
-        self.tables = tables
-        self.gain = torch.nn.Parameter(torch.tensor(0.7))
-
-    def forward(self, batches):
-        outputs = []
-        for features in batches:
-            result = self.tables(features)
-            parts = result if isinstance(result, dict) else {"all": result}
-            outputs += [part.values() for part in parts.values()]
-        return sum((self.gain * values + 0.3).tanh().sum() for values in outputs) / 4, outputs
-
-
-def draw_features(case, fixed_lengths):
-    limits = [
-        min((c.num_embeddings for c in case.configs if feature in c.feature_names), default=5)
-        for feature in FEATURES
-    ]
-    lengths = torch.randint(case.longest + 1, (len(FEATURES), case.batch_size))
-    lengths = lengths if fixed_lengths is None else fixed_lengths
-    ids = torch.cat(
-        [torch.randint(n, (int(own.sum()),)) for n, own in zip(limits, lengths, strict=True)]
-    )
-    weights = torch.randn(len(ids)) if case.weighted else None
-    return KeyedJaggedTensor(FEATURES, ids, weights, lengths.ravel())
-
-
-def attach_optimizers(case, model, is_stock):
-    """The ordinary optimizers as one, and the oracle's stand-ins for the fused ones."""
-    plain, oracles = [torch.optim.SGD([model.gain], lr=0.001)], {}
-    for index, (weight, (mode, kind, options)) in enumerate(
-        zip(model.tables.parameters(), case.optimizers, strict=True)
-    ):
-        if mode == "frozen":
-            weight.requires_grad_(False)
-        elif mode == "ordinary":
-            plain.append(kind([weight], **options))
-        elif is_stock:
-            oracles[index] = OnTouchedRows(weight, kind, options)
-        else:
-            _apply_optimizer_in_backward(kind, [weight], options)
-    keyed = [
-        optim.KeyedOptimizerWrapper(
-            {str(n): one.param_groups[0]["params"][0]}, lambda _, one=one: one
-        )
-        for n, one in enumerate(plain)
-    ]
-    return optim.CombinedOptimizer(keyed), oracles
-
-
-def check(case, compiled):
-    torch.manual_seed(case.seed)
-    pooled = isinstance(case.configs[0], EmbeddingBagConfig)
-    if pooled:
-        stock = Model(torchrec.EmbeddingBagCollection(case.configs, case.weighted))
-    else:
-        stock = Model(torchrec.EmbeddingCollection(case.configs))
-    plan = tpurec.Plan(Topology("test", case.devices, 2**30), tuple(case.placements))
-    with tpurec.use_devices(case.devices):
-        ours = tpurec.shard(copy.deepcopy(stock), plan)
-    stock_optimizer, oracles = attach_optimizers(case, stock, is_stock=True)
-    our_optimizer, _ = attach_optimizers(case, ours, is_stock=False)
-    step = tpurec.compile(ours, our_optimizer)
-    # A compiled sequence lookup compiles again for each number of ids.
-    fixed = (
-        torch.randint(case.longest + 1, (3, case.batch_size)) if compiled and not pooled else None
-    )
-
-    for _ in range(3):
-        batches = [draw_features(case, fixed) for _ in range(case.lookups)]
-        with mock.patch.dict(os.environ, TPUREC_KERNELS=case.kernels):
-            result = step(batches) if compiled else ours(batches)
-            if not compiled:
-                result[0].backward()
-                our_optimizer.step()
-                our_optimizer.zero_grad()
-        expected = stock(batches)
-        expected[0].backward()
-        stock_optimizer.step()
-        stock_optimizer.zero_grad()
-        for index, oracle in oracles.items():
-            features = case.configs[index].feature_names
-            oracle.step(torch.cat([batch[f].values() for batch in batches for f in features]))
-        assert_close(result[1], expected[1], atol=2e-5)
-    assert_same_weights(ours, stock, atol=2e-5)
 
 
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
@@ -254,3 +119,19 @@ def test_all_shardings_in_one_collection(devices, compiled):
     placed = [placement(config, *layout) for config, layout in zip(configs, layouts, strict=True)]
     optimizers = [("fused", optim.RowWiseAdagrad, ADAPTIVE)] * 6
     check(Case(devices, configs, placed, optimizers, weighted=True, lookups=2), compiled)
+
+
+@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+@pytest.mark.parametrize("devices", [1, 2, 4])
+def test_all_engines_in_one_collection(devices, compiled, quick_xla):
+    engines = ["sparsecore", "sparsecore", "tensorcore", "host"]
+    configs = [
+        table(f"t{n}", 9 + 7 * n, 10, FEATURES[n % 2 :], pooling=pooling)
+        for n, pooling in enumerate([PoolingType.SUM, PoolingType.MEAN] * 2)
+    ]
+    placed = [
+        placement(config, "row_wise", 10, [range(devices)], engine)
+        for config, engine in zip(configs, engines, strict=True)
+    ]
+    optimizers = [("fused", optim.RowWiseAdagrad, ADAPTIVE)] * 4
+    check(Case(devices, configs, placed, optimizers, kernels="pallas"), compiled)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from torchrec import DataType
+from torchrec import DataType, EmbeddingConfig
 
 from tpurec.planners.tables import Table
 
@@ -26,4 +26,5 @@ def table_of(config: Any) -> Table:
         int(config.embedding_dim),
         pooling_factors=(1.0,) * max(1, len(config.feature_names)),
         dtype=_DTYPES[config.data_type],
+        pooled=not isinstance(config, EmbeddingConfig),
     )

@@ -5,27 +5,26 @@ from dataclasses import fields, replace
 from typing import Any
 
 from torch import nn
+from torch.nn.parameter import is_lazy
 from torchrec.distributed.planner.types import ParameterConstraints
 
 from tpurec.embeddings.mesh import make_mesh, topology_of
 from tpurec.modules.configs import table_of
 from tpurec.modules.discovery import find_collections
 from tpurec.optim.rules import FBGEMM_DEFAULTS, next_rule
-from tpurec.planners.placements import ENGINES, SHARDINGS
+from tpurec.planners.constraints import Constraint, read_constraint
 from tpurec.planners.plans import Plan
-from tpurec.planners.search import DEFAULT_BATCH_SIZE, Constraint, search
+from tpurec.planners.search import DEFAULT_BATCH_SIZE, search
+from tpurec.planners.table_lists import TableList
 from tpurec.planners.tables import Table
 from tpurec.planners.topologies import Topology, slice_topology
 
-_SHARDING_ALIASES = {"table_column_wise": "column_wise"}
-_ENGINE_ALIASES = {
-    "dense": "tensorcore",
-    "fused": "tensorcore",
-    "fused_uvm": "host",
-    "fused_uvm_caching": "host",
-}
-_HONOURED = {"sharding_types", "compute_kernels", "pooling_factors", "min_partition"}
-_HOLD_ANYWAY = {"is_weighted", "feature_names", "enforce_hbm"}
+_PLACING = ("sharding_types", "compute_kernels", "min_partition", "enforce_hbm")
+_HONOURED = {*_PLACING, "pooling_factors"}
+_HOLD_ANYWAY = {"is_weighted", "feature_names"}
+
+_COPIES_OF_DENSE = 4
+"""A dense parameter, its gradient, and Adam's two moments."""
 
 
 def plan(
@@ -35,7 +34,8 @@ def plan(
     *,
     batch_size: int = DEFAULT_BATCH_SIZE,
     optimizer: str | type | None = None,
-    reserved_bytes: int = 0,
+    reserved_bytes: int | None = None,
+    exchange_dtype: str = "float32",
 ) -> Plan:
     """Place tables on devices.
 
@@ -46,9 +46,14 @@ def plan(
         batch_size: the global one, which sizes the buffers.
         optimizer: a name such as "rowwise_adagrad", or an optimizer class, whose state is to be
             counted. By default, each table's in-backward optimizer, or else SGD.
-        reserved_bytes: memory to leave on each device, for the dense tower.
+        reserved_bytes: memory to leave on each device, for the dense tower. By default, four
+            times the size of a module's other parameters.
+        exchange_dtype: "bfloat16" halves the rows and gradients that the tensorcore and host
+            engines exchange, and rounds them.
     """
-    listed = _model_tables(tables) if isinstance(tables, nn.Module) else list(map(table_of, tables))
+    found = list_tables(tables)
+    listed = found.tables
+    reserved_bytes = found.reserved_bytes if reserved_bytes is None else reserved_bytes
     if optimizer is not None:
         name = optimizer if isinstance(optimizer, str) else _formula(optimizer, {})
         listed = [replace(table, optimizer=name) for table in listed]
@@ -67,30 +72,42 @@ def plan(
         if given is not None:
             by_path[table.path] = _constraint(table, given)
             listed[index] = replace(table, pooling_factors=_pooling_factors(table, given))
-    return search(listed, topology or topology_of(make_mesh()), by_path, batch_size, reserved_bytes)
+    topology = topology or topology_of(make_mesh())
+    return search(listed, topology, by_path, batch_size, reserved_bytes, exchange_dtype)
 
 
-def _model_tables(model: nn.Module) -> list[Table]:
-    tables = []
-    for path, (module, ours) in find_collections(model).items():
+def list_tables(source: Iterable[Any] | nn.Module) -> TableList:
+    """The tables of a model, with a reserve for its other parameters, or those of some configs."""
+    tables, configs, weights = [], [], set()
+    if not isinstance(source, nn.Module):
+        configs = list(source)
+        return _table_list(list(map(table_of, configs)), configs, 0)
+    for path, (module, ours) in find_collections(source).items():
+        configs += getattr(module, ours.configs_attribute)
         for table in ours.describe_tables(module):
             weight = getattr(module, ours.tables_attribute)[table.name].weight
+            weights.add(id(weight))
             optimizer = table.optimizer
             if hasattr(weight, "_optimizer_classes"):
                 optimizer = _formula(weight._optimizer_classes[-1], weight._optimizer_kwargs[-1])
             tables.append(replace(table, collection=path, optimizer=optimizer))
-    return tables
+    dense = (p for p in source.parameters() if id(p) not in weights and not is_lazy(p))
+    dense_bytes = sum(p.numel() * p.element_size() for p in dense)
+    return _table_list(tables, configs, _COPIES_OF_DENSE * dense_bytes)
+
+
+def _table_list(tables: list[Table], configs: list[Any], reserved_bytes: int) -> TableList:
+    features = {
+        table.path: list(config.feature_names or [config.name])
+        for table, config in zip(tables, configs, strict=True)
+    }
+    return TableList(tables, features, reserved_bytes=reserved_bytes)
 
 
 def _formula(optimizer_class: type, options: Mapping[str, Any]) -> str:
     """Only the state's shape matters here, so any defaults will do."""
     any_defaults = {k: v for defaults in FBGEMM_DEFAULTS.values() for k, v in defaults.items()}
     return next_rule(optimizer_class, any_defaults | dict(options), {}).formula
-
-
-def _names(values: Iterable[Any], aliases: Mapping[str, str]) -> list[str]:
-    names = (getattr(value, "value", value) for value in values)
-    return [aliases.get(name, name) for name in names]
 
 
 def _constraint(table: Table, given: ParameterConstraints) -> Constraint:
@@ -102,18 +119,7 @@ def _constraint(table: Table, given: ParameterConstraints) -> Constraint:
                 f"{subject} set {name}, which tpurec would not apply. It honours "
                 f"{', '.join(sorted(_HONOURED))}."
             )
-    engines = _names(given.compute_kernels or ENGINES, _ENGINE_ALIASES)
-    if not set(engines) & set(ENGINES):
-        raise NotImplementedError(
-            f"{subject} allow only {', '.join(engines)}, but this release has "
-            f"{', '.join(ENGINES)} ('fused' or 'dense' in TorchRec's terms)."
-        )
-    shardings = _names(given.sharding_types or SHARDINGS, _SHARDING_ALIASES)
-    if unknown := set(shardings) - set(SHARDINGS):
-        raise ValueError(f"{subject} name {sorted(unknown)}; choose from {', '.join(SHARDINGS)}.")
-    if given.min_partition is not None and given.min_partition < 1:
-        raise ValueError(f"{subject} have min_partition={given.min_partition}; give at least 1.")
-    return Constraint(tuple(shardings), given.min_partition)
+    return read_constraint(table.path, *(getattr(given, name) for name in _PLACING))
 
 
 def _pooling_factors(table: Table, given: ParameterConstraints) -> tuple[float, ...]:

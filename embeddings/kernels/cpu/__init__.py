@@ -1,4 +1,4 @@
-"""Numba kernels that XLA calls on its own buffers. They mirror `kernels.xla`."""
+"""Numba kernels that XLA calls on its own buffers. They mirror the XLA reference."""
 
 import ctypes
 import functools
@@ -38,16 +38,17 @@ def zeros(shape: tuple[int, ...], dtype: np.dtype) -> jax.Array:
     return buffer_callback(call, jax.ShapeDtypeStruct(shape, dtype))()
 
 
-def pool(kind: StackKind, weight: jax.Array, entries: Entries, num_bags: int) -> jax.Array:
-    kernel, devices = pooling_kernel(kind.dtype), _mesh_size()
+def pool(dtype: str, weight: jax.Array, entries: Entries, num_bags: int) -> jax.Array:
+    kernel, devices = pooling_kernel(dtype), _mesh_size()
+    width = weight.shape[1]
 
     def call(_: Any, out: Any, weight: Any, entries: Entries) -> None:
         sums, (rows, bags, gains) = np.asarray(out), _entry_views(entries)
         clear_empty_bags(sums, bags)
         work = functools.partial(kernel, sums, _frozen(weight), rows, bags, gains)
-        run_in_parts(work, len(rows) * kind.width, devices)
+        run_in_parts(work, len(rows) * width, devices)
 
-    result = jax.ShapeDtypeStruct((num_bags, kind.width), np.float32)
+    result = jax.ShapeDtypeStruct((num_bags, width), np.float32)
     return buffer_callback(call, result)(weight, entries)
 
 

@@ -9,6 +9,7 @@ import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
+from typing import Any
 
 import numba
 import numpy as np
@@ -27,11 +28,19 @@ def _pool(process_id: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(numba.config.NUMBA_NUM_THREADS, "tpurec")
 
 
-def thread_scratch(size: int) -> np.ndarray:
-    """Kept between calls: faulting in fresh pages would cost as much as the sort that uses them."""
-    if len(getattr(_thread, "scratch", ())) < size:
-        _thread.scratch = np.empty(size, np.uint64)
-    return _thread.scratch
+def thread_scratch(size: int, dtype: Any = np.uint64, purpose: str = "sorting") -> np.ndarray:
+    """Kept between calls: faulting in fresh pages would cost as much as the work that uses them."""
+    held, key = vars(_thread), f"{purpose} {dtype}"
+    if key not in held or len(held[key]) < size:
+        held[key] = np.empty(size + size // 16, dtype)
+    return held[key][:size]
+
+
+def run_on_ranges(work: Callable[[int, int], None], count: int, elements: int) -> None:
+    """Call `work(start, stop)` on ranges that together cover `range(count)`, on all cores."""
+    if count == 1:
+        return work(0, 1)
+    run_in_parts(lambda n, parts: work(count * n // parts, count * (n + 1) // parts), elements, 1)
 
 
 def run_in_parts(work: Callable[[int, int], None], elements: int, devices: int) -> None:

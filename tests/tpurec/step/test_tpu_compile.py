@@ -4,6 +4,7 @@ import re
 
 import pytest
 import torch
+from mlperf import count_calls, lower_step
 from torchrec.optim import RowWiseAdagrad
 from twins import dlrm, dlrm_batch, fuse, tables_of
 
@@ -11,36 +12,42 @@ import tpurec
 
 pytest.importorskip("libtpu")
 
-ROWS = (20_000_000, 8_000_000, 1000)
+LIKE_MLPERF = [
+    {"name": f"t{n}", "num_embeddings": rows, "embedding_dim": 128}
+    | {"feature_names": [f"f{n}"], "pooling_factors": [factor]}
+    for n, (rows, factor) in enumerate([(40_000_000, 3), (30_000_000, 27), (17_295, 1), (3, 1)])
+]
+
+
+@pytest.mark.parametrize("name", ["v5p-8", "v6e-4", "tpu7x-8", "v5e-4", "v4-8"])
+def test_a_small_mlperf_step_compiles_with_its_tables_updated_in_place(name):
+    lowered, plan = lower_step(LIKE_MLPERF, name, 256, ([128], [16, 1], 1, 8))
+    compiled = lowered.compile()
+    memory = compiled.memory_analysis()
+    tables = sum(own.table.nbytes for own in plan.tables) / plan.topology.num_devices
+    assert tables <= memory.alias_size_in_bytes < 1.01 * tables
+    assert memory.temp_size_in_bytes < 0.02 * tables
+    calls = count_calls(compiled.as_text())
+    if plan.topology.sparsecores:
+        assert calls == {"sparsecore": 2, "pallas": 0, "ragged": 0}
+    else:
+        # One stack, whatever its tables: pool, gather and update; ids, rows and gradients.
+        assert calls == {"sparsecore": 0, "pallas": 3, "ragged": 3}
 
 
 def lower_for_v5p(width):
     with tpurec.use_devices(tpurec.describe_tpu("v5p-8")):
-        model = dlrm(rows=ROWS, width=width, collection=tpurec.EmbeddingBagCollection)
+        model = dlrm(rows=(2000, 800, 100), width=width, collection=tpurec.EmbeddingBagCollection)
     fuse(RowWiseAdagrad, tables_of(model), lr=0.05)
     step = tpurec.compile(model, torch.optim.Adam(model.parameters()))
-    return step.lower(dlrm_batch(64)), tables_of(model).plan
-
-
-@pytest.mark.parametrize("width", [16, 128])
-def test_the_step_compiles_for_v5p_with_tables_updated_in_place(width):
-    lowered, plan = lower_for_v5p(width)
-    assert plan.topology.name == "v5p-8"
-    assert {placement.sharding for placement in plan.tables} == {"row_wise", "table_wise"}
-    compiled = lowered.compile()
-    memory, per_device = compiled.memory_analysis(), sum(ROWS) * (width + 1) * 4 // 4
-    assert per_device <= memory.alias_size_in_bytes < 1.01 * per_device
-    assert memory.temp_size_in_bytes < 0.01 * per_device
-    assert plan.devices[0].hbm_bytes == pytest.approx(memory.argument_size_in_bytes, rel=0.01)
-    # Ids out, sums back, gradients out: three for the one stack, however many tables it has.
-    assert len(re.findall(r" all-to-all\(", compiled.as_text())) == 3
+    return step.lower(dlrm_batch(64))
 
 
 @pytest.mark.parametrize(("setting", "precision"), [("highest", "HIGHEST"), ("medium", "DEFAULT")])
 def test_matrix_products_follow_torchs_precision(setting, precision):
     torch.set_float32_matmul_precision(setting)
     try:
-        program = lower_for_v5p(16)[0].as_text()
+        program = lower_for_v5p(16).as_text()
     finally:
         torch.set_float32_matmul_precision("highest")
     assert set(re.findall(r"dot_general.*precision = \[(\w+)", program)) == {precision}

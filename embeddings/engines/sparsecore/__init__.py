@@ -1,0 +1,1 @@
+"""Tables in HBM that SparseCores look up and update, through jax-tpu-embedding."""

@@ -1,0 +1,1 @@
+"""TensorCore kernels for packed rows."""

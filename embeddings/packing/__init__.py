@@ -1,0 +1,1 @@
+"""Turns a batch's ids, on the host, into buffers of fixed size."""

@@ -1,0 +1,225 @@
+"""Lists, for each source of a batch, the entries that it asks of one stack."""
+
+import abc
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numba
+import numpy as np
+
+from tpurec.embeddings.batches import IdBatch, Query
+from tpurec.embeddings.kernels.cpu.threads import run_on_ranges, thread_scratch
+from tpurec.embeddings.kernels.operands import PADDING, Entries
+from tpurec.embeddings.packing.capacities import Capacities
+from tpurec.planners.stacks import Piece, Stack
+
+host_kernel = numba.njit(nogil=True, cache=True, error_model="numpy")
+
+_ROUTE = np.dtype(
+    [
+        (field, np.int64)
+        for field in ("read", "limit", "mean", "lane", "first_shard", "first_owner", "owners")
+    ]
+)
+
+
+class Flat(NamedTuple):
+    """Arrays indexed [source, position], of which each source fills the first `used`.
+
+    An entry's bag is one of its source's pooled rows, its row lies on device `owners`, and
+    `origins` is its place among the batch's ids.
+    """
+
+    entries: Entries
+    owners: Any
+    origins: Any
+    used: np.ndarray
+
+
+class Packer(abc.ABC):
+    """Packs batches of one query for one stack. A source is a device, or one of its SparseCores.
+
+    A source's pooled rows are laid out [sample, lane]. A lane is one column shard of one read
+    when pooled, and one column shard of any read otherwise.
+    """
+
+    def __init__(self, query: Query, stack: Stack) -> None:
+        self.query, self.stack = query, stack
+        self.lanes: dict[int, tuple[int, Piece]] = {}
+        routes: list[tuple[int, ...]] = []
+        offsets = []
+        self._deals = stack.peers > 1 and not stack.kind.on_sparsecore
+        for index, read in enumerate(query.reads):
+            for shard, piece in enumerate(stack.pieces_by_table.get(read.table, ())):
+                lane = len(routes) if query.pooled else shard
+                self.lanes[lane] = (index, piece)
+                owners = piece.devices if self._deals else range(1)
+                limit, first = read.num_embeddings, shard == 0
+                routes.append((index, limit, read.mean, lane, first, owners.start, len(owners)))
+                offsets.append(np.pad(piece.offsets, (0, stack.num_devices - len(piece.offsets))))
+        self._routes = np.array(routes, _ROUTE)
+        self._offsets = np.array(offsets, np.int64)
+        self._has_means = bool(self._routes["mean"].any())
+
+    @abc.abstractmethod
+    def pack(
+        self, batch: IdBatch, samples: int, capacities: Capacities, with_origins: bool
+    ) -> tuple[Any, np.ndarray | None]:
+        """The engine's buffers for `samples` result rows a device, and the entries' origins.
+
+        Every array of the buffers has the devices on its first axis. Their `entries.gains`, the
+        origins and the engine's gain gradients all have one layout.
+        """
+
+    def flatten(
+        self,
+        batch: IdBatch,
+        samples: int,
+        with_origins: bool,
+        fit: Callable[[int], int] | None = None,
+    ) -> Flat:
+        """`fit` gives the arrays' length, from the most entries that a source may have.
+
+        Without it they are scratch, which this thread's next call overwrites.
+        """
+        stack, lanes = self.stack, len(self.lanes)
+        within = np.minimum(np.arange(stack.cores) * -(-samples // stack.cores), samples)
+        first_samples = (np.arange(stack.num_devices)[:, None] * samples + within).ravel()
+        bounds = np.append(first_samples, stack.num_devices * samples)
+        if self.query.pooled:
+            offsets, spans = batch.offsets, batch.spans
+        else:
+            offsets, spans = np.arange(len(batch.ids) + 1), batch.id_spans
+        bags = (offsets, spans, batch.first_rows(self.query), bounds)
+        most = _most_entries(bags, self._routes)
+        shape = (len(first_samples), fit(most) if fit else most)
+
+        def buffer(name: str, wanted: bool = True, dtype: Any = np.int32) -> np.ndarray:
+            if not wanted:
+                return np.empty((0, 0), dtype)
+            if fit:
+                return aligned_array(shape, dtype)
+            return thread_scratch(shape[0] * shape[1], dtype, name).reshape(shape)
+
+        gains = buffer("gains", batch.weights is not None or self._has_means, np.float32)
+        rows, targets, origins = buffer("rows"), buffer("bags"), buffer("origins", with_origins)
+        twins, owners = (
+            buffer("twins", stack.kind.sums_across_shards),
+            buffer("owners", self._deals),
+        )
+        # SparseCore's preprocessor wants the bags in order, so all lanes of a sample go together.
+        run = 1 if stack.kind.on_sparsecore and lanes > 1 else samples
+        rule = self.query.out_of_range
+        used = np.empty(shape[0], np.int64)
+        work = functools.partial(
+            _flatten,
+            batch.ids,
+            np.empty(0, np.float32) if batch.weights is None else batch.weights,
+            bags,
+            self._routes,
+            self._offsets,
+            (run, lanes, rule == "wrap", rule == "raise"),
+            (rows, targets, twins, origins, owners),
+            gains,
+            used,
+        )
+        run_on_ranges(work, len(used), rows.size)
+        kept = [array if len(array) else None for array in (gains, twins, owners, origins)]
+        return Flat(Entries(rows, targets, kept[0], kept[1]), kept[2], kept[3], used)
+
+
+def aligned_array(shape: tuple[int, ...], dtype: Any = np.int32) -> np.ndarray:
+    """XLA on CPU reads an array in place only if it starts on a 64-byte boundary."""
+    size = math.prod(shape)
+    spacious = np.empty(size + 16, dtype)
+    start = -spacious.ctypes.data % 64 // 4
+    return spacious[start : start + size].reshape(shape)
+
+
+@host_kernel
+def _most_entries(bags: tuple[np.ndarray, ...], routes: np.ndarray) -> int:
+    offsets, spans, first_rows, bounds = bags
+    most = 0
+    for source in range(len(bounds) - 1):  # loops, since array functions take long to compile
+        count = 0
+        for index in range(len(routes)):
+            read = routes[index]["read"]
+            first, last, shift = spans[read, 0], spans[read, 1], spans[read, 0] - first_rows[read]
+            count += offsets[min(max(shift + bounds[source + 1], first), last)]
+            count -= offsets[min(max(shift + bounds[source], first), last)]
+        most = max(most, count)
+    return most
+
+
+@host_kernel
+def _flatten(
+    ids: np.ndarray,
+    weights: np.ndarray,
+    bags: tuple[np.ndarray, ...],
+    routes: np.ndarray,
+    row_offsets: np.ndarray,
+    settings: tuple[int, int, bool, bool],
+    buffers: tuple[np.ndarray, ...],
+    gains: np.ndarray,
+    used: np.ndarray,
+    first_source: int,
+    last_source: int,
+) -> None:
+    offsets, spans, first_rows, bounds = bags
+    run, lanes, wrap, all_in_range = settings
+    rows, targets, twins, origins, owners = buffers
+    only_rows = all_in_range and not len(gains) + len(twins) + len(origins) + len(owners)
+    for source in range(first_source, last_source):
+        place = twin = first_twin = 0
+        for first in range(bounds[source], bounds[source + 1], run):
+            last = min(first + run, bounds[source + 1])
+            for index in range(len(routes)):
+                route = routes[index]
+                read, limit = route["read"], route["limit"]
+                first_twin = twin if route["first_shard"] else first_twin
+                twin = first_twin
+                shift = spans[read, 0] - first_rows[read]
+                start, stop = max(shift + first, spans[read, 0]), min(shift + last, spans[read, 1])
+                for bag in range(start, stop):
+                    target = (bag - shift - bounds[source]) * lanes + route["lane"]
+                    if only_rows:  # the usual case, in a loop that vectorises
+                        begin, offset = offsets[bag], row_offsets[index, 0]
+                        for at in range(offsets[bag + 1] - begin):
+                            rows[source, np.uintp(place + at)] = ids[np.uintp(begin + at)] + offset
+                            targets[source, np.uintp(place + at)] = target
+                        place += offsets[bag + 1] - begin
+                        continue
+                    kept = 1
+                    if route["mean"]:
+                        kept = 0
+                        for at in range(offsets[bag], offsets[bag + 1]):
+                            kept += 1 if wrap or 0 <= ids[at] < limit else 0
+                    scale = np.float32(1) / np.float32(kept)
+                    for at in range(offsets[bag], offsets[bag + 1]):
+                        row = ids[np.uintp(at)]
+                        if not 0 <= row < limit:
+                            if not wrap:
+                                continue
+                            row %= limit
+                        rank, here = 0, np.uintp(place)
+                        if route["owners"] > 1:
+                            row, rank = divmod(row, route["owners"])
+                        rows[source, here] = row + row_offsets[index, rank]
+                        targets[source, here] = target
+                        if len(owners):
+                            owners[source, here] = route["first_owner"] + rank
+                        if len(gains):
+                            gains[source, here] = scale * weights[at] if len(weights) else scale
+                        if len(twins):
+                            twins[source, here] = twin
+                        if len(origins):
+                            origins[source, here] = at
+                        place, twin = place + 1, twin + 1
+        used[source] = place
+        for buffer in (rows, targets, twins, origins):
+            if len(buffer):
+                buffer[source, place:] = PADDING
+        if len(gains):
+            gains[source, place:] = 0

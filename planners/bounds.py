@@ -1,0 +1,67 @@
+"""A time that no plan for some tables can beat, by the time model."""
+
+import bisect
+
+import numpy as np
+
+from tpurec.planners.assignment import Room
+from tpurec.planners.options import Options, Problem
+
+
+def lower_bound(options: Options, problem: Problem, room: Room) -> float:
+    if not options:
+        return 0.0
+    least_stack: dict[tuple[object, ...], float] = {}
+    for own in options:
+        table = own[0].table
+        # Tables that differ in these share no stack. Those of different widths may, once cut.
+        group = table.collection, table.dtype, table.optimizer, min(o.kind.shard_width for o in own)
+        if any(option.shards > 1 for option in own):
+            group = (*group[:3], 0)
+        seconds = min(problem.stack_seconds(option.kind) for option in own)
+        least_stack[group] = min(seconds, least_stack.get(group, seconds))
+    cut = {group[:3] for group in least_stack if group[3] == 0}
+    stacks = sum(s for group, s in least_stack.items() if group[3] == 0 or group[:3] not in cut)
+    even = sum(min(option.mean_seconds for option in own) for own in options)
+    return stacks + max(
+        even + _least_spill_seconds(options, room), _least_with_whole_shards(options)
+    )
+
+
+def _least_with_whole_shards(options: Options) -> float:
+    """An option that is cheap on average may load one device so much that it cannot be the best.
+
+    If the heaviest shard takes t, the step takes t plus what all devices do as sources, and also
+    the mean of options no heavier than t. One rises with t and the other falls.
+    """
+    figures = np.full((len(options), max(map(len, options)), 3), np.inf)
+    for table, own in enumerate(options):
+        figures[table, : len(own)] = [
+            (o.source_seconds, o.owner_seconds, o.mean_seconds) for o in own
+        ]
+    source, owner, mean = np.moveaxis(figures, 2, 0)
+    as_sources, heaviest = source.min(1).sum(), np.unique(owner[owner < np.inf])
+
+    def evenly(limit: float) -> float:
+        return np.where(owner <= limit, mean, np.inf).min(1).sum()
+
+    crossing = bisect.bisect_left(heaviest, True, key=lambda t: as_sources + t >= evenly(t))
+    return float(min(max(as_sources + t, evenly(t)) for t in heaviest[max(0, crossing - 1) :][:2]))
+
+
+def _least_spill_seconds(options: Options, room: Room) -> float:
+    """If any part of a table could move to the host, the coldest bytes would."""
+    excess, movable = -room.device, []
+    for own in options:
+        in_hbm = [option for option in own if not option.on_host]
+        size = min((option.mean_bytes for option in in_hbm), default=0)
+        excess += size
+        if in_hbm and len(in_hbm) < len(own):
+            fastest = min(option.mean_seconds for option in own)
+            on_host = min(option.mean_seconds for option in own if option.on_host)
+            movable.append(((on_host - fastest) / size, size))
+    seconds = 0.0
+    for seconds_per_byte, size in sorted(movable):
+        seconds += seconds_per_byte * min(size, max(0, excess))
+        excess -= size
+    return seconds

@@ -1,0 +1,96 @@
+"""How ids and rows travel between the devices of the tensorcore and host engines."""
+
+import copy
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import pytest
+import torch
+import torchrec
+from parity import ADAPTIVE, Case, check, placement
+from twins import assert_close, bags, fuse, loss_of, plan_as, random_bags, table, twins
+
+import tpurec
+from tpurec.embeddings import exchange
+from tpurec.embeddings.deliveries import DistinctRows, PartialSums
+from tpurec.embeddings.kernels.operands import PADDING
+
+pytestmark = pytest.mark.usefixtures("quick_xla")
+
+
+def delivery_of(collection, features):
+    batch = collection.read_batch(features)[0]
+    return collection.store.layout().router(collection.query).pack(batch).buffers[0]
+
+
+def test_a_repeated_id_is_sent_once():
+    _, ours = twins([table(rows=100, features="fg")])
+    delivery = delivery_of(ours, bags(f=[[7], [7, 8], [7], [7]], g=[[7], [8], [9], [7]]))
+    assert (delivery.wanted != PADDING).sum(axis=(1, 2)).tolist() == [2, 2]
+
+
+def test_long_bags_return_as_one_sum():
+    _, ours = twins([table(rows=100)], "table_wise")
+    delivery = delivery_of(ours, bags(f=[list(range(50)), list(range(50, 100))]))
+    assert (delivery.targets != PADDING).sum(axis=(1, 2)).tolist() == [1, 1]
+
+
+def ragged_all_to_all(operand, output, starts, sizes, targets, received, *, axis_name):
+    """The documented meaning of the collective, which XLA cannot run on CPU."""
+    me, positions = jax.lax.axis_index(axis_name), jnp.arange(len(output))
+    everyone = jax.lax.all_gather((operand, starts, sizes, targets), axis_name)
+    for peer, (sent, start, size, target) in enumerate(zip(*everyone, strict=True)):
+        within = positions - target[me]
+        arrives = (within >= 0) & (within < size[me]) & (size[me] == received[peer])
+        output = jnp.where(arrives[:, None], sent[start[me] + within], output)
+    return output
+
+
+@pytest.mark.parametrize(("rows", "expected"), [(90, DistinctRows), (5000, PartialSums)])
+def test_the_ragged_exchange_matches_torchrec(rows, expected, monkeypatch):
+    monkeypatch.setattr(jax.lax, "ragged_all_to_all", ragged_all_to_all)
+    monkeypatch.setattr(exchange, "Wire", lambda _, dtype, wire=exchange.Wire: wire(True, dtype))
+    configs = [table("a", rows, 6, "ab"), table("b", rows, 6, "c")]
+    placed = [
+        placement(configs[0], "grid_shard", 3, [range(3), range(1, 3)]),
+        placement(configs[1], "column_wise", 3, [range(1), range(2, 3)]),
+    ]
+    optimizers = [("fused", torchrec.optim.RowWiseAdagrad, ADAPTIVE)] * 2
+    ours = check(Case(3, configs, placed, optimizers, True, batch_size=400, longest=6), True)
+    features = random_bags("abc", 400, rows, 6, weighted=True)
+    assert type(delivery_of(ours, features)) is expected
+
+
+@pytest.mark.parametrize("rows", [4, 500], ids=["distinct rows", "partial sums"])
+def test_weights_of_ids_get_their_gradient(rows):
+    stock, ours = twins([table(rows=rows)], is_weighted=True)
+    features, gradients = random_bags(rows=rows, longest=9, weighted=True), []
+    for module in (ours, stock):
+        weights = features.weights().requires_grad_()
+        gradients += torch.autograd.grad(loss_of(module, features), weights)
+    assert_close(*gradients)
+
+
+def test_bfloat16_on_the_wire_rounds_rows_and_gradients_only():
+    stock = torchrec.EmbeddingBagCollection([table(rows=1001)])
+    plan = replace(plan_as(stock, "row_wise"), exchange_dtype="bfloat16")
+    ours = tpurec.shard(copy.deepcopy(stock), plan)
+    weight, gradient = stock.embedding_bags["t"].weight.detach(), torch.randn(2, 4)
+    fuse(torch.optim.SGD, ours, lr=1)
+    result = ours(bags(f=[[999], [1000]])).values()
+    assert torch.equal(result, weight[999:].bfloat16().float())
+    result.backward(gradient)
+    assert_close(ours.embedding_bags["t"].weight[999:], weight[999:] - gradient.bfloat16())
+
+
+def test_host_tables_are_in_host_memory():
+    configs = [table()]
+    plan = plan_as(configs, "row_wise", compute_kernels=["fused_uvm"])
+    ours = tpurec.EmbeddingBagCollection(configs, plan=plan)
+    eager = torch.optim.Adagrad(ours.parameters())
+    loss_of(ours, bags(f=[[1]])).backward()
+    eager.step()
+    assert {array.sharding.memory_kind for array in ours.store.arrays[0].values()} == {
+        "pinned_host"
+    }

@@ -1,0 +1,60 @@
+"""`tpurec selftest` and `tpurec calibrate`."""
+
+import json
+import random
+
+import numpy as np
+import pytest
+from twins import table
+from typer.testing import CliRunner
+
+import tpurec
+from tpurec.cli.main import app
+from tpurec.embeddings.mesh import make_mesh, topology_of
+from tpurec.embeddings.storage.host import HostStorage
+from tpurec.embeddings.trials import fitting, selftest
+from tpurec.planners import costs
+from tpurec.planners.estimates import make_problem, work_by_device
+
+pytestmark = pytest.mark.usefixtures("quick_xla")
+
+
+@pytest.fixture(autouse=True)
+def own_environment(monkeypatch, tmp_path):
+    monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "4")  # restored after --devices has changed it
+    monkeypatch.setenv("TPUREC_CALIBRATION", str(tmp_path / "calibration.json"))
+
+
+def test_selftest_reports_a_broken_engine_and_passes_the_others(monkeypatch):
+    monkeypatch.setattr(selftest, "_CHECKS", selftest._CHECKS[:1])
+    monkeypatch.setattr("tpurec.embeddings.trials.timing._REPEATS", 1)
+    monkeypatch.setattr(HostStorage, "put", lambda self, array, rows, values: array)
+    result = CliRunner().invoke(app, ["selftest", "--devices", "1", "--json"])
+    report = json.loads(result.stdout)
+    assert (result.exit_code, report["passed"]) == (1, False)
+    assert [own["engine"] for own in report["checks"] if own["status"] == "FAILED"] == ["host"]
+    passed = {own["kernels"] for own in report["checks"] if own["status"] == "ok" and own["error"]}
+    assert passed == {"emulated", "numba", "pallas, interpreted", "xla"}
+
+
+def test_the_fit_finds_the_prices_that_made_the_times():
+    topology, generator = topology_of(make_mesh()), random.Random(0)
+    plans = [fitting._trial_plan(topology, number, generator) for number in range(24)]
+    true = {"stacks": 4, "rows": 0.3, "wire_bytes": 2.5}
+    work = [work_by_device(plan.tables, make_problem(topology, plan.batch_size)) for plan in plans]
+    fit = fitting.fit(plans, 1e3 * np.max(np.array(work) @ costs.prices(topology, true), axis=1))
+    assert fit.error_after < 0.02 < 0.2 < fit.error_before
+    assert fit.factors["wire_bytes"] == pytest.approx(2.5, rel=0.2)
+
+
+def test_later_plans_use_the_calibration(monkeypatch, tmp_path):
+    monkeypatch.setattr(fitting, "NUM_PLANS", 1)
+    before = tpurec.plan([table()])
+    assert CliRunner().invoke(app, ["calibrate", "--devices", "2"]).exit_code == 0
+    after = tpurec.plan([table()])
+    assert (before.calibrated, after.calibrated) == (False, True)
+    assert before.step_ms != after.step_ms
+    assert not tpurec.plan([table()], "v5p-8").calibrated
+    (tmp_path / "calibration.json").write_text("{")
+    with pytest.raises(ValueError, match=r"calibration\.json.*Delete it"):
+        tpurec.plan([table()])
