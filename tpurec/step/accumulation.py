@@ -5,7 +5,7 @@ from typing import Any
 
 from tpurec.embeddings.batches import IdBatch
 from tpurec.step.clipping import Learned
-from tpurec.step.program import Lookup
+from tpurec.step.table_update import Lookup
 
 
 @dataclass

@@ -18,6 +18,7 @@ from tpurec.step.invocation import Invocation
 from tpurec.step.prelude import Lengths, Prelude
 from tpurec.step.programs import MAX_PROGRAMS, Programs
 from tpurec.step.request import Request
+from tpurec.step.table_update import DelayedUpdate
 from tpurec.step.tower import Tower
 from tpurec.step.trainees import Trainees, find_trainees
 from tpurec.tensors.staging import autocast_dtype, to_host
@@ -102,11 +103,30 @@ class CompiledStep:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._launch(self._request(args, kwargs)).finish()
 
-    def run(self, batches: Iterable[Any]) -> Iterator[Any]:
+    def run(self, batches: Iterable[Any], *, stale_rows: bool = False) -> Iterator[Any]:
         """Yield `step(batch)` for each batch, checking and packing the next while one runs.
 
         A plain tuple is taken as the step's arguments.
+
+        Args:
+            stale_rows: update the tables one step late, so that SparseCore can do it while the
+                next batch's tower runs. That batch's lookups then miss the update. The last one
+                is made when the iterator ends or is closed.
         """
+        if not stale_rows:
+            return self._run(batches, None)
+        if self._accumulation.batches_per_step > 1:
+            raise ValueError("stale_rows=True does not go with accumulate; choose one of them.")
+        return self._run_with_stale_rows(batches)
+
+    def _run_with_stale_rows(self, batches: Iterable[Any]) -> Iterator[Any]:
+        delayed = DelayedUpdate()
+        try:
+            yield from self._run(batches, delayed)
+        finally:
+            delayed.apply_now()
+
+    def _run(self, batches: Iterable[Any], delayed: DelayedUpdate | None) -> Iterator[Any]:
         running: Invocation | None = None
         source = iter(batches)
         while True:
@@ -129,7 +149,7 @@ class CompiledStep:
                 # The caller has had control, and may have changed the model.
                 if request is None or self._is_stale(request):
                     request = self._request(args, {})
-            running = self._launch(request)
+            running = self._launch(request, delayed)
 
     def lower(self, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
         """The program for these arguments, from shapes alone. No table is allocated.
@@ -198,16 +218,18 @@ class CompiledStep:
         # The model needs to know how many ids there are, or it fails whatever their number.
         return Tower(self._forward, state, structure, leaves, Prelude(Lengths.FIXED, line))
 
-    def _invocation(self, request: Request, accumulation: Accumulation) -> Invocation:
+    def _invocation(
+        self, request: Request, accumulation: Accumulation, delayed: DelayedUpdate | None = None
+    ) -> Invocation:
         state, trainees = snapshot.dense_state(self._forward), Trainees()
         if self.model.training and torch.is_grad_enabled():
             limits = clippers(self.optimizer, self.max_grad_norm)
             trainees = find_trainees(request.tower, state, self.optimizer, limits)
         held = accumulation if trainees else Accumulation(1)
-        return Invocation(request, list(state.values()), trainees, held)
+        return Invocation(request, list(state.values()), trainees, held, delayed)
 
-    def _launch(self, request: Request) -> Invocation:
-        invocation = self._invocation(request, self._accumulation)
+    def _launch(self, request: Request, delayed: DelayedUpdate | None = None) -> Invocation:
+        invocation = self._invocation(request, self._accumulation, delayed)
         program = self._programs.get(invocation.program, invocation.buffer_shapes, request.reason)
         invocation.launch(program)
         return invocation

@@ -16,8 +16,9 @@ from tpurec.embeddings.mesh import make_mesh, replicated
 from tpurec.step.accumulation import Accumulation
 from tpurec.step.arguments import unflatten
 from tpurec.step.clipping import Norm, norm_inputs
-from tpurec.step.program import Gathered, Inputs, Lookup, Program, State
+from tpurec.step.program import Gathered, Inputs, Program, State
 from tpurec.step.request import Request
+from tpurec.step.table_update import DelayedUpdate, Lookup, TableUpdate
 from tpurec.step.trainees import Trainees
 from tpurec.tensors.conversion import jax_dtype, to_torch
 from tpurec.tensors.memory import from_array, is_on_device
@@ -30,6 +31,7 @@ class Invocation:
         state: list[torch.Tensor],
         trainees: Trainees,
         accumulation: Accumulation,
+        delayed: DelayedUpdate | None = None,
     ) -> None:
         self._request, self._state = request, state
         self._trainees, self._accumulation = trainees, accumulation
@@ -42,6 +44,9 @@ class Invocation:
         meshes = {layout.mesh for layout in layouts} or {make_mesh()}
         if len(meshes) > 1:
             raise ValueError("The model's collections are on different devices; use one mesh.")
+        if delayed and (not trainees or delayed.update.layouts != layouts):
+            delayed.apply_now()  # this program has no update to put it in the place of
+        self._delayed = delayed = delayed if trainees else None
         updates = [layout.plan_update(own) for layout, own in zip(layouts, settings, strict=True)]
         self._table_settings = [by_stack for _, by_stack in updates]
         lookups = tuple(
@@ -70,8 +75,9 @@ class Invocation:
             tuple(norm for _, norm, _ in self._norms),
             accumulation.batches_per_step,
             tuple(accumulation.lookups) if accumulation.is_last else None,
+            delayed.update if delayed else None,
         )
-        waiting = accumulation.learned if accumulation.is_last else []
+        waiting = (delayed or accumulation).learned if accumulation.is_last else []
         self.buffer_shapes = occasion[1], _shapes([waiting, [own for *_, own in self._norms]])
 
     def _plan_norms(self, occasion: Hashable) -> list[tuple[Any, Norm, Any]]:
@@ -115,7 +121,10 @@ class Invocation:
         sums = held.dense or {}
         if held.batches_per_step > 1 and not held.batches:
             sums = {at: place(torch.zeros(u.parameter.shape)) for at, u in trained.items()}
-        return State(tables, dense), inputs, Gathered(sums, held.learned if held.is_last else [])
+        gathered = Gathered(sums, held.learned if held.is_last else [])
+        if self._delayed:
+            gathered = Gathered({}, self._delayed.learned, self._delayed.settings)
+        return State(tables, dense), inputs, gathered
 
     def shapes(self) -> tuple[State, Inputs, Gathered]:
         def describe(tensor: torch.Tensor) -> jax.ShapeDtypeStruct:
@@ -134,6 +143,10 @@ class Invocation:
         )
         for store, arrays in zip(self._stores, state.tables, strict=True):
             store.arrays = arrays
+        if delayed := self._delayed:
+            program, (_, delayed.learned, delayed.settings) = self.program, self._gathered
+            delayed.update = TableUpdate(program.layouts, program.table_updates, (*self._learners,))
+            delayed.stores = self._stores
         for position, update in self._trainees.dense.items():
             for slot, tensor in update.tensors.items():
                 set_device_value(tensor, state.dense[position][slot])
@@ -175,4 +188,5 @@ class Invocation:
 
 
 def _shapes(tree: Any) -> Hashable:
-    return tuple(map(np.shape, jax.tree.leaves(tree)))
+    leaves, structure = jax.tree.flatten(tree)  # which holds the limits of SparseCore calls
+    return structure, *map(np.shape, leaves)

@@ -16,20 +16,13 @@ from tpurec.embeddings.formulas import Settings
 from tpurec.embeddings.kernels.operands import Arrays
 from tpurec.embeddings.layout import Layout, UpdatePlan
 from tpurec.embeddings.mesh import replicated, sharded
-from tpurec.embeddings.routing import ByStack, Router
+from tpurec.embeddings.routing import ByStack
 from tpurec.step.clipping import Learned, Norm, NormInputs, clip
 from tpurec.step.sites import FIXED_GAINS
+from tpurec.step.table_update import Lookup, TableUpdate
 from tpurec.step.tower import Tower
 
 _SWITCHES = [Settings._fields.index(name) for name in ("active", "every_row")]
-
-
-class Lookup(NamedTuple):
-    """A site's static side. `collection` indexes the program's layouts."""
-
-    collection: int
-    router: Router
-    samples: int
 
 
 class State(NamedTuple):
@@ -57,6 +50,7 @@ class Gathered(NamedTuple):
 
     dense: dict[int, Any]
     learned: list[Learned]
+    table_settings: Any = ()  # of a delayed update
 
 
 class Outputs(NamedTuple):
@@ -72,6 +66,8 @@ class Program:
 
     `earlier` are the lookups of the batches accumulated before this one. It is None unless this
     is a step's last batch, and then the program returns its gradients and updates nothing.
+
+    With `delayed`, the program makes that update of the tables, and returns its own unapplied.
     """
 
     tower: Tower
@@ -85,13 +81,14 @@ class Program:
     norms: tuple[Norm, ...]
     batches_per_step: int
     earlier: tuple[Lookup, ...] | None
+    delayed: TableUpdate | None = None
 
     def jit(self) -> Any:
         split: Any = sharded(self.mesh)
         whole: Any = replicated(self.mesh)
-        state = State(tables=split, dense=whole)
+        state = State(tables=[layout.placements() for layout in self.layouts], dense=whole)
         inputs = Inputs(whole, self._argument_shardings(), split, whole, whole, whole, whole, whole)
-        gathered = Gathered(whole, None)  # type: ignore[arg-type]
+        gathered = Gathered(whole, None, whole)  # type: ignore[arg-type]
         return jax.jit(
             self._step,
             in_shardings=(state, inputs, gathered),
@@ -147,10 +144,8 @@ class Program:
         if self.earlier is None:
             return state, outputs, Gathered(gradients, learned)
 
-        learners, learned = (
-            [*self.earlier, *(self.lookups[n] for n in learning)],
-            held.learned + learned,
-        )
+        learners = (*self.earlier, *(self.lookups[n] for n in learning))
+        learned = held.learned + learned if self.delayed is None else learned
         for norm, own in zip(self.norms, inputs.norms, strict=True):
             queries = [lookup.router.query for lookup in learners]
             total, gradients, learned = clip(norm, own, queries, gradients, learned)
@@ -161,25 +156,22 @@ class Program:
             lambda rows: rows.at[:, _SWITCHES].multiply(outputs.indices_in_range),
             (inputs.table_settings, inputs.dense_settings),
         )
-        tables = []
-        for index, (layout, plan) in enumerate(zip(self.layouts, self.table_updates, strict=True)):
-            sites = [n for n, lookup in enumerate(self.lookups) if lookup.collection == index]
-            readers = [pooled[n] for n in sites] + [gain_gradients[n] for n in sites if n in gains]
-            pairs = [
-                (one.delivered, lookup.router.split(one.gradient))
-                for lookup, one in zip(learners, learned, strict=True)
-                if lookup.collection == index
-            ]
-            tables.append(
-                layout.trace_update(
-                    plan, state.tables[index], pairs, table_settings[index], readers
-                )
+        results = [*enumerate(pooled), *gain_gradients.items()]
+        readers = [(self.lookups[n].collection, result) for n, result in results]
+        if self.delayed is None:
+            update, unapplied = (
+                TableUpdate(self.layouts, self.table_updates, learners),
+                Gathered({}, []),
             )
+            tables = update.trace(state.tables, learned, table_settings, readers)
+        else:
+            unapplied = Gathered({}, learned, table_settings)
+            tables = self.delayed.trace(state.tables, held.learned, held.table_settings, readers)
         dense = {
             at: step_dense(formula, state.dense[at], gradients[at], dense_settings[row])
             for row, (at, formula) in enumerate(self.dense_formulas)
         }
-        return State(tables, dense), outputs, Gathered({}, [])
+        return State(tables, dense), outputs, unapplied
 
     def _tower(self, inputs: Inputs, weights: Any, looked_up: Any) -> tuple[jax.Array, Outputs]:
         state = [value for _, value in sorted((inputs.fixed | weights).items())]

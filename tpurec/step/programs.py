@@ -21,6 +21,7 @@ _REASONS = {
     "table_updates": "other tables are trained",
     "matmul_precision": "the precision of matrix products changed",
     "earlier": "an accumulated step reached another stage",
+    "delayed": "another update of the tables is waiting",
     "norms": "gradients are clipped differently",
 }
 
