@@ -4,10 +4,13 @@ import sys
 
 import typer
 
+from tpurec.cli.devices import calibrate, selftest
+from tpurec.cli.planning import plan, size
 from tpurec.cli.train import train
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-app.command()(train)
+for command in (plan, size, train, selftest, calibrate):
+    app.command()(command)
 
 
 @app.callback()
@@ -18,5 +21,5 @@ def describe() -> None:
 def main() -> None:
     try:
         app()
-    except (ValueError, OSError, NotImplementedError, FloatingPointError) as error:
+    except (ValueError, OSError, NotImplementedError, FloatingPointError, ImportError) as error:
         sys.exit(f"Error: {error}")

@@ -3,19 +3,14 @@
 import enum
 import json
 import logging
-import os
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from rich import progress
-from rich.console import Console
 from typer import Argument, Option
 
+from tpurec.cli.flags import Devices, Json, request_devices, track
 from tpurec.planners.plans import Plan
-
-MAX_CPU_DEVICES = 64
 
 
 class ModelName(enum.StrEnum):
@@ -37,12 +32,10 @@ def train(
     test_fraction: Annotated[
         float | None, Option(help="Score on this share of rows, the last ones. Default: 0.2.")
     ] = None,
-    devices: Annotated[
-        int | None, Option(min=1, help="Use this many devices; on CPU, make a mesh of them.")
-    ] = None,
+    devices: Devices = None,
     plan: Annotated[Path | None, Option(metavar="FILE", help="Place tables by this plan.")] = None,
     seed: Annotated[int, Option(min=0, max=2**63 - 1)] = 0,
-    as_json: Annotated[bool, Option("--json", help="Print the result as one JSON object.")] = False,
+    as_json: Json = False,
 ) -> None:
     """Train a click model in one compiled step, and report AUC, log loss and normalized entropy."""
     files = [*(data or ()), *(more_data or ())]
@@ -50,8 +43,7 @@ def train(
         raise ValueError(f"Unexpected argument {more_data[0]}. Write: --data FILE [FILE ...].")
     if test is not None and test_fraction is not None:
         raise ValueError("Give --test or --test-fraction, not both.")
-    if devices is not None:
-        os.environ["JAX_NUM_CPU_DEVICES"] = str(min(devices, MAX_CPU_DEVICES))
+    request_devices(devices)
     loaded_plan = Plan.load(plan) if plan else None
 
     from tpurec.training.clicks import split_off_test
@@ -71,12 +63,8 @@ def train(
 
     settings = JobSettings(model.value, epochs, max_steps, batch_size, seed, loaded_plan)
     with use_devices(devices or devices_present()):
-        result = train_and_score(train_rows, test_rows, settings, _track)
+        result = train_and_score(train_rows, test_rows, settings, track)
     typer.echo(json.dumps(result) if as_json else _format(result))
-
-
-def _track(items: Iterable[Any], total: int, description: str) -> Iterable[Any]:
-    return progress.track(items, description, total, console=Console(stderr=True))
 
 
 def _format(result: dict[str, Any]) -> str:

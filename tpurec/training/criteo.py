@@ -40,6 +40,15 @@ def read_criteo(paths: Sequence[Path]) -> ClickLog:
         raise ValueError(f"Cannot read {error.filename}: {error.strerror}.") from None
 
 
+def read_first_rows(path: Path, count: int) -> ClickLog:
+    blocks: list[ClickLog] = []
+    for block in _read_file(path):
+        blocks.append(block)
+        if sum(map(len, blocks)) >= count:
+            break
+    return ClickLog.join(blocks)[:count]
+
+
 def _check_size(paths: Sequence[Path]) -> None:
     size = sum(path.stat().st_size for path in paths)
     limit = host_memory_bytes() // 3

@@ -1,0 +1,187 @@
+"""`tpurec plan` and `tpurec size`."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import tpurec
+from tpurec.cli.main import main
+
+TABLES = [
+    {"name": "user", "num_embeddings": 40_000_000, "embedding_dim": 128},
+    {"name": "item", "num_embeddings": 5000, "embedding_dim": 16}
+    | {"feature_names": ["seen", "bought"], "pooling_factors": [30, 2.5]},
+]
+HEADER = "name,num_embeddings,embedding_dim,feature_names,pooling_factors\n"
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch, capsys):
+    """Runs the command in a folder that has tables.json. Gives stdout, or raises the message."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "tables.json").write_text(json.dumps({"tables": TABLES}))
+
+    def run(*arguments, **files):
+        for name, text in files.items():
+            (tmp_path / name.replace("_", ".")).write_bytes(text.encode())
+        monkeypatch.setattr(sys, "argv", ["tpurec", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        if stop.value.code:
+            raise ValueError(stop.value.code)
+        return capsys.readouterr().out
+
+    return run
+
+
+def plan_json(cli, source="tables.json", *flags, **files):
+    return json.loads(cli("plan", source, "--topology", "v6e-4", "--json", *flags, **files))
+
+
+def test_the_plan_is_printed_saved_and_drawn(cli, tmp_path):
+    flags = ["--topology", "v5p-32", "--batch-size", 4096, "--optimizer", "adam"]
+    text = cli("plan", "tables.json", *flags, "-o", "plan.json", "--html", "plan.html")
+    plan = tpurec.Plan.load("plan.json")
+    assert text == f"{plan}\n"
+    assert (plan.batch_size, plan.tables[0].engine) == (4096, "sparsecore")
+    assert plan.memory.optimizer_state == 2 * plan.memory.weights
+    for expected in ("user   The next best", "0-15 ", "above a lower bound", "not calibrated"):
+        assert expected in text
+    page = (tmp_path / "plan.html").read_text()
+    assert "sparsecore" in page
+    assert not any(word in page for word in ("<script", "<link", "http", "url("))
+
+
+def test_names_stay_text(cli, tmp_path):
+    tables = json.dumps([TABLES[0] | {"name": "<img src=x>\x1b[2J"}])
+    text = cli("plan", "t.json", "--topology", "v6e-4", "--html", "p.html", t_json=tables)
+    assert "\x1b" not in text
+    assert "<img" not in (tmp_path / "p.html").read_text()
+
+
+SAME_TABLES = {
+    "plain csv": ("t_csv", HEADER + "user,40000000,128,,\nitem,5000,16,seen bought,30 2.5\n"),
+    "spreadsheet": (
+        "t_csv",
+        "\ufeffTables;;;;\r\n\r\nName;Num Embeddings;EMBEDDING_DIM;Feature names;Pooling factors"
+        '\r\nuser;40.000.000;128.0\r\n;;;;\r\nitem;"5,000";16;"seen, bought";[30, 2.5]\r\n',
+    ),
+    "yaml": (
+        "t_yaml",
+        "- {name: user, num_embeddings: 4e7, embedding_dim: 128, pooling: sum}\n"
+        "- name: item\n  num_embeddings: 5_000\n  embedding_dim: 16\n  data_type: FP32\n"
+        "  feature_names: [seen, bought]\n  pooling_factors: [30, 2.5]\n",
+    ),
+}
+
+
+@pytest.mark.parametrize("form", SAME_TABLES)
+def test_every_form_of_a_table_list_gives_the_same_plan(cli, form):
+    name, text = SAME_TABLES[form]
+    assert plan_json(cli, name.replace("_", "."), **{name: text}) == plan_json(cli)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (HEADER + "a,7.000,8", "line 2.*ambiguous"),
+        (HEADER + "a,7,8.5", "whole number"),
+        (HEADER + "a,0,8", "num_embeddings=0"),
+        (HEADER + 'a,7,8,f,"2,5"', "dot for decimals"),
+        (HEADER + "a,7,8,f,-1", "pooling_factors"),
+        (HEADER + "a,7,8,f,1,2", "6 cells"),
+        (HEADER + "a,7,8\na,7,8", "2 tables named 'a'"),
+        (HEADER + "a,7,8\nTotal,7,8", "line 3 may be a table or a sum"),
+        (HEADER + "a,7", "embedding_dim is missing"),
+        (
+            "name,num_embeddings,embedding_dim,pooling_factor\na,7,8,9",
+            "'pooling_factor' is unknown",
+        ),
+        ("rows,columns\n7,8", "lists no tables"),
+    ],
+)
+def test_a_bad_table_list_is_refused_with_its_place(cli, text, message):
+    with pytest.raises(ValueError, match=f"t.csv.*{message}"):
+        plan_json(cli, "t.csv", t_csv=text)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--reserve", "40GiB"], "plan needs"),
+        (["--reserve", "lots"], "--reserve is"),
+        (["-o", "tables.json"], "overwrite"),
+        (["--html", "nowhere/p.html"], "folder that exists"),
+        (["--sample", "tables.json"], "no rows under a column named after a feature"),
+    ],
+)
+def test_bad_flags(cli, flags, message):
+    with pytest.raises(ValueError, match=message):
+        plan_json(cli, "tables.json", *flags)
+
+
+def test_constraints_in_the_list_and_a_custom_topology(cli):
+    tables = json.dumps([TABLES[1] | {"sharding_types": ["column_wise"], "min_partition": 4}])
+    files = {"t_json": tables, "box_yaml": "num_devices: 6\nhbm_bytes: 2 GiB"}
+    plan = json.loads(cli("plan", "t.json", "--topology", "box.yaml", "--json", **files))
+    assert (plan["topology"]["name"], plan["topology"]["hbm_bytes"]) == ("box", 2**31)
+    assert len({tuple(shard["devices"]) for shard in plan["tables"][0]["shards"]}) == 4
+
+
+def test_a_model_is_planned_without_allocating_it(cli):
+    source = (
+        "import torch, torchrec\n"
+        "def build():\n"
+        "    print('building')\n"
+        "    config = torchrec.EmbeddingBagConfig(10**9, 16, name='t', feature_names=['f'])\n"
+        "    tables = torchrec.EmbeddingBagCollection([config])\n"
+        "    return torch.nn.Sequential(tables, torch.nn.Linear(1000, 1000, bias=False))\n"
+    )
+    plan = plan_json(cli, "ranker:build", ranker_py=source)
+    assert plan["tables"][0]["num_embeddings"] == 10**9
+    assert plan["estimate"]["memory"]["reserved"] == 16 * 10**6
+    with pytest.raises(ValueError, match="no function 'make'"):
+        plan_json(cli, "ranker.py:make")
+
+
+def test_a_sample_gives_pooling_factors_and_skew(cli, tmp_path):
+    random = np.random.default_rng(0)
+    chances = np.arange(1, 5001) ** -1.2
+    columns = {
+        "Seen": random.choice(5000, (3000, 4), p=chances / chances.sum()).tolist(),
+        "bought": [[0]] * 1500 + [[]] * 1500,
+        "user": random.integers(4 * 10**7, size=3000).tolist(),
+    }
+    pq.write_table(pa.table(columns), tmp_path / "s.parquet")
+    rows = [columns, *zip(*columns.values(), strict=True)]
+    text = "\n".join("\t".join(map(str, row)) for row in rows)
+    plan = plan_json(cli, "tables.json", "--sample", "s.parquet")
+    assert plan == plan_json(cli, "tables.json", "--sample", "s.tsv", s_tsv=text)
+    user, item = plan["tables"]
+    assert (user["pooling_factors"], item["pooling_factors"]) == ([1], [4, 0.5])
+    assert user["skew"] < 0.5
+    assert item["skew"] == pytest.approx(1.2, abs=0.1)
+
+
+def test_size_names_the_smallest_slice_of_each_generation(cli, shared_data):
+    tables = shared_data / "tables" / "mlperf_dlrm_dcnv2.json"
+    slices = json.loads(cli("size", tables, "--optimizer", "adagrad", "--json"))["slices"]
+    prices = {own["topology"]: own["dollars_per_hour"] for own in slices}
+    assert prices == {"v4-16": 25.76, "v5e-16": 19.2, "v5p-8": 16.8, "v6e-8": 21.6, "tpu7x-8": 48}
+
+
+def test_planning_loads_neither_torch_nor_jax(cli):
+    code = (
+        "import sys, tpurec.cli.main as cli\n"
+        "cli.app('plan tables.json --topology v5p-8 --html p'.split(), standalone_mode=False)\n"
+        "print({'torch', 'jax'} & set(sys.modules))"
+    )
+    output = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, check=True
+    )
+    assert output.stdout.endswith("set()\n")

@@ -1,0 +1,160 @@
+"""`tpurec plan` and `tpurec size`."""
+
+import enum
+import json
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from tpurec.cli.flags import Json
+from tpurec.cli.sources import load_tables, load_topology
+from tpurec.planners.page import render_page
+from tpurec.planners.plans import DEFAULT_BATCH_SIZE, Plan
+from tpurec.planners.report import format_bytes, format_columns
+from tpurec.planners.search import search
+from tpurec.planners.slices import smallest_slice
+from tpurec.planners.tables import OPTIMIZER_STATE
+from tpurec.planners.topologies import GENERATIONS, parse_slice
+
+OptimizerName = enum.StrEnum("OptimizerName", list(OPTIMIZER_STATE))  # type: ignore[misc]
+
+
+class ExchangeDtype(enum.StrEnum):
+    FLOAT32 = "float32"
+    BFLOAT16 = "bfloat16"
+
+
+Tables = Annotated[
+    str, Argument(help="A table list (JSON, YAML or CSV), or module:function returning a model.")
+]
+BatchSize = Annotated[int, Option(min=1, max=2**31, help="Samples a step, over all devices.")]
+Optimizer = Annotated[
+    OptimizerName | None,
+    Option(case_sensitive=False, metavar="NAME", help=f"One of {', '.join(OPTIMIZER_STATE)}."),
+]
+Sample = Annotated[
+    Path | None, Option(metavar="FILE", help="Measure pooling factors and skew on this data.")
+]
+Reserve = Annotated[
+    str | None, Option(metavar="SIZE", help="Memory to leave for the dense tower, such as 2GiB.")
+]
+
+
+def plan(
+    tables: Tables,
+    topology: Annotated[
+        str | None,
+        Option(
+            help="A slice such as v5p-32, or a JSON or YAML file. Default: the devices present."
+        ),
+    ] = None,
+    batch_size: BatchSize = DEFAULT_BATCH_SIZE,
+    optimizer: Optimizer = None,
+    sample: Sample = None,
+    reserve: Reserve = None,
+    exchange_dtype: Annotated[
+        ExchangeDtype, Option(case_sensitive=False, help="Of rows sent by the main cores.")
+    ] = ExchangeDtype.FLOAT32,
+    verify: Annotated[
+        bool, Option("--verify", help="Compile the plan, and report the compiler's memory.")
+    ] = False,
+    output: Annotated[
+        Path | None, Option("--output", "-o", metavar="PLAN.json", help="Save the plan.")
+    ] = None,
+    html: Annotated[
+        Path | None, Option(metavar="FILE", help="Write a page about the plan.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Decide where each table goes, and whether they fit."""
+    _check_outputs([output, html], [Path(tables), sample, Path(topology or ".")])
+    if topology is not None:  # no device is needed, and libtpu would ask a metadata server
+        os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1")
+    target = load_topology(topology)
+    listed = load_tables(tables, optimizer and optimizer.value, sample, reserve)
+    result = search(
+        listed.tables,
+        target,
+        listed.constraints,
+        batch_size,
+        listed.reserved_bytes,
+        exchange_dtype.value,
+    )
+    if verify:
+        result = _verified(result, on_devices_present=topology is None)
+    if output:
+        result.save(output)
+    if html:
+        html.write_text(render_page(result), encoding="utf-8")
+    typer.echo(json.dumps(result.to_dict()) if as_json else str(result))
+
+
+def _check_outputs(outputs: list[Path | None], inputs: list[Path | None]) -> None:
+    taken = {path.resolve() for path in inputs if path}
+    for path in filter(None, outputs):
+        if path.is_dir() or not path.parent.is_dir():
+            raise ValueError(f"Cannot write {path}. Name a file in a folder that exists.")
+        if path.resolve() in taken:
+            raise ValueError(f"Writing {path} would overwrite another file of this command.")
+        taken.add(path.resolve())
+
+
+def _verified(result: Plan, on_devices_present: bool) -> Plan:
+    from tpurec.embeddings.mesh import devices_present
+    from tpurec.embeddings.verification import verify
+
+    if on_devices_present:
+        return verify(result, devices_present())
+    try:
+        parse_slice(result.topology.name)
+    except ValueError:
+        raise ValueError(
+            f"--verify compiles for a TPU slice, and {result.topology.name!r} names none. Give "
+            "the description the name of the slice that it describes, such as v5p-32."
+        ) from None
+    return verify(result)
+
+
+def size(
+    tables: Tables,
+    batch_size: BatchSize = DEFAULT_BATCH_SIZE,
+    optimizer: Optimizer = None,
+    sample: Sample = None,
+    reserve: Reserve = None,
+    as_json: Json = False,
+) -> None:
+    """Find the smallest slice of each TPU generation that holds the tables in HBM."""
+    listed = load_tables(tables, optimizer and optimizer.value, sample, reserve)
+    arguments = listed.tables, listed.constraints, batch_size, listed.reserved_bytes
+    found = {name: smallest_slice(own, *arguments) for name, own in GENERATIONS.items()}
+    offers = [offer for offer in found.values() if offer]
+    if not offers:
+        total = format_bytes(sum(table.nbytes for table in listed.tables))
+        raise ValueError(
+            f"No slice holds these tables ({total}) in HBM at this batch size and within their "
+            "constraints. `tpurec plan` says what stands in the way, and can use host memory."
+        )
+    if missing := [name for name, offer in found.items() if not offer]:
+        typer.echo(f"No slice of {', '.join(missing)} holds the tables.", err=True)
+    if as_json:
+        slices = [
+            {"topology": own.topology.name, "step_ms": own.step_ms, "dollars_per_hour": dollars}
+            | {"num_devices": own.topology.num_devices, "hbm_bytes": own.hbm_bytes}
+            for own, dollars in offers
+        ]
+        typer.echo(json.dumps({"slices": slices}))
+        return
+    rows = [("slice", "devices", "memory of each", "estimated ms a step", "$ an hour")]
+    for own, dollars in offers:
+        slice_, used = own.topology, format_bytes(own.hbm_bytes)
+        memory = f"{used} of {format_bytes(slice_.hbm_bytes)}"
+        rows.append(
+            (slice_.name, str(slice_.num_devices), memory, f"{own.step_ms:.3g}", f"{dollars:,.2f}")
+        )
+    typer.echo(format_columns(rows))
+    typer.echo(
+        "Times are for the tables alone. Prices are US on-demand list prices of October 2026."
+    )
