@@ -9,7 +9,8 @@ from tpurec.planners.options import Option, Options, Problem
 _MOST_TRIALS = 3000
 """Options tried in all. A count rather than a time, so that the plan is the same everywhere."""
 
-_CLOSE_ENOUGH = 1.005
+_FEW_TABLES = 16
+_CLOSE_ENOUGH = 1.01
 
 
 def starting_points(options: Options, problem: Problem, room: Room) -> Iterator[Assignment]:
@@ -81,6 +82,8 @@ def improve(start: Assignment, options: Options, lower_bound: float) -> Assignme
     generator, best, best_score = random.Random(0), start, start.score
     current, current_score = best, best_score
     trials = min(_MOST_TRIALS, 4 * sum(map(len, options)) ** 2)
+    if len(options) > _FEW_TABLES:  # many tables even out, so the start is nearly the best
+        trials //= 4
     while trials > 0 and (
         best_score.excess_bytes or best_score.seconds > _CLOSE_ENOUGH * lower_bound
     ):
