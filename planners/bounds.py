@@ -6,22 +6,18 @@ import numpy as np
 
 from tpurec.planners.assignment import Room
 from tpurec.planners.options import Options, Problem
+from tpurec.planners.stacks import StackKind
 
 
 def lower_bound(options: Options, problem: Problem, room: Room) -> float:
     if not options:
         return 0.0
-    least_stack: dict[tuple[object, ...], float] = {}
+    stacks, taken = 0.0, set[StackKind]()
     for own in options:
-        table = own[0].table
-        # Tables that differ in these share no stack. Those of different widths may, once cut.
-        group = table.collection, table.dtype, table.optimizer, min(o.kind.shard_width for o in own)
-        if any(option.shards > 1 for option in own):
-            group = (*group[:3], 0)
-        seconds = min(problem.stack_seconds(option.kind) for option in own)
-        least_stack[group] = min(seconds, least_stack.get(group, seconds))
-    cut = {group[:3] for group in least_stack if group[3] == 0}
-    stacks = sum(s for group, s in least_stack.items() if group[3] == 0 or group[:3] not in cut)
+        kinds = {option.kind for option in own}
+        if not kinds & taken:  # it can share a stack with none of the tables counted so far
+            stacks += min(map(problem.stack_seconds, kinds))
+            taken |= kinds
     even = sum(min(option.mean_seconds for option in own) for own in options)
     return stacks + max(
         even + _least_spill_seconds(options, room), _least_with_whole_shards(options)

@@ -65,12 +65,8 @@ def sum_by_distinct_row(entries: Entries, gradients: jax.Array) -> tuple[jax.Arr
     rows = jnp.full(count, PADDING).at[groups].set(in_order, indices_are_sorted=True)
     gains = None if entries.gains is None else entries.gains[order]
     by_entry = scaled(take(gradients, entries.bags[order]), gains)
-    return (
-        rows,
-        groups,
-        order,
-        jax.ops.segment_sum(by_entry, groups, count, indices_are_sorted=True),
-    )
+    sums = jax.ops.segment_sum(by_entry, groups, count, indices_are_sorted=True)
+    return rows, groups, order, sums
 
 
 def update_untouched(

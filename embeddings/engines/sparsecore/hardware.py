@@ -44,7 +44,7 @@ def update(
 ) -> list[jax.Array]:
     """Sum the gradients of each touched row, and apply `step` to that row of all `arrays`."""
     rows = [jax.ShapeDtypeStruct((1, *array.shape[1:]), np.float32) for array in arrays]
-    body = jax.jit(step, keep_unused=True).trace(rows[0], *rows, *[rows[0]] * len(settings))
+    body = jax.jit(step, keep_unused=True).lower(rows[0], *rows, *[rows[0]] * len(settings))
     return _update_p.bind(
         call.pointers,
         *call.entries[:3],
@@ -53,12 +53,8 @@ def update(
         *settings,
         num_arrays=len(arrays),
         limits=call.limits,
-        body=_lower_alone(body),
+        body=body.as_text(),
     )
-
-
-def _lower_alone(body: jax.stages.Traced) -> str:
-    return body.lower().as_text()
 
 
 # The library has a primitive for this custom call too, but it gives every array the table's
