@@ -9,7 +9,17 @@ import pytest
 import torch
 import torchrec
 from parity import ADAPTIVE, Case, check, placement
-from twins import assert_close, bags, fuse, loss_of, plan_as, random_bags, table, twins
+from twins import (
+    assert_close,
+    bags,
+    first_buffers,
+    fuse,
+    loss_of,
+    plan_as,
+    random_bags,
+    table,
+    twins,
+)
 
 import tpurec
 from tpurec.embeddings import exchange
@@ -19,20 +29,15 @@ from tpurec.embeddings.kernels.operands import PADDING
 pytestmark = pytest.mark.usefixtures("quick_xla")
 
 
-def delivery_of(collection, features):
-    batch = collection.read_batch(features)[0]
-    return collection.store.layout().router(collection.query).pack(batch).buffers[0]
-
-
 def test_a_repeated_id_is_sent_once():
     _, ours = twins([table(rows=100, features="fg")])
-    delivery = delivery_of(ours, bags(f=[[7], [7, 8], [7], [7]], g=[[7], [8], [9], [7]]))
+    delivery = first_buffers(ours, bags(f=[[7], [7, 8], [7], [7]], g=[[7], [8], [9], [7]]))
     assert (delivery.wanted != PADDING).sum(axis=(1, 2)).tolist() == [2, 2]
 
 
 def test_long_bags_return_as_one_sum():
     _, ours = twins([table(rows=100)], "table_wise")
-    delivery = delivery_of(ours, bags(f=[list(range(50)), list(range(50, 100))]))
+    delivery = first_buffers(ours, bags(f=[list(range(50)), list(range(50, 100))]))
     assert (delivery.targets != PADDING).sum(axis=(1, 2)).tolist() == [1, 1]
 
 
@@ -59,7 +64,7 @@ def test_the_ragged_exchange_matches_torchrec(rows, expected, monkeypatch):
     optimizers = [("fused", torchrec.optim.RowWiseAdagrad, ADAPTIVE)] * 2
     ours = check(Case(3, configs, placed, optimizers, True, batch_size=400, longest=6), True)
     features = random_bags("abc", 400, rows, 6, weighted=True)
-    assert type(delivery_of(ours, features)) is expected
+    assert type(first_buffers(ours, features)) is expected
 
 
 @pytest.mark.parametrize("rows", [4, 500], ids=["distinct rows", "partial sums"])

@@ -16,6 +16,7 @@ from twins import (
     assert_same_weights,
     bags,
     eager_step,
+    first_buffers,
     fuse,
     loss_of,
     numbered,
@@ -43,11 +44,6 @@ def plan_on_sparsecore(tables, sharding="row_wise", **options):
 
 def twins_on_sparsecore(stock):
     return stock, tpurec.shard(copy.deepcopy(stock), plan_on_sparsecore(stock))
-
-
-def calls_for(collection, features):
-    batch = collection.read_batch(features)[0]
-    return collection.store.layout().router(collection.query).pack(batch).buffers[0]
 
 
 @pytest.fixture
@@ -134,7 +130,7 @@ def test_limits_grow_and_split_when_every_id_falls_on_one_partition():
         assert_close(*results, atol=1e-3)
         for result in results:
             result.sum().backward()
-        call = calls_for(ours, features)
+        call = first_buffers(ours, features)
         sizes.append((len(call.pointers), call.limits.distinct_ids))
     assert_same_weights(ours, stock)
     assert sizes[0] < sizes[1] < sizes[2]
@@ -144,7 +140,7 @@ def test_limits_grow_and_split_when_every_id_falls_on_one_partition():
 
 def test_the_emulation_rejects_a_call_beyond_its_limits():
     _, ours = twins_on_sparsecore(torchrec.EmbeddingBagCollection([table(rows=64)]))
-    call = calls_for(ours, bags(f=[[0, 4, 8], [1]]))
+    call = first_buffers(ours, bags(f=[[0, 4, 8], [1]]))
 
     def look_up(distinct_ids):
         limits = type(call.limits)(**vars(call.limits) | {"distinct_ids": distinct_ids})

@@ -70,6 +70,12 @@ def loss_of(module, features):
     return (module(features).values() - 1).square().sum()
 
 
+def first_buffers(collection, features):
+    """What the packer makes of `features` for the collection's first stack."""
+    batch = collection.read_batch(features)[0]
+    return collection.store.layout().router(collection.query).pack(batch).buffers[0]
+
+
 def weight_of(collection, name="t"):
     return collection.embedding_bags[name].weight
 

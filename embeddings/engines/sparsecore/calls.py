@@ -14,6 +14,7 @@ import jax.numpy as jnp
 
 from tpurec.embeddings.kernels.operands import PADDING, Entries
 from tpurec.embeddings.mesh import AXIS
+from tpurec.planners.buffers import round_up
 from tpurec.planners.sparsecore import ALIGNMENT
 
 
@@ -47,7 +48,7 @@ class Call(NamedTuple):
 
 
 def aligned(count: Any) -> Any:
-    return (count + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT
+    return round_up(count, ALIGNMENT)
 
 
 def decode(call: Call) -> tuple[jax.Array, Entries]:
