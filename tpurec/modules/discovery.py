@@ -11,6 +11,7 @@ from torchrec.modules.mc_modules import ManagedCollisionCollection
 
 from tpurec.modules.bags import EmbeddingBagCollection
 from tpurec.modules.collection import Collection
+from tpurec.modules.collisions import find_wrappers
 from tpurec.modules.sequences import EmbeddingCollection
 
 _OURS = {ours.stock_class: ours for ours in (EmbeddingBagCollection, EmbeddingCollection)}
@@ -18,7 +19,6 @@ _SPARSE = (
     EmbeddingBagCollectionInterface,
     EmbeddingCollectionInterface,
     GenericITEPModule,
-    ManagedCollisionCollection,
     ShardedModule,
 )
 
@@ -26,11 +26,18 @@ _SPARSE = (
 def find_collections(model: nn.Module) -> dict[str, tuple[nn.Module, type[Collection]]]:
     """Each collection, ours or TorchRec's, by its path, with the class that it has when sharded."""
     found: dict[str, tuple[nn.Module, type[Collection]]] = {}
+    wrapped = [wrapper._managed_collision_collection for wrapper in find_wrappers(model).values()]
     for path, module in model.named_modules():
         if isinstance(module, Collection):
             found[path] = module, type(module)
         elif type(module) in _OURS:
             found[path] = module, _OURS[type(module)]
+        elif isinstance(module, ManagedCollisionCollection) and module not in wrapped:
+            raise NotImplementedError(
+                f"{path or 'The model'} is a ManagedCollisionCollection on its own, so tpurec "
+                "cannot tell whose rows it evicts. Put it and its tables in a "
+                "ManagedCollisionEmbeddingBagCollection or ManagedCollisionEmbeddingCollection."
+            )
         elif isinstance(module, _SPARSE):
             raise NotImplementedError(
                 f"{path or 'The model'} is a {type(module).__name__}, which tpurec cannot shard. "

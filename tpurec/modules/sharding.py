@@ -3,15 +3,17 @@
 import copy
 from collections import Counter
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 import torch
 from torch import nn
+from torchrec.modules.mc_modules import ManagedCollisionCollection
 from torchrec.optim.keyed import CombinedOptimizer
 
 from tpurec.embeddings.batches import OutOfRange
 from tpurec.modules import planning
 from tpurec.modules.collection import Collection, check_policy
+from tpurec.modules.collisions import OnEviction, find_wrappers, our_collisions, take_over
 from tpurec.modules.discovery import find_collections, our_collections
 from tpurec.modules.table_modules import SHARDED_CLASSES
 from tpurec.planners.plans import Plan, check_plan
@@ -20,13 +22,23 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 def shard(
-    model: Model, plan: Plan | None = None, *, out_of_range: OutOfRange | None = None
+    model: Model,
+    plan: Plan | None = None,
+    *,
+    out_of_range: OutOfRange | None = None,
+    on_eviction: OnEviction | None = None,
 ) -> Model:
     """Shard every TorchRec collection in `model`, in place and under one plan.
 
     Modules and parameters keep their identity, so weights, hooks and optimizers carry over.
     Tables on the meta device are initialised on their shards.
+
+    Args:
+        on_eviction: what becomes of a row that managed collision gives to another id. "reset",
+            the default, is what sharded TorchRec does, and "keep" what unsharded TorchRec does.
     """
+    if on_eviction not in (None, *get_args(OnEviction)):
+        raise ValueError(f"on_eviction is {on_eviction!r}; choose from {get_args(OnEviction)}.")
     found = find_collections(model)
     _check_shardable(model, found, plan, out_of_range)
     for path, (module, ours) in found.items():
@@ -39,6 +51,10 @@ def shard(
         if plan is not None:
             collection.store.use_plan(plan, path)
         collection.table_parameters()
+    for wrapper in find_wrappers(model).values():
+        collisions = take_over(wrapper, wrapper._embedding_module)
+        collisions.on_eviction = on_eviction or collisions.on_eviction
+        collisions.mappings()
     return model
 
 
@@ -79,7 +95,13 @@ def unshard(model: Model) -> Model:
             with torch.inference_mode(False):
                 values = weight.source.read().to(weight.device)
                 memo[id(weight)] = nn.Parameter(values, weight.requires_grad)
+    for collisions in our_collisions(model):
+        collisions.mappings()
     stock = copy.deepcopy(model, memo)
+    for collisions in our_collisions(stock):
+        for name in collisions.own_attributes:
+            delattr(collisions, name)
+        collisions.__class__ = ManagedCollisionCollection  # type: ignore[assignment]
     stock_tables = {ours: theirs for theirs, ours in SHARDED_CLASSES.items()}
     for module in list(stock.modules()):
         if isinstance(module, Collection):
