@@ -1,0 +1,118 @@
+"""A checkpoint's arrays: an Orbax tree whose leaves are written and read chunk by chunk.
+
+Orbax's own handlers take and return whole arrays. So ours only creates each leaf, and the chunks
+go through TensorStore, which is Orbax's storage layer.
+"""
+
+import asyncio
+import functools
+import math
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import orbax.checkpoint as ocp
+import tensorstore as ts
+import torch
+from etils import epath
+
+from tpurec.checkpoints.contents import DamagedCheckpoint, SavedArray, as_tensor, dtype_name
+from tpurec.checkpoints.folders import kvstore_of
+from tpurec.embeddings.blocks import even_blocks
+
+_CODECS = [{"name": "bytes", "configuration": {"endian": "little"}}, {"name": "crc32c"}]
+
+
+@functools.cache
+def _context() -> ts.Context:
+    return ts.Context({"file_io_concurrency": {"limit": 16}})
+
+
+@dataclass(eq=False)
+class ChunkedArray(SavedArray):
+    """A Zarr 3 array in `folder`. Each run of rows is a file, which ends in its checksum."""
+
+    folder: epath.Path
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    def _open(self, metadata: dict[str, Any], **mode: bool) -> ts.Future:
+        known = {"shape": self.shape, "data_type": dtype_name(self.dtype), "codecs": _CODECS}
+        spec = {
+            "driver": "zarr3",
+            "kvstore": kvstore_of(self.folder),
+            "metadata": known | metadata,
+            # Otherwise a chunk of zeros has no file, and a lost file reads as zeros.
+            "store_data_equal_to_fill_value": True,
+            "fill_missing_data_reads": False,
+        }
+        return ts.open(spec, context=_context(), **mode)  # type: ignore[arg-type]
+
+    def blocks(self) -> list[Any]:
+        """The index of each chunk of a new array."""
+        if not self.shape:
+            return [...]
+        runs = even_blocks(self.shape[0], math.prod(self.shape[1:]))
+        return [slice(run.start, run.stop) for run in runs]
+
+    def create(self) -> ts.Future:
+        chunk = (self.blocks()[0].stop, *self.shape[1:]) if self.shape else ()
+        grid = {"name": "regular", "configuration": {"chunk_shape": chunk}}
+        return self._open({"chunk_grid": grid}, create=True)
+
+    @functools.cached_property
+    def _stored(self) -> ts.TensorStore:
+        return self._open({}, open=True).result()
+
+    def write(self, rows: Any, values: np.ndarray) -> ts.WriteFutures:
+        """`values` must stay as they are until the write is done."""
+        return self._stored[rows].write(values, can_reference_source_data_indefinitely=True)
+
+    def __getitem__(self, rows: Any) -> torch.Tensor:
+        try:
+            return as_tensor(self._stored[rows].read().result())
+        except ValueError as error:
+            raise self._failure(error) from None
+
+    def checks(self) -> Iterator[Callable[[], object]]:
+        """Together they read every chunk."""
+        return (functools.partial(self.__getitem__, rows) for rows in self.blocks())
+
+    def _failure(self, error: ValueError) -> Exception:
+        reason = re.split(r" \[(?:source locations|tensorstore_spec)", str(error))[0]
+        if re.match("PERMISSION_DENIED|UNAVAILABLE|UNAUTHENTICATED|RESOURCE_EXHAUSTED", reason):
+            return OSError(f"Cannot read {self.folder}: {reason}")
+        return DamagedCheckpoint(
+            f"A file in {self.folder} is missing or damaged; load an earlier checkpoint. {reason}"
+        )
+
+
+class _Creator(ocp.type_handlers.NumpyHandler):
+    """Orbax records its leaves as NumPy arrays, so it can restore them without tpurec."""
+
+    async def serialize(self, values: Sequence[Any], infos: Any, args: Any = None) -> list[Any]:
+        await asyncio.gather(*(array.create() for array in values))
+        return []
+
+
+def create_tree(folder: epath.Path, arrays: Mapping[str, ChunkedArray]) -> None:
+    """Write all of the tree but its chunks. One process does this, and waits for no other."""
+    folder.mkdir(parents=True)
+    if not arrays:
+        return
+    me = ocp.multihost.process_index()
+    handler = ocp.PyTreeCheckpointHandler(
+        use_ocdbt=False,
+        use_zarr3=True,
+        multiprocessing_options=ocp.options.MultiprocessingOptions(me, {me}),
+        type_handler_registry=ocp.type_handlers.create_type_handler_registry(
+            (ChunkedArray, _Creator())
+        ),
+    )
+    try:
+        handler.save(folder, args=ocp.args.PyTreeSave(dict(arrays)))
+        handler.finalize(folder)
+    finally:
+        handler.close()

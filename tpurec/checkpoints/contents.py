@@ -1,0 +1,82 @@
+"""What a checkpoint holds, whichever program wrote it."""
+
+import abc
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from tpurec.tensors.handle import TableTensor
+
+
+class DamagedCheckpoint(ValueError):
+    """A file of a checkpoint is missing, cut short or altered."""
+
+
+class SavedArray(abc.ABC):
+    """A tensor in a file, read as it is needed: a slice of its rows, or with `...` all of it."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    @abc.abstractmethod
+    def __getitem__(self, rows: Any) -> torch.Tensor: ...
+
+
+@dataclass
+class Trained:
+    """What an optimizer keeps for one parameter. `optimizer` is its class's name, where known."""
+
+    optimizer: str | None
+    settings: dict[str, Any]
+    state: dict[str, Any]
+
+
+@dataclass
+class Contents:
+    """`weights` is a state dict, and `trained` has its parameters' keys.
+
+    `warmups` has the state of each `WarmupOptimizer`, outermost first. `batch_sizes` has what
+    large collections were planned for, by their path. `checks` raise `DamagedCheckpoint`.
+    """
+
+    weights: dict[str, Any]
+    trained: dict[str, Trained] = field(default_factory=dict)
+    warmups: list[dict[str, Any]] = field(default_factory=list)
+    batch_sizes: dict[str, int] = field(default_factory=dict)
+    extra: dict[str, Any] | None = None
+    checks: Sequence[Callable[[], object]] = ()
+
+
+def unwrapped(model: Any) -> nn.Module:
+    """The module whose keys have no prefix from `torch.compile` or data parallelism."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"Expected the model itself, an nn.Module, not a {type(model).__name__}.")
+    if isinstance(model, DistributedDataParallel):
+        return unwrapped(model.module)
+    return unwrapped(model._orig_mod) if "_orig_mod" in model._modules else model
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def numpy_dtype(dtype: torch.dtype) -> np.dtype:
+    return jnp.dtype(dtype_name(dtype))
+
+
+def as_numpy(tensor: torch.Tensor) -> np.ndarray:
+    """The same bits on the host, in any dtype. It may share the tensor's memory."""
+    values = tensor.source.read() if isinstance(tensor, TableTensor) else tensor.detach().cpu()
+    flat = values.resolve_conj().reshape(-1).contiguous().view(torch.uint8)
+    return flat.numpy().view(numpy_dtype(tensor.dtype)).reshape(tensor.shape)
+
+
+def as_tensor(values: np.ndarray) -> torch.Tensor:
+    flat = torch.from_numpy(values.reshape(-1).view(np.uint8))
+    return flat.view(getattr(torch, values.dtype.name)).reshape(values.shape)

@@ -1,0 +1,121 @@
+"""`tpurec.save`."""
+
+import contextlib
+import json
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from tpurec.checkpoints.arrays import ChunkedArray, create_tree
+from tpurec.checkpoints.contents import Contents, as_numpy, numpy_dtype, unwrapped
+from tpurec.checkpoints.encoding import Encoder
+from tpurec.checkpoints.folders import Draft, files_in, locate, naming_write_errors
+from tpurec.checkpoints.optimizers import Optimizers, stored_rows
+from tpurec.checkpoints.writing import PendingSave, Writer, finish_pending
+from tpurec.embeddings import processes
+from tpurec.embeddings.blocks import Part, read_blocks
+from tpurec.embeddings.lanes import Block
+from tpurec.embeddings.store import TableStore
+from tpurec.modules.discovery import our_collections
+
+
+def save(
+    path: str | os.PathLike[str],
+    model: nn.Module,
+    optimizer: Any = None,
+    *,
+    extra: Mapping[str, Any] | None = None,
+    wait: bool = True,
+) -> PendingSave:
+    """Write the model's weights and buffers, and all optimizer state and settings, to a folder.
+
+    An earlier checkpoint there is replaced atomically. All processes call this together.
+
+    Args:
+        path: a local path that all processes see, or a gs:// URI.
+        optimizer: an optimizer or a list of them. Those attached in backward are always saved.
+        extra: a dict that JSON can hold, which `load` returns. Process 0's is kept.
+        wait: if False, return once a copy is in host memory, and write it while training goes on.
+    """
+    finish_pending()
+    encoder = Encoder()
+    with processes.together("save a checkpoint"):
+        where = locate(path)
+        document = encoder.encode(_contents(unwrapped(model), optimizer, extra))
+    with processes.before_exchange(), naming_write_errors(where):
+        draft = None if processes.rank() else Draft.begin(where)
+    places = processes.from_first("begin a checkpoint", draft and (str(draft.root), draft.name))
+    assert places is not None
+    writer = Writer(Draft(where, locate(places[0]), places[1]), document, deferred=not wait)
+    with _discarded_on_error(writer):
+        _hand_over(encoder.arrays, writer)
+    pending = PendingSave(writer)
+    if wait:
+        pending.wait()
+    return pending
+
+
+def _contents(model: nn.Module, optimizer: Any, extra: Mapping[str, Any] | None) -> Contents:
+    if extra is not None and not isinstance(extra, Mapping):
+        raise TypeError(f"extra must be a dict, not a {type(extra).__name__}.")
+    try:
+        plain_extra = None if extra is None else json.loads(json.dumps(dict(extra)))
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"extra must be a dict that JSON can hold. {error}.") from None
+    stores = {path: one.store for path, one in our_collections(model).items()}
+    for collection in our_collections(model).values():
+        collection.table_parameters()  # on meta, this initialises them
+    optimizers = Optimizers(model, optimizer)
+    return Contents(
+        model.state_dict(),
+        optimizers.trained(),
+        optimizers.warmup_states(),
+        {path: store.plan().batch_size for path, store in stores.items() if not store.is_small},
+        plain_extra,
+    )
+
+
+def _hand_over(tensors: Mapping[str, torch.Tensor], writer: Writer) -> None:
+    """Give the writer this process's share: blocks of tables and, in process 0, all else."""
+    folder = writer.draft.arrays
+    arrays = {n: ChunkedArray(folder / n, tuple(t.shape), t.dtype) for n, t in tensors.items()}
+    with processes.together("create a checkpoint"), naming_write_errors(writer.draft.path):
+        if not processes.rank():
+            create_tree(folder, arrays)
+    tables: dict[TableStore, dict[Part, list[ChunkedArray]]] = defaultdict(dict)
+    with processes.together("write a checkpoint"):
+        if processes.rank() and arrays and "_METADATA" not in files_in(folder):
+            raise FileNotFoundError(
+                f"This process does not see what process 0 wrote to {folder}. Save to a file "
+                "system that all processes share, or to a gs:// URI."
+            )
+        for name, tensor in tensors.items():
+            if rows := stored_rows(tensor):
+                tables[rows.store].setdefault((rows.table, rows.slot), []).append(arrays[name])
+            elif not processes.rank():
+                values = as_numpy(tensor)
+                for block in arrays[name].blocks():
+                    writer.add(arrays[name], block, values[block].copy())
+
+    for store, parts in tables.items():
+
+        def take(block: Block, values: Any, parts: Any = parts) -> None:
+            for array in parts[block.table, block.slot]:
+                own = values.astype(numpy_dtype(array.dtype), copy=False)
+                writer.add(array, slice(block.rows.start, block.rows.stop), own)
+
+        read_blocks(store, parts, take)
+
+
+@contextlib.contextmanager
+def _discarded_on_error(writer: Writer) -> Iterator[None]:
+    try:
+        yield
+    except Exception:
+        writer.abandon()
+        writer.draft.discard()  # by every process, since the last to stop must have the last word
+        raise
