@@ -8,6 +8,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from tpurec.checkpoints import load, save
     from tpurec.dense.lowerings import register_lowering
     from tpurec.embeddings.mesh import use_devices
     from tpurec.embeddings.offline import describe_tpu
@@ -27,8 +28,10 @@ __all__ = [
     "compile",
     "describe_tpu",
     "fused_optimizer",
+    "load",
     "plan",
     "register_lowering",
+    "save",
     "shard",
     "unshard",
     "use_devices",
@@ -42,8 +45,10 @@ _MODULES = {
     "compile": "step.compiled",
     "describe_tpu": "embeddings.offline",
     "fused_optimizer": "modules.sharding",
+    "load": "checkpoints",
     "plan": "modules.planning",
     "register_lowering": "dense.lowerings",
+    "save": "checkpoints",
     "shard": "modules.sharding",
     "unshard": "modules.sharding",
     "use_devices": "embeddings.mesh",
