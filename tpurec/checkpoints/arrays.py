@@ -4,8 +4,9 @@ Orbax's own handlers take and return whole arrays. So ours only creates each lea
 go through TensorStore, which is Orbax's storage layer.
 """
 
-import asyncio
+import contextlib
 import functools
+import logging
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -93,10 +94,26 @@ class _Creator(ocp.type_handlers.NumpyHandler):
     """Orbax records its leaves as NumPy arrays, so it can restore them without tpurec."""
 
     async def serialize(self, values: Sequence[Any], infos: Any, args: Any = None) -> list[Any]:
-        await asyncio.gather(*(array.create() for array in values))
+        created = [array.create() for array in values]
+        for error in filter(None, [one.exception() for one in created]):  # once all have ended
+            raise error
         return []
 
 
+@contextlib.contextmanager
+def _quiet_orbax() -> Iterator[None]:
+    """It logs through absl, which would also configure the root logger if the user has not."""
+    absl, placeholder = logging.getLogger("absl"), logging.NullHandler()
+    was_disabled, absl.disabled = absl.disabled, True
+    logging.root.addHandler(placeholder)
+    try:
+        yield
+    finally:
+        logging.root.removeHandler(placeholder)
+        absl.disabled = was_disabled
+
+
+@_quiet_orbax()
 def create_tree(folder: epath.Path, arrays: Mapping[str, ChunkedArray]) -> None:
     """Write all of the tree but its chunks. One process does this, and waits for no other."""
     folder.mkdir(parents=True)
@@ -111,8 +128,5 @@ def create_tree(folder: epath.Path, arrays: Mapping[str, ChunkedArray]) -> None:
             (ChunkedArray, _Creator())
         ),
     )
-    try:
+    with contextlib.closing(handler):
         handler.save(folder, args=ocp.args.PyTreeSave(dict(arrays)))
-        handler.finalize(folder)
-    finally:
-        handler.close()

@@ -11,6 +11,8 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from tpurec.modules.collisions import ManagedCollisions
+from tpurec.modules.discovery import our_collections
 from tpurec.tensors.handle import TableTensor
 
 
@@ -41,16 +43,20 @@ class Trained:
 class Contents:
     """`weights` is a state dict, and `trained` has its parameters' keys.
 
-    `warmups` has the state of each `WarmupOptimizer`, outermost first. `batch_sizes` has what
-    large collections were planned for, by their path. `checks` raise `DamagedCheckpoint`.
+    `warmups` has the state of each `WarmupOptimizer`, outermost first. By module path, `hidden`
+    has what id mappings keep outside their state dict, and `batch_sizes` what large collections
+    were planned for. `checks` raise `DamagedCheckpoint`, and `notes` are for the user.
     """
 
     weights: dict[str, Any]
     trained: dict[str, Trained] = field(default_factory=dict)
     warmups: list[dict[str, Any]] = field(default_factory=list)
+    hidden: dict[str, dict[str, Any]] = field(default_factory=dict)
     batch_sizes: dict[str, int] = field(default_factory=dict)
     extra: dict[str, Any] | None = None
     checks: Sequence[Callable[[], object]] = ()
+    is_imported: bool = False
+    notes: list[str] = field(default_factory=list)
 
 
 def unwrapped(model: Any) -> nn.Module:
@@ -60,6 +66,18 @@ def unwrapped(model: Any) -> nn.Module:
     if isinstance(model, DistributedDataParallel):
         return unwrapped(model.module)
     return unwrapped(model._orig_mod) if "_orig_mod" in model._modules else model
+
+
+def id_mappings(model: nn.Module) -> dict[str, ManagedCollisions]:
+    return {path: m for path, m in model.named_modules() if isinstance(m, ManagedCollisions)}
+
+
+def materialise(model: nn.Module) -> None:
+    """Give tables and id mappings that are still on the meta device their initial values."""
+    for collection in our_collections(model).values():
+        collection.table_parameters()
+    for module in id_mappings(model).values():
+        module.mappings()
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -34,6 +34,7 @@ class Encoder:
                 for key, one in contents.trained.items()
             },
             "warmups": [self._fields(one, "warmup") for one in contents.warmups],
+            "hidden": {at: self._fields(x, f"hidden.{at}") for at, x in contents.hidden.items()},
             "batch_sizes": contents.batch_sizes,
             "extra": contents.extra,
         }
@@ -113,6 +114,7 @@ def decode(
             for key, one in document["trained"].items()
         },
         list(map(fields, document["warmups"])),
+        {path: fields(state) for path, state in document["hidden"].items()},
         document["batch_sizes"],
         document["extra"],
     )

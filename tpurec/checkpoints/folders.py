@@ -53,11 +53,6 @@ def files_in(folder: epath.Path) -> ts.KvStore:
     return ts.KvStore.open(kvstore_of(folder)).result()
 
 
-def is_ours(path: epath.Path) -> bool:
-    """Whether a save has written to this folder, to the end or not."""
-    return path.is_dir() and (bool(_array_folders(path)) or (path / MANIFEST).exists())
-
-
 def _array_folders(path: epath.Path) -> list[epath.Path]:
     return [entry for entry in path.iterdir() if _ARRAYS.fullmatch(entry.name)]
 
@@ -143,6 +138,7 @@ class Draft:
 
     def commit(self, document: dict[str, Any]) -> None:
         tree = files_in(self.arrays).read(_TREE).result().value
+        files_in(self.arrays).write(_TREE, tree).result()  # which Orbax has not synced
         head = {"format_version": FORMAT_VERSION, "arrays": self.name}
         manifest = head | {"tree_checksum": _digest(tree)} | document
         manifest["checksum"] = _digest(json.dumps(manifest).encode())
@@ -153,8 +149,10 @@ class Draft:
             _remove_arrays(self.path, but=self.name)
 
     def discard(self) -> None:
-        with contextlib.suppress(OSError):
-            (self.arrays if self.root == self.path else self.root).rmtree()
+        with contextlib.suppress(OSError, ValueError):
+            # A commit can report an error although it took effect.
+            if self.name.encode() not in files_in(self.path).read(MANIFEST).result().value:
+                (self.arrays if self.root == self.path else self.root).rmtree()
 
 
 def _check_replaceable(path: epath.Path) -> None:

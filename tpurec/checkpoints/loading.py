@@ -3,6 +3,7 @@
 import functools
 import os
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,18 +11,21 @@ from etils import epath
 from torch import nn
 
 from tpurec.checkpoints.arrays import ChunkedArray
-from tpurec.checkpoints.contents import Contents, DamagedCheckpoint, unwrapped
+from tpurec.checkpoints.contents import Contents, DamagedCheckpoint, materialise, unwrapped
 from tpurec.checkpoints.encoding import decode
-from tpurec.checkpoints.folders import check_tree, locate, read_manifest
+from tpurec.checkpoints.folders import check_tree, is_remote, locate, read_manifest
+from tpurec.checkpoints.importing import import_checkpoint
 from tpurec.checkpoints.matching import optimizer_faults, report_gaps, weight_faults
 from tpurec.checkpoints.optimizers import Optimizers
 from tpurec.checkpoints.restoring import Restorer
+from tpurec.checkpoints.torch_files import DCP_METADATA
 from tpurec.checkpoints.writing import finish_pending
 from tpurec.embeddings import processes
-from tpurec.modules.discovery import our_collections
 
 
-def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Any = None) -> Any:
+def load(
+    path: str | os.PathLike[str], model: nn.Module, optimizer: Any = None, *, key: str | None = None
+) -> Any:
     """Load a checkpoint into `model` and its optimizers, and return its `extra`.
 
     It may have been saved under any plan and on any devices, by `tpurec.save`, `torch.save` or
@@ -30,18 +34,25 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Any = None) 
 
     Args:
         optimizer: an optimizer or a list of them. Those attached in backward are always loaded.
+        key: where the state dict is, if a file of torch's has several that fit, as "ema/model".
 
     Raises:
         DamagedCheckpoint: a file is missing, cut short or altered.
     """
     finish_pending()
-    with torch.inference_mode(False), torch.no_grad():
-        with processes.together("load a checkpoint"):
-            where, model = locate(path), unwrapped(model)
-        for collection in our_collections(model).values():
-            collection.table_parameters()  # on meta, this puts them on their shards
+    with processes.together("load a checkpoint"):
+        where, model = locate(path), unwrapped(model)
+        materialise(model)
         optimizers = Optimizers(model, optimizer)
-        contents = _in_all_processes(lambda: _open(where))
+    contents = _in_all_processes(lambda: _open(where, model, optimizers, key))
+    restore(where, contents, model, optimizers)
+    report_gaps(contents, optimizers, where)
+    return contents.extra
+
+
+def restore(where: object, contents: Contents, model: nn.Module, optimizers: Optimizers) -> None:
+    """Check all of `contents`, and only then load it."""
+    with torch.inference_mode(False), torch.no_grad():
         _refuse(where, weight_faults(contents.weights, model))
         _refuse(where, optimizer_faults(contents, optimizers))
         _in_all_processes(lambda: _run(contents.checks[processes.rank() :: processes.count()]))
@@ -49,8 +60,6 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Any = None) 
         _refuse(where, restorer.restore_dense())
         restorer.restore_optimizers()
         restorer.restore_tables()
-    report_gaps(contents, optimizers, where)
-    return contents.extra
 
 
 def read_extra(path: str | os.PathLike[str]) -> Any:
@@ -58,7 +67,13 @@ def read_extra(path: str | os.PathLike[str]) -> Any:
     return read_manifest(locate(path))["extra"]
 
 
-def _open(path: epath.Path) -> Contents:
+def _open(path: epath.Path, model: nn.Module, optimizers: Optimizers, key: str | None) -> Contents:
+    if path.is_file() or (path / DCP_METADATA).exists() or any(path.glob("*.distcp")):
+        if is_remote(path):
+            raise ValueError(f"{path} is a checkpoint of torch's. Copy it to a local disk first.")
+        return import_checkpoint(Path(path), model, optimizers, key)
+    if key is not None:
+        raise ValueError(f"key= is for torch's files; {path} holds one model. Leave it out.")
     manifest = read_manifest(path)
     checks: list[Callable[[], object]] = [functools.partial(check_tree, path, manifest)]
 
@@ -77,7 +92,7 @@ def _run(checks: Sequence[Callable[[], object]]) -> None:
         check()
 
 
-def _refuse(path: epath.Path, faults: list[str]) -> None:
+def _refuse(path: object, faults: list[str]) -> None:
     if faults:
         raise ValueError(f"{path} does not fit this model. {' '.join(faults[:5])}")
 

@@ -17,6 +17,23 @@ from tpurec.tensors.parameter import TableParameter
 logger = logging.getLogger("tpurec")
 
 
+_WRAPPER_NAMES = {"module", "_orig_mod", "_dmp_wrapped_module"}
+
+
+class Names:
+    """The model's key for a saved one, whichever of the two had wrappers around its modules."""
+
+    def __init__(self, own: Collection[str]) -> None:
+        self._own, self._by_bare = own, {self._bare(key): key for key in own}
+
+    @staticmethod
+    def _bare(key: str) -> str:
+        return ".".join(part for part in key.split(".") if part not in _WRAPPER_NAMES)
+
+    def __call__(self, key: Any) -> str:
+        return key if key in self._own else self._by_bare.get(self._bare(str(key)), str(key))
+
+
 def some(names: Collection[str]) -> str:
     listed = ", ".join(list(names)[:5])
     return listed if len(names) <= 5 else f"{listed} and {len(names) - 5} more"
@@ -85,7 +102,8 @@ def slots_of(holder: Holder, settings: Mapping[str, Any]) -> dict[str, tuple[Slo
 def optimizer_faults(contents: Contents, optimizers: Optimizers) -> list[str]:
     holders, trained = optimizers.holders, contents.trained
     faults, by_group = [], {}
-    if absent := [n for n, one in holders.items() if n not in trained and not one.in_backward]:
+    absent = [name for name, one in holders.items() if name not in trained and not one.in_backward]
+    if absent and not contents.is_imported:
         faults.append(
             f"It has no optimizer state for {some(absent)}. Leave the optimizer out to load the "
             "weights alone."
@@ -119,10 +137,10 @@ def optimizer_faults(contents: Contents, optimizers: Optimizers) -> list[str]:
 
 
 def report_gaps(contents: Contents, optimizers: Optimizers, path: object) -> None:
+    notes = contents.notes[:5]
     if fresh := [name for name in optimizers.holders if name not in contents.trained]:
-        warnings.warn(
-            f"{path} has no optimizer state for {some(fresh)}, so theirs was left as it is.",
-            stacklevel=3,
-        )
+        notes.append(f"It has no optimizer state for {some(fresh)}, so theirs was left as it is.")
+    if notes:
+        warnings.warn(f"Loaded the weights in {path}. {' '.join(notes)}", stacklevel=3)
     if unused := [name for name in contents.trained if name not in optimizers.holders]:
         logger.info("No optimizer holds %s, so their saved state was not loaded.", some(unused))

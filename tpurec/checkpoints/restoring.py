@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 from torch.utils._pytree import tree_map_only
 
-from tpurec.checkpoints.contents import Contents, SavedArray, Trained, as_numpy
+from tpurec.checkpoints.contents import Contents, SavedArray, Trained, as_numpy, id_mappings
 from tpurec.checkpoints.matching import name_faults, slots_of
 from tpurec.checkpoints.optimizers import Holder, Optimizers, stored_rows
 from tpurec.embeddings.blocks import Part, write_blocks
@@ -39,7 +39,7 @@ class Restorer:
         self._dense.update(
             _read({key: one for key, one in contents.weights.items() if key not in self._tables})
         )
-        self._warmups = _read(contents.warmups)
+        self._warmups, self._hidden = _read(contents.warmups), _read(contents.hidden)
         self._trained = {}
         for name, holder in optimizers.holders.items():
             if saved := contents.trained.get(name):
@@ -67,7 +67,11 @@ class Restorer:
             faults = [str(error)]
         if faults:
             self._model.load_state_dict(before, strict=False)
-        return faults
+            return faults
+        for path, module in id_mappings(self._model).items():
+            if path in self._hidden:
+                module.load_checkpoint_state(self._hidden[path])
+        return []
 
     def restore_optimizers(self) -> None:
         for optimizer, saved in zip(self._optimizers.warmups, self._warmups, strict=False):

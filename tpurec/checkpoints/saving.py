@@ -11,7 +11,14 @@ import torch
 from torch import nn
 
 from tpurec.checkpoints.arrays import ChunkedArray, create_tree
-from tpurec.checkpoints.contents import Contents, as_numpy, numpy_dtype, unwrapped
+from tpurec.checkpoints.contents import (
+    Contents,
+    as_numpy,
+    id_mappings,
+    materialise,
+    numpy_dtype,
+    unwrapped,
+)
 from tpurec.checkpoints.encoding import Encoder
 from tpurec.checkpoints.folders import Draft, files_in, locate, naming_write_errors
 from tpurec.checkpoints.optimizers import Optimizers, stored_rows
@@ -67,13 +74,13 @@ def _contents(model: nn.Module, optimizer: Any, extra: Mapping[str, Any] | None)
     except (TypeError, ValueError) as error:
         raise TypeError(f"extra must be a dict that JSON can hold. {error}.") from None
     stores = {path: one.store for path, one in our_collections(model).items()}
-    for collection in our_collections(model).values():
-        collection.table_parameters()  # on meta, this initialises them
+    materialise(model)
     optimizers = Optimizers(model, optimizer)
     return Contents(
         model.state_dict(),
         optimizers.trained(),
         optimizers.warmup_states(),
+        {path: module.checkpoint_state() for path, module in id_mappings(model).items()},
         {path: store.plan().batch_size for path, store in stores.items() if not store.is_small},
         plain_extra,
     )

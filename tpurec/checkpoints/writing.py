@@ -98,6 +98,7 @@ class PendingSave:
             if not processes.rank() and not self._writer.commit():
                 raise OSError(f"Not all processes have written to {self._writer.draft.path}.")
         except Exception as error:
+            self._writer.abandon()
             self._error = error
         finally:
             self._written.set()
@@ -125,10 +126,8 @@ class PendingSave:
         finally:
             self._writer.stop_polling.set()
             self._thread.join()
-            if self._error:
-                self._writer.abandon()
-                if not processes.rank():
-                    self._writer.draft.discard()
+            if self._error and not processes.rank():
+                self._writer.draft.discard()
         with processes.together("commit a checkpoint"):
             self._raise_any_error()
 

@@ -2,6 +2,7 @@
 
 import copy
 
+import dynamic_ids
 import pytest
 import torch
 import torchrec
@@ -10,7 +11,16 @@ from torch import nn
 from torchrec.optim.clipping import GradientClipping, GradientClippingOptimizer
 from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizerWrapper
 from torchrec.optim.warmup import WarmupOptimizer, WarmupPolicy, WarmupStage
-from twins import assert_close, assert_same_weights, bags, eager_step, fuse, sharded_copy, table
+from twins import (
+    assert_close,
+    assert_same_weights,
+    bags,
+    eager_step,
+    fuse,
+    random_bags,
+    sharded_copy,
+    table,
+)
 
 import tpurec
 
@@ -194,3 +204,14 @@ def test_other_modules_entries_come_back_exactly_and_through_their_hooks(tmp_pat
     assert tpurec.load(tmp_path, loaded) is None
     assert_equal_weights(loaded, saved)
     assert loaded.loads == 1
+
+
+def test_id_mappings_go_on_from_between_two_evictions(tmp_path):
+    saved, resumed = (tpurec.shard(dynamic_ids.Model(device=d)) for d in ("cpu", "meta"))
+    data = [random_bags(dynamic_ids.FEATURES, rows=2**60) for _ in range(4)]
+    saved(data[0])
+    tpurec.save(tmp_path, saved)
+    tpurec.load(tmp_path, resumed)
+    for batch in data[1:]:
+        assert torch.equal(resumed(batch)[2], saved(batch)[2])
+    assert_equal_weights(resumed, saved)
