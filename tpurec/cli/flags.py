@@ -1,12 +1,16 @@
 """Flags that several commands share."""
 
+import contextlib
 import os
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Iterator
 from typing import Annotated, Any
 
 from rich import progress
 from rich.console import Console
-from typer import Option
+from typer import Argument, Option
+
+from tpurec.embeddings import processes
 
 MAX_CPU_DEVICES = 64
 
@@ -14,6 +18,14 @@ Json = Annotated[bool, Option("--json", help="Print the result as one JSON objec
 Devices = Annotated[
     int | None, Option(min=1, help="Use this many devices; on CPU, make a mesh of them.")
 ]
+MoreData = Annotated[list[str] | None, Argument(hidden=True, metavar="")]
+"""The files after the first that follow --data, as a shell's glob gives them."""
+
+
+def data_files(data: list[str] | None, more: list[str] | None) -> tuple[str, ...]:
+    if more and len(data or ()) != 1:
+        raise ValueError(f"Unexpected argument {more[0]}. Write: --data FILE [FILE ...].")
+    return (*(data or ()), *(more or ()))
 
 
 def request_devices(devices: int | None) -> None:
@@ -23,4 +35,20 @@ def request_devices(devices: int | None) -> None:
 
 
 def track(items: Iterable[Any], total: int, description: str) -> Iterable[Any]:
+    if processes.rank():
+        return items
     return progress.track(items, description, total, console=Console(stderr=True))
+
+
+@contextlib.contextmanager
+def stdout_to_stderr() -> Iterator[None]:
+    """Keeps stdout for the result, whatever a user's model or a native library prints."""
+    sys.stdout.flush()
+    kept = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(kept, 1)
+        os.close(kept)

@@ -1,70 +1,160 @@
 """`tpurec train`."""
 
+import contextlib
 import enum
 import json
-import logging
+import signal
+import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from typer import Argument, Option
+from typer import Option
 
-from tpurec.cli.flags import Devices, Json, request_devices, track
+from tpurec.cli.flags import (
+    Devices,
+    Json,
+    MoreData,
+    data_files,
+    request_devices,
+    stdout_to_stderr,
+    track,
+)
+from tpurec.embeddings import processes
 from tpurec.planners.plans import Plan
+from tpurec.training.notes import Stopped, quiet_torchrec, say
+
+_METRICS = {
+    "auc": "AUC",
+    "logloss": "log loss",
+    "normalized_entropy": "normalized entropy",
+    "calibration": "calibration",
+}
+_ONLY_IN_RESULT_FILE = ("calibration", "model_step")
 
 
 class ModelName(enum.StrEnum):
     DLRM = "dlrm"
     DCN = "dcn"
+    DEEPFM = "deepfm"
+
+
+def _in(panel: str) -> Any:
+    def option(help: str, metavar: str | None = None, *names: str) -> Any:
+        return Option(*names, help=help, metavar=metavar, rich_help_panel=panel)
+
+    return option
+
+
+_data, _columns, _loop, _run = map(_in, ("Data", "Columns", "Training", "The run's folder"))
+_Files, _Text, _Count, _Share = list[str] | None, str | None, int | None, float | None
 
 
 def train(
-    more_data: Annotated[list[Path] | None, Argument(hidden=True, metavar="")] = None,
+    more_data: MoreData = None,
     data: Annotated[
-        list[Path] | None,
-        Option(metavar="FILE...", help="Click logs in Criteo's layout. Default: a generated one."),
+        _Files, _data("Files, folders, globs or URIs. Default: a generated log.", "FILE...")
     ] = None,
-    model: Annotated[ModelName, Option(case_sensitive=False)] = ModelName.DLRM,
-    epochs: Annotated[int, Option(min=1)] = 1,
-    max_steps: Annotated[int | None, Option(min=1, help="Stop after this many steps.")] = None,
-    batch_size: Annotated[int, Option(min=1, help="Rows a step, over all devices.")] = 128,
-    test: Annotated[Path | None, Option(metavar="FILE", help="Score on this file.")] = None,
-    test_fraction: Annotated[
-        float | None, Option(help="Score on this share of rows, the last ones. Default: 0.2.")
-    ] = None,
+    model: Annotated[str, _loop("dlrm, dcn, deepfm, or your own module:function.")] = "dlrm",
+    epochs: Annotated[int, _loop("Passes over the training rows.")] = 1,
+    max_steps: Annotated[_Count, _loop("Stop after this step of the run.")] = None,
+    batch_size: Annotated[int, _loop("Rows a step, over all devices and processes.")] = 128,
+    test: Annotated[_Text, _data("Score on this file, folder or quoted glob.", "FILE")] = None,
+    test_fraction: Annotated[_Share, _data("Or on this last share of rows. Default: 0.2.")] = None,
     devices: Devices = None,
-    plan: Annotated[Path | None, Option(metavar="FILE", help="Place tables by this plan.")] = None,
-    seed: Annotated[int, Option(min=0, max=2**63 - 1)] = 0,
+    plan: Annotated[Path | None, _loop("Place tables by this plan.", "FILE")] = None,
+    seed: Annotated[int, Option(min=0, max=2**63 - 1, help="For weights and shuffling.")] = 0,
     as_json: Json = False,
+    validation: Annotated[_Text, _data("Validate on this file.", "FILE")] = None,
+    validation_fraction: Annotated[_Share, _data("Or on this share of the training rows.")] = None,
+    streams: Annotated[_Count, _data("Parts read side by side. Default: 8.")] = None,
+    shuffle_rows: Annotated[_Count, _data("Rows shuffled at a time. Default: 262,144.")] = None,
+    label: Annotated[_Text, _columns('A column of 0 and 1, or "rating>=4".', "COL")] = None,
+    dense: Annotated[_Text, _columns("The numeric features, as a comma list.", "COLS")] = None,
+    sparse: Annotated[_Text, _columns("The categorical features and lists.", "COLS")] = None,
+    ignore: Annotated[_Text, _columns("Columns to leave out.", "COLS")] = None,
+    weight: Annotated[_Text, _columns("The samples' weights.", "COL")] = None,
+    transform: Annotated[_Text, _columns("Of dense columns: log, standard or none.")] = None,
+    hash_buckets: Annotated[_Count, _columns("Hash values into tables of so many rows.")] = None,
+    min_count: Annotated[_Count, _columns("Rarer values share a row. Default: 5.")] = None,
+    columns: Annotated[Path | None, _columns("These settings in JSON or YAML.", "FILE")] = None,
+    embedding_dim: Annotated[_Count, _loop("The tables' width. Default: 16.")] = None,
+    learning_rate: Annotated[_Share, _loop("Of the dense layers. Default: 0.002.")] = None,
+    table_learning_rate: Annotated[_Share, _loop("Of the tables. Default: 0.05.")] = None,
+    warmup_steps: Annotated[int, _loop("The learning rates rise for so long.")] = 0,
+    decay: Annotated[str, _loop("How they then fall: none, linear or cosine.")] = "none",
+    decay_steps: Annotated[_Count, _loop("They reach 0 here. Default: with the epochs.")] = None,
+    validate_every: Annotated[_Count, _loop("Default: five times an epoch.", "STEPS")] = None,
+    patience: Annotated[_Count, _loop("Stop after so many validations without gain.")] = None,
+    out: Annotated[_Text, _run("For the model, checkpoints, logs and curves.", "DIR")] = None,
+    checkpoint_every: Annotated[_Count, _run("Save in the background so often.", "STEPS")] = None,
+    keep_checkpoints: Annotated[_Count, _run("Keep the last so many. Default: 2.")] = None,
+    resume: Annotated[bool, _run("Go on from the last checkpoint.", None, "--resume")] = False,
+    overwrite: Annotated[bool, _run("Replace the run there.", None, "--overwrite")] = False,
+    profile: Annotated[bool, _run("Trace five steps.", None, "--profile")] = False,
 ) -> None:
-    """Train a click model in one compiled step, and report AUC, log loss and normalized entropy."""
-    files = [*(data or ()), *(more_data or ())]
-    if more_data and len(data or ()) != 1:
-        raise ValueError(f"Unexpected argument {more_data[0]}. Write: --data FILE [FILE ...].")
-    if test is not None and test_fraction is not None:
-        raise ValueError("Give --test or --test-fraction, not both.")
+    """Train a click model in one compiled step, and report its metrics on held-out rows."""
     request_devices(devices)
-    loaded_plan = Plan.load(plan) if plan else None
+    from tpurec.training.inputs.choices import read_choices
+    from tpurec.training.job import JobSettings, run_job
 
-    from tpurec.training.clicks import split_off_test
-    from tpurec.training.criteo import read_criteo
-    from tpurec.training.generated import generate_clicks
+    choices = read_choices(
+        columns,
+        **{"label": label, "dense": dense, "sparse": sparse, "ignore": ignore, "weight": weight},
+        **{"transform": transform, "hash_buckets": hash_buckets, "min_count": min_count},
+    )
+    optional: dict[str, Any] = {
+        "streams": streams,
+        "shuffle_rows": shuffle_rows,
+        "embedding_dim": embedding_dim,
+        "learning_rate": learning_rate,
+        "table_learning_rate": table_learning_rate,
+        "keep_checkpoints": keep_checkpoints,
+    }
+    settings = JobSettings(
+        model.lower() if model.lower() in list(ModelName) else model,
+        epochs,
+        max_steps,
+        batch_size,
+        seed,
+        Plan.load(plan) if plan else None,
+        devices,
+        data=data_files(data, more_data),
+        columns=choices,
+        test=() if test is None else (test,),
+        test_fraction=test_fraction,
+        validation=() if validation is None else (validation,),
+        validation_fraction=validation_fraction,
+        warmup_steps=warmup_steps,
+        decay=decay.lower(),
+        decay_steps=decay_steps,
+        validate_every=validate_every,
+        patience=patience,
+        out=out,
+        checkpoint_every=checkpoint_every,
+        resume=resume,
+        overwrite=overwrite,
+        profile=profile,
+        **{name: value for name, value in optional.items() if value is not None},
+    )
+    with stdout_to_stderr(), _ending_with_one_message():
+        quiet_torchrec()
+        result = run_job(settings, track)
+    shown = {name: value for name, value in result.items() if name not in _ONLY_IN_RESULT_FILE}
+    if as_json:
+        say(_format(result))
+    if not processes.rank():
+        typer.echo(json.dumps(shown) if as_json else _format(result))
 
-    log = read_criteo(files) if files else generate_clicks()
-    if test is not None:
-        train_rows, test_rows = log, read_criteo([test])
-    else:
-        train_rows, test_rows = split_off_test(log, 0.2 if test_fraction is None else test_fraction)
 
-    # TorchRec sets off a notice there about its own use of torch.fx.
-    logging.getLogger("torch.fx._symbolic_trace").addFilter(lambda r: r.levelno > logging.WARNING)
-    from tpurec.embeddings.mesh import devices_present, use_devices
-    from tpurec.training.job import JobSettings, train_and_score
-
-    settings = JobSettings(model.value, epochs, max_steps, batch_size, seed, loaded_plan)
-    with use_devices(devices or devices_present()):
-        result = train_and_score(train_rows, test_rows, settings, track)
-    typer.echo(json.dumps(result) if as_json else _format(result))
+@contextlib.contextmanager
+def _ending_with_one_message() -> Iterator[None]:
+    try:
+        yield
+    except Stopped as stopped:
+        say(str(stopped))
+        sys.exit(128 + signal.SIGTERM)
 
 
 def _format(result: dict[str, Any]) -> str:
@@ -73,8 +163,7 @@ def _format(result: dict[str, Any]) -> str:
         f"{result['devices']} device(s), at {result['samples_per_second']:,.0f} samples a second.",
         f"On {result['test_rows']:,} test rows:",
     ]
-    names = {"auc": "AUC", "logloss": "log loss", "normalized_entropy": "normalized entropy"}
-    for key, name in names.items():
+    for key, name in _METRICS.items():
         value = (
             "undefined, as all labels are alike" if result[key] is None else f"{result[key]:.4f}"
         )

@@ -1,11 +1,17 @@
-"""A click log in memory."""
+"""A click log in Criteo's layout, in memory."""
 
 from dataclasses import dataclass
 
 import numpy as np
+import pyarrow as pa
 
-NUM_DENSE, NUM_SPARSE = 13, 26
-FEATURES = [f"cat_{column}" for column in range(NUM_SPARSE)]
+from tpurec.training.inputs.datasets import Dataset
+from tpurec.training.inputs.names import CRITEO, CRITEO_SPARSE, NUM_DENSE, NUM_SPARSE
+from tpurec.training.inputs.sources import TableSource
+
+__all__ = ["FEATURES", "NUM_DENSE", "NUM_SPARSE", "ClickLog", "as_dataset", "split_off_test"]
+
+FEATURES = CRITEO_SPARSE
 
 
 @dataclass(frozen=True)
@@ -28,12 +34,23 @@ class ClickLog:
         return cls(*map(np.concatenate, columns))
 
 
-def split_off_test(log: ClickLog, fraction: float) -> tuple[ClickLog, ClickLog]:
-    """The test rows are the last ones."""
-    cut = int(len(log) * (1 - fraction) + 1e-9) if 0 < fraction < 1 else 0
-    if not 0 < cut < len(log):
+def as_dataset(log: ClickLog) -> Dataset:
+    table = pa.table([log.labels, *log.dense.T, *log.sparse.T], names=CRITEO)
+    return Dataset.of(TableSource("the click log in memory", table))
+
+
+def rows_kept(rows: int, fraction: float, purpose: str) -> int:
+    """Those before the last `fraction`."""
+    cut = int(rows * (1 - fraction) + 1e-9) if 0 < fraction < 1 else 0
+    if not 0 < cut < rows:
         raise ValueError(
-            f"A test fraction of {fraction} of {len(log)} row(s) leaves nothing to train or to "
+            f"A {purpose} fraction of {fraction} of {rows} row(s) leaves nothing to train or to "
             "test on. Choose one between 0 and 1, or give more rows."
         )
+    return cut
+
+
+def split_off_test(log: ClickLog, fraction: float) -> tuple[ClickLog, ClickLog]:
+    """The test rows are the last ones."""
+    cut = rows_kept(len(log), fraction, "test")
     return log[:cut], log[cut:]

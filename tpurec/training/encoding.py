@@ -1,4 +1,4 @@
-"""Turns rows of a click log into batches."""
+"""Turns rows into the tensors that a model takes."""
 
 from collections.abc import Iterator
 
@@ -7,45 +7,38 @@ import torch
 from torchrec import KeyedJaggedTensor
 from torchrec.datasets.utils import Batch
 
-from tpurec.training.clicks import FEATURES, ClickLog
+from tpurec.training.clicks import ClickLog, as_dataset
+from tpurec.training.inputs import columns
+from tpurec.training.inputs.choices import Choices
+from tpurec.training.inputs.inference import infer_columns
+from tpurec.training.inputs.rows import Rows
+from tpurec.training.inputs.survey import fit_encoding
+
+Tensors = tuple[torch.Tensor, KeyedJaggedTensor, torch.Tensor, torch.Tensor]
+"""Dense features, sparse features, labels and weights."""
+
+
+def as_tensors(rows: Rows, features: list[str]) -> Tensors:
+    values, lengths = map(torch.from_numpy, (np.concatenate(rows.values()), rows.lengths()))
+    sparse = KeyedJaggedTensor(features, values, lengths=lengths, stride=len(rows))
+    return torch.tensor(rows.dense), sparse, torch.tensor(rows.labels), torch.tensor(rows.weights)
 
 
 class Encoder:
-    """Turns rows into model inputs. It learns from the training rows alone."""
+    """A job's encoding, for click logs in memory. It learns from the training rows alone."""
 
-    MIN_COUNT = 5
-    """Rarer values share row 0 of their table, where unseen ones also go."""
+    MIN_COUNT = columns.MIN_COUNT
 
     def __init__(self, train: ClickLog) -> None:
-        self._vocabularies = []
-        for column in train.sparse.T:
-            values, counts = np.unique(column, return_counts=True)
-            self._vocabularies.append(values[counts >= self.MIN_COUNT])
-        moments = [(x.mean(), x.std()) for x in map(_compress, train.dense.T)]
-        self._mean, spread = np.array(moments, np.float32).T
-        self._spread = np.where(spread > 1e-6, spread, np.float32(1))
+        data = as_dataset(train)
+        self._encoding = fit_encoding(data, infer_columns(data, Choices(min_count=self.MIN_COUNT)))
 
     @property
     def table_sizes(self) -> list[int]:
-        return [len(vocabulary) + 1 for vocabulary in self._vocabularies]
+        return self._encoding.table_sizes
 
     def batches(self, log: ClickLog, order: np.ndarray, batch_size: int) -> Iterator[Batch]:
         for start in range(0, len(order), batch_size):
-            rows = log[order[start : start + batch_size]]
-            ids = np.concatenate(list(map(_row_numbers, self._vocabularies, rows.sparse.T)))
-            lengths = torch.ones(len(ids), dtype=torch.int32)
-            yield Batch(
-                torch.from_numpy((_compress(rows.dense) - self._mean) / self._spread),
-                KeyedJaggedTensor(FEATURES, torch.from_numpy(ids), lengths=lengths),
-                torch.from_numpy(rows.labels),
-            )
-
-
-def _compress(counts: np.ndarray) -> np.ndarray:
-    """Counts are heavy-tailed. A missing one goes just below zero, to tell the two apart."""
-    return np.nan_to_num(np.sign(counts) * np.log1p(np.abs(counts)), nan=-1.0)
-
-
-def _row_numbers(vocabulary: np.ndarray, values: np.ndarray) -> np.ndarray:
-    after = np.searchsorted(vocabulary, values, side="right")
-    return np.where(after > np.searchsorted(vocabulary, values), after, 0)
+            data = as_dataset(log[order[start : start + batch_size]])
+            rows = Rows.join(list(self._encoding.read(data)))
+            yield Batch(*as_tensors(rows, self._encoding.features)[:3])

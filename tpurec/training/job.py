@@ -1,69 +1,118 @@
-"""Trains a model on a click log, and scores it on held-out rows."""
+"""Trains a model on a click log, and scores it on held-out rows.
 
-import itertools
-import math
-import statistics
-import time
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+Torch and jax load only once the data has been checked, so that bad input is refused at once.
+"""
+
+import contextlib
+import tempfile
+from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
-import torch
+from tpurec.embeddings import processes
+from tpurec.training.clicks import ClickLog, as_dataset
+from tpurec.training.configs import make_config
+from tpurec.training.folders import RunFolder
+from tpurec.training.inputs.columns import Columns
+from tpurec.training.notes import Track, quiet_torchrec, say, untracked
+from tpurec.training.resuming import check_same_job
+from tpurec.training.settings import JobSettings
+from tpurec.training.splits import Splits, learn_encoding, open_splits, split
 
-from tpurec.planners.plans import Plan
-from tpurec.step.compiled import compile
-from tpurec.training.clicks import ClickLog
-from tpurec.training.encoding import Encoder
-from tpurec.training.metrics import score
-from tpurec.training.models import build_model
-
-Track = Callable[[Iterable[Any], int, str], Iterable[Any]]
-"""Shows progress through items, given their number and a description."""
+__all__ = ["JobSettings", "Track", "run_job", "train_and_score"]
 
 
-@dataclass(frozen=True)
-class JobSettings:
-    model: str
-    epochs: int
-    max_steps: int | None
-    batch_size: int
-    seed: int
-    plan: Plan | None = None
+def run_job(settings: JobSettings, track: Track = untracked) -> dict[str, Any]:
+    """What `tpurec train` does. With several processes, each calls this after `tpurec.init()`.
+
+    All get the fields of `tpurec train --json`, and also `calibration` and `model_step`, the step
+    whose weights were scored.
+
+    Raises:
+        Stopped: SIGTERM came, and a checkpoint has been saved.
+    """
+    return _run(settings, lambda: open_splits(settings), track)
 
 
 def train_and_score(
     train: ClickLog, test: ClickLog, settings: JobSettings, track: Track
 ) -> dict[str, Any]:
-    torch.manual_seed(settings.seed)
-    encoder, batch_size = Encoder(train), settings.batch_size
-    model, optimizer = build_model(settings.model, encoder.table_sizes, settings.plan)
-    step = compile(model, optimizer)
+    """`run_job` on rows in memory."""
+    return _run(settings, lambda: split(as_dataset(train), as_dataset(test), settings), track)
 
-    def shuffled_batches() -> Iterator[Any]:
-        random = np.random.default_rng(settings.seed)
-        for _ in range(settings.epochs):
-            yield from encoder.batches(train, random.permutation(len(train)), batch_size)
 
-    steps = settings.epochs * math.ceil(len(train) / batch_size)
-    steps = min(steps, settings.max_steps or steps)
-    rates, last = [], time.perf_counter()
-    results = step.run(itertools.islice(shuffled_batches(), steps))
-    for number, (loss, (_, _, labels)) in enumerate(track(results, steps, "Training"), 1):
-        if not loss.isfinite():
-            raise FloatingPointError(f"The loss is {loss.item()} at step {number}; check the data.")
-        started, last = last, time.perf_counter()
-        rates.append(len(labels) / (last - started))
+def _run(settings: JobSettings, open_data: Callable[[], Splits], track: Track) -> dict[str, Any]:
+    with _folder_of(settings) as folder:
+        is_taken = processes.from_first("look for a run", folder is not None and folder.has_run())
+        if is_taken and not (settings.resume or settings.overwrite):
+            raise FileExistsError(
+                f"{settings.out} holds a run already. Go on with it by --resume, replace it by "
+                "--overwrite, or choose another --out."
+            )
+        splits = open_data()
+        job = {"settings": settings.steering(), "data": splits.identity()}
+        check_same_job("Cannot join process 0", processes.from_first("compare jobs", job), job)
+        is_new = not (is_taken and settings.resume)
+        if folder is None or is_new:
+            encoding = learn_encoding(splits, settings)
+            job["config"] = make_config(settings.model, settings.embedding_dim, encoding)
+        else:
+            with processes.together("read the run"):
+                job["config"] = (saved := folder.read_run())["config"]
+                check_same_job(f"Cannot resume the run in {folder.path}", saved, job)
+            say(str(Columns.from_json(job["config"]["encoding"]["columns"])))
+        return _train(job, is_new, splits, settings, folder, track)
 
-    model.eval()
-    results = step.run(encoder.batches(test, np.arange(len(test)), batch_size))
-    outputs = track(results, math.ceil(len(test) / batch_size), "Testing")
-    logits = torch.cat([logits for _, (_, logits, _) in outputs])
-    return {
-        "train_rows": len(train),
-        "test_rows": len(test),
-        "steps": steps,
-        **score(logits, torch.from_numpy(test.labels)),
-        "samples_per_second": statistics.median(rates),  # which leaves out steps that compiled
-        "devices": model.model.sparse_arch.embedding_bag_collection.plan.topology.num_devices,
+
+def _train(
+    job: dict[str, Any],
+    is_new: bool,
+    splits: Splits,
+    settings: JobSettings,
+    folder: RunFolder | None,
+    track: Track,
+) -> dict[str, Any]:
+    quiet_torchrec()
+    from tpurec.embeddings.mesh import devices_present, use_devices
+    from tpurec.training.loop import Trainer
+
+    devices = settings.devices * processes.count() if settings.devices else len(devices_present())
+    with use_devices(devices):
+        trainer = Trainer(job["config"], splits, settings, folder)
+        with processes.together("begin the run"):
+            if folder is not None and not processes.rank():
+                folder.clear_leftovers()
+                if is_new:  # only now, so that a job that cannot start replaces nothing
+                    folder.begin(job)
+        model_step = trainer.train(track)
+        scores = trainer.evaluator.score(splits.test, track, "Testing")
+    summary, progress = scores.summary(), trainer.progress
+    trainer.board.add(progress.step, "test", summary)
+    result = {
+        "train_rows": splits.train_rows,
+        "test_rows": len(splits.test),
+        "steps": progress.step,
+        **summary,
+        "samples_per_second": progress.rate,
+        "devices": devices,
+        "model_step": model_step,
     }
+    with processes.together("write the result"):
+        if folder is not None and settings.out and not processes.rank():
+            from tpurec.training.curves import draw_curves
+
+            folder.write_result(result)
+            draw_curves(folder.curves, progress, model_step, scores)
+    return processes.from_first("share the result", result)
+
+
+@contextlib.contextmanager
+def _folder_of(settings: JobSettings) -> Iterator[RunFolder | None]:
+    if settings.out is None and not settings.patience:
+        yield None
+        return
+    if settings.out is None and processes.count() > 1:
+        raise ValueError("With several processes --patience needs --out, to keep the best model.")
+    with contextlib.ExitStack() as stack:
+        folder = RunFolder(settings.out or stack.enter_context(tempfile.TemporaryDirectory()))
+        stack.enter_context(folder.locked())
+        yield folder

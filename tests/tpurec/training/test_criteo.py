@@ -67,7 +67,7 @@ def test_files_as_users_save_them(tmp_path, form):
         (text().replace("260", "4.382"), "line 2: the point in 4.382 may mark"),
         (text().replace("260", "inf"), "line 2, column 3"),
         (text().replace("abc01e23", "6.80E+65"), "line 1, column 15: .*hexadecimal"),
-        (text([[*HEADER[1:], "click", "day"], *ROWS]), "line 1: cannot tell which"),
+        (text([[*HEADER[1:], "click", "day"], *ROWS]), "line 2: 40 columns, not 41"),
     ],
     ids=lambda value: str(value)[:20],
 )
@@ -77,7 +77,7 @@ def test_bad_files_are_named_with_line_and_column(tmp_path, content, message):
 
 
 def test_line_numbers_carry_across_blocks(tmp_path, monkeypatch):
-    monkeypatch.setattr("tpurec.training.criteo._BLOCK_BYTES", 100)
+    monkeypatch.setattr("tpurec.training.inputs.records.CHUNK_BYTES", 100)
     assert len(read(tmp_path, text() * 5)) == 10
     with pytest.raises(ValueError, match="line 11"):
         read(tmp_path, text() * 5 + "oops\n")

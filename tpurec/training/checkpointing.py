@@ -1,0 +1,92 @@
+"""Saves a job's checkpoints, keeps the last few, and finds the newest whole one."""
+
+import contextlib
+from typing import Any
+
+from torch import nn
+
+from tpurec import checkpoints
+from tpurec.embeddings import processes
+from tpurec.training.folders import RunFolder
+from tpurec.training.notes import say
+from tpurec.training.progress import Progress
+
+
+class Checkpointer:
+    """One save is under way at a time. Older checkpoints go only once it is whole.
+
+    Args:
+        keeps_best: also keep the best validated checkpoint that each kept one knows of.
+    """
+
+    def __init__(
+        self, folder: RunFolder, model: nn.Module, optimizer: Any, keep: int, keeps_best: bool
+    ) -> None:
+        self._folder, self._model, self._optimizer = folder, model, optimizer
+        self._keep, self._keeps_best = keep, keeps_best
+        self._pending: checkpoints.PendingSave | None = None
+        self.last_step = 0
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        """After other errors the processes may be out of step, and could not finish together."""
+        if kind in (None, FloatingPointError):
+            self.finish()
+
+    def resume(self) -> Progress:
+        if not processes.from_first("list checkpoints", self._folder.saved_steps()):
+            say(f"{self._folder.path} has no checkpoint yet, so the run starts from the beginning.")
+            return Progress()
+        progress = Progress.restore(load_newest(self._folder, self._model, self._optimizer))
+        self.last_step = progress.step
+        with processes.together("set damaged checkpoints aside"):
+            for step in [] if processes.rank() else self._folder.saved_steps():
+                if step > progress.step:
+                    self._folder.set_aside(step)
+        say(f"Resuming after step {progress.step:,}.")
+        return progress
+
+    def save(self, progress: Progress, wait: bool) -> None:
+        self.finish()
+        path, extra = self._folder.checkpoint(progress.step), progress.saved()
+        self._pending = checkpoints.save(path, self._model, self._optimizer, extra=extra, wait=wait)
+        self.last_step = progress.step
+
+    def finish(self) -> None:
+        pending, self._pending = self._pending, None
+        if pending is not None:
+            pending.wait()
+            with processes.together("remove old checkpoints"):
+                if not processes.rank():
+                    self._remove_old()
+
+    def load(self, step: int) -> None:
+        checkpoints.load(self._folder.checkpoint(step), self._model, self._optimizer)
+
+    def _remove_old(self) -> None:
+        steps = self._folder.saved_steps()
+        kept = set(steps[-self._keep :])
+        for step in list(kept) if self._keeps_best else ():
+            with contextlib.suppress(checkpoints.DamagedCheckpoint):
+                validations = checkpoints.read_extra(self._folder.checkpoint(step))["validations"]
+                kept.add(Progress(validations=validations).best[0])
+        for step in set(steps) - kept:
+            self._folder.remove_checkpoint(step)
+
+
+def load_newest(folder: RunFolder, model: nn.Module, optimizer: Any) -> dict[str, Any]:
+    """Returns its `extra`. Damaged checkpoints are reported, and passed over."""
+    *newer, oldest = reversed(processes.from_first("list checkpoints", folder.saved_steps()))
+    for step in newer:
+        try:
+            return checkpoints.load(folder.checkpoint(step), model, optimizer)
+        except checkpoints.DamagedCheckpoint as error:
+            say(f"Warning: {error} Trying the one before it.")
+    try:
+        return checkpoints.load(folder.checkpoint(oldest), model, optimizer)
+    except checkpoints.DamagedCheckpoint as error:
+        raise checkpoints.DamagedCheckpoint(
+            f"{error} {folder.path} has no whole checkpoint; to start again, use --overwrite."
+        ) from None

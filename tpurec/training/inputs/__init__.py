@@ -1,0 +1,1 @@
+"""Streams users' files as rows of numbers. Nothing here loads torch or jax."""

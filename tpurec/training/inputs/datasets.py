@@ -1,0 +1,101 @@
+"""The rows of several files as one sequence."""
+
+import itertools
+import math
+import os
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from tpurec.embeddings import processes
+from tpurec.training.inputs.dialect import HEAD_BYTES, read_dialect
+from tpurec.training.inputs.locations import Location, locate, reading
+from tpurec.training.inputs.names import spellings
+from tpurec.training.inputs.sources import ParquetSource, Piece, Source
+from tpurec.training.inputs.text import TextSource, open_bytes
+from tpurec.training.inputs.threads import mapped
+from tpurec.training.notes import say
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """Rows `start` to `stop` of the sources, joined in order. Slicing it reads nothing."""
+
+    sources: tuple[Source, ...]
+    start: int
+    stop: int
+
+    @classmethod
+    def of(cls, *sources: Source) -> "Dataset":
+        return cls(sources, 0, sum(source.rows for source in sources))
+
+    def __len__(self) -> int:
+        return self.stop - self.start
+
+    def __getitem__(self, rows: slice) -> "Dataset":
+        kept = range(self.start, self.stop)[rows]
+        return replace(self, start=kept.start, stop=max(kept.start, kept.stop))
+
+    def own_share(self) -> "Dataset":
+        """This process's rows, when each takes a run of them."""
+        return self[slice(*own_range(len(self)))]
+
+    def pieces(self, names: Iterable[str]) -> Iterator[Piece]:
+        names, at = list(names), 0
+        for source in self.sources:
+            start, stop = max(self.start - at, 0), min(self.stop - at, source.rows)
+            if start < stop:
+                yield from source.read(sorted(set(map(source.place, names))), start, stop)
+            at += source.rows
+
+
+def own_range(total: int) -> tuple[int, int]:
+    rank, count = processes.rank(), processes.count()
+    return total * rank // count, total * (rank + 1) // count
+
+
+def open_dataset(
+    patterns: Sequence[str | os.PathLike[str]], expected: Collection[str] = ()
+) -> Dataset:
+    """Counts the files' rows; each process takes some of the files.
+
+    Args:
+        expected: names of columns, which help to find the header below a title.
+    """
+    known = {own for name in expected for own in spellings(name)}
+    with processes.before_exchange():
+        locations = locate(patterns)
+    listings = processes.gather("list the data", [location.path for location in locations])
+    if len(set(map(len, listings))) > 1:
+        raise ValueError(
+            f"The processes find {list(map(len, listings))} files. Give all the same files; each "
+            "takes its share of the rows."
+        )
+    with processes.before_exchange():
+        own = locations[slice(*own_range(len(locations)))]
+        opened = list(mapped(lambda location: _open(location, known), own))
+    found = list(itertools.chain(*processes.gather("count rows", opened)))
+    sources = [source for source in found if source is not None and source.rows]
+    empty = [at.name for at, own in zip(locations, found, strict=True) if not (own and own.rows)]
+    if not sources:
+        raise ValueError(f"{', '.join(empty)[:400]} has no rows of data.")
+    if empty:
+        say(f"{len(empty)} file(s) have no rows: {', '.join(empty)[:400]}.")
+    return Dataset.of(*sources)
+
+
+def open_head(path: str | os.PathLike[str], rows: int, expected: Collection[str] = ()) -> Dataset:
+    """The first rows of a file, without a pass over the others."""
+    source = _open(locate([path])[0], expected, rows)
+    if source is None or not source.rows:
+        raise ValueError(f"{path} has no rows of data.")
+    return Dataset.of(source)[:rows]
+
+
+def _open(location: Location, expected: Collection[str], enough: float = math.inf) -> Source | None:
+    with reading(location.name):
+        with open_bytes(location) as stream:
+            head = stream.read(HEAD_BYTES)
+        if head.startswith(ParquetSource.MAGIC):
+            return ParquetSource(location)
+    dialect = read_dialect(head, location.name, expected)
+    return None if dialect is None else TextSource(location, dialect, enough)

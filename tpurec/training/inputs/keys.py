@@ -1,0 +1,101 @@
+"""Turns categorical values into 64-bit keys, the same in every process, run and file format.
+
+Saved models depend on these functions, so a change to them is a new format of the run folder.
+"""
+
+from typing import Any
+
+import numba
+import numpy as np
+import pyarrow.compute as pc
+
+from tpurec.training.inputs.records import bytes_of
+
+MISSING = -1
+NOT_HEXADECIMAL = -2
+SPELLINGS = ("loose", "exact", "hexadecimal")
+
+_FNV_START, _FNV_PRIME = np.uint64(0xCBF29CE484222325), np.uint64(0x100000001B3)
+_SPACE, _QUOTE, _MINUS, _POINT, _ZERO, _NINE, _A, _F, _UPPER_A, _UPPER_Z = b' "-.09afAZ'
+_TO_LOWER = _A - _UPPER_A
+
+_kernel = numba.njit(nogil=True, cache=True)
+
+
+def keys_of(text: Any, spelling: str) -> np.ndarray:
+    """The FNV-1a hash of each string, or with "hexadecimal" its value. An empty one is `MISSING`.
+
+    "loose" passes over letter case, spaces and quotes around it, and a number's needless zeros.
+    """
+    text = text.fill_null("") if text.null_count else text
+    if spelling == "hexadecimal":
+        return _read_hexadecimal(*bytes_of(text))
+    if spelling == "loose" and bytes_of(text)[1].max(initial=0) > 127:
+        text = pc.utf8_normalize(pc.utf8_lower(pc.utf8_trim_whitespace(text)), "NFD")
+    return _hash(*bytes_of(text), spelling == "loose")
+
+
+def bucket_of(keys: np.ndarray, buckets: int) -> np.ndarray:
+    """SplitMix64's finaliser comes first, so that keys in a pattern spread evenly."""
+    mixed = keys.view(np.uint64)
+    mixed = (mixed ^ (mixed >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
+    mixed = (mixed ^ (mixed >> 27)) * np.uint64(0x94D049BB133111EB)
+    return ((mixed ^ (mixed >> 31)) % np.uint64(buckets)).view(np.int64)
+
+
+@_kernel
+def _hash(bounds: np.ndarray, data: np.ndarray, is_loose: bool) -> np.ndarray:
+    keys = np.empty(len(bounds) - 1, np.int64)
+    for row in range(len(keys)):
+        start, stop = np.int64(bounds[row]), np.int64(bounds[row + 1])
+        key = _FNV_START
+        if is_loose:
+            start, stop = _trim(data, start, stop)
+            if stop - start > 1 and data[start] == _MINUS:
+                key, start = (key ^ np.uint64(_MINUS)) * _FNV_PRIME, start + 1
+            start, stop = _trim_zeros(data, start, stop)
+        for at in range(start, stop):
+            is_upper = is_loose & (data[at] >= _UPPER_A) & (data[at] <= _UPPER_Z)
+            key = (key ^ np.uint64(data[at] + _TO_LOWER * is_upper)) * _FNV_PRIME
+        keys[row] = np.int64(key) if start < stop else MISSING
+    return keys
+
+
+@_kernel
+def _read_hexadecimal(bounds: np.ndarray, data: np.ndarray) -> np.ndarray:
+    keys = np.empty(len(bounds) - 1, np.int64)
+    for row in range(len(keys)):
+        start, stop = _trim(data, np.int64(bounds[row]), np.int64(bounds[row + 1]))
+        key, is_valid = 0, stop - start <= 8
+        for at in range(start, stop):
+            byte, lower = data[at], data[at] | _TO_LOWER
+            is_letter = (lower >= _A) & (lower <= _F)
+            is_valid &= is_letter | ((byte >= _ZERO) & (byte <= _NINE))
+            key = 16 * key + (byte & 15) + 9 * is_letter
+        keys[row] = MISSING if start == stop else key if is_valid else NOT_HEXADECIMAL
+    return keys
+
+
+@numba.njit(inline="always")
+def _trim(data: np.ndarray, start: int, stop: int) -> tuple[int, int]:
+    while start < stop and (data[start] <= _SPACE or data[start] == _QUOTE):
+        start += 1
+    while start < stop and (data[stop - 1] <= _SPACE or data[stop - 1] == _QUOTE):
+        stop -= 1
+    return start, stop
+
+
+@numba.njit(inline="always")
+def _trim_zeros(data: np.ndarray, start: int, stop: int) -> tuple[int, int]:
+    """0260.50 is 260.5, and 260.0 is 260. What is no number stays as it is."""
+    point = stop
+    for at in range(start, stop):
+        if data[at] == _POINT and point == stop and at > start:
+            point = at
+        elif not _ZERO <= data[at] <= _NINE:
+            return start, stop
+    while stop > point and (data[stop - 1] == _ZERO or stop - 1 == point):
+        stop -= 1
+    while start + 1 < point and data[start] == _ZERO:
+        start += 1
+    return start, stop

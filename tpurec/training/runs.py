@@ -1,0 +1,67 @@
+"""The model that `tpurec train --out` has left in a folder.
+
+Every such model is called as `model(dense_features, sparse_features)`, and returns logits of shape
+[rows, 1], or [rows] if the user's own does. The click probability is their sigmoid.
+
+- `dense_features` is float32 [rows, config["num_dense"]], transformed and standardised.
+- `sparse_features` is a `KeyedJaggedTensor` without weights, with a key for each of
+  `config["tables"]`, in that order. Its values are rows of the tables. A feature has exactly one
+  for each sample, unless its column is a list.
+
+The built-in models are TorchRec's `DLRM`, `DLRM_DCN` and `SimpleDeepFMNN` themselves, built with
+`config["arguments"]`. The last one's closing sigmoid, which has no weights, is left out.
+`Encoding.from_json(config["encoding"])` turns the rows of a file into these inputs.
+"""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import torchrec
+from torch import nn
+
+from tpurec.checkpoints import load
+from tpurec.modules.bags import EmbeddingBagCollection
+from tpurec.training.checkpointing import load_newest
+from tpurec.training.folders import RunFolder
+from tpurec.training.inputs.encodings import Encoding
+from tpurec.training.models import build_network, build_trainable, table_configs
+from tpurec.training.notes import say
+
+
+@dataclass(frozen=True)
+class Run:
+    """`model` is sharded, in eval mode, and as it was after `step`. `config` is plain JSON."""
+
+    model: nn.Module
+    config: dict[str, Any]
+    step: int
+
+    @property
+    def encoding(self) -> Encoding:
+        return Encoding.from_json(self.config["encoding"])
+
+
+def open_run(directory: str | os.PathLike[str]) -> Run:
+    """The model that the run scored or, if it has not finished, its newest whole checkpoint."""
+    folder = RunFolder(directory)
+    config, result = folder.read_run()["config"], folder.read_result()
+    if not folder.saved_steps():
+        raise ValueError(f"The run in {folder.path} has saved no checkpoint yet; resume it.")
+    model, optimizer = build_trainable(config, None)
+    if result is None:
+        step = load_newest(folder, model, optimizer)["step"]
+        say(f"The run in {folder.path} has not finished; this is its model after step {step:,}.")
+    else:
+        step = load(folder.checkpoint(result["model_step"]), model, optimizer)["step"]
+    return Run(model.eval(), config, step)
+
+
+def build_from_config(config: dict[str, Any], *, stock: bool = False) -> nn.Module:
+    """The model with new weights. A user's `module:function` is imported and called for it.
+
+    Args:
+        stock: use TorchRec's collection instead of ours.
+    """
+    collection = torchrec.EmbeddingBagCollection if stock else EmbeddingBagCollection
+    return build_network(config, collection(table_configs(config)))

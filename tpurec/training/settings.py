@@ -1,0 +1,126 @@
+"""Everything that a job is told."""
+
+import math
+import re
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from tpurec.planners.plans import Plan
+from tpurec.training.inputs.choices import Choices
+from tpurec.training.inputs.locations import is_uri
+from tpurec.training.inputs.shuffling import SHUFFLE_ROWS, STREAMS
+
+MODELS = ("dlrm", "dcn", "deepfm")
+DECAYS = ("none", "linear", "cosine")
+FUNCTION = re.compile(r"(.+\.py|[\w.]+):(\w+)")
+
+WIDTH = 16
+TABLE_LEARNING_RATE = 0.05
+DENSE_LEARNING_RATE = 0.002
+
+_COUNTS = (
+    *("epochs", "max_steps", "batch_size", "devices", "embedding_dim", "decay_steps", "patience"),
+    *("validate_every", "streams", "shuffle_rows", "checkpoint_every", "keep_checkpoints"),
+)
+_STEERING = (
+    *("model", "batch_size", "seed", "embedding_dim", "learning_rate", "table_learning_rate"),
+    *("warmup_steps", "decay", "decay_steps", "validate_every", "patience", "streams"),
+    "shuffle_rows",
+)
+
+
+@dataclass(frozen=True)
+class JobSettings:
+    """Each field is the flag of `tpurec train` of the same name; see docs/training.md.
+
+    `devices` is for each process. Without `data`, the job trains on a generated click log.
+    """
+
+    model: str = "dlrm"
+    epochs: int = 1
+    max_steps: int | None = None
+    batch_size: int = 128
+    seed: int = 0
+    plan: Plan | None = None
+    devices: int | None = None
+
+    data: tuple[str, ...] = ()
+    columns: Choices = field(default_factory=Choices)
+    test: tuple[str, ...] = ()
+    test_fraction: float | None = None
+    validation: tuple[str, ...] = ()
+    validation_fraction: float | None = None
+    streams: int = STREAMS
+    shuffle_rows: int = SHUFFLE_ROWS
+
+    embedding_dim: int = WIDTH
+    learning_rate: float = DENSE_LEARNING_RATE
+    table_learning_rate: float = TABLE_LEARNING_RATE
+    warmup_steps: int = 0
+    decay: str = "none"
+    decay_steps: int | None = None
+    validate_every: int | None = None
+    patience: int | None = None
+
+    out: str | None = None
+    checkpoint_every: int | None = None
+    keep_checkpoints: int = 2
+    resume: bool = False
+    overwrite: bool = False
+    profile: bool = False
+
+    def __post_init__(self) -> None:
+        if self.model not in MODELS and not FUNCTION.fullmatch(self.model):
+            raise ValueError(
+                f"--model is {self.model!r}; choose {', '.join(MODELS)}, or give module:function."
+            )
+        if self.decay not in DECAYS:
+            raise ValueError(f"--decay is {self.decay!r}; choose one of {', '.join(DECAYS)}.")
+        if self.decay_steps and self.decay == "none":
+            raise ValueError("--decay-steps needs --decay linear or --decay cosine.")
+        for name in _COUNTS:
+            if (value := getattr(self, name)) is not None and value < 1:
+                raise ValueError(f"{flag(name)} is {value}; give 1 or more.")
+        for name in ("learning_rate", "table_learning_rate", "warmup_steps"):
+            if not 0 <= (value := getattr(self, name)) < math.inf:
+                raise ValueError(f"{flag(name)} is {value}; give 0 or more.")
+        for name in ("data", "test", "validation"):
+            if isinstance(getattr(self, name), str):
+                raise TypeError(f"{name} must be a tuple of paths, even if there is only one.")
+        for name in ("test", "validation"):
+            self._check_held_out(name, getattr(self, f"{name}_fraction"))
+        self._check_out()
+
+    def _check_held_out(self, name: str, fraction: float | None) -> None:
+        if fraction is not None and getattr(self, name):
+            raise ValueError(f"Give --{name} or --{name}-fraction, not both.")
+        if fraction is not None and not 0 < fraction < 1:
+            raise ValueError(f"--{name}-fraction is {fraction}; choose one between 0 and 1.")
+
+    def _check_out(self) -> None:
+        for name in ("checkpoint_every", "resume", "overwrite", "profile"):
+            if getattr(self, name) and not self.out:
+                raise ValueError(f"{flag(name)} needs --out, the folder of the run.")
+        if self.resume and self.overwrite:
+            raise ValueError("Give --resume or --overwrite, not both.")
+        if self.out is not None and (not str(self.out) or is_uri(str(self.out))):
+            raise ValueError(
+                f"--out is {self.out!r}, but must be the path of a folder. For a bucket, mount it."
+            )
+
+    @property
+    def validates(self) -> bool:
+        asked = (self.validation, self.validation_fraction, self.validate_every, self.patience)
+        return any(asked)
+
+    def steering(self) -> dict[str, Any]:
+        """The settings that a resumed run must share with its start, by flag."""
+        chosen = {name: getattr(self, name) for name in _STEERING} | asdict(self.columns)
+        if self.decay != "none" and not self.decay_steps:
+            chosen["epochs"] = self.epochs  # the decay ends with them
+        return {flag(name): value for name, value in chosen.items()}
+
+
+def flag(name: str) -> str:
+    in_file = name in ("options", "decimals")
+    return f"{name} in --columns" if in_file else f"--{name.replace('_', '-')}"
