@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from tpurec.dense.lowerings import register_lowering
     from tpurec.embeddings.mesh import use_devices
     from tpurec.embeddings.offline import describe_tpu
+    from tpurec.export import from_pretrained, save_litert, save_pretrained
     from tpurec.modules.bags import EmbeddingBagCollection
     from tpurec.modules.planning import plan
     from tpurec.modules.sequences import EmbeddingCollection
@@ -27,11 +28,14 @@ __all__ = [
     "Topology",
     "compile",
     "describe_tpu",
+    "from_pretrained",
     "fused_optimizer",
     "load",
     "plan",
     "register_lowering",
     "save",
+    "save_litert",
+    "save_pretrained",
     "shard",
     "unshard",
     "use_devices",
@@ -44,11 +48,14 @@ _MODULES = {
     "Topology": "planners.topologies",
     "compile": "step.compiled",
     "describe_tpu": "embeddings.offline",
+    "from_pretrained": "export",
     "fused_optimizer": "modules.sharding",
     "load": "checkpoints",
     "plan": "modules.planning",
     "register_lowering": "dense.lowerings",
     "save": "checkpoints",
+    "save_litert": "export",
+    "save_pretrained": "export",
     "shard": "modules.sharding",
     "unshard": "modules.sharding",
     "use_devices": "embeddings.mesh",

@@ -1,5 +1,8 @@
 """A small model with tables and dense weights, for the tests of checkpoints and export."""
 
+import contextlib
+import resource
+
 import torch
 import torchrec
 from torch import nn
@@ -25,3 +28,14 @@ def batches(count):
 
 def assert_equal_weights(ours, theirs):
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=0)
+
+
+@contextlib.contextmanager
+def files_limited_to(size):
+    """Writes fail as on a full disk."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)

@@ -2,6 +2,7 @@
 
 import atexit
 import collections
+import logging
 import threading
 from typing import Any
 
@@ -13,6 +14,7 @@ from tpurec.embeddings import processes
 
 _BYTES_IN_FLIGHT = 2**26
 _POLL_SECONDS = 0.2
+_EXIT_GRACE_SECONDS = 10
 
 _pending: list["PendingSave"] = []
 
@@ -88,7 +90,7 @@ class PendingSave:
         self._outcome: Exception | None = None
         self._thread = threading.Thread(target=self._run, name="tpurec-save", daemon=True)
         _pending.append(self)
-        atexit.register(self.wait)
+        atexit.register(self._finish_alone)
         self._thread.start()
 
     def _run(self) -> None:
@@ -96,7 +98,7 @@ class PendingSave:
             self._writer.finish()
             self._written.set()
             if not processes.rank() and not self._writer.commit():
-                raise OSError(f"Not all processes have written to {self._writer.draft.path}.")
+                raise OSError(f"{self._writer.draft.path} was not saved: a process did not finish.")
         except Exception as error:
             self._writer.abandon()
             self._error = error
@@ -106,12 +108,12 @@ class PendingSave:
     def wait(self) -> None:
         """Return once the checkpoint is whole, or raise why it is not. All processes call this.
 
-        The next `save` or `load`, or the program's end, does so if nothing else has.
+        The next `save` or `load` does so if nothing else has.
         """
         if self in _pending:
             self._written.wait()
             _pending.remove(self)
-            atexit.unregister(self.wait)
+            atexit.unregister(self._finish_alone)
             try:
                 self._conclude()
             except Exception as error:
@@ -130,6 +132,16 @@ class PendingSave:
                 self._writer.draft.discard()
         with processes.together("commit a checkpoint"):
             self._raise_any_error()
+
+    def _finish_alone(self) -> None:
+        """At the program's end other processes may be dead or out of step, so none is asked."""
+        self._written.wait()
+        if processes.count() > 1:
+            self._thread.join(_EXIT_GRACE_SECONDS)
+        self._writer.stop_polling.set()
+        self._thread.join()
+        if self._error:
+            logging.getLogger("tpurec").error("%s", self._error)
 
     def _raise_any_error(self) -> None:
         if self._error:

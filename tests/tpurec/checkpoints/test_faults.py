@@ -4,7 +4,6 @@ import contextlib
 import copy
 import errno
 import json
-import resource
 import shutil
 import sys
 import threading
@@ -13,7 +12,7 @@ from pathlib import Path
 import pytest
 import tensorstore as ts
 import torch
-from checkpointed import Ranker, assert_equal_weights, batches
+from checkpointed import Ranker, assert_equal_weights, batches, files_limited_to
 from torch import nn
 from twins import eager_step, fuse, sharded_copy, table
 
@@ -100,16 +99,6 @@ def test_a_kill_at_any_moment_leaves_a_whole_checkpoint_or_none(replacing, tmp_p
         assert len(files(moment)) == len(files(live))  # what the kill left is gone
     assert set(found) == {0 if replacing else None, 1}
     assert len(found) > 3
-
-
-@contextlib.contextmanager
-def files_limited_to(size):
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 @pytest.mark.parametrize("wait", [True, False])

@@ -1,0 +1,87 @@
+"""Exported LiteRT files, run on other inputs than the example and compared with TorchRec."""
+
+import sys
+
+import numpy as np
+import pytest
+import torch
+import torchrec
+from checkpointed import Ranker
+from twins import bags, sharded_copy, table
+
+import tpurec
+
+pytestmark = pytest.mark.usefixtures("quick_xla")
+interpreter = pytest.importorskip("ai_edge_litert.interpreter", reason="needs the litert extra")
+
+
+class TwoCollections(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        mean = table("m", 2000, 32, ["f", "user-id"], pooling=torchrec.PoolingType.MEAN)
+        self.plain = torchrec.EmbeddingBagCollection([mean, table("s", 8, 3, ["f"])])
+        self.weighted = torchrec.EmbeddingBagCollection([table("w", 8, 1, ["f"])], True)
+        self.head = torch.nn.Sequential(torch.nn.Dropout(), torch.nn.Linear(70, 1))
+
+    def forward(self, dense, features):
+        pooled = [collection(features).values() for collection in (self.plain, self.weighted)]
+        return self.head(torch.cat([dense, *pooled], 1)), pooled[0]
+
+
+@pytest.mark.parametrize(("quantize", "error", "size"), [(None, 1e-6, 3e5), ("int8", 5e-3, 12e4)])
+def test_the_file_computes_what_torchrec_does(quantize, error, size, tmp_path):
+    stock, path = TwoCollections(), tmp_path / "model.tflite"
+    ours = sharded_copy(stock)
+    example = torch.randn(2, 2), bags(torch.ones(3), f=[[1], [2]], **{"user-id": [[0], []]})
+    shapes = tpurec.save_litert(ours, path, example, bag_size={"f": 3}, quantize=quantize)
+    assert ours.training
+    assert (shapes["f"], shapes["user-id"]) == ([2, 3], [2, 1])
+    assert size / 2 < path.stat().st_size < size
+
+    run = interpreter.Interpreter(str(path)).get_signature_runner()
+    dense, weights = torch.randn(2, 2), torch.tensor([2.0, 3, 4, 1, 1])
+    inputs = {
+        "dense": dense.numpy(),
+        "f": np.int32([[7, 7, 0], [-1, -1, -1]]),
+        "f_weights": np.float32([[2, 3, 4], [9, 9, 9]]),
+        "user-id": np.int32([[1999], [5]]),
+        "user-id_weights": np.ones((2, 1), np.float32),
+    }
+    features = bags(weights, f=[[7, 7, 0], []], **{"user-id": [[1999], [5]]})
+    for at, expected in enumerate(stock.eval()(dense, features)):
+        np.testing.assert_allclose(run(**inputs)[f"output_{at}"], expected.detach(), atol=error)
+    with pytest.raises(RuntimeError, match="out of bounds"):
+        run(**inputs | {"user-id": np.int32([[2000], [5]])})
+
+
+class ReadsItsFeatures(Ranker):
+    def forward(self, features):
+        return super().forward(features) + features.values().sum()
+
+
+class Random(Ranker):
+    def forward(self, features):
+        return super().forward(features) + torch.rand(())
+
+
+def test_what_litert_cannot_hold_is_refused(tmp_path, monkeypatch):
+    example, path = (bags(f=[[1, 2]], g=[[3]]),), tmp_path / "model.tflite"
+    sequences = tpurec.EmbeddingCollection([table(config=torchrec.EmbeddingConfig)])
+    huge = Ranker([table(rows=2**23, width=64)], torch.device("meta"))
+    for model, options, message in [
+        (huge, {}, "2.00 GiB.*or quantise"),
+        (sequences, {}, "only plain EmbeddingBagCollections"),
+        (ReadsItsFeatures(), {}, r"uses KeyedJaggedTensor\.values"),
+        (Random(), {}, "not exported.*other results"),
+        (Ranker(), {"bag_size": 1}, "the example needs 2"),
+        (Ranker(), {"bag_size": {"h": 1}}, r"names \['h'\]"),
+    ]:
+        with pytest.raises((ValueError, NotImplementedError), match=message):
+            tpurec.save_litert(model, path, example, **options)
+    assert not list(tmp_path.iterdir())
+    path.write_text("mine")
+    with pytest.raises(FileExistsError, match="overwrite"):
+        tpurec.save_litert(Ranker(), path, example)
+    monkeypatch.setitem(sys.modules, "litert_torch", None)
+    with pytest.raises(ImportError, match=r"\[litert\] extra"):
+        tpurec.save_litert(Ranker(), path, example)

@@ -1,0 +1,71 @@
+"""`tpurec export`."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from tpurec.cli.flags import Devices, request_devices
+
+BAG_SIZE = 32
+MAX_IDS = 2**24
+"""The most ids that one input of a LiteRT file may have."""
+
+
+class Format(StrEnum):
+    safetensors = "safetensors"
+    litert = "litert"
+
+
+class Quantize(StrEnum):
+    int8 = "int8"
+
+
+def export(
+    directory: Annotated[Path, Argument(metavar="DIR", help="The --out folder of tpurec train.")],
+    output: Annotated[
+        str, Option("--output", "-o", metavar="OUT", help="A folder, or for LiteRT a .tflite file.")
+    ],
+    file_format: Annotated[
+        Format | None,
+        Option("--format", case_sensitive=False, show_default="by OUT's suffix, or safetensors"),
+    ] = None,
+    quantize: Annotated[
+        Quantize | None, Option(case_sensitive=False, help="Quantise the tables, row by row.")
+    ] = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace an earlier export.")] = False,
+    batch_size: Annotated[
+        int | None, Option(min=1, show_default="1", help="LiteRT: the rows of each call.")
+    ] = None,
+    bag_size: Annotated[
+        int | None,
+        Option(min=1, show_default=str(BAG_SIZE), help="LiteRT: room for a list column's ids."),
+    ] = None,
+    devices: Devices = None,
+) -> None:
+    """Write a trained model as safetensors for TorchRec, or as a LiteRT file."""
+    is_litert = file_format == Format.litert or (not file_format and output.endswith(".tflite"))
+    if not is_litert and (batch_size or bag_size):
+        raise ValueError("--batch-size and --bag-size are for --format litert. Leave them out.")
+    batch_size, bag_size = batch_size or 1, bag_size or BAG_SIZE
+    if batch_size * bag_size > MAX_IDS:
+        raise ValueError(f"--batch-size times --bag-size may be at most {MAX_IDS:,}.")
+    request_devices(devices)
+    from tpurec.training.notes import quiet_torchrec
+
+    quiet_torchrec()
+    from tpurec.embeddings.mesh import devices_present, use_devices
+    from tpurec.export import runs
+
+    with use_devices(devices or devices_present()):
+        if is_litert:
+            inputs = runs.export_litert(
+                directory, output, quantize, overwrite, batch_size, bag_size
+            )
+            shapes = ", ".join(f"{name} {shape}" for name, shape in inputs.items())
+            typer.echo(f"Wrote {output}, and ran it as a check. Its inputs: {shapes}.", err=True)
+        else:
+            runs.export_safetensors(directory, output, quantize, overwrite)
+            typer.echo(f"Wrote {output}.", err=True)

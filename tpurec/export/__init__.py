@@ -1,0 +1,7 @@
+"""Ships a trained model: as safetensors in the Hugging Face layout, or as a LiteRT file."""
+
+from tpurec.export.litert import save_litert
+from tpurec.export.reading import from_pretrained
+from tpurec.export.writing import save_pretrained
+
+__all__ = ["from_pretrained", "save_litert", "save_pretrained"]

@@ -1,0 +1,65 @@
+"""Exports the model that `tpurec train` has left in a folder."""
+
+from pathlib import Path
+
+import torch
+from torch import nn
+from torchrec import KeyedJaggedTensor
+
+from tpurec.export import outputs
+from tpurec.export.litert import check_installed, save_litert
+from tpurec.export.writing import save_pretrained
+from tpurec.training.runs import Run, open_run
+
+MODEL_TYPE = "tpurec-run"
+BUILT_IN_MODELS = ("dlrm", "dcn", "deepfm")
+
+
+def export_safetensors(directory: Path, path: str, quantize: str | None, overwrite: bool) -> None:
+    outputs.check_free(outputs.local_path(path), True, overwrite)
+    if outputs.local_path(path) == directory.resolve():
+        raise ValueError(f"{path} is the run's own folder. Export to another.")
+    run = open_run(directory)
+    config = {"model_type": MODEL_TYPE, **run.config}
+    save_pretrained(run.model, path, config=config, quantize=quantize, overwrite=overwrite)
+
+
+def export_litert(
+    directory: Path,
+    path: str,
+    quantize: str | None,
+    overwrite: bool,
+    batch_size: int,
+    bag_size: int,
+) -> dict[str, list[int]]:
+    """Returns the shapes of the file's inputs."""
+    check_installed()
+    outputs.check_free(outputs.local_path(path), False, overwrite)
+    run = open_run(directory)
+    example = _example(run, batch_size, bag_size)
+    return save_litert(
+        _Scorer(run.model), path, example, config=run.config, quantize=quantize, overwrite=overwrite
+    )
+
+
+class _Scorer(nn.Module):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, dense_features: torch.Tensor, sparse: object) -> dict[str, torch.Tensor]:
+        logits = self.model(dense_features, sparse).reshape(-1)
+        return {"probability": logits.sigmoid(), "logit": logits}
+
+
+def _example(run: Run, rows: int, bag_size: int) -> tuple[torch.Tensor, KeyedJaggedTensor]:
+    """Random rows with full bags. Only a list column has more than one id."""
+    random, encoding = torch.Generator().manual_seed(0), run.encoding
+    sizes = [bag_size if column.separator else 1 for column in encoding.columns.sparse] or [1]
+    ids = [
+        torch.randint(table, (rows * size,), generator=random)
+        for table, size in zip(encoding.table_sizes, sizes, strict=True)
+    ]
+    lengths = torch.tensor(sizes).repeat_interleave(rows)
+    dense = torch.randn(rows, encoding.num_dense, generator=random)
+    return dense, KeyedJaggedTensor(encoding.features, torch.cat(ids), lengths=lengths)
