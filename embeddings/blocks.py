@@ -28,6 +28,9 @@ from tpurec.planners.tables import Slot
 Part = tuple[str, Slot]
 """A table's weights, or one slot of its optimizer state."""
 
+_NARROWEST = 16
+"""Narrower rows go no more at a time, since a TPU's scratch memory pads each to 128 words."""
+
 
 def even_blocks(rows: int, width: int) -> list[range]:
     """As many blocks as `row_blocks` makes, but with the last one about as long as the others."""
@@ -114,7 +117,8 @@ def _rounds(store: TableStore, parts: Iterable[Part]) -> Iterator[tuple[_Route, 
     room = next(row_blocks(2**62, 1)).stop
     for (number, slot), blocks in by_array.items():
         stack, storage = layout.engines[number].stack, layout.engines[number].storages[slot]
-        capacity = min(storage.rows, -(-4 * xla.BLOCK_ELEMENTS // stack.kind.width // len(devices)))
+        rows = max(1, 4 * xla.BLOCK_ELEMENTS // max(stack.kind.width, _NARROWEST))
+        capacity = min(storage.rows, -(-rows // len(devices)))
         route = _Route(store, number, slot, storage, Lanes(stack, capacity, local))
         held: dict[Block, int] = {}
         holder = used = 0
