@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numba
 import numpy as np
@@ -54,13 +54,15 @@ class Query:
 class IdBatch:
     """Bag b holds `ids[offsets[b]:offsets[b + 1]]`; read r owns bags `spans[r, 0]:spans[r, 1]`.
 
-    `weights`, if given, has a float32 for each id. The rest is int64.
+    `weights`, if given, has a float32 for each id. The rest is int64. With several processes, a
+    batch is this one's share, unless `is_global` says that each has the same whole batch.
     """
 
     ids: np.ndarray
     offsets: np.ndarray
     spans: np.ndarray
     weights: np.ndarray | None = None
+    is_global: bool = False
 
     @property
     def id_spans(self) -> np.ndarray:
@@ -77,6 +79,27 @@ class IdBatch:
         """Where each read's rows start in the result."""
         counts = self.id_counts
         return np.zeros_like(counts) if query.pooled else np.cumsum(counts) - counts
+
+
+def terms_of(query: Query, batch: IdBatch, index: int) -> tuple[np.ndarray, np.ndarray, Any]:
+    """One read's result as a sum: for each id that counts, its result row, table row and gain.
+
+    The gains are None if all are one. The packers' kernel applies the same rules.
+    """
+    read, own = query.reads[index], slice(*batch.id_spans[index])
+    ids = batch.ids[own] % read.num_embeddings if query.out_of_range == "wrap" else batch.ids[own]
+    if query.pooled:
+        lengths = np.diff(batch.offsets[batch.spans[index, 0] : batch.spans[index, 1] + 1])
+        results = np.repeat(np.arange(len(lengths)), lengths)
+    else:
+        results = batch.first_rows(query)[index] + np.arange(len(ids))
+    is_kept = (ids >= 0) & (ids < read.num_embeddings)
+    results, ids = results[is_kept], ids[is_kept]
+    gains = None if batch.weights is None else batch.weights[own][is_kept]
+    if read.mean:
+        sizes = np.bincount(results)[results].astype(np.float32)
+        gains = (1 if gains is None else gains) / sizes
+    return results, ids, gains
 
 
 def check_ids(query: Query, batch: IdBatch) -> dict[Read, int]:

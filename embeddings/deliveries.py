@@ -57,7 +57,8 @@ class PartialSums(NamedTuple):
     sum_counts: Any
 
     def deliver(self, wire: Wire) -> "PartialSums":
-        return self._replace(entries=wire.send_entries(self.entries, self.id_counts))
+        ids, sums = wire.both_ways(self.id_counts, self.sum_counts)
+        return PartialSums(wire.send_entries(self.entries, ids), self.targets, ids, sums)
 
     def at_owner(self, num_pooled: int) -> tuple[Entries, int]:
         return exchange.merge_sources(self.entries, self.targets.shape[1]), self.targets.size
@@ -90,7 +91,8 @@ class DistinctRows(NamedTuple):
     counts: Any
 
     def deliver(self, wire: Wire) -> "DistinctRows":
-        return self._replace(wanted=wire.send(self.wanted, self.counts, PADDING))
+        (counts,) = wire.both_ways(self.counts)
+        return self._replace(wanted=wire.send(self.wanted, counts, PADDING), counts=counts)
 
     def at_owner(self, num_pooled: int) -> tuple[Entries, int]:
         return exchange.one_bag_each(self.wanted.ravel()), self.wanted.size

@@ -20,6 +20,13 @@ class Wire(NamedTuple):
     ragged: bool
     dtype: str = "float32"
 
+    def both_ways(self, *sent: jax.Array) -> list[jax.Array]:
+        """`counts` from the numbers sent. A source's host does not know what others send."""
+        by_peer = jnp.stack(sent, axis=1)
+        return list(
+            jnp.stack([by_peer, swap(by_peer) if self.ragged else by_peer]).transpose(2, 0, 1)
+        )
+
     def send(self, by_peer: jax.Array, counts: jax.Array, padding: Any = 0) -> jax.Array:
         """Send `by_peer[i]` to device i, and return what each sent here."""
         if not self.ragged:

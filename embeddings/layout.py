@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from tpurec.embeddings import shares
 from tpurec.embeddings.batches import IdBatch, Query
 from tpurec.embeddings.engines.base import Engine, StackUpdate
 from tpurec.embeddings.engines.tensorcore import TensorCoreEngine
@@ -162,6 +163,7 @@ class Layout:
         return self.trace_update(plan, arrays, lookups, settings)
 
 
-def _pad(gradient: np.ndarray, batch: PackedBatch) -> np.ndarray:
-    missing = batch.samples * batch.router.num_devices - len(gradient)
-    return np.pad(gradient, ((0, missing), (0, 0))) if missing else gradient
+def _pad(gradient: np.ndarray, batch: PackedBatch) -> Any:
+    missing = batch.samples * batch.router.devices_for(batch) - len(gradient)
+    padded = np.pad(gradient, ((0, missing), (0, 0))) if missing else gradient
+    return (shares.split if batch.is_global else shares.join)(padded, batch.router.mesh)

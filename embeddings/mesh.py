@@ -11,6 +11,7 @@ from typing import Any
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from tpurec.embeddings import processes
 from tpurec.planners.placements import Placement
 from tpurec.planners.plans import Plan
 from tpurec.planners.topologies import GENERATIONS, Topology, host_memory_bytes
@@ -26,7 +27,10 @@ _chosen: ContextVar[Devices | None] = ContextVar("devices", default=None)
 
 @contextlib.contextmanager
 def use_devices(devices: int | Sequence[Any]) -> Iterator[None]:
-    """Collections and plans made in this block use these JAX devices, or the first so many."""
+    """Collections and plans made in this block use these JAX devices, or the first so many.
+
+    With several processes, each gives an equal share of them.
+    """
     if isinstance(devices, int):
         present = devices_present()
         if not 1 <= devices <= len(present):
@@ -34,7 +38,10 @@ def use_devices(devices: int | Sequence[Any]) -> Iterator[None]:
                 f"Asked for {devices} devices, but {len(present)} are present. For a CPU mesh, "
                 "set JAX_NUM_CPU_DEVICES before the program starts."
             )
-        devices = present[:devices]
+        each, count = len(present) // processes.count(), processes.count()
+        if devices % count:
+            raise ValueError(f"{count} processes cannot give equal shares of {devices} devices.")
+        devices = [d for at, d in enumerate(present) if at % each < devices // count]
     token = _chosen.set(tuple(devices))
     try:
         yield
@@ -47,13 +54,29 @@ def chosen_devices() -> Devices | None:
 
 
 def devices_present() -> Devices:
-    if jax.process_count() > 1:
-        raise NotImplementedError("tpurec runs in one process for now; start it on a single host.")
-    return tuple(jax.devices())
+    """Those of all processes, in the order of their ranks."""
+    if jax.process_count() != processes.count():
+        raise RuntimeError("JAX runs in several processes. Call tpurec.init() first, in each.")
+    indices = processes.group().jax_indices
+    return tuple(sorted(jax.devices(), key=lambda device: indices.index(device.process_index)))
 
 
 def make_mesh(devices: Devices | None = None) -> Mesh:
-    return Mesh(devices or chosen_devices() or devices_present(), (AXIS,))
+    devices = devices or chosen_devices() or devices_present()
+    if processes.count() > 1:
+        each = len(devices) // processes.count()
+        expected = [index for index in processes.group().jax_indices for _ in range(each)]
+        if [device.process_index for device in devices] != expected:
+            raise ValueError(
+                "The devices must be equally many of each process, in the order of the ranks, "
+                f"but they are {list(devices)}."
+            )
+    return Mesh(devices, (AXIS,))
+
+
+def own_mesh(mesh: Mesh) -> Mesh:
+    """This process's part of `mesh`."""
+    return mesh if processes.count() == 1 else Mesh(mesh.local_devices, (AXIS,))
 
 
 def platform(mesh: Mesh) -> str:
@@ -78,13 +101,14 @@ def topology_of(mesh: Mesh) -> Topology:
     for generation in GENERATIONS.values():
         if device.device_kind in generation.device_kinds:
             return _with_usable_sparsecores(generation.topology(count))
+    on_host = count // processes.count() * processes.group().size_on_this_host
     if device.platform == "cpu":
-        memory = host_memory_bytes() // count
+        memory = host_memory_bytes() // on_host
     else:
         memory = device.memory_stats()["bytes_limit"]
     name = f"{device.platform}-{count}"
-    host_bytes = 0 if device.platform == "cpu" else host_memory_bytes() // (2 * count)
-    return Topology(name, count, memory, count, host_bytes=host_bytes, generation=device.platform)
+    host_bytes = 0 if device.platform == "cpu" else host_memory_bytes() // (2 * on_host)
+    return Topology(name, count, memory, on_host, host_bytes=host_bytes, generation=device.platform)
 
 
 def _with_usable_sparsecores(topology: Topology) -> Topology:

@@ -5,18 +5,28 @@ Every process must make the same exchanges in the same order. In a lone process 
 
 import contextlib
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 Value = TypeVar("Value")
 
+_KINDS = (
+    *(IndexError, KeyError, ValueError, TypeError, NotImplementedError),
+    *(FloatingPointError, OverflowError, FileNotFoundError, FileExistsError, OSError),
+)
+
 
 class Group(NamedTuple):
-    """`all_gather` sends one message and returns every process's, in order."""
+    """`all_gather` sends one message and returns every process's, in order.
+
+    `jax_indices` has each process's `jax.process_index()`, which on TPU follows the slice's wiring.
+    """
 
     rank: int
     size: int
     all_gather: Callable[[bytes], list[bytes]]
+    jax_indices: tuple[int, ...] = (0,)
+    size_on_this_host: int = 1
 
 
 class _Failure(NamedTuple):
@@ -24,12 +34,18 @@ class _Failure(NamedTuple):
     text: str
 
 
-_group = Group(0, 1, lambda message: [message])
+ALONE = Group(0, 1, lambda message: [message])
+
+_group = ALONE
 
 
 def join(group: Group) -> None:
     global _group
     _group = group
+
+
+def group() -> Group:
+    return _group
 
 
 def rank() -> int:
@@ -68,6 +84,18 @@ def from_first(purpose: str, value: Value) -> Value:
     return gather(purpose, None if rank() else value)[0]  # type: ignore[return-value]
 
 
+def check_equal(purpose: str, value: object, what: str) -> None:
+    refuse_unequal(gather(purpose, value), what)
+
+
+def refuse_unequal(values: Sequence[object], what: str) -> None:
+    """`values` are gathered ones, so all processes raise or none does."""
+    for other, value in enumerate(values):
+        if value != values[0]:
+            message = f"Processes 0 and {other} differ in {what}. Make that the same in all."
+            raise _known_to_all(ValueError(message))
+
+
 @contextlib.contextmanager
 def before_exchange() -> Iterator[None]:
     """An error in this block is raised in the other processes too, by their next `gather`."""
@@ -103,5 +131,4 @@ def _known_to_all(error: Exception) -> Exception:
 
 def _plain_kind(error: Exception) -> type[Exception]:
     """The nearest built-in class that takes a message alone."""
-    kinds = (IndexError, KeyError, ValueError, TypeError, NotImplementedError, ArithmeticError)
-    return next((kind for kind in (*kinds, OSError) if isinstance(error, kind)), RuntimeError)
+    return next((kind for kind in _KINDS if isinstance(error, kind)), RuntimeError)

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from tpurec.embeddings import processes, shares
 from tpurec.embeddings.batches import IdBatch, Query
 from tpurec.embeddings.engines.base import Engine
 from tpurec.embeddings.kernels.operands import Arrays
@@ -26,13 +27,18 @@ ByStack = dict[int, Any]
 
 @dataclass(frozen=True)
 class PackedBatch:
-    """`samples` is the padded number of result rows on each device, of which `size` are real."""
+    """`samples` is the padded number of result rows on each device, of which `size` are real.
+
+    With several processes, `size` counts the rows of the batch that was packed, and `origins` are
+    those of this process's devices.
+    """
 
     router: "Router"
     size: int
     samples: int
     buffers: ByStack
     origins: ByStack
+    is_global: bool = False
 
 
 class Router:
@@ -40,10 +46,12 @@ class Router:
 
     def __init__(self, query: Query, engines: Sequence[Engine]) -> None:
         self.query, self._engines = query, engines
-        self.num_devices = engines[0].mesh.size
+        self.mesh, self.num_devices = engines[0].mesh, engines[0].mesh.size
         packers = (engine.packer(query) for engine in engines)
         self._packers = {number: packer for number, packer in enumerate(packers) if packer.lanes}
-        self._capacities: dict[int, Capacities] = defaultdict(Capacities)
+        self._capacities: dict[int, dict[int, Capacities]] = defaultdict(
+            lambda: {number: Capacities() for number in self._packers}
+        )
         self._sequence_samples = 0
 
         first_columns = query.first_columns
@@ -57,25 +65,53 @@ class Router:
     def pack(self, batch: IdBatch, with_origins: bool = False, exact: bool = False) -> PackedBatch:
         """Pack checked ids. Unless `exact`, batches of similar size get one padded size."""
         size = batch.num_results(self.query)
-        samples = even_share(size, self.num_devices)
+        samples = even_share(size, self.devices_for(batch))
         if not exact and self.query.pooled:
             samples = power_of_two(samples)
         elif not exact:
-            samples = self._sequence_samples = capacity_for(samples, self._sequence_samples)
+            samples = capacity_for(samples, self._sequence_samples)
+        while True:
+            with processes.before_exchange():
+                packed = self._pack_own(batch, size, samples, with_origins)
+            samples, is_agreed = self._agree(samples)
+            if is_agreed:
+                break
+        if not exact and not self.query.pooled:
+            self._sequence_samples = samples
+        buffers = shares.join({number: own for number, (own, _) in packed.items()}, self.mesh)
+        origins = {number: own for number, (_, own) in packed.items()}
+        return PackedBatch(self, size, samples, buffers, origins, batch.is_global)
 
+    def devices_for(self, batch: IdBatch | PackedBatch) -> int:
+        """How many devices the batch is spread over."""
+        return self.num_devices // (1 if batch.is_global else processes.count())
+
+    def _pack_own(self, batch: IdBatch, size: int, samples: int, with_origins: bool) -> ByStack:
         capacities = self._capacities[samples]
         while True:
-            capacities.begin(filled=max(1, min(size, samples)) / samples)
+            for own in capacities.values():
+                own.begin(filled=max(1, min(size, samples)) / samples)
             packed = {
-                number: packer.pack(batch, samples, capacities, with_origins)
+                number: packer.pack(batch, samples, capacities[number], with_origins)
                 for number, packer in self._packers.items()
             }
-            if not capacities.outgrown:
-                break
-            capacities.make_room()
-        buffers = {number: own for number, (own, _) in packed.items()}
-        origins = {number: own for number, (_, own) in packed.items()}
-        return PackedBatch(self, size, samples, buffers, origins)
+            if not any(own.outgrown for own in capacities.values()):
+                return packed
+            for own in capacities.values():
+                own.make_room()
+
+    def _agree(self, samples: int) -> tuple[int, bool]:
+        """Grow to the largest sizes of any process. Returns `samples`, and whether all had them."""
+        sizes = {number: own.sizes for number, own in self._capacities[samples].items()}
+        purpose = f"look up table {self.query.reads[0].table!r}"
+        offers = processes.gather(purpose, (samples, sizes))
+        if all(offer == offers[0] for offer in offers):
+            return samples, True
+        samples = max(theirs for theirs, _ in offers)
+        for by_stack in (sizes for theirs, sizes in offers if theirs == samples):
+            for number, own in self._capacities[samples].items():
+                own.adopt(by_stack[number])
+        return samples, False
 
     def deliver(self, buffers: ByStack) -> ByStack:
         return {number: self._engines[number].deliver(one) for number, one in buffers.items()}

@@ -1,6 +1,7 @@
 """Owns the arrays of one collection's tables."""
 
 import copy
+import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -9,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from tpurec.embeddings import processes
 from tpurec.embeddings.fills import Fill
 from tpurec.embeddings.formulas import Settings
 from tpurec.embeddings.kernels.operands import Arrays
@@ -38,7 +40,8 @@ def row_blocks(rows: int, width: int) -> Iterator[slice]:
 class TableStore:
     """Tables are planned and allocated at first use, and restacked if their optimizer changes.
 
-    Until then, what is written to them waits in `_pending`, which overrides the arrays.
+    Until then, what is written to them waits in `_pending`, which overrides the arrays. With
+    several processes all make the same calls, and where their values differ, process 0's count.
     """
 
     def __init__(self, tables: Sequence[Table], plan: Plan | None = None) -> None:
@@ -77,7 +80,10 @@ class TableStore:
 
     def layout(self, batch_size: int = DEFAULT_BATCH_SIZE) -> Layout:
         if self._layout is None:
-            plan, mesh = self.plan(batch_size), self.mesh
+            with processes.before_exchange():
+                plan, mesh = self.plan(batch_size), self.mesh
+            processes.check_equal("place tables", self.tables, "their tables or optimizers")
+            plan = processes.from_first("share a plan", plan)  # since hosts and shares may differ
             if plan.topology.num_devices != mesh.size:
                 raise ValueError(
                     f"The plan is for {plan.topology.num_devices} devices ({plan.topology.name}), "
@@ -132,8 +138,12 @@ class TableStore:
 
     def read(self, name: str, slot: Slot, ids: np.ndarray | range) -> np.ndarray:
         """A float32 copy of some rows."""
+        _check_same_rows("read", name, slot, ids)
         if not self._is_on_host(name, slot):
             return _read(self.layout(), self.arrays, name, slot, _as_array(ids))
+        return processes.from_first("share rows", self._read_pending(name, slot, ids))
+
+    def _read_pending(self, name: str, slot: Slot, ids: np.ndarray | range) -> np.ndarray:
         held = self._pending[name, slot]
         if isinstance(held, Fill):
             return np.full((len(ids), self.shape(name, slot)[1]), held.shift, np.float32)
@@ -153,10 +163,16 @@ class TableStore:
         else:
             if is_whole and held is not None:
                 self._pending[name, slot] = Fill()  # spare the draw that this would overwrite
-            _write(self.layout(), self.arrays, name, slot, _as_array(ids), values)
+            _check_same_rows("write", name, slot, ids)
+            layout = self.layout()
+            if layout.engines[layout.stack_of[name]].stack.kind.replicated:
+                values = processes.from_first("share rows", values)  # so that copies stay equal
+            _write(layout, self.arrays, name, slot, _as_array(ids), values)
 
     def _settle(self) -> None:
         layout = self.layout()
+        if self._pending:
+            self._pending = processes.from_first("share new weights", self._pending)
         if self._allocated is not layout:
             self._restack(layout)
         if self._pending:
@@ -178,7 +194,8 @@ class TableStore:
                 if _identity(engine, slot) in reusable:
                     arrays[slot] = reusable[_identity(engine, slot)]
                 elif self.is_small and all(self._is_on_host(name, slot) for name in names):
-                    whole = {n: self.read(n, slot, range(self.shape(n, slot)[0])) for n in names}
+                    every_row = {name: range(self.shape(name, slot)[0]) for name in names}
+                    whole = {n: self._read_pending(n, slot, ids) for n, ids in every_row.items()}
                     arrays[slot] = engine.load(slot, whole)  # which compiles nothing
                     loaded += [(name, slot) for name in names]
                 else:
@@ -232,6 +249,13 @@ class TableStore:
 
 def _as_array(ids: np.ndarray | range) -> np.ndarray:
     return np.arange(ids.start, ids.stop, ids.step) if isinstance(ids, range) else ids
+
+
+def _check_same_rows(verb: str, name: str, slot: Slot, ids: np.ndarray | range) -> None:
+    if processes.count() > 1:
+        digest = zlib.crc32(np.ascontiguousarray(_as_array(ids), np.int64).data)
+        purpose = f"{verb} rows of table {name!r}"
+        processes.check_equal(purpose, (slot, digest), f"the rows that they {verb}")
 
 
 def _identity(engine: Any, slot: Slot) -> tuple[object, ...]:

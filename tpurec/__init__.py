@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tpurec.checkpoints import load, save
+    from tpurec.cluster import init
     from tpurec.dense.lowerings import register_lowering
     from tpurec.embeddings.mesh import use_devices
     from tpurec.embeddings.offline import describe_tpu
@@ -30,6 +31,7 @@ __all__ = [
     "describe_tpu",
     "from_pretrained",
     "fused_optimizer",
+    "init",
     "load",
     "plan",
     "register_lowering",
@@ -50,6 +52,7 @@ _MODULES = {
     "describe_tpu": "embeddings.offline",
     "from_pretrained": "export",
     "fused_optimizer": "modules.sharding",
+    "init": "cluster",
     "load": "checkpoints",
     "plan": "modules.planning",
     "register_lowering": "dense.lowerings",

@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from tpurec.embeddings import processes, shares
 from tpurec.embeddings.fills import Fill, draw
 from tpurec.embeddings.kernels import xla
 from tpurec.embeddings.kernels.operands import PADDING, Arrays
-from tpurec.embeddings.mesh import on_each_device, sharded
+from tpurec.embeddings.mesh import on_each_device, replicated
 from tpurec.embeddings.precision import encode, storage_dtype
 from tpurec.embeddings.storage import Storage
 from tpurec.planners.buffers import power_of_two
@@ -69,7 +70,7 @@ def load(stack: Stack, storage: Storage, tables: Mapping[str, np.ndarray]) -> ja
             own = values[rank % owners :: owners]
             whole[device, start : start + len(own), : len(columns)] = own
     arranged = storage.arrange(whole.view(storage_dtype(storage.dtype)))
-    return jax.device_put(arranged, storage.placement())
+    return shares.place(arranged, storage.placement())
 
 
 def read(
@@ -80,7 +81,7 @@ def read(
     for piece in pieces if storage.row_shape else pieces[:1]:  # each shard has a row's state
         columns = _columns(storage, piece)
         for block, rows, where in _blocks(stack, piece, ids):
-            gathered = np.asarray(_gather(storage, array, rows))
+            gathered = np.asarray(_gather(storage, array, shares.split(rows, storage.mesh)))
             values[block, columns.start : columns.stop] = gathered[where][:, : len(columns)]
     return values
 
@@ -103,8 +104,9 @@ def write(
             spread[*where, : len(columns)] = values[block, columns.start : columns.stop]
             if stack.kind.replicated:
                 rows[1:], spread[1:] = rows[0], spread[0]
+            operands = shares.split((rows, spread), storage.mesh)
             # Waiting keeps blocks from piling up in the queue.
-            array = _program(_scatter, storage)(array, rows, spread).block_until_ready()
+            array = _program(_scatter, storage)(array, *operands).block_until_ready()
     return array
 
 
@@ -132,7 +134,10 @@ def _gather(storage: Storage, array: jax.Array, rows: Any) -> jax.Array:
     def on_device(array: jax.Array, rows: jax.Array) -> jax.Array:
         return storage.read(array, rows[0]).reshape(*rows.shape, -1)
 
-    return on_each_device(on_device, storage.mesh)(array, rows)
+    gathered = on_each_device(on_device, storage.mesh)(array, rows)
+    if processes.count() == 1:
+        return gathered
+    return jax.lax.with_sharding_constraint(gathered, replicated(storage.mesh))
 
 
 def _scatter(storage: Storage, array: jax.Array, rows: jax.Array, values: jax.Array) -> jax.Array:
@@ -169,7 +174,7 @@ def fill(stack: Stack, storage: Storage, array: jax.Array, fills: Mapping[str, F
             )
         by_run = _RunFill(*(np.array(field)[runs.pieces] for field in zip(*by_piece, strict=True)))
         random = distribution if by_run.scale.any() else None
-        operands = jax.device_put((runs, by_run), sharded(storage.mesh))
+        operands = shares.split((runs, by_run), storage.mesh)
         array = _program(_fill, storage, random)(array, *operands)
     return array
 

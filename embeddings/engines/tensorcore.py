@@ -39,7 +39,7 @@ class TensorCoreEngine(Engine):
         def twins(*shape: int) -> Any:
             return like(*shape) if self.stack.kind.sums_across_shards else None
 
-        at_home, counts = Entries(like(load.entries), like(load.entries)), like(2, peers)
+        at_home, counts = Entries(like(load.entries), like(load.entries)), like(peers)
         if peers == 1:
             return OwnRows(at_home._replace(twins=twins(load.entries)))
         if load.distinct:

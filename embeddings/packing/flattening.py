@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numba
 import numpy as np
 
+from tpurec.embeddings import processes
 from tpurec.embeddings.batches import IdBatch, Query
 from tpurec.embeddings.kernels.cpu.threads import run_on_ranges, thread_scratch
 from tpurec.embeddings.kernels.operands import PADDING, Entries
@@ -41,12 +42,15 @@ class Flat(NamedTuple):
 class Packer(abc.ABC):
     """Packs batches of one query for one stack. A source is a device, or one of its SparseCores.
 
+    Each process packs for its own devices.
+
     A source's pooled rows are laid out [sample, lane]. A lane is one column shard of one read
     when pooled, and one column shard of any read otherwise.
     """
 
     def __init__(self, query: Query, stack: Stack) -> None:
         self.query, self.stack = query, stack
+        self.own_devices = stack.num_devices // processes.count()
         self.lanes: dict[int, tuple[int, Piece]] = {}
         routes: list[tuple[int, ...]] = []
         offsets = []
@@ -69,7 +73,7 @@ class Packer(abc.ABC):
     ) -> tuple[Any, np.ndarray | None]:
         """The engine's buffers for `samples` result rows a device, and the entries' origins.
 
-        Every array of the buffers has the devices on its first axis. Their `entries.gains`, the
+        Every array of the buffers has own devices on its first axis. Their `entries.gains`, the
         origins and the engine's gain gradients all have one layout.
         """
 
@@ -86,8 +90,10 @@ class Packer(abc.ABC):
         """
         stack, lanes = self.stack, len(self.lanes)
         within = np.minimum(np.arange(stack.cores) * -(-samples // stack.cores), samples)
-        first_samples = (np.arange(stack.num_devices)[:, None] * samples + within).ravel()
-        bounds = np.append(first_samples, stack.num_devices * samples)
+        first_samples = (np.arange(self.own_devices)[:, None] * samples + within).ravel()
+        bounds = np.append(first_samples, self.own_devices * samples)
+        if batch.is_global:
+            bounds += processes.rank() * bounds[-1]
         if self.query.pooled:
             offsets, spans = batch.offsets, batch.spans
         else:

@@ -66,6 +66,18 @@ def random_bags(features=("f",), size=5, rows=8, longest=3, weighted=False):
     return KeyedJaggedTensor(list(features), torch.randint(rows, (count,)), weights, lengths)
 
 
+def joined_bags(shares):
+    """The samples of all `shares`, in order. TorchRec's own `concat` takes equal sizes only."""
+    keys = shares[0].keys()
+    parts = [share[key] for key in keys for share in shares]
+    values, lengths = (
+        torch.cat([getattr(x, name)() for x in parts]) for name in ("values", "lengths")
+    )
+    is_weighted = shares[0].weights_or_none() is not None
+    weights = torch.cat([part.weights() for part in parts]) if is_weighted else None
+    return KeyedJaggedTensor(keys, values, weights, lengths)
+
+
 def loss_of(module, features):
     return (module(features).values() - 1).square().sum()
 

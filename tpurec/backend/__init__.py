@@ -14,13 +14,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from tpurec.backend.stages import Stages
 from tpurec.dense.cache import use_persistent_cache
 from tpurec.dense.capture import decompositions
-from tpurec.embeddings.mesh import make_mesh
+from tpurec.embeddings.mesh import make_mesh, own_mesh
 
 
 def compile_graph(module: GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
     """Torch derives the backward graph, and XLA compiles both."""
     use_persistent_cache()
-    stages = functools.partial(Stages, mesh=make_mesh(), jagged=set())
+    stages = functools.partial(Stages, mesh=own_mesh(make_mesh()), jagged=set())
     backend = aot_autograd(
         fw_compiler=lambda graph, _: make_boxed_func(stages(graph)),
         partition_fn=min_cut_rematerialization_partition,

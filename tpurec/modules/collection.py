@@ -15,6 +15,7 @@ from torch import nn
 from torchrec import DataType, KeyedJaggedTensor, PoolingType
 from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
+from tpurec.embeddings import processes
 from tpurec.embeddings.batches import IdBatch, OutOfRange, Query, Read, check_ids
 from tpurec.embeddings.store import TableStore, is_small
 from tpurec.modules.configs import table_of
@@ -33,6 +34,7 @@ from tpurec.planners.plans import Plan
 from tpurec.planners.tables import Table
 from tpurec.tensors.memory import is_on_device
 from tpurec.tensors.parameter import TableParameter, become_table
+from tpurec.tensors.sources import gathering
 from tpurec.tensors.torchtpu import check_chips_are_free
 
 _SHARDED = tuple(SHARDED_CLASSES.values())
@@ -145,7 +147,7 @@ class Collection(abc.ABC, nn.Module):
         watch_optimizer_steps()
         modules = getattr(self, self.tables_attribute)._modules
         if not all(type(module) in _SHARDED for module in modules.values()):
-            with torch.inference_mode(False), torch.no_grad(), torch.device("cpu"):
+            with torch.inference_mode(False), torch.no_grad(), torch.device("cpu"), gathering():
                 self._shard_tables(modules)
         weights = {name: modules[name]._parameters.get("weight") for name in self.store.tables}
         for name, weight in weights.items():
@@ -235,9 +237,10 @@ class Collection(abc.ABC, nn.Module):
 
     def look_up_rows(self, features: KeyedJaggedTensor) -> tuple[torch.Tensor, list[int]]:
         """The query's result, and each read's number of ids."""
-        batch, picked, skipped = self.read_batch(features)
-        weights = features.weights()[picked] if self.is_weighted() else None
         tables = self.table_parameters()
+        with processes.before_exchange():
+            batch, picked, skipped = self.read_batch(features)
+        weights = features.weights()[picked] if self.is_weighted() else None
         values = look_up(self.store, tables, self.query, batch, features.values(), weights)
         self.skipped_ids.update(skipped)
         return values, batch.id_counts.tolist()

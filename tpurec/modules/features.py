@@ -32,6 +32,14 @@ def read_features(
     return IdBatch(ids[picked], offsets, spans, weights), picked
 
 
+def check_features(features: KeyedJaggedTensor) -> None:
+    """Refuse one whose parts do not fit together, whatever is looked up in it."""
+    num_ids = len(features.values())
+    _bags_by_key(features, len(_offsets(features, num_ids)) - 1)
+    if features.weights_or_none() is not None:
+        _weights(features, num_ids)
+
+
 def _integers(tensor: torch.Tensor, name: str, dimensions: int = 1) -> np.ndarray:
     is_integer = not tensor.is_floating_point() and tensor.dtype != torch.bool
     if tensor.dim() != dimensions or (tensor.numel() and not is_integer):
@@ -74,8 +82,13 @@ def _offsets(features: KeyedJaggedTensor, num_ids: int) -> np.ndarray:
 
 
 def _spans(features: KeyedJaggedTensor, query: Query, num_bags: int) -> np.ndarray:
+    positions = _positions(features.keys(), query, "The KeyedJaggedTensor")
+    ends = np.cumsum([0, *_bags_by_key(features, num_bags)])
+    return np.stack([ends[positions], ends[positions + 1]], axis=1)
+
+
+def _bags_by_key(features: KeyedJaggedTensor, num_bags: int) -> list[int]:
     keys = features.keys()
-    positions = _positions(keys, query, "The KeyedJaggedTensor")
     if features.variable_stride_per_key():
         sizes = features.stride_per_key()
     else:
@@ -86,8 +99,7 @@ def _spans(features: KeyedJaggedTensor, query: Query, num_bags: int) -> np.ndarr
             f"batch sizes {sizes[:8]} need {sum(sizes)}. Give one length for each feature and "
             "sample."
         )
-    ends = np.cumsum([0, *sizes])
-    return np.stack([ends[positions], ends[positions + 1]], axis=1)
+    return sizes
 
 
 def _positions(keys: Sequence[str], query: Query, holder: str) -> np.ndarray:

@@ -1,15 +1,15 @@
 """An eager lookup, as one node of torch's autograd graph."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import numpy as np
 import torch
 from torch.autograd.function import once_differentiable
 
-from tpurec.embeddings.batches import IdBatch, Query
+from tpurec.embeddings import processes, shares
+from tpurec.embeddings.batches import IdBatch, Query, terms_of
 from tpurec.embeddings.kernels.operands import PADDING
 from tpurec.embeddings.mesh import make_mesh
 from tpurec.embeddings.routing import PackedBatch
@@ -54,7 +54,7 @@ def look_up(
             else:
                 fused[name] = binding
     learns_weights = weights is not None and weights.requires_grad and torch.is_grad_enabled()
-    router = store.layout(batch.num_results(query)).router(query)
+    router = store.layout(processes.count() * batch.num_results(query)).router(query)
     call = _Call(store, batch, router.pack(batch, learns_weights), tables, fused, in_graph)
     device = next(iter(tables.values())).device
     anchor = torch.empty(0, device=device, requires_grad=bool(fused))  # stands for the fused tables
@@ -69,6 +69,8 @@ class _Lookup(torch.autograd.Function):
         read_again = call.tables.values() if ctx.needs_input_grad[3] else ()
         ctx.save_for_backward(ids, weights, *read_again)
         result = call.store.layout().lookup(call.store.arrays, call.packed)
+        if processes.count() > 1:
+            return torch.from_numpy(shares.own_share(result)[: call.packed.size]).to(anchor.device)
         if anchor.device.type == "tpu":
             return from_array(result[: call.packed.size], torch.float32)
         return to_torch(result)[: call.packed.size].detach()
@@ -79,13 +81,16 @@ class _Lookup(torch.autograd.Function):
         call: _Call = ctx.call
         _, weights, *_ = ctx.saved_tensors
         values: Any
-        if gradient.device.type == "tpu" and call.store.layout().mesh == make_mesh():
+        is_alone = processes.count() == 1
+        if is_alone and gradient.device.type == "tpu" and call.store.layout().mesh == make_mesh():
             values = array_of(gradient)
         else:
             values = gradient.cpu().float().contiguous().numpy()
         weight_gradient = None
         if ctx.needs_input_grad[3]:
             weight_gradient = _weight_gradient(call, values).to(weights)
+        if not is_alone:
+            values = values / processes.count()  # tables take the mean, as in TorchRec
         # `autograd.grad`, or `backward(inputs=...)`, may ask for other gradients only.
         if call.fused and torch._C._will_engine_execute_node(ctx.next_functions[1][0]):
             update = update_after_backward(call.store)
@@ -102,36 +107,27 @@ def _weight_gradient(call: _Call, gradient: np.ndarray) -> torch.Tensor:
     layout = call.store.layout()
     packed = layout.repack(call.batch, call.packed, with_origins=True)
     total = np.zeros(len(call.batch.ids))
-    by_stack = jax.device_get(layout.gain_gradients(call.store.arrays, packed, gradient))
-    for number, by_entry in by_stack.items():
-        used = packed.origins[number] != PADDING
+    for number, array in layout.gain_gradients(call.store.arrays, packed, gradient).items():
+        used, by_entry = packed.origins[number] != PADDING, shares.own_share(array)
         total += np.bincount(packed.origins[number][used], by_entry[used], len(total))
     return torch.from_numpy(total)
 
 
 def _row_gradient(call: _Call, table: TableParameter, gradient: np.ndarray) -> RowGradient:
-    """Sum a table's gradient by row on the host."""
-    query, batch = call.packed.router.query, call.batch
-    all_ids, all_values = [np.empty(0, np.int64)], [np.empty((0, table.shape[1]), np.float32)]
-    starts = query.first_columns if query.pooled else batch.first_rows(query)
+    """Sum a table's gradient by row on the host, over all processes."""
+    query, parts = call.packed.router.query, []
     for index in query.reads_by_table[table.table]:
-        read, first = query.reads[index], starts[index]
-        offsets = batch.offsets[batch.spans[index, 0] : batch.spans[index, 1] + 1]
-        own = slice(offsets[0], offsets[-1])
-        ids = batch.ids[own]
-        if query.out_of_range == "wrap":
-            ids = ids % read.num_embeddings
-        kept = (ids >= 0) & (ids < read.num_embeddings)
-        if query.pooled:
-            samples = np.repeat(np.arange(len(offsets) - 1), np.diff(offsets))[kept]
-            values = gradient[samples, first : first + read.embedding_dim]
-            if read.mean:
-                values /= np.bincount(samples)[samples, None]
-            if batch.weights is not None:
-                values *= batch.weights[own][kept, None]
-        else:
-            values = gradient[first : first + len(ids)][kept]
-        all_ids.append(ids[kept])
-        all_values.append(values)
-    joined = (torch.from_numpy(np.concatenate(parts)) for parts in (all_ids, all_values))
-    return RowGradient.summed(table, *joined)
+        results, ids, gains = terms_of(query, call.batch, index)
+        first = query.first_columns[index]
+        values = gradient[results, first : first + table.shape[1]]
+        parts.append((ids, values if gains is None else values * gains[:, None]))
+    own = _summed(table, parts)
+    if processes.count() == 1:
+        return own
+    purpose = f"sum the gradient of table {table.table!r}"
+    return _summed(table, processes.gather(purpose, (own.ids.numpy(), own.values.numpy())))
+
+
+def _summed(table: TableParameter, parts: Sequence[tuple[np.ndarray, np.ndarray]]) -> RowGradient:
+    ids, values = (torch.from_numpy(np.concatenate(field)) for field in zip(*parts, strict=True))
+    return RowGradient.summed(table, ids, values)

@@ -17,6 +17,7 @@ from tpurec.modules.collisions import OnEviction, find_wrappers, our_collisions,
 from tpurec.modules.discovery import find_collections, our_collections
 from tpurec.modules.table_modules import SHARDED_CLASSES
 from tpurec.planners.plans import Plan, check_plan
+from tpurec.tensors.sources import gathering
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -87,12 +88,13 @@ def unshard(model: Model) -> Model:
     """A copy of `model` with TorchRec's own collections, to quantise, trace or serve.
 
     The tables are gathered on the host. Like any copy of a stock model, it has no optimizers.
+    With several processes, all must call this.
     """
     memo: dict[int, Any] = {}
     for collection in our_collections(model).values():
         memo[id(collection.store)] = None
         for weight in collection.table_parameters().values():
-            with torch.inference_mode(False):
+            with torch.inference_mode(False), gathering():
                 values = weight.source.read().to(weight.device)
                 memo[id(weight)] = nn.Parameter(values, weight.requires_grad)
     for collisions in our_collisions(model):

@@ -20,7 +20,7 @@ from tpurec.optim.rules import (
 from tpurec.planners.tables import OPTIMIZER_STATE, Slot
 from tpurec.tensors.handle import TableTensor
 from tpurec.tensors.parameter import TableParameter
-from tpurec.tensors.sources import Source
+from tpurec.tensors.sources import Source, gathering
 from tpurec.tensors.stored import StoredRows
 
 
@@ -32,7 +32,8 @@ class _StateRows(Source):
         self._held: StoredRows | torch.Tensor = rows
 
     def move_to_host(self) -> None:
-        self._held = self.read()
+        with gathering():
+            self._held = self.read()
 
     def read(self) -> torch.Tensor:
         return self._held.read() if isinstance(self._held, Source) else self._held

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from tpurec.embeddings import processes
 from tpurec.embeddings.batches import IdBatch, Query, Read
 from tpurec.embeddings.routing import PackedBatch
 from tpurec.embeddings.store import TableStore
@@ -31,6 +32,8 @@ class Update:
         if not self.bindings:
             return
         settings = {table: binding.prepare() for table, binding in self.bindings.items()}
+        what = "their tables' learning rates, other settings or numbers of lookups"
+        processes.check_equal("update tables", (settings, len(self.lookups)), what)
         layout = self.store.layout()
         lookups = list(self._row_lookups())
         for batch, packed, gradient in self.lookups:
@@ -52,6 +55,7 @@ class Update:
                 ids=np.concatenate([gradient.ids.numpy() for gradient in gradients]),
                 offsets=np.cumsum([0, *(len(gradient.ids) for gradient in gradients)]),
                 spans=np.array([(index, index + 1) for index in range(len(reads))]),
+                is_global=True,
             )
             values = np.concatenate([gradient.values.numpy() for gradient in gradients])
             yield self.store.layout().router(_row_query(tuple(reads))).pack(batch), values

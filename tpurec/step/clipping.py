@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tpurec.embeddings.batches import IdBatch, Query
+from tpurec.embeddings.batches import IdBatch, Query, terms_of
 from tpurec.step.capacities import Capacities
 
 
@@ -67,7 +67,8 @@ def norm_inputs(
                 read = query.reads[index]
                 first = first_rows.setdefault((collection, read.table), num_rows)
                 num_rows = max(num_rows, first + read.num_embeddings)
-                sources, ids, gains = _read_terms(query, batch, index)
+                sources, ids, gains = terms_of(query, batch, index)
+                gains = np.ones(len(ids)) if gains is None else gains
                 sources = sources * len(reads) + lane if query.pooled else sources
                 found[width, number].append(Terms(sources, first + ids, gains))
     joined = {
@@ -127,21 +128,6 @@ def _by_width(query: Query, reads: Sequence[int]) -> dict[int, list[int]]:
     for index in reads:
         groups[query.reads[index].embedding_dim].append(index)
     return groups
-
-
-def _read_terms(query: Query, batch: IdBatch, index: int) -> Terms:
-    """One read's terms, whose sources are rows of the result and whose targets are ids."""
-    read, own = query.reads[index], slice(*batch.id_spans[index])
-    ids = batch.ids[own] % read.num_embeddings if query.out_of_range == "wrap" else batch.ids[own]
-    if query.pooled:
-        lengths = np.diff(batch.offsets[batch.spans[index, 0] : batch.spans[index, 1] + 1])
-        sources = np.repeat(np.arange(len(lengths)), lengths)
-    else:
-        sources = batch.first_rows(query)[index] + np.arange(len(ids))
-    gains = np.ones(len(ids)) if batch.weights is None else batch.weights[own]
-    is_kept = (ids >= 0) & (ids < read.num_embeddings)
-    sources, ids, gains = sources[is_kept], ids[is_kept], gains[is_kept]
-    return Terms(sources, ids, gains / np.bincount(sources)[sources] if read.mean else gains)
 
 
 def _pad(terms: Terms, targets: np.ndarray, size: int) -> Terms:

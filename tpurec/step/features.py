@@ -18,12 +18,13 @@ from tpurec.step.prelude import Prelude, reading
 _PARTS = ("values", "weights", "lengths", "offsets")
 
 
-def _assumed(method: str) -> Callable[["Features"], Any]:
-    def read(self: "Features") -> Any:
+def _assumed(method: str, follows_from_shapes: bool = False) -> Callable[["Features"], Any]:
+    def assumed(self: "Features") -> Any:
         what = f"a KeyedJaggedTensor's {method}()"
-        return copy.copy(self.prelude.assume(self._then(methodcaller(method)), what))
+        read = self._then(methodcaller(method))
+        return copy.copy(self.prelude.assume(read, what, follows_from_shapes))
 
-    return read
+    return assumed
 
 
 class Features(KeyedJaggedTensor):
@@ -52,7 +53,7 @@ class Features(KeyedJaggedTensor):
         fields["stride_per_key_per_rank"] = features._stride_per_key_per_rank
         inverse_keys, fields["inverse"] = features.inverse_indices_or_none() or (None, None)
         reads = {name: reading(x) for name, x in fields.items() if isinstance(x, torch.Tensor)}
-        keys = list(features.keys())
+        keys, prelude.reads_samples = list(features.keys()), True
 
         def build(host: Host) -> KeyedJaggedTensor:
             real = fields | {name: read(host) for name, read in reads.items()}
@@ -63,10 +64,10 @@ class Features(KeyedJaggedTensor):
 
         return cls(prelude, build)
 
-    stride = _assumed("stride")
-    stride_per_key = _assumed("stride_per_key")
+    stride = _assumed("stride", True)
+    stride_per_key = _assumed("stride_per_key", True)
     stride_per_key_per_rank = _assumed("stride_per_key_per_rank")
-    variable_stride_per_key = _assumed("variable_stride_per_key")
+    variable_stride_per_key = _assumed("variable_stride_per_key", True)
     length_per_key = _assumed("length_per_key")
     offset_per_key = _assumed("offset_per_key")
     lengths_offset_per_key = _assumed("lengths_offset_per_key")

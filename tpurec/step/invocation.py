@@ -1,6 +1,7 @@
 """One call of a compiled step: gathers the program's operands, and hands its results to torch."""
 
 import copy
+import zlib
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 from tpurec.dense.padding import length_of
 from tpurec.dense.randomness import draw_seed
 from tpurec.dense.residence import device_value, set_device_value
+from tpurec.embeddings import processes, shares
 from tpurec.embeddings.formulas import Settings
 from tpurec.embeddings.mesh import make_mesh, replicated
 from tpurec.step.accumulation import Accumulation
@@ -108,7 +110,7 @@ class Invocation:
         }
         inputs = Inputs(
             fixed={at: place(tensor) for at, tensor in enumerate(self._state) if at not in trained},
-            arguments=self._request.arguments,
+            arguments=self._request.arguments(self.program.mesh),
             ids=[packed.buffers for packed in self._packed],
             externals=self._request.externals(self.program.graph.external_shapes),
             table_settings=self._table_settings,
@@ -126,6 +128,11 @@ class Invocation:
             gathered = Gathered({}, self._delayed.learned, self._delayed.settings)
         return State(tables, dense), inputs, gathered
 
+    def settings_digest(self) -> int:
+        """Of the learning rates and the like, for processes to compare."""
+        settings = [*jax.tree.leaves(self._table_settings), self._trainees.dense_settings()]
+        return zlib.crc32(b"".join(np.array(own, np.float32).tobytes() for own in settings))
+
     def shapes(self) -> tuple[State, Inputs, Gathered]:
         def describe(tensor: torch.Tensor) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct(tuple(tensor.shape), jax_dtype(tensor.dtype))
@@ -138,6 +145,8 @@ class Invocation:
         everywhere = replicated(self.program.mesh)
         tables = [store.arrays for store in self._stores]
         seed = draw_seed(self.program.graph)
+        if self.program.graph.is_random:
+            seed = processes.from_first("draw random numbers", seed)
         state, self._outputs, self._gathered = compiled(
             *self._operands(tables, lambda x: device_value(x, everywhere), seed)
         )
@@ -182,9 +191,16 @@ class Invocation:
         is_away = any(map(is_on_device, self._state[:1])) or any(
             collection.device.type == "tpu" for collection in self._collections[:1]
         )
-        tensor = from_array(array, like.dtype) if is_away else to_torch(array).to(like.dtype)
-        length = length_of(like)
-        return tensor if length is None else tensor[: int(length.xreplace(self._request.counts))]
+        if is_away:
+            tensor = from_array(shares.as_own_copies(array), like.dtype)
+        else:
+            tensor = to_torch(array).to(like.dtype)
+        length, rows = length_of(like), self._request.rows
+        if length is not None:
+            return tensor[: int(length.xreplace(self._request.counts))]
+        is_loss = position == 0 and bool(self._trainees)
+        has_rows = rows is not None and tensor.shape[:1] == (rows.total,) and not is_loss
+        return tensor[rows.own] if rows and has_rows else tensor
 
 
 def _shapes(tree: Any) -> Hashable:

@@ -40,6 +40,8 @@ class Prelude:
         self.conditions: list[Condition] = []
         self.lengths: dict[Any, Read] = {}
         """For each symbol, the tensor whose length it is."""
+        self.reads_samples = False
+        """Whether the host needs more of a batch than its shapes, apart from the lookups."""
         self.feature_parts: list[torch.Tensor] = []
         self._by_length: dict[int, Any] = {}
 
@@ -98,10 +100,11 @@ class Prelude:
                 "torch.where or a mask, pass the value as an argument, or train eagerly."
             ) from None
 
-    def assume(self, read: Read, what: str) -> Any:
+    def assume(self, read: Read, what: str, follows_from_shapes: bool = False) -> Any:
         """The present result of `read`. A call that gives another is captured anew."""
         value = self.example(read, f"needs {what}")
         self.conditions.append(Condition(read, value, what))
+        self.reads_samples |= not follows_from_shapes
         return value
 
     def ship(self, read: Read, what: str, jagged: bool = False) -> torch.Tensor:

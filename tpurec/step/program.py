@@ -97,13 +97,9 @@ class Program:
         )
 
     def _argument_shardings(self) -> list[Any]:
-        """Split by sample where the devices get equal shares; XLA slices the others itself."""
-        shapes = self.tower.argument_shapes
         return [
-            sharded(self.mesh)
-            if shape and shape[0] % self.mesh.size == 0
-            else replicated(self.mesh)
-            for shape in shapes
+            sharded(self.mesh) if is_split(shape, self.mesh) else replicated(self.mesh)
+            for shape in self.tower.argument_shapes
         ]
 
     def _step(
@@ -207,6 +203,11 @@ class Program:
                 for stack, buffers in inputs.ids[number].items()
             }
         return gains
+
+
+def is_split(shape: Any, mesh: Mesh) -> bool:
+    """Arguments are split by sample where the devices get equal shares; XLA slices the others."""
+    return bool(shape) and shape[0] % mesh.size == 0
 
 
 def start_name(rows: str) -> str:

@@ -1,28 +1,43 @@
 """One call's arguments, checked and made ready on the host."""
 
 from collections.abc import Hashable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
+from jax.sharding import Mesh
 
 from tpurec.dense.padding import count_name
+from tpurec.embeddings import processes, shares
 from tpurec.embeddings.routing import PackedBatch
 from tpurec.step.host import Host
-from tpurec.step.program import start_name
+from tpurec.step.program import is_split, start_name
+from tpurec.step.shares import Rows
 from tpurec.step.tower import Tower
 from tpurec.tensors.conversion import to_numpy
 
 
 class Request:
-    """`tower` fits the call while its guards hold, and `assumptions` do."""
+    """`tower` fits the call while its guards hold, and `assumptions` do.
 
-    def __init__(self, assumptions: Hashable, tower: Tower, host: Host, reason: str | None) -> None:
-        self.assumptions, self.tower, self.reason = assumptions, tower, reason
+    `rows` is None in a lone process.
+    """
+
+    def __init__(
+        self,
+        assumptions: Hashable,
+        tower: Tower,
+        host: Host,
+        reason: str | None,
+        rows: Rows | None = None,
+    ) -> None:
+        self.assumptions, self.tower, self.reason, self.rows = assumptions, tower, reason, rows
+        self._is_share = rows is not None and rows.is_share
         self.batches = [host.get(site.read) for site in tower.sites]
         self.counts = tower.prelude.counts(host)
         tensors = (leaf for leaf in host.leaves if isinstance(leaf, torch.Tensor))
-        self.arguments = [
+        self._arguments = [
             None if shape is None else to_numpy(tensor)
             for tensor, shape in zip(tensors, tower.argument_shapes, strict=True)
         ]
@@ -34,10 +49,23 @@ class Request:
         """Each site's buffers, packed again only if its tables were restacked."""
         for number, (site, batch) in enumerate(zip(self.tower.sites, self.batches, strict=True)):
             query, store = site.collection.query, site.collection.store
-            router = store.layout(batch.ids.num_results(query)).router(query)
+            size = batch.ids.num_results(query) * (processes.count() if self._is_share else 1)
+            router = store.layout(size).router(query)
             if number not in self._packed or self._packed[number].router is not router:
-                self._packed[number] = router.pack(batch.ids, exact=query.pooled)
+                ids = replace(batch.ids, is_global=not self._is_share)
+                self._packed[number] = router.pack(ids, exact=query.pooled)
         return list(self._packed.values())
+
+    def arguments(self, mesh: Mesh) -> list[Any]:
+        """The tensors that the graph reads, for a program on `mesh`."""
+        placed = []
+        for array, shape in zip(self._arguments, self.tower.argument_shapes, strict=True):
+            if array is not None and array.shape != shape:
+                array = shares.join(array, mesh)
+            elif is_split(shape, mesh):
+                array = shares.split(array, mesh)
+            placed.append(array)
+        return placed
 
     def externals(self, shapes: dict[str, Any]) -> dict[str, Any]:
         """The host's values for a graph whose external values have these shapes."""

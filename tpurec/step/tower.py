@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import zlib
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 from unittest import mock
@@ -118,6 +119,11 @@ class Tower:
     def host(self, state: dict[str, torch.Tensor], leaves: list[Any]) -> Host:
         return self.prelude.host(leaves, _host_inputs(state, leaves))
 
+    @functools.cached_property
+    def digest(self) -> int:
+        """Equal in processes that have captured the same model for the same shapes."""
+        return zlib.crc32(f"{self._module.code} {self.argument_shapes}".encode())
+
     def shipped(self, host: Host) -> dict[str, torch.Tensor]:
         """The host's values that the graph reads."""
         return {n: host.get(read) for n, read in self.prelude.reads.items() if n in self._used}
@@ -184,7 +190,7 @@ class Tower:
         self.prelude.example(site.read, "looks up ids")  # which checks them
         if collection.pooled:
             size = self.prelude.assume(
-                lambda host: host.get(site.read).ids.num_results(query), "the batch size"
+                lambda host: host.get(site.read).ids.num_results(query), "the batch size", True
             )
             return collection.wrap_result(rows(size), features, [])
         result = {}

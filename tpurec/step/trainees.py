@@ -13,6 +13,7 @@ from tpurec.optim.binding import Binding
 from tpurec.optim.fused import fused_binding
 from tpurec.optim.wrappers import Clipper, plain_optimizers, step_without_gradients
 from tpurec.step.tower import Tower
+from tpurec.tensors.parameter import TableParameter
 
 
 @dataclass
@@ -59,6 +60,16 @@ class Trainees:
 def _clips(clipper: Clipper, parameter: torch.Tensor) -> bool:
     """A parameter that is stepped in backward has no gradient left by the time of clipping."""
     return parameter in clipper.parameters and not hasattr(parameter, "_in_backward_optimizers")
+
+
+def clips_tables(clippers: list[Clipper]) -> bool:
+    """Whether a norm takes in a table's gradient."""
+    return any(
+        isinstance(parameter, TableParameter) and _clips(clipper, parameter)
+        for clipper in clippers
+        if clipper.order is not None
+        for parameter in clipper.parameters
+    )
 
 
 def find_trainees(

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from tpurec.tensors.sources import Constant, Source, View
+from tpurec.embeddings import processes
+from tpurec.tensors.sources import Constant, Source, View, gathering
 from tpurec.tensors.staging import CPU
 
 aten = torch.ops.aten
@@ -114,7 +115,8 @@ class TableTensor(torch.Tensor):
         return self.source.read().to(self.device, copy=True)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        shown = f"{self.source.read()}" if self.numel() <= 1000 else f"shape={tuple(self.shape)}"
+        is_shown = self.numel() <= 1000 and processes.count() == 1
+        shown = f"{self.source.read()}" if is_shown else f"shape={tuple(self.shape)}"
         return f"TableTensor({shown}, dtype={self.dtype})"
 
 
@@ -170,15 +172,16 @@ def _view(op: Any, base: TableTensor, rest: list[Any], kwargs: Any) -> Any:
 def _on_whole_values(op: Any, args: Any, kwargs: Any) -> Any:
     """Read every handle, run `op`, and write back those that it changes."""
     handles = {id(h): h for h in tree_leaves((args, kwargs)) if isinstance(h, TableTensor)}
-    values = {key: handle.source.read() for key, handle in handles.items()}
+    written = [x for x in _written(op, args, kwargs) if isinstance(x, TableTensor)]
+    with gathering(bool(written)):
+        values = {key: handle.source.read() for key, handle in handles.items()}
     plain_args, plain_kwargs = tree_map_only(TableTensor, lambda h: values[id(h)], (args, kwargs))
     result = op(*plain_args, **plain_kwargs)
 
     changed = {}
-    for handle in _written(op, args, kwargs):
-        if isinstance(handle, TableTensor):
-            handle.source.write(values[id(handle)])
-            changed[id(values[id(handle)])] = handle
+    for handle in written:
+        handle.source.write(values[id(handle)])
+        changed[id(values[id(handle)])] = handle
     return tree_map_only(torch.Tensor, lambda tensor: changed.get(id(tensor), tensor), result)
 
 

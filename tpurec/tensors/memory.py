@@ -17,7 +17,7 @@ import torch
 from jax.sharding import Sharding
 from torch._C import DispatchKey
 
-from tpurec.embeddings.mesh import chosen_devices, make_mesh, replicated
+from tpurec.embeddings.mesh import chosen_devices, make_mesh, own_mesh, replicated
 from tpurec.tensors.conversion import to_numpy, to_torch
 from tpurec.tensors.strides import Layout
 
@@ -33,11 +33,11 @@ def exactly(dtypes: Iterable[Any]) -> contextlib.AbstractContextManager[Any]:
 
 
 def everywhere() -> Sharding:
-    """A whole copy on each of the devices that "tpu" now spans."""
+    """A whole copy on each of the devices that "tpu" now spans, which are this process's."""
     return _replicated_on(chosen_devices())
 
 
-_replicated_on = functools.cache(lambda devices: replicated(make_mesh(devices)))
+_replicated_on = functools.cache(lambda devices: replicated(own_mesh(make_mesh(devices))))
 
 
 class Memory:

@@ -1,12 +1,26 @@
 """Where a handle's values come from."""
 
 import abc
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 
 aten = torch.ops.aten
+
+may_gather: ContextVar[bool] = ContextVar("may_gather", default=False)
+
+
+@contextlib.contextmanager
+def gathering(allowed: bool = True) -> Iterator[None]:
+    """All processes run this block together, so it may read whole tables."""
+    token = may_gather.set(allowed or may_gather.get())
+    try:
+        yield
+    finally:
+        may_gather.reset(token)
 
 
 class Source(abc.ABC):
@@ -70,7 +84,8 @@ class View(Source):
         return self._view(self._base.read())
 
     def write(self, values: torch.Tensor) -> None:
-        whole = self._base.read()
+        with gathering():
+            whole = self._base.read()
         self._view(whole).copy_(values)
         self._base.write(whole)
 

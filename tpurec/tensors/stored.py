@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from tpurec.embeddings import processes
 from tpurec.embeddings.fills import Fill
 from tpurec.embeddings.store import SMALL_ELEMENTS, TableStore, row_blocks
 from tpurec.planners.tables import Slot
-from tpurec.tensors.sources import Source, View
+from tpurec.tensors.sources import Source, View, gathering, may_gather
 
 aten = torch.ops.aten
 
@@ -27,6 +28,12 @@ class StoredRows(Source):
         super().__init__((len(self._rows), width), getattr(torch, dtype))
 
     def read(self) -> torch.Tensor:
+        if self._is_whole and processes.count() > 1 and not may_gather.get():
+            raise RuntimeError(
+                f"Table {self.table!r} is spread over {processes.count()} processes, so one of "
+                "them cannot read it. Call tpurec.save(path, model) in all of them or, for a "
+                "model that fits on each host, tpurec.unshard(model)."
+            )
         return self._read(self._rows)
 
     def write(self, values: torch.Tensor) -> None:
@@ -55,7 +62,8 @@ class StoredRows(Source):
         if constant is not None and self._is_whole:
             self.store.fill(self.table, self.slot, Fill(shift=constant))
         else:
-            values = other.read() if isinstance(other, Source) else other
+            with gathering():
+                values = other.read() if isinstance(other, Source) else other
             self._write(self._rows, values.broadcast_to(self.shape))
 
     def shortcut(self, op: Any, *args: Any, **kwargs: Any) -> Source | torch.Tensor | None:

@@ -23,7 +23,6 @@ class SparseCorePacker(Packer):
         super().__init__(query, stack)
         self._partitions = stack.num_devices * stack.cores
         self._most_distinct = distinct_ids_limit(stack.kind.width, stack.num_devices, stack.cores)
-        self._passes: dict[int, int] = {}
 
     def pack(
         self, batch: IdBatch, samples: int, capacities: Capacities, with_origins: bool
@@ -41,19 +40,17 @@ class SparseCorePacker(Packer):
                 f"the limit is {MAX_CALL_ROWS:,}. Use a smaller batch or more devices."
             )
 
-        passes = self._passes.get(samples, 1)
+        passes = capacities.sizes.get("passes", 1)
         while True:
             result = self._sort(flat, passes, traced, numbered, capacities)
             if result.most_distinct <= self._most_distinct:
                 break
             wanted = passes_for(passes * result.most_distinct, self._most_distinct)
-            passes = max(wanted, 2 * self._passes.get(samples, 0))  # rarely, since it recompiles
-        self._passes[samples] = passes
+            passes = max(wanted, 2 * capacities.sizes.get("passes", 0))  # rarely: it recompiles
+        capacities.sizes["passes"] = passes
 
-        ids = capacities.fit((self, passes, "ids"), result.most_ids)
-        distinct = capacities.fit(
-            (self, passes, "distinct"), result.most_distinct, self._most_distinct
-        )
+        ids = capacities.fit((passes, "ids"), result.most_ids)
+        distinct = capacities.fit((passes, "distinct"), result.most_distinct, self._most_distinct)
         gains, origins = _trace_back(flat, result, cores) if traced else (result.gains, None)
         limits = Limits(
             cores, self._partitions, len(self.lanes), bags_per_core, max(ids, distinct), distinct
@@ -67,14 +64,15 @@ class SparseCorePacker(Packer):
         counts = np.zeros((passes, len(rows), self._partitions), np.int32)
         run_on_ranges(functools.partial(_count, rows, flat.used, counts), len(rows), rows.size)
         needed = int(aligned(counts).sum(2).max()) + ALIGNMENT
-        size = capacities.fit((self, passes, "buffer"), needed)
+        size = capacities.fit((passes, "buffer"), needed)
 
         ends = np.cumsum(counts.sum(2)).reshape(passes, -1)
         listed = [thread_scratch(ends[-1, -1], dtype, "listed") for dtype in (np.int32, np.int64)]
         sources = (rows, bags, flat.used, traced, bags_per_core, ends - counts.sum(2))
         run_on_ranges(functools.partial(_list, *sources, *listed), len(rows), rows.size)
         by_pass = list(zip(*(np.split(array, ends[:-1, -1]) for array in listed), strict=True))
-        return preprocess(self.stack, by_pass, bags_per_core, size, int(counts.max()))
+        most_ids = int(counts.max())
+        return preprocess(self.stack, self.own_devices, by_pass, bags_per_core, size, most_ids)
 
 
 def _trace_back(flat: Flat, result: Sorted, cores: int) -> tuple[np.ndarray, np.ndarray | None]:

@@ -24,6 +24,7 @@ class Sorted(NamedTuple):
 
 def preprocess(
     stack: Stack,
+    own_devices: int,
     passes: Sequence[tuple[np.ndarray, np.ndarray]],
     bags_per_core: int,
     size: int,
@@ -41,9 +42,9 @@ def preprocess(
     result, stats = embedding.preprocess_sparse_dense_matmul_input_from_sparse_tensor(
         [np.broadcast_to(bags[:, None], (len(bags), 2)) for _, bags in passes],
         [ids for ids, _ in passes],
-        [np.array([num_bags, limit])] * len(passes),
+        [np.array([own_devices * stack.cores * bags_per_core, limit])] * len(passes),
         [_spec(name, num_bags, limit, size * stack.cores) for name in names],
-        stack.num_devices,
+        own_devices,
         stack.num_devices,
         num_sc_per_device=stack.cores,
         has_leading_dimension=True,

@@ -1,0 +1,89 @@
+"""Real processes on loopback, with the environment that torchrun would give them."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch.distributed as dist
+
+
+class Cluster:
+    """Starts `python *arguments` in each process. Use it in a `with` block, which kills them."""
+
+    def __init__(self, *arguments, processes=2, devices=2, as_pod=False, env=()):
+        listener = socket.create_server(("127.0.0.1", 0))
+        port = listener.getsockname()[1]
+        # Process 0 would open this store on every interface.
+        self._store = dist.TCPStore(
+            "127.0.0.1",
+            port,
+            None,
+            True,
+            wait_for_workers=False,
+            master_listen_fd=listener.detach(),
+        )
+        paths = [str(Path(__file__).parent), os.environ.get("PYTHONPATH", "")]
+        common = os.environ | {
+            "MASTER_PORT": str(port),
+            "TORCHELASTIC_USE_AGENT_STORE": "True",
+            "JAX_NUM_CPU_DEVICES": str(devices),
+            "OMP_NUM_THREADS": "1",
+            "PYTHONFAULTHANDLER": "1",
+            "PYTHONPATH": os.pathsep.join(filter(None, paths)),
+            **dict(env),
+        }
+
+        def identity(rank):
+            if as_pod:
+                hosts = ",".join(["127.0.0.1"] * processes)
+                return {"TPU_WORKER_HOSTNAMES": hosts, "TPU_WORKER_ID": str(rank)}
+            ranks = {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(processes)}
+            return ranks | {"MASTER_ADDR": "127.0.0.1"}
+
+        self._logs = [[tempfile.TemporaryFile("w+") for _ in "oe"] for _ in range(processes)]  # noqa: SIM115
+        self.processes = [
+            subprocess.Popen(
+                [sys.executable, *map(str, arguments)],
+                env=common | identity(rank),
+                stdout=out,
+                stderr=errors,
+            )
+            for rank, (out, errors) in enumerate(self._logs)
+        ]
+
+    def wait(self, timeout=400):
+        """A `CompletedProcess` for each rank. One that hangs is aborted, and shows where."""
+        results, deadline = [], time.monotonic() + timeout
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            for process in self.processes:
+                process.wait(deadline - time.monotonic())
+        for process in self.processes:
+            process.send_signal(signal.SIGABRT)
+        for process, logs in zip(self.processes, self._logs, strict=True):
+            code = process.wait()
+            texts = [(log.seek(0), log.read())[1] for log in logs]
+            results.append(subprocess.CompletedProcess(process.args, code, *texts))
+        return results
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        for process in self.processes:
+            process.kill()
+            process.wait()
+
+
+def run_cluster(*arguments, **options):
+    """Run a program that must succeed in all processes, and return what each printed."""
+    with Cluster(*arguments, **options) as cluster:
+        results = cluster.wait()
+    errors = "\n".join(result.stderr[-4000:] for result in results)
+    assert not any(result.returncode for result in results), errors
+    return [result.stdout for result in results]

@@ -1,0 +1,247 @@
+"""Run by two processes of two devices each. The oracle is TorchRec on the global batch."""
+
+import copy
+import os
+import signal
+import sys
+from unittest import mock
+
+import jax
+import pytest
+import torch
+import torch.distributed as dist
+import torchrec
+from parity import ADAPTIVE, placement
+from torch import nn
+from torchrec import EmbeddingConfig
+from torchrec.datasets.utils import Batch
+from twins import (
+    DLRM_FEATURES,
+    assert_close,
+    assert_same_weights,
+    bags,
+    dlrm,
+    dlrm_batch,
+    eager_step,
+    fuse,
+    joined_bags,
+    plan_as,
+    random_bags,
+    table,
+    tables_of,
+    twins,
+    weight_of,
+)
+
+import tpurec
+from tpurec.step import agreement
+
+CASES = []
+
+
+def case(function):
+    CASES.append(function)
+    return function
+
+
+def own(by_rank):
+    return by_rank[dist.get_rank()]
+
+
+def joined(batches):
+    dense, features, labels = zip(*(vars(batch).values() for batch in batches), strict=True)
+    return Batch(torch.cat(dense), joined_bags(features), torch.cat(labels))
+
+
+def own_rows(tensor, sizes):
+    return own(tensor.split(list(sizes)))
+
+
+def mixed_tables():
+    """A table for each engine and way of delivery."""
+    configs = [table(name, 40, 6, [name]) for name in "abcd"]
+    stock = torchrec.EmbeddingBagCollection(configs, is_weighted=True)
+    placed = (
+        placement(configs[0], "grid_shard", 3, [range(4), range(1, 3)]),
+        placement(configs[1], "data_parallel", 6, [range(4)]),
+        placement(configs[2], "row_wise", 6, [range(4)], "sparsecore"),
+        placement(configs[3], "table_wise", 6, [range(3, 4)], "host"),
+    )
+    plan = tpurec.Plan(tpurec.Topology("test", 4, 2**30, sparsecores=2), placed)
+    return stock, tpurec.shard(copy.deepcopy(stock), plan)
+
+
+@case
+def eager_tables_take_the_mean_gradient_of_unequal_shares():
+    stock, ours = mixed_tables()
+    fuse(torchrec.optim.RowWiseAdagrad, stock, ours, **ADAPTIVE)
+    # In the last round, one process alone outgrows the buffers.
+    for sizes, longest in [((8, 3), (3, 3)), ((0, 7), (3, 3)), ((8, 8), (2, 300))]:
+        shares = [random_bags("abcd", n, 40, m, True) for n, m in zip(sizes, longest, strict=True)]
+        whole, mine = joined_bags(shares), own(shares)
+        for features in (whole, mine):
+            features.weights().requires_grad_()
+        expected, result = stock(whole).values(), ours(mine).values()
+        assert_close(result, own_rows(expected, sizes), atol=1e-4)
+        (expected.sin().sum() / 2).backward()
+        result.sin().sum().backward()
+        assert mine.weights().grad.shape == mine.weights().shape
+    assert_same_weights(tpurec.unshard(ours), stock, atol=1e-4)
+
+
+@case
+def an_ordinary_optimizer_sees_one_gradient_everywhere():
+    stock = torchrec.EmbeddingCollection([table(rows=30, features="fg", config=EmbeddingConfig)])
+    ours = tpurec.shard(copy.deepcopy(stock), plan_as(stock, "row_wise"))
+    shares, norms = [random_bags("fg", size, 30) for size in (6, 2)], []
+    for module, features, scale in [
+        (stock, joined_bags(shares), 2),
+        (ours, own(shares), 1),
+    ]:
+        optimizer = torch.optim.Adam(module.parameters(), **ADAPTIVE)
+        (sum(one.values().sin().sum() for one in module(features).values()) / scale).backward()
+        norms.append(nn.utils.clip_grad_norm_(module.parameters(), 0.5))
+        optimizer.step()
+    assert_close(*norms)
+    assert_same_weights(tpurec.unshard(ours), stock)
+
+
+@case
+def unseeded_copies_are_equal_before_and_after_a_step():
+    for limit in (2**24, 0):  # drawn by TorchRec, and on the devices
+        with mock.patch("tpurec.embeddings.store.SMALL_ELEMENTS", limit):
+            torch.manual_seed(dist.get_rank())
+            ours = tpurec.EmbeddingBagCollection(
+                [table()], plan=plan_as([table()], "data_parallel")
+            )
+            fuse(torch.optim.SGD, ours, lr=1.0)
+            for _ in range(2):
+                rows = ours(bags(f=[[row] for row in range(8)])).values()
+                copies = [torch.empty_like(rows) for _ in range(2)]
+                dist.all_gather(copies, rows.detach())
+                assert torch.equal(*copies)
+                (rows * torch.rand(8, 4)).sum().backward()
+
+
+def compiled_twins():
+    stock = dlrm()
+    stock.model.over_arch = nn.Sequential(nn.BatchNorm1d(14), stock.model.over_arch)
+    ours = tpurec.shard(copy.deepcopy(stock), plan_as(stock, ["row_wise", "table_wise"]))
+    fuse(torch.optim.Adagrad, tables_of(stock), tables_of(ours), **ADAPTIVE)
+    dense = [[p for n, p in m.named_parameters() if "embedding" not in n] for m in (stock, ours)]
+    if dist.get_rank():
+        with torch.no_grad():
+            dense[1][0].zero_()  # process 0's weights count
+    return stock, ours, *(torch.optim.SGD(own, lr=0.1, momentum=0.5) for own in dense)
+
+
+@case
+def a_compiled_step_is_that_of_the_global_batch():
+    stock, ours, stock_optimizer, optimizer = compiled_twins()
+    step, rounds = tpurec.compile(ours, optimizer), [(4, 4), (4, 4), (5, 3), (4, 4), (8, 0)]
+    shares = [[dlrm_batch(size) for size in sizes] for sizes in rounds]
+    with mock.patch.object(agreement, "gather_batch", wraps=agreement.gather_batch) as gathers:
+        results = list(step.run(mine for mine in map(own, shares) if len(mine.labels)))
+    assert gathers.call_count == 3  # the first step, and those with unequal shares
+    for sizes, batches, (loss, (_, logits, _)) in zip(rounds, shares, results, strict=True):
+        expected, (_, all_logits, _) = eager_step(stock, stock_optimizer, joined(batches))
+        assert_close(loss, expected)
+        assert_close(logits, own_rows(all_logits, sizes), atol=1e-5)
+    assert_same_weights(tpurec.unshard(ours), stock, atol=1e-5)
+
+    ours.eval(), stock.eval()
+    pairs = [dlrm_batch(2), dlrm_batch(2), dlrm_batch(1)]
+    logits = [result[1][1] for result in step.run(own([pairs[::2], pairs[1:2]]))]
+    assert list(map(len, logits)) == own([[2, 1], [2, 0]])
+    assert_close(logits[0], stock(own(pairs))[1][1], atol=1e-5)
+
+    features = bags(**{name: [[0], [own([0, 99])]] for name in DLRM_FEATURES})
+    with pytest.raises(IndexError, match="Feature 'a' has id 99"):
+        step(Batch(torch.zeros(2, 5), features, torch.zeros(2).long()))
+
+
+class History(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.tables = torchrec.EmbeddingCollection([table(rows=30, config=EmbeddingConfig)])
+        self.head = nn.Linear(4, 1)
+
+    def forward(self, features, scale):
+        scores = self.head(self.tables(features)["f"].to_padded_dense(3)).sum((1, 2))
+        return (scores * scale.sum()).square().mean(), scores
+
+
+@case
+def a_tower_that_reads_lengths_is_clipped_with_its_tables():
+    stock = History()
+    ours = tpurec.shard(copy.deepcopy(stock), plan_as(stock, "row_wise"))
+    stock_optimizer, optimizer = (torch.optim.SGD(m.parameters(), lr=0.1) for m in (stock, ours))
+    step, scale = tpurec.compile(ours, optimizer, max_grad_norm=0.1), torch.ones(3)
+    for _ in range(2):
+        shares = [random_bags("f", 4, 30) for _ in range(2)]
+        loss, scores = stock(joined_bags(shares), scale)
+        loss.backward()
+        nn.utils.clip_grad_norm_(stock.parameters(), 0.1)
+        stock_optimizer.step(), stock_optimizer.zero_grad()
+        assert_close(step(own(shares), scale), (loss, own_rows(scores, (4, 4))))
+    assert_same_weights(tpurec.unshard(ours), stock)
+
+    with pytest.raises(ValueError, match=r"shape \(3,\) differs between processes"):
+        step(own(shares), scale * dist.get_rank())
+    optimizer.param_groups[0]["lr"] = own([0.1, 0.2])
+    with pytest.raises(ValueError, match="differ in their last step's learning rates"):
+        list(step.run([(own(shares), scale)] * 3))
+
+
+@case
+def the_tpu_device_is_each_process_s_own():
+    stock, ours = twins()
+    heads = [nn.Linear(4, 1)]
+    heads.append(copy.deepcopy(heads[0]).to("tpu"))
+    ours.to("tpu")
+    fuse(torch.optim.SGD, stock, ours, lr=0.1)
+    shares = [random_bags(size=2) for _ in range(2)]
+    whole = joined_bags(shares)
+    assert_close(
+        heads[1](ours(own(shares)).values()).cpu(),
+        own_rows(heads[0](stock(whole).values()), (2, 2)),
+    )
+
+    def loss_fn(parts, features):
+        return parts[1](parts[0](features).values()).square().mean()
+
+    models = [nn.ModuleList(parts) for parts in zip((stock, ours), heads, strict=True)]
+    optimizers = [torch.optim.SGD(head.parameters(), lr=0.1) for head in heads]
+    step = tpurec.compile(models[1], optimizers[1], loss_fn=loss_fn)
+    for _ in range(2):
+        expected = eager_step(lambda x: loss_fn(models[0], x), optimizers[0], whole)
+        assert_close(step(own(shares)).cpu(), expected)
+        assert_close((heads[1].weight + 1).cpu(), heads[0].weight + 1)
+
+
+@case
+def all_raise_together_and_go_on():
+    stock, ours = twins()
+    with pytest.raises(IndexError, match="Feature 'f' has id 8, but table 't'"):
+        ours(bags(f=[[own([1, 8])]]))
+    with pytest.raises(RuntimeError, match=r"tpurec\.save"):
+        ours.state_dict()["embedding_bags.t.weight"].clone()
+    assert_close(ours(bags(f=[[own([1, 2])]])).values()[0], weight_of(stock)[own([1, 2])])
+    with pytest.raises(RuntimeError, match="All processes must make the same calls"):
+        ours(bags(f=[[1]])) if dist.get_rank() else weight_of(ours)[torch.tensor([1])]
+    nn.init.constant_(weight_of(ours), 3.0)
+    assert weight_of(ours)[torch.tensor([5])].tolist() == [[3.0] * 4]
+
+
+if __name__ == "__main__":
+    jax.config.update("jax_disable_most_optimizations", True)
+    tpurec.init()
+    for function in CASES:
+        if len(sys.argv) == 1 or function.__name__ in sys.argv:
+            torch.manual_seed(0)
+            function()
+            print("passed:", function.__name__, flush=True)
+    _, tables = twins()
+    if dist.get_rank():
+        os.kill(os.getpid(), signal.SIGKILL)
+    tables(bags(f=[[1]]))

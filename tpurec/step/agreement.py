@@ -1,0 +1,94 @@
+"""What the processes settle before a step: errors, the end of their data, and the route.
+
+Where their shares are equal, each host prepares its own. Otherwise, and for a tower that reads the
+batch on the host, the whole batch is gathered on every host. Both routes run the same program.
+"""
+
+import logging
+import zlib
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from tpurec.dense.replicas import copy_from_first_process
+from tpurec.embeddings import processes
+from tpurec.embeddings.mesh import make_mesh
+from tpurec.step.request import Request
+from tpurec.step.shares import Share, gather_batch
+from tpurec.step.towers import Towers
+
+_log = logging.getLogger("tpurec")
+
+
+class _Offer(NamedTuple):
+    """`route` is equal in processes that can each prepare their own share, and else None."""
+
+    is_training: bool
+    last_settings: int
+    structure: int | None
+    route: Hashable
+
+
+class Agreement:
+    def __init__(self, towers: Towers) -> None:
+        self._towers, self.last_settings = towers, 0
+        self._shared_state: Hashable = None
+        self._checked_towers: set[int] = set()
+
+    def request(
+        self, share: Share | None, may_capture: bool, is_training: bool, needs_all_ids: bool
+    ) -> Request | None:
+        """Raises `StopIteration` if no process has a share."""
+        own, structure, route = None, None, None
+        with processes.before_exchange():
+            if share is not None:
+                share.check()
+                structure = zlib.crc32(repr((share.structure, *map(type, share.leaves))).encode())
+                own = None if needs_all_ids else self._own_request(share)
+                route = own and (own.tower.digest, share.size, share.digest_of_rest())
+        offers = processes.gather(
+            "take a step", _Offer(is_training, self.last_settings, structure, route)
+        )
+        structures = _check(offers)
+        if not structures:
+            raise StopIteration
+        if own is not None and all(offer.route == route for offer in offers):
+            self._towers.keep(own.tower)
+            return own
+        return self._gathered_request(share, len(structures) < len(offers), may_capture)
+
+    def _own_request(self, share: Share) -> Request | None:
+        request = self._towers.request_for_share(share)
+        if request is None:
+            return None
+        sites = request.tower.sites
+        mesh = sites[0].collection.store.mesh if sites else make_mesh()
+        return request if share.divides_among(mesh.size // processes.count()) else None
+
+    def _gathered_request(
+        self, share: Share | None, one_has_ended: bool, may_capture: bool
+    ) -> Request | None:
+        batch, rows = gather_batch(share, with_structure=one_has_ended)
+        state = self._towers.state()
+        if may_capture and (identity := tuple(map(id, state.values()))) != self._shared_state:
+            copy_from_first_process(state.values())
+            self._shared_state = identity
+        with processes.before_exchange():
+            request = self._towers.request(batch, may_capture, rows)
+        digest = request and request.tower.digest
+        processes.check_equal("run a model", digest, "what their models compute")
+        if digest and digest not in self._checked_towers:
+            self._checked_towers.add(digest)
+            if request and request.tower.prelude.reads_samples:
+                _log.info("The model reads its batch on the host, so every host gathers all of it.")
+        return request
+
+
+def _check(offers: list[_Offer]) -> list[int]:
+    """Refuse what must be equal and is not. Returns the structures of the shares that there are."""
+    processes.refuse_unequal([o.is_training for o in offers], "whether they train or evaluate")
+    processes.refuse_unequal(
+        [o.last_settings for o in offers], "their last step's learning rates or other settings"
+    )
+    structures = [offer.structure for offer in offers if offer.structure is not None]
+    processes.refuse_unequal(structures, "their arguments' nesting, or a Python value among them")
+    return structures
