@@ -53,21 +53,21 @@ class ManagedCollisions(ManagedCollisionCollection):
         remapping.apply()
         return remapping.features.to(features.device())
 
+    def agree(self) -> None:
+        """Check that all processes' mappings have come equally far, and share one seed."""
+        self.exchange({})
+
     def exchange(self, ids: Ids) -> list[Ids]:
-        """Every process's `ids`. All take the seed of process 0."""
+        """Every process's `ids`, in the exchange by which they `agree`."""
         if processes.count() == 1:
             return [ids]
         modules = self._managed_collision_modules.items()
         progress = {name: (mappings.batches_seen(m), m.training) for name, m in modules}
         arrays = {name: [part.numpy() for part in parts] for name, parts in ids.items()}
         messages = processes.gather("map raw ids to rows", (self.seed, progress, arrays))
-        self.seed, first, _ = messages[0]
-        for other, (_, theirs, _) in enumerate(messages):
-            if theirs != first:
-                raise RuntimeError(
-                    f"The id mappings' (batches seen, training) are {first} in process 0, but "
-                    f"{theirs} in process {other}. Load state, and call train(), in every process."
-                )
+        what = "whether their id mappings train, or how many batches those have seen"
+        processes.refuse_unequal([theirs for _, theirs, _ in messages], what)
+        self.seed = messages[0][0]
         return [
             {name: list(map(torch.from_numpy, parts)) for name, parts in theirs.items()}
             for *_, theirs in messages

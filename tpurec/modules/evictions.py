@@ -1,5 +1,6 @@
 """Gives rows that pass to other ids new weights, and their optimizer's initial state."""
 
+import contextlib
 import functools
 import weakref
 from collections.abc import Callable
@@ -87,7 +88,7 @@ def reset_rows(table: TableParameter, rows: np.ndarray, values: np.ndarray, sile
 def keep_rows(table: TableParameter, rows: np.ndarray) -> Callable[[], None]:
     """A function that gives `rows` their present weights and optimizer state again."""
     store, name = table.store, table.table
-    slots: list[Slot] = ["weight", *OPTIMIZER_STATE[store.tables[name].optimizer]]
+    slots: list[Slot] = ["weight", *_settle_state(table)]
     kept = {slot: store.read(name, slot, rows) for slot in slots}
 
     def put_back() -> None:
@@ -104,17 +105,27 @@ def _binding(table: TableParameter) -> Binding | None:
     return fused_binding(table) or next((one for one in ordinary if one.parameter is table), None)
 
 
-def _reset_state(table: TableParameter, rows: np.ndarray) -> None:
+def _settle_state(table: TableParameter) -> dict[Slot, float]:
+    """Move state that was loaded to the shards. Returns each slot there, with its initial value."""
     binding, initial = _binding(table), {}
-    if binding is not None and (state := binding.optimizer.state.get(table)):
-        try:
+    if binding is not None and binding.optimizer.state.get(table):
+        with contextlib.suppress(UnsupportedOptimizerError):
             initial["second"] = binding.rule().initial_second
-            binding.prepare()  # moves state that was loaded to the shards
+            binding.prepare()
+    slots = OPTIMIZER_STATE[table.store.tables[table.table].optimizer]
+    return {slot: initial.get(slot, 0) for slot in slots}
+
+
+def _reset_state(table: TableParameter, rows: np.ndarray) -> None:
+    store, name = table.store, table.table
+    for slot, initial in _settle_state(table).items():
+        shape = len(rows), store.shape(name, slot)[1]
+        store.write(name, slot, rows, np.full(shape, initial, np.float32))
+    binding = _binding(table)
+    if binding is not None and not binding.fused:
+        try:
+            binding.rule()
         except UnsupportedOptimizerError:  # torch steps the table, and keeps its state on the host
-            for value in state.values():
+            for value in binding.optimizer.state.get(table, {}).values():
                 if isinstance(value, torch.Tensor) and value.shape[:1] == table.shape[:1]:
                     value[torch.from_numpy(rows)] = 0
-    store, name = table.store, table.table
-    for slot in OPTIMIZER_STATE[store.tables[name].optimizer]:
-        shape = len(rows), store.shape(name, slot)[1]
-        store.write(name, slot, rows, np.full(shape, initial.get(slot, 0), np.float32))

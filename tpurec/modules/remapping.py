@@ -132,6 +132,10 @@ class Remapping:
         return (after or self._modules[name]).remap(_as_input(name, ids))[name].values()
 
     @property
+    def learns(self) -> bool:
+        return bool(self._lessons)
+
+    @property
     def resets_rows(self) -> bool:
         return any(lesson.rows is not None for lesson in self._lessons.values())
 

@@ -103,7 +103,7 @@ def unshard(model: Model) -> Model:
     for collisions in our_collisions(stock):
         for name in collisions.own_attributes:
             delattr(collisions, name)
-        collisions.__class__ = ManagedCollisionCollection  # type: ignore[assignment]
+        collisions.__class__ = ManagedCollisionCollection
     stock_tables = {ours: theirs for theirs, ours in SHARDED_CLASSES.items()}
     for module in list(stock.modules()):
         if isinstance(module, Collection):

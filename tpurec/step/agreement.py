@@ -12,6 +12,7 @@ from typing import NamedTuple
 from tpurec.dense.replicas import copy_from_first_process
 from tpurec.embeddings import processes
 from tpurec.embeddings.mesh import make_mesh
+from tpurec.modules.collisions import our_collisions
 from tpurec.step.request import Request
 from tpurec.step.shares import Share, gather_batch
 from tpurec.step.towers import Towers
@@ -68,6 +69,8 @@ class Agreement:
         self, share: Share | None, one_has_ended: bool, may_capture: bool
     ) -> Request | None:
         batch, rows = gather_batch(share, with_structure=one_has_ended)
+        for collisions in our_collisions(self._towers.model):
+            collisions.agree()
         state = self._towers.state()
         if may_capture and (identity := tuple(map(id, state.values()))) != self._shared_state:
             copy_from_first_process(state.values())

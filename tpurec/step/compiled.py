@@ -163,9 +163,14 @@ class CompiledStep:
         return Invocation(request, list(state.values()), trainees, held, delayed)
 
     def _launch(self, request: Request, delayed: DelayedUpdate | None = None) -> Invocation:
-        invocation = self._invocation(request, self._accumulation, delayed)
-        program = self._programs.get(invocation.program, invocation.buffer_shapes, request.reason)
-        if processes.count() > 1:
-            self._agreement.last_settings = invocation.settings_digest()
-        invocation.launch(program)
+        if delayed and request.remaps.reset_rows:
+            delayed.apply_now()  # its gradients are for the rows' old ids
+        with request.remaps.applied(self.optimizer):
+            invocation = self._invocation(request, self._accumulation, delayed)
+            program = self._programs.get(
+                invocation.program, invocation.buffer_shapes, request.reason
+            )
+            if processes.count() > 1:
+                self._agreement.last_settings = invocation.settings_digest()
+            invocation.launch(program)
         return invocation

@@ -163,6 +163,7 @@ class Invocation:
     def finish(self) -> Any:
         """Wait for the program, and return what the model would."""
         if not self._outputs.indices_in_range:
+            self._request.remaps.undo()
             raise IndexError(
                 "The dense tower indexed a tensor, such as an nn.Embedding, out of range, or made "
                 "an integer beyond 32 bits, or gave an operator a value that torch refuses. "

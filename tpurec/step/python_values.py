@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
+from torchrec.modules.mc_modules import ManagedCollisionModule
 
 from tpurec.step.arguments import CONSTANTS
 
@@ -31,7 +32,7 @@ def is_opaque(value: Any) -> bool:
         return is_library(value.__module__)
     is_ours = type(value).__module__.startswith("tpurec.")
     is_state = is_ours and not isinstance(value, nn.Module | torch.Tensor)
-    return is_state or isinstance(value, (*CONSTANTS, logging.Logger))
+    return is_state or isinstance(value, (*CONSTANTS, logging.Logger, ManagedCollisionModule))
 
 
 def is_plain(value: Any, depth: int = 8) -> bool:

@@ -13,6 +13,7 @@ from tpurec.embeddings import processes, shares
 from tpurec.embeddings.routing import PackedBatch
 from tpurec.step.host import Host
 from tpurec.step.program import is_split, start_name
+from tpurec.step.remaps import Remaps
 from tpurec.step.shares import Rows
 from tpurec.step.tower import Tower
 from tpurec.tensors.conversion import to_numpy
@@ -34,6 +35,7 @@ class Request:
     ) -> None:
         self.assumptions, self.tower, self.reason, self.rows = assumptions, tower, reason, rows
         self._is_share = rows is not None and rows.is_share
+        self.remaps = Remaps(tower.remap_sites, host)
         self.batches = [host.get(site.read) for site in tower.sites]
         self.counts = tower.prelude.counts(host)
         tensors = (leaf for leaf in host.leaves if isinstance(leaf, torch.Tensor))

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
+from tpurec.modules.collisions import our_collisions
 from tpurec.step.arguments import CONSTANTS
 from tpurec.tensors.parameter import TableParameter
 
@@ -14,8 +15,10 @@ _CACHES = {"_flat_weights", "_flat_weight_refs"}
 
 
 def dense_state(model: nn.Module) -> dict[str, torch.Tensor]:
-    """Every parameter and buffer but the tables."""
-    named = (*model.named_parameters(), *model.named_buffers())
+    """Every parameter and buffer but the tables, and the id mappings that stay on the host."""
+    buffers = list(model.named_buffers())
+    on_host = buffers and {id(x) for one in our_collisions(model) for x in one.buffers()}
+    named = (*model.named_parameters(), *((n, x) for n, x in buffers if id(x) not in on_host))
     return {name: tensor for name, tensor in named if not isinstance(tensor, TableParameter)}
 
 

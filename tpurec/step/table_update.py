@@ -1,7 +1,7 @@
 """The tables' part of a step's update, and its optional delay by one step."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
@@ -56,6 +56,7 @@ class DelayedUpdate:
     update: TableUpdate = TableUpdate()  # noqa: RUF009  # immutable
     learned: Any = ()
     settings: Any = ()
+    _programs: dict[TableUpdate, Any] = field(default_factory=dict)
 
     def apply_now(self) -> None:
         stores, update, operands = self.stores, self.update, (self.learned, self.settings)
@@ -67,8 +68,10 @@ class DelayedUpdate:
                 "The tables were planned or stacked anew inside run(stale_rows=True), so the last "
                 "batch's update of them could not be applied. Make such changes between runs."
             )
-        placements = [layout.placements() for layout in update.layouts]
-        program = jax.jit(update.trace, out_shardings=placements, donate_argnums=0)
-        tables = program([store.arrays for store in stores], *operands)
+        if update not in self._programs:
+            placements = [layout.placements() for layout in update.layouts]
+            program = jax.jit(update.trace, out_shardings=placements, donate_argnums=0)
+            self._programs[update] = program
+        tables = self._programs[update]([store.arrays for store in stores], *operands)
         for store, arrays in zip(stores, tables, strict=True):
             store.arrays = arrays

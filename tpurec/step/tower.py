@@ -11,6 +11,7 @@ import torch
 import torchrec
 from torch import nn
 from torchrec import JaggedTensor, KeyedJaggedTensor
+from torchrec.modules.mc_modules import ManagedCollisionCollection, ManagedCollisionModule
 from torchrec.modules.regroup import KTRegroupAsDict
 
 from tpurec.dense.capture import capture, check_not_changed
@@ -18,6 +19,7 @@ from tpurec.dense.graph import Graph, live_nodes, source_line
 from tpurec.dense.markers import external
 from tpurec.dense.padding import Sizes, find_obstacle, length_of, with_sizes
 from tpurec.modules.collection import Collection
+from tpurec.modules.collisions import ManagedCollisions
 from tpurec.step import snapshot
 from tpurec.step.arguments import flatten, unflatten
 from tpurec.step.capacities import Capacities
@@ -25,9 +27,15 @@ from tpurec.step.features import Features, regroup, tracing_torchrec
 from tpurec.step.guards import Guards
 from tpurec.step.host import Host
 from tpurec.step.prelude import Prelude
+from tpurec.step.remaps import RemapSite, capture_remap, refuse_open_slots
 from tpurec.step.sites import Site, possible_sites
 
 _MAX_GRAPHS = 32
+_UNSHARDED = (
+    torchrec.EmbeddingBagCollection,
+    torchrec.EmbeddingCollection,
+    ManagedCollisionCollection,
+)
 
 
 class Rows(NamedTuple):
@@ -53,6 +61,7 @@ class Tower:
     ) -> None:
         self.prelude, self._sizes, self.clip_sizes = prelude, Capacities(), Capacities()
         self.sites: list[Site] = []
+        self.remap_sites: list[RemapSite] = []
         self.rows: dict[str, Rows] = {}
         self.result_structure: Hashable = None
         self.num_results = 0
@@ -170,10 +179,14 @@ class Tower:
             name = "look_up" if isinstance(module, Collection) else "forward"
             replace(module, name, self._look_up, make)
         for module in model.modules():
-            if type(module) in (torchrec.EmbeddingBagCollection, torchrec.EmbeddingCollection):
+            if type(module) in _UNSHARDED:
                 replace(module, "forward", _refuse_unsharded)
             elif type(module) is KTRegroupAsDict:
                 replace(module, "forward", regroup, module)
+            elif isinstance(module, ManagedCollisions):
+                replace(module, "forward", capture_remap, self.prelude, self.remap_sites, module)
+            elif isinstance(module, ManagedCollisionModule):
+                replace(module, "open_slots", refuse_open_slots)
         return patches
 
     def _look_up(self, make: Any, features: Any) -> Any:
@@ -206,7 +219,7 @@ def _host_inputs(state: dict[str, torch.Tensor], leaves: list[Any]) -> list[Any]
     return [*buffers, *(leaf for leaf in leaves if isinstance(leaf, torch.Tensor)), torch.empty(0)]
 
 
-def _refuse_unsharded(features: Any) -> None:
+def _refuse_unsharded(*args: Any, **kwargs: Any) -> None:
     raise NotImplementedError(
         "The model calls one of TorchRec's own collections. Apply tpurec.shard(model) first."
     )

@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 from tpurec.dense.graph import source_line
-from tpurec.modules.discovery import our_collections
+from tpurec.modules.collection import Collection
+from tpurec.modules.collisions import ManagedCollisions
 from tpurec.step import snapshot
 from tpurec.step.prelude import Lengths, Prelude
 from tpurec.step.programs import MAX_PROGRAMS
@@ -52,14 +53,14 @@ class _Signature(NamedTuple):
 
 class Towers:
     def __init__(self, model: nn.Module, loss_fn: Callable[..., Any] | None) -> None:
-        self._model, self._forward = model, _Forward(model, loss_fn)
+        self.model, self._forward = model, _Forward(model, loss_fn)
         self._towers: dict[Tower, _Signature] = {}
 
     def state(self) -> dict[str, torch.Tensor]:
         return snapshot.dense_state(self._forward)
 
     def is_stale(self, request: Request) -> bool:
-        if request.reads_buffers or request.tower.guards.broken():
+        if request.reads_buffers or request.remaps.are_stale() or request.tower.guards.broken():
             return True
         return request.assumptions != self._assumptions()
 
@@ -104,8 +105,11 @@ class Towers:
         self._towers[tower] = self._towers.pop(tower)
 
     def _assumptions(self) -> tuple[Hashable, Hashable]:
-        for collection in our_collections(self._model).values():
-            collection.table_parameters()  # shards any that are still on meta
+        for module in self.model.modules():  # brings any off the meta device
+            if isinstance(module, Collection):
+                module.table_parameters()
+            elif isinstance(module, ManagedCollisions):
+                module.mappings()
         snapshot.check_no_backward_hooks(self._forward)
         layout = tuple((name, id(x), x.shape, x.dtype) for name, x in self.state().items())
         return layout, autocast_dtype() or False

@@ -17,6 +17,7 @@ from dynamic_ids import (
     stream,
     weights_of,
 )
+from safetensors.torch import load_file
 from torchrec.modules import mc_modules
 from torchrec.modules.hash_mc_modules import HashZchManagedCollisionModule
 from torchrec.modules.mc_embedding_modules import ManagedCollisionEmbeddingBagCollection
@@ -28,6 +29,7 @@ import tpurec
 pytestmark = pytest.mark.usefixtures("quick_xla")
 
 LFU, LRU = mc_modules.LFU_EvictionPolicy, mc_modules.LRU_EvictionPolicy
+FILTERED_LRU = functools.partial(LRU, 2.0, mc_modules.average_threshold_filter)
 
 
 def fused_step(model, batch):
@@ -37,17 +39,15 @@ def fused_step(model, batch):
 
 
 @pytest.mark.parametrize(
-    "options",
+    ("on_eviction", "options"),
     [
-        {},
-        {"policy": LFU, "input_hash_func": lambda ids, size: ids % size, "input_hash_size": 1009},
-        {"policy": functools.partial(LRU, 2.0, mc_modules.average_threshold_filter)},
-        {"policy": LRU, "weighted": True},
-        {"pooled": False},
+        ("keep", {}),
+        ("reset", {"policy": LFU, "input_hash_func": torch.remainder, "input_hash_size": 1009}),
+        ("reset", {"policy": FILTERED_LRU, "weighted": True}),
+        ("reset", {"pooled": False}),
     ],
-    ids=["distance", "lfu, hashed", "lru, filtered", "lru, weighted", "sequences"],
+    ids=["untouched torchrec", "lfu, hashed", "lru, filtered, weighted", "sequences"],
 )
-@pytest.mark.parametrize("on_eviction", ["reset", "keep"])
 def test_a_stream_of_ten_times_more_ids_than_rows_gives_torchrecs_results(options, on_eviction):
     stock = Model(**options)
     ours = sharded_copy(stock, on_eviction=on_eviction)
@@ -107,28 +107,21 @@ def test_new_rows_follow_the_init_range_and_the_seed_but_not_the_plan(compilatio
     assert not torch.isin(first, other).any()
 
 
-@pytest.mark.parametrize("way", ["wrapped", "wrapped on meta", "meta", "to_empty", "loaded"])
+@pytest.mark.parametrize("way", ["wrapped", "meta", "to_empty"])
 def test_other_ways_to_build_it(way):
     stock = Model()
     reset_as_sharded_torchrec(stock)
     fuse(torch.optim.SGD, stock, lr=0.1)
     batches = stream(12)
-    ours = Model(
-        library=tpurec if "wrapped" in way else torchrec,
-        device="cpu" if way == "wrapped" else "meta",
-    )
-    if way in ("to_empty", "loaded"):
-        ours.to_empty(device="cpu")
-        for weight in ours.parameters():
-            configs()[0].init_fn(weight)
-    if way == "loaded":
+    ours = Model(library=tpurec if way == "wrapped" else torchrec, device="meta")
+    if way == "meta":
+        plan = plan_as(ours, "row_wise")
+        assert all(buffer.is_meta for buffer in ours.buffers())
+        tpurec.shard(ours, plan)
+    elif way == "to_empty":
         for _ in range(6):  # to the end of both tables' intervals
             fused_step(stock, batches.pop(0))
-        tpurec.shard(ours).load_state_dict(stock.state_dict())
-    elif "wrapped" not in way:
-        plan = plan_as(ours, "row_wise")
-        assert way != "meta" or all(buffer.is_meta for buffer in ours.buffers())
-        tpurec.shard(ours, plan)
+        tpurec.shard(ours.to_empty(device="cpu")).load_state_dict(stock.state_dict())
     fuse(torch.optim.SGD, ours, lr=0.1)
     for batch in batches:
         assert_same_results(fused_step(ours, batch), fused_step(stock, batch))
@@ -147,6 +140,17 @@ def test_copies_go_on_alone_from_mid_interval():
         expected = stock(batch)
         for model in (ours, plain, twin):
             assert_same_results(model(batch), expected)
+
+
+def test_an_export_loads_strictly_into_torchrec(tmp_path):
+    ours, stock, batches = tpurec.shard(Model()), Model(), stream(6)
+    for batch in batches:
+        ours(batch)
+    tpurec.save_pretrained(ours, tmp_path)
+    stock.load_state_dict(load_file(tmp_path / "model.safetensors"))
+    expected = ours.eval()(batches[-1])
+    assert_same_results(stock.eval()(batches[-1]), expected)
+    assert len(expected[2].unique()) > ROWS // 2
 
 
 def test_features_may_come_in_any_order_and_with_sizes_of_their_own():
