@@ -21,7 +21,8 @@ Tensors = tuple[torch.Tensor, KeyedJaggedTensor, torch.Tensor, torch.Tensor]
 def as_tensors(rows: Rows, features: list[str]) -> Tensors:
     values, lengths = map(torch.from_numpy, (np.concatenate(rows.values()), rows.lengths()))
     sparse = KeyedJaggedTensor(features, values, lengths=lengths, stride=len(rows))
-    return torch.tensor(rows.dense), sparse, torch.tensor(rows.labels), torch.tensor(rows.weights)
+    dense = torch.from_numpy(rows.dense.copy())
+    return dense, sparse, torch.tensor(rows.labels), torch.tensor(rows.weights)
 
 
 class Encoder:

@@ -10,7 +10,7 @@ import numpy as np
 
 from tpurec.training.inputs.columns import Columns
 from tpurec.training.inputs.datasets import Dataset
-from tpurec.training.inputs.keys import bucket_of
+from tpurec.training.inputs.keys import buckets_of
 from tpurec.training.inputs.parsing import parse
 from tpurec.training.inputs.rows import Rows, as_bags
 from tpurec.training.inputs.sources import Piece
@@ -90,15 +90,13 @@ class Encoding:
         return self.apply(parse(piece(), self.columns))
 
     def apply(self, rows: Rows) -> Rows:
-        blank = self.blank(len(rows))
-        dense, ids = blank.dense, blank.ids
+        dense = np.ones((len(rows), 1), np.float32)
         if self.columns.dense:
             scaled = (compress(rows.dense, self.columns) - self.means) / self.spreads
-            dense[:] = np.nan_to_num(scaled, nan=0.0)
+            dense = np.where(np.isnan(scaled), np.float32(0), scaled)
         found = [self._table_rows(index, keys) for index, keys in enumerate(rows.values())]
         singles = rows.ids.shape[1]
-        for index in range(singles):
-            ids[:, index] = found[index]
+        ids = np.array(found[:singles]).T if singles else self.blank(len(rows)).ids
         bags = tuple(
             as_bags(bag.value_lengths().to_numpy(), own)
             for bag, own in zip(rows.bags, found[singles:], strict=True)
@@ -116,7 +114,7 @@ class Encoding:
 
     def _table_rows(self, index: int, keys: np.ndarray) -> np.ndarray:
         if buckets := self.columns.sparse[index].buckets:
-            return bucket_of(keys, buckets)
+            return buckets_of(keys, buckets)
         vocabulary = self.vocabularies[index]
         after = np.searchsorted(vocabulary, keys, side="right")
         return after * (vocabulary[after - 1] == keys) if len(vocabulary) else after
@@ -124,7 +122,7 @@ class Encoding:
 
 def compress(dense: np.ndarray, columns: Columns) -> np.ndarray:
     """Counts are heavy-tailed. A missing one goes just below zero, to tell the two apart."""
-    logged = np.nan_to_num(np.copysign(np.log1p(np.abs(dense)), dense), nan=-1.0)
+    logged = np.where(np.isnan(dense), np.float32(-1), np.copysign(np.log1p(np.abs(dense)), dense))
     return np.where([column.transform == "log" for column in columns.dense], logged, dense)
 
 

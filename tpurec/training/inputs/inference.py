@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tpurec.training.inputs import parsing
+from tpurec.training.inputs.cells import as_text, is_list, plain
 from tpurec.training.inputs.choices import Choices
 from tpurec.training.inputs.columns import Columns, Dense, Label, Sparse
 from tpurec.training.inputs.datasets import Dataset
@@ -112,12 +113,12 @@ def _sample(data: Dataset, names: list[str]) -> dict[str, Any]:
     for name in names:
         parts = [cells[name] for cells in pieces]
         typed = [p for p in parts if pa.types.is_nested(p.type) or pa.types.is_temporal(p.type)]
-        sample[name] = typed[0] if typed else pa.concat_arrays(list(map(parsing.as_text, parts)))
+        sample[name] = typed[0] if typed else pa.concat_arrays(list(map(as_text, parts)))
     return sample
 
 
 def _text(column: Any) -> Any:
-    return parsing.plain(column if pa.types.is_string(column.type) else pa.array([], pa.string()))
+    return plain(column if pa.types.is_string(column.type) else pa.array([], pa.string()))
 
 
 def _share(text: Any, pattern: str) -> float:
@@ -137,7 +138,7 @@ def _is_hexadecimal(columns: list[Any]) -> bool:
 
 
 def _holds_lists(column: Any) -> bool:
-    return parsing.is_list(column.type) or _share(_text(column), _LIKE_A_LIST) > 0
+    return is_list(column.type) or _share(_text(column), _LIKE_A_LIST) > 0
 
 
 def _role(name: str, column: Any) -> str:
@@ -145,7 +146,7 @@ def _role(name: str, column: Any) -> str:
     if pa.types.is_temporal(column.type) or _TIME.fullmatch(name):
         return "a time"
     if pa.types.is_nested(column.type):
-        values = column.flatten() if parsing.is_list(column.type) else column
+        values = column.flatten() if is_list(column.type) else column
         is_ids = not pa.types.is_nested(values.type) and not pa.types.is_floating(values.type)
         return "sparse" if is_ids else f"of type {column.type}"
     text = _text(column)

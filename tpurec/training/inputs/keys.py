@@ -16,8 +16,9 @@ NOT_HEXADECIMAL = -2
 SPELLINGS = ("loose", "exact", "hexadecimal")
 
 _FNV_START, _FNV_PRIME = np.uint64(0xCBF29CE484222325), np.uint64(0x100000001B3)
-_SPACE, _QUOTE, _MINUS, _POINT, _ZERO, _NINE, _A, _F, _UPPER_A, _UPPER_Z = b' "-.09afAZ'
+_SPACE, _QUOTE, _MINUS, _POINT, _ZERO, _NINE, _A, _UPPER_A, _UPPER_Z = b' "-.09aAZ'
 _TO_LOWER = _A - _UPPER_A
+_DIGITS = np.array(["0123456789abcdef".find(chr(byte).lower()) for byte in range(256)], np.int8)
 
 _kernel = numba.njit(nogil=True, cache=True)
 
@@ -27,20 +28,25 @@ def keys_of(text: Any, spelling: str) -> np.ndarray:
 
     "loose" passes over letter case, spaces and quotes around it, and a number's needless zeros.
     """
-    text = text.fill_null("") if text.null_count else text
-    if spelling == "hexadecimal":
-        return _read_hexadecimal(*bytes_of(text))
     if spelling == "loose" and bytes_of(text)[1].max(initial=0) > 127:
-        text = pc.utf8_normalize(pc.utf8_lower(pc.utf8_trim_whitespace(text)), "NFD")
-    return _hash(*bytes_of(text), spelling == "loose")
+        text = pc.utf8_normalize(pc.utf8_lower(pc.utf8_trim_whitespace(text)), "NFKD")
+    if spelling == "hexadecimal":
+        keys = _read_hexadecimal(*bytes_of(text))
+    else:
+        keys = _hash(*bytes_of(text), spelling == "loose")
+    return np.where(text.is_null().to_numpy(zero_copy_only=False), MISSING, keys)
 
 
-def bucket_of(keys: np.ndarray, buckets: int) -> np.ndarray:
+@_kernel
+def buckets_of(keys: np.ndarray, buckets: int) -> np.ndarray:
     """SplitMix64's finaliser comes first, so that keys in a pattern spread evenly."""
-    mixed = keys.view(np.uint64)
-    mixed = (mixed ^ (mixed >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
-    mixed = (mixed ^ (mixed >> 27)) * np.uint64(0x94D049BB133111EB)
-    return ((mixed ^ (mixed >> 31)) % np.uint64(buckets)).view(np.int64)
+    rows = np.empty(len(keys), np.int64)
+    for at, key in enumerate(keys):
+        mixed = np.uint64(key)
+        mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+        mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+        rows[at] = (mixed ^ (mixed >> np.uint64(31))) % np.uint64(buckets)
+    return rows
 
 
 @_kernel
@@ -68,24 +74,27 @@ def _read_hexadecimal(bounds: np.ndarray, data: np.ndarray) -> np.ndarray:
         start, stop = _trim(data, np.int64(bounds[row]), np.int64(bounds[row + 1]))
         key, is_valid = 0, stop - start <= 8
         for at in range(start, stop):
-            byte, lower = data[at], data[at] | _TO_LOWER
-            is_letter = (lower >= _A) & (lower <= _F)
-            is_valid &= is_letter | ((byte >= _ZERO) & (byte <= _NINE))
-            key = 16 * key + (byte & 15) + 9 * is_letter
+            digit = _DIGITS[data[np.uint64(at)]]
+            key, is_valid = 16 * key + digit, is_valid & (digit >= 0)
         keys[row] = MISSING if start == stop else key if is_valid else NOT_HEXADECIMAL
     return keys
 
 
-@numba.njit(inline="always")
+@numba.njit
+def _is_padding(byte: int) -> bool:
+    return (byte <= _SPACE) | (byte == _QUOTE)
+
+
+@numba.njit
 def _trim(data: np.ndarray, start: int, stop: int) -> tuple[int, int]:
-    while start < stop and (data[start] <= _SPACE or data[start] == _QUOTE):
+    while start < stop and _is_padding(data[np.uint64(start)]):
         start += 1
-    while start < stop and (data[stop - 1] <= _SPACE or data[stop - 1] == _QUOTE):
+    while start < stop and _is_padding(data[np.uint64(stop - 1)]):
         stop -= 1
     return start, stop
 
 
-@numba.njit(inline="always")
+@numba.njit
 def _trim_zeros(data: np.ndarray, start: int, stop: int) -> tuple[int, int]:
     """0260.50 is 260.5, and 260.0 is 260. What is no number stays as it is."""
     point = stop

@@ -31,7 +31,9 @@ class Records(NamedTuple):
 
 def split_records(data: bytes, separator: str, is_last: bool, start: int, line: int) -> Records:
     """The complete rows of `data`, which begins at byte `start` and on `line` of its file."""
-    bounds, breaks, widths = _scan(np.frombuffer(data, np.uint8), ord(separator), is_last)
+    codes = np.frombuffer(data, np.uint8)
+    marks = np.r_[np.flatnonzero(_is_mark(codes)), len(data)]
+    bounds, breaks, widths = _scan(codes, marks, ord(separator), is_last)
     buffers = [None, pa.py_buffer(bounds), pa.py_buffer(data)]
     text, kept = pa.Array.from_buffers(pa.binary(), len(widths), buffers), np.flatnonzero(widths)
     return Records(
@@ -74,21 +76,30 @@ def bytes_of(text: Any) -> tuple[np.ndarray, np.ndarray]:
 
 
 @numba.njit(nogil=True, cache=True)
-def _scan(data: np.ndarray, separator: int, is_last: bool) -> tuple[Any, Any, Any]:
-    """For each row its first byte, the lines before it, and its cells: 0 if all are empty."""
+def _is_mark(data: np.ndarray) -> np.ndarray:
+    return (data == _QUOTE) | (data == _LINE_FEED) | (data == _RETURN)
+
+
+@numba.njit(nogil=True, cache=True)
+def _scan(data: np.ndarray, marks: np.ndarray, separator: int, is_last: bool) -> tuple[Any, ...]:
+    """For each row its first byte, the lines before it, and its cells: 0 if all are empty.
+
+    `marks` are the places of quotes and line ends, and last the size of `data`.
+    """
     size = len(data)
-    bounds, breaks, widths = np.empty((3, size + 1), np.int32)
+    bounds, breaks, widths = np.empty((3, len(marks) + 1), np.int32)
     bounds[0] = breaks[0] = 0
-    rows = at = lines = 0
+    rows = at = lines = mark = 0
     while at < size:
         first, width, filled, bad, ended = at, 1, False, False, False
         while at < size and not ended:
-            byte = data[at]
-            at += 1
-            width += byte == separator
-            filled |= (byte > _SPACE) & (byte != _QUOTE) & (byte != separator)
-            if (byte > _QUOTE) | (byte == separator):
-                continue
+            while marks[mark] < at:
+                mark += 1
+            separators, has_text = _count(data, at, marks[mark], separator)
+            at, width, filled = marks[mark], width + separators, filled | has_text
+            if at == size:
+                break
+            byte, at = data[at], at + 1
             if byte == _QUOTE and (at - 1 == first or data[at - 2] == separator):
                 opened = at
                 at, inner = _pass_quoted(data, at)
@@ -103,6 +114,17 @@ def _scan(data: np.ndarray, separator: int, is_last: bool) -> tuple[Any, Any, An
         rows, lines = rows + 1, lines + 1
         bounds[rows], breaks[rows] = min(at, size), lines
     return bounds[: rows + 1].copy(), breaks[: rows + 1].copy(), widths[:rows].copy()
+
+
+@numba.njit(inline="always")
+def _count(data: np.ndarray, start: int, stop: int, separator: int) -> tuple[int, bool]:
+    """The separators, and whether there is anything else. Narrow types let this be vectorised."""
+    separators, highest = np.int32(0), np.uint8(0)
+    for at in range(np.uint64(start), np.uint64(stop)):
+        is_separator = data[at] == np.uint8(separator)
+        separators = np.int32(separators + is_separator)
+        highest = max(highest, np.uint8(0) if is_separator else data[at])
+    return int(separators), bool(highest > _SPACE)
 
 
 @numba.njit(nogil=True, cache=True)

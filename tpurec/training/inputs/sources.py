@@ -4,40 +4,17 @@ import abc
 import functools
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from tpurec.training.inputs.cells import Cells
 from tpurec.training.inputs.locations import Location, reading
 from tpurec.training.inputs.names import column_name, criteo_by_place, is_numbering, spellings
 
 BATCH_ROWS = 4096
-
-
-@dataclass(frozen=True)
-class Cells:
-    """Some rows of some columns, by the columns' places. `numbers` are the rows' in messages."""
-
-    source: "Source"
-    columns: dict[int, Any]
-    numbers: np.ndarray
-
-    def __getitem__(self, name: str) -> Any:
-        return self.columns[self.source.place(name)]
-
-    def where(self, row: int) -> str:
-        return f"{self.source.name}, {self.source.unit} {self.numbers[row]}"
-
-    def error(self, name: str, row: int, expected: str, advice: str = "") -> ValueError:
-        value, place = self[name][row].as_py(), self.source.place(name)
-        found = "nothing" if value is None else repr(str(value)[:40])
-        return ValueError(
-            f"{self.where(row)}, column {place + 1}: expected {expected}, but found {found} "
-            f"under {self.source.titles[place] or name}. {advice}".rstrip()
-        )
 
 
 Piece = Callable[[], Cells]
@@ -47,7 +24,7 @@ Piece = Callable[[], Cells]
 class Source(abc.ABC):
     """`fingerprint` changes with the content. `by_place` names columns that `titles` do not."""
 
-    unit = "row"
+    is_text = False
     rows: int
     fingerprint: int
 

@@ -1,6 +1,7 @@
 """A file of delimited text, plain or compressed."""
 
 import functools
+import re
 import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import PurePosixPath
@@ -11,11 +12,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv
 
+from tpurec.training.inputs.cells import Cells
 from tpurec.training.inputs.dialect import Dialect, decode
 from tpurec.training.inputs.locations import Location, reading
 from tpurec.training.inputs.records import BAD_QUOTE, CHUNK_BYTES, Records, bytes_of, read_records
-from tpurec.training.inputs.sources import Cells, Piece, Source
+from tpurec.training.inputs.sources import Piece, Source
 
+_TOTAL = re.compile(rb'[\s",;|]*(grand )?totals?:?"?[\t,;|]', re.IGNORECASE)
 _COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}
 
 
@@ -35,7 +38,7 @@ def open_bytes(location: Location, start: int = 0) -> Any:
 class TextSource(Source):
     """Making one reads up to `enough` rows, to count them and to note where some begin."""
 
-    unit = "line"
+    is_text = True
 
     def __init__(self, location: Location, dialect: Dialect, enough: float) -> None:
         super().__init__(location.name, dialect.titles, dialect.by_place)
@@ -48,6 +51,8 @@ class TextSource(Source):
             self.fingerprint = zlib.crc32(_joined(records.text), self.fingerprint)
             if self.rows >= enough:
                 break
+        if marks and _TOTAL.match(records.text[-1].as_py()):
+            raise ValueError(f"{self.name}, line {records.lines[-1]} holds totals; remove it.")
         self._marks = np.array(marks, np.int64).reshape(-1, 3)
 
     def read(self, places: Sequence[int], start: int, stop: int) -> Iterator[Piece]:

@@ -1,0 +1,89 @@
+"""Reading and hashing Criteo rows, against TorchRec's reader, and the memory that it takes.
+
+The rows are generated, in Criteo's layout. tpurec counts them, infers the columns, and yields
+shuffled batches of table rows and scaled numbers. TorchRec's `criteo_kaggle`, which needs the iopath
+package, only yields a dict of integers and strings for each row. Memory is read on Linux only.
+"""
+
+import argparse
+import multiprocessing
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+from tpurec.training.inputs.choices import Choices
+from tpurec.training.inputs.datasets import open_dataset
+from tpurec.training.inputs.encodings import Encoding
+from tpurec.training.inputs.inference import infer_columns
+from tpurec.training.inputs.shuffling import ShuffledBatches
+from tpurec.training.inputs.survey import fit_encoding
+
+DISTINCT_ROWS, BATCH_SIZE, BUCKETS = 50_000, 2048, 1_000_000
+
+
+def write_rows(path: Path, rows: int) -> Path:
+    random, count = np.random.default_rng(0), min(rows, DISTINCT_ROWS)
+    numbers = np.exp(random.normal(2, 2, (count, 13))).astype(int).astype(str)
+    values = np.char.mod("%08x", random.zipf(1.1, (count, 26)) * 2654435761 % 2**32)
+    cells = np.where(random.random((count, 39)) < 0.14, "", np.c_[numbers, values])
+    table = np.c_[random.integers(2, size=count).astype(str), cells]
+    lines = ["\t".join(row) + "\n" for row in table.tolist()]
+    with path.open("w") as file:
+        for start in range(0, rows, count):
+            file.writelines(lines[: rows - start])
+    return path
+
+
+def with_tpurec(path: Path, learns_vocabularies: bool = False) -> int:
+    data = open_dataset([path])
+    columns = infer_columns(data, Choices(hash_buckets=None if learns_vocabularies else BUCKETS))
+    encoding = Encoding(columns, np.zeros(13, np.float32), np.ones(13, np.float32), [[]] * 26)
+    if learns_vocabularies:
+        encoding = fit_encoding(data, columns)
+    batches = ShuffledBatches(data, encoding, BATCH_SIZE, seed=0)
+    return sum(map(len, batches.read(range(batches.steps_per_epoch))))
+
+
+def with_torchrec(path: Path) -> int:
+    from torchrec.datasets.criteo import criteo_kaggle
+
+    return sum(1 for _ in criteo_kaggle(str(path)))
+
+
+def rates(read: Callable[[Path], int], path: Path) -> np.ndarray:
+    """Rows for a second on the clock, and for a second of CPU time in all threads."""
+    started = np.array([time.perf_counter(), time.process_time()])
+    rows = read(path)
+    return rows / (np.array([time.perf_counter(), time.process_time()]) - started)
+
+
+def peak_bytes(path: Path, rows: int) -> int:
+    assert with_tpurec(path, learns_vocabularies=True) == rows
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", type=int, default=1_000_000)
+    rows = parser.parse_args().rows
+    with tempfile.TemporaryDirectory() as folder:
+        few, path = write_rows(Path(folder, "few"), 100), write_rows(Path(folder, "rows"), rows)
+        assert with_tpurec(few) == with_torchrec(few)  # loads libraries and kernels
+        ours, peer = rates(with_tpurec, path), rates(with_torchrec, path)
+        print(f"{'Rows a second':<16}{'by the clock':>14}{'of CPU time':>14}")
+        for name, own in {"tpurec": ours, "criteo_kaggle": peer}.items():
+            print(f"  {name:<14}{own[0]:14,.0f}{own[1]:14,.0f}")
+        print(f"  {'ratio':<14}{ours[0] / peer[0]:13.1f}x{ours[1] / peer[1]:13.1f}x")
+        print("Peak memory of a process that learns vocabularies, then reads an epoch")
+        for count in (rows, 10 * rows):
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+                peak = fresh.submit(peak_bytes, write_rows(path, count), count).result()
+            print(f"  {count:>12,} rows {peak / 2**20:8,.0f} MiB")
+
+
+if __name__ == "__main__":
+    main()

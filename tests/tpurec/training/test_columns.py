@@ -1,0 +1,171 @@
+"""Inferred and chosen columns, and what is learned about them."""
+
+import json
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from logs import impressions, write_csv
+
+from tpurec.training.inputs.choices import Choices, read_choices
+from tpurec.training.inputs.datasets import Dataset, open_dataset
+from tpurec.training.inputs.encodings import Encoding, check_sources
+from tpurec.training.inputs.inference import infer_columns
+from tpurec.training.inputs.keys import MISSING, buckets_of, keys_of
+from tpurec.training.inputs.rows import Rows
+from tpurec.training.inputs.sources import TableSource
+from tpurec.training.inputs.survey import fit_encoding
+from tpurec.training.settings import JobSettings
+from tpurec.training.splits import learn_encoding, open_splits
+
+LOG = impressions(120)
+
+
+def in_memory(columns):
+    return Dataset.of(TableSource("log", pa.table(columns)))
+
+
+def encode(columns, **choices):
+    data = in_memory(columns)
+    encoding = fit_encoding(data, infer_columns(data, Choices(**choices)))
+    stored = Encoding.from_json(json.loads(json.dumps(encoding.to_json())))
+    return stored, Rows.join(list(stored.read(data)))
+
+
+def test_inferred_columns_are_printed_with_the_reasons():
+    more = {
+        "": list(range(120)),
+        "Unnamed: 0": [0, 1] * 60,
+        "seq": list(range(5, 125)),
+        "Timestamp": [964982703] * 120,
+        "url": [f"/page/{n}" for n in range(120)],
+        "notes": pa.nulls(120, pa.string()),
+        "vector": [[0.5, 0.25]] * 120,
+        "bid": [3, 4] * 60,
+        "movieId": [n * n for n in range(120)],
+    }
+    assert " ".join(str(infer_columns(in_memory(LOG | more), Choices())).split()) == (
+        "Columns: label clicked weight sample_weight dense bid, price "
+        "sparse country, movieid, user_id, genres (list) "
+        "ignored request_id (a row id), unnamed:_0 (a row id), seq (a row id), timestamp (a time), "
+        "url (different in every row), notes (empty in the first 120 rows), "
+        "vector (of type list<item: double>), column 8 (no name)"
+    )
+
+
+def test_flags_go_over_the_file_and_the_file_over_inference(tmp_path):
+    (tmp_path / "c.yaml").write_text(
+        "label: clicked\nDense: [User ID]\nmin-count: 2\nweight: ''\n"
+        "options: {country: {buckets: '1,000'}, user_id: {transform: None}}"
+    )
+    choices = read_choices(tmp_path / "c.yaml", label="Request_ID >= 1007", ignore="genres")
+    encoding, rows = encode(LOG, **vars(choices))
+    assert rows.labels.tolist() == [0] + [1] * 119
+    assert rows.dense.ravel().tolist() == LOG["user_id"]
+    assert (encoding.features, encoding.table_sizes) == (["country"], [1000])
+    assert encoding.columns.ignored["price"] == "not in --dense"
+    assert rows.weights.tolist() == [1] * 120
+
+
+@pytest.mark.parametrize(
+    ("choices", "message"),
+    [
+        ({"label": "click"}, "no column 'click'. Its columns are request_id, user_id"),
+        ({"ignore": "clicked"}, "Cannot tell which column of log is the label"),
+        ({"label": "user_id"}, r'expected a label, 0 or 1, .* --label "user_id>=4"'),
+        ({"dense": "price", "sparse": "PRICE"}, "'price' is given two roles"),
+        ({"dense": "country"}, "expected a plain number"),
+        ({"dense": "genres"}, "row 1, column 4: expected a plain number"),
+        ({"dense": "", "sparse": ""}, "no column to learn from"),
+        ({"options": {"price": {"buckets": 5}}}, "'price' is a dense column, which has no buckets"),
+        ({"options": {"request_id": {"buckets": 5}}}, "'request_id', which is not a feature"),
+        ({"options": {"price": {"scale": 5}}}, "'scale' is no setting"),
+        ({"transform": "sqrt"}, "choose one of log, standard, none"),
+        ({"hash_buckets": 0}, "give a number from 1"),
+    ],
+)
+def test_choices_that_cannot_be_followed(choices, message):
+    with pytest.raises(ValueError, match=message):
+        encode(LOG, **vars(read_choices(None, **choices)))
+
+
+def test_keys_are_fnv_1a_of_the_plain_spelling():
+    def keys(*values, spelling="loose"):
+        return keys_of(pa.array(values, pa.string()), spelling).tolist()
+
+    assert keys("foobar", ' "FooBar" ') == [0x85944171F73967E8 - 2**64] * 2  # a published vector
+    assert len({*keys("260", "260.0", "0260.", "260.000")}) == 1
+    distinct = ["260", "26", "2600", "-260", "260.5", "0", "-", ".", "1.2.0", "1.2", "a0", "a"]
+    assert len({*keys(*distinct), MISSING}) == len(distinct) + 1
+    assert keys("", None, "  ") == [MISSING] * 3
+    assert len({*keys("aB", "Ab", "007", "7", spelling="exact")}) == 4
+    first_of_splitmix = 0xE220A8397B1DCDAF
+    assert buckets_of(np.array([0x9E3779B97F4A7C15 - 2**64]), 1000) == first_of_splitmix % 1000
+    assert np.bincount(buckets_of(np.arange(0, 160_000, 16), 16)).min() > 550
+
+
+def test_rare_values_share_a_row_and_numbers_are_standardised():
+    values, counts = ["a", "b", None] * 2 + ["c", "d"], [0, 3, -8, None, 100, 1, 1, 2]
+    columns = {"label": [0, 1] * 4, "w": [1, 3] * 4, "v": values, "log": counts, "plain": counts}
+    options = {"plain": {"transform": "standard"}}
+    encoding, rows = encode(columns, weight="w", min_count=2, options=options)
+    ids = rows.ids.ravel().tolist()
+    assert (encoding.table_sizes, sorted(ids[:3]), ids[3:]) == ([4], [1, 2, 3], [*ids[:3], 0, 0])
+    raw = np.array(counts, float)
+    logged = np.nan_to_num(np.sign(raw) * np.log1p(np.abs(raw)), nan=-1)
+    expected = [np.nan_to_num((x - np.nanmean(x)) / np.nanstd(x)) for x in (logged, raw)]
+    np.testing.assert_allclose(rows.dense.T, expected, atol=1e-6)
+    assert rows.weights.tolist() == [0.5, 1.5] * 4
+
+
+def test_a_column_with_too_many_values_is_hashed_and_says_so(monkeypatch, capsys):
+    monkeypatch.setattr("tpurec.training.inputs.survey.MAX_DISTINCT", 5)
+    monkeypatch.setattr("tpurec.training.inputs.tallies._MIN_PENDING", 1)
+    monkeypatch.setattr("tpurec.training.inputs.sources.BATCH_ROWS", 7)
+    encoding, _ = encode(LOG)
+    assert [own.buckets for own in encoding.columns.sparse] == [None, 5, None]
+    assert encoding.table_sizes == [4, 5, 5]
+    assert "user_id has over 5 values, so it is hashed" in capsys.readouterr().err
+
+
+def test_held_out_rows_steer_nothing_but_are_checked(tmp_path):
+    def learn(**tail):
+        columns = LOG | {name: LOG[name][:86] + [cell] * 34 for name, cell in tail.items()}
+        settings = JobSettings(data=(write_csv(tmp_path / "log.csv", columns),), patience=1)
+        splits = open_splits(settings)
+        assert (splits.train_rows, *map(len, splits[:3])) == (96, 86, 10, 24)
+        return learn_encoding(splits, settings).to_json()
+
+    assert learn() == learn(country="Chad|Mali", price=9e9, user_id=1, sample_weight=100)
+    with pytest.raises(ValueError, match="line 88, column 5"):
+        learn(price="free")
+
+
+def test_columns_without_a_header_keep_their_places(tmp_path):
+    (tmp_path / "a.csv").write_text("1,x,0.5\n0,y,2\n")
+    (tmp_path / "b.csv").write_text("x,0.5\ny,2\n")
+    data = open_dataset([tmp_path / "a.csv"])
+    with pytest.raises(ValueError, match="no header, so its columns are column_1 to column_3"):
+        infer_columns(data, Choices())
+    columns = infer_columns(data, Choices(label="column_1"))
+    assert (len(data), columns.names) == (2, ["column_1", "column_3", "column_2"])
+    with pytest.raises(ValueError, match="Keep every column in its place"):
+        check_sources(open_dataset([tmp_path / "b.csv"]), columns)
+
+
+def test_criteo_as_found_needs_no_flags(shared_data, tmp_path):
+    def learn(path):
+        settings = JobSettings(data=(path,))
+        return learn_encoding(open_splits(settings), settings)
+
+    for path in (shared_data / "criteo" / "as-found").iterdir():
+        encoding = learn(path)
+        assert (encoding.num_dense, encoding.features) == (13, [f"cat_{n}" for n in range(26)])
+    labelled = shared_data / "criteo" / "as-found" / "no_header.csv"
+    lines = labelled.read_text().splitlines(keepends=True)
+    (tmp_path / "test.txt").write_text("".join(line[2:] for line in lines))
+    found = [
+        Rows.join(list(encoding.without_labels().read(open_dataset([path]))))
+        for path in (labelled, tmp_path / "test.txt")
+    ]
+    np.testing.assert_array_equal(*(np.c_[rows.dense, rows.ids] for rows in found))

@@ -1,0 +1,166 @@
+"""`tpurec train` and `tpurec predict`, against the same training in stock TorchRec."""
+
+import json
+import math
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import torch
+from logs import impressions, write_csv
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch.nn.functional import binary_cross_entropy_with_logits
+from torchmetrics.functional.classification import binary_auroc
+from torchrec.optim import RowWiseAdagrad
+from twins import plan_as, table
+
+from tpurec.training.encoding import Encoder, as_tensors
+from tpurec.training.generated import generate_clicks
+from tpurec.training.inputs.datasets import open_dataset
+from tpurec.training.inputs.encodings import Encoding
+from tpurec.training.inputs.rows import Rows
+from tpurec.training.inputs.shuffling import ShuffledBatches
+from tpurec.training.job import JobSettings, train_and_score
+from tpurec.training.models import build_model
+from tpurec.training.notes import untracked
+from tpurec.training.runs import build_from_config
+
+pytestmark = pytest.mark.usefixtures("quick_xla")
+
+
+def train_in_torchrec(run, path, train_rows, batch_size, factors):
+    """The logits and the rows after `train_rows`. Step k has `factors[k]` times the usual rates."""
+    config, data = json.loads(Path(run, "run.json").read_text())["config"], open_dataset([path])
+    encoding = Encoding.from_json(config["encoding"])
+    torch.manual_seed(0)
+    model = build_from_config(config, stock=True)
+    tables = list(model.sparse_arch.parameters())
+    dense = [p for name, p in model.named_parameters() if not name.startswith("sparse_arch")]
+    optimizers = {RowWiseAdagrad(tables): 0.05, torch.optim.Adam(dense): 0.002}
+    batches = ShuffledBatches(data[:train_rows], encoding, batch_size, seed=0)
+    for factor, rows in zip(factors, batches.read(range(len(factors))), strict=True):
+        *inputs, labels, weights = as_tensors(rows, encoding.features)
+        model.zero_grad()
+        binary_cross_entropy_with_logits(model(*inputs).ravel(), labels, weights).backward()
+        for optimizer, rate in optimizers.items():
+            optimizer.param_groups[0]["lr"] = factor * rate
+            optimizer.step()
+    rows = Rows.join(list(encoding.read(data[train_rows:])))
+    return model(*as_tensors(rows, encoding.features)[:2]).detach().ravel(), rows
+
+
+def test_criteo_reaches_torchrecs_auc(cli, shared_data):
+    result = cli("train", "--json", "--data", shared_data / "criteo/criteo.tsv", "--devices", 2)
+    assert (result["train_rows"], result["test_rows"], result["devices"]) == (33_625, 8_407, 2)
+    assert result["auc"] >= 0.76
+    assert result["normalized_entropy"] < 0.87
+
+
+def test_movielens_reaches_the_auc_of_the_same_model_in_torchrec(cli, shared_data):
+    path = shared_data / "movielens" / "ratings.csv"
+    flags = ("--label", "rating >= 4", "--batch-size", 512, "--devices", 1, "--out", "run")
+    result = cli("train", "--json", "--data", path, *flags)
+    assert "movieid, userid\n  ignored  timestamp (a time)" in cli.stderr
+    logits, rows = train_in_torchrec("run", path, 80_668, 512, [1] * result["steps"])
+    expected = binary_auroc(logits, torch.tensor(rows.labels).long()).item()
+    assert result["auc"] == pytest.approx(expected, abs=0.002)
+    assert result["auc"] > 0.63
+
+
+def test_weights_lists_and_a_schedule_train_and_predict_as_in_torchrec(cli, tmp_path):
+    log = impressions(200)
+    write_csv(tmp_path / "ads.csv", log)
+    result = cli(
+        *("train", "--json", "--data", "ads.csv", "--model", "DeepFM", "--epochs", 2),
+        *("--batch-size", 32, "--warmup-steps", 2, "--decay", "cosine", "--devices", 2),
+        *("--out", "run", "--profile"),
+    )
+    factors = [0.5, 1, *((1 + math.cos(math.pi * n / 8)) / 2 for n in range(8))]
+    logits, rows = train_in_torchrec("run", "ads.csv", 160, 32, factors)
+    losses = binary_cross_entropy_with_logits(logits, torch.tensor(rows.labels), reduction="none")
+    expected = np.average(losses, weights=log["sample_weight"][160:])
+    assert result["logloss"] == pytest.approx(expected, abs=1e-5)
+    assert list(result) == [
+        *("train_rows", "test_rows", "steps", "auc", "logloss", "normalized_entropy"),
+        *("samples_per_second", "devices"),
+    ]
+
+    board = EventAccumulator("run/tensorboard").Reload()
+    rates = [event.value for event in board.Scalars("train/learning_rate")]
+    assert rates == pytest.approx(0.002 * np.array(factors))
+    assert board.Scalars("test/auc")[0].value == pytest.approx(result["auc"])
+    assert list(Path("run/tensorboard").rglob("*.xplane.pb"))
+    assert Path("run/curves.png").read_bytes().startswith(b"\x89PNG")
+
+    unlabelled = {
+        name.upper(): log[name][160:] for name in ("price", "genres", "user_id", "country")
+    }
+    pq.write_table(pa.table(unlabelled), "new.parquet")
+    cli("predict", "run", "--data", "new.parquet", "ads.csv", "-o", "p.csv", "--batch-size", 50)
+    header, *lines = Path("p.csv").read_text().splitlines()
+    assert (header, len(lines)) == ("probability", 240)
+    for own in (lines[:40], lines[200:]):
+        np.testing.assert_allclose(np.float32(own), logits.sigmoid(), atol=1e-5)
+
+    write_csv(tmp_path / "short.csv", {"price": [1], "country": ["Peru"]})
+    for flags, message in {
+        ("run", "--data", "short.csv", "-o", "p.csv"): "short.csv has no column 'user_id'",
+        ("run", "--data", "ads.csv", "-o", "ads.csv"): "would overwrite ads.csv",
+        ("run", "--data", "ads.csv", "-o", "no/p.csv"): "folder that exists",
+        (".", "--data", "ads.csv", "-o", "p.csv"): "has no run.json",
+    }.items():
+        with pytest.raises(SystemExit, match=message):
+            cli("predict", *flags)
+    assert len(Path("p.csv").read_text().splitlines()) == 241
+
+
+def test_data_without_sparse_columns_in_several_files_with_a_plan(cli, tmp_path):
+    for name, rows in {"a": 6, "b": 4, "test": 3}.items():
+        write_csv(tmp_path / name, {"x": [n % 2 for n in range(rows)], "y": ([0, 1] * 3)[:rows]})
+    plan_as([table("t_constant", rows=1, width=16)], "data_parallel").save("plan.json")
+    flags = ("--test", "test", "--plan", "plan.json", "--devices", 2, "--epochs", 30)
+    result = cli("train", "--json", "--data", "a", "--data", "b", "--batch-size", 10, *flags)
+    assert (result["train_rows"], result["test_rows"], result["steps"]) == (10, 3, 30)
+    assert result["auc"] == 1
+
+
+def test_the_built_in_signal_is_learned_from_rows_in_memory():
+    log = generate_clicks(17_000)
+    settings = JobSettings("dcn", 1, 150, 100, 0, devices=1)
+    result = train_and_score(log[:15_000], log[15_000:], settings, untracked)
+    assert result["steps"] == 150
+    assert result["auc"] > 0.75
+
+    encoder = Encoder(log[:100])
+    model, _ = build_model("dlrm", encoder.table_sizes, None)
+    _, (_, _, labels) = model(next(encoder.batches(log, np.array([7, 2, 900]), 2)))
+    assert labels.tolist() == log.labels[[7, 2]].tolist()
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--data missing.tsv", "Cannot read missing.tsv"),
+        ("--data .", "Is a directory"),
+        ("--test missing.tsv", "Cannot read missing.tsv"),
+        ("--plan missing.json", "missing.json"),
+        ("--columns missing.yaml", "missing.yaml"),
+        ("--test-fraction 1", "between 0 and 1"),
+        ("--test a --test-fraction 0.1", "not both"),
+        ("--batch-size 0", "batch-size"),
+        ("clicks.tsv", "--data"),
+        ("--model wide", "choose dlrm, dcn, deepfm, or give module:function"),
+        ("--model logs:impressions", "logs:impressions gave no model"),
+        ("--model nowhere.py:build", "nowhere.py"),
+        ("--learning-rate nan", "--learning-rate is nan"),
+        ("--decay-steps 5", "needs --decay"),
+        ("--decay linear --decay-steps 5 --warmup-steps 5", "must be fewer"),
+        ("--resume", "--resume needs --out"),
+        ("--out file:///run", "must be the path of a folder"),
+    ],
+)
+def test_bad_flags_give_a_message(cli, flags, message):
+    with pytest.raises(SystemExit, match=message):
+        cli("train", "--json", *flags.split())
