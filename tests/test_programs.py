@@ -1,13 +1,11 @@
 """The command line, the examples, the benchmarks and the docs' code, run as a user runs them."""
 
-import json
 import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from twins import plan_as, table
 
 ROOT = Path(__file__).parents[1]
 
@@ -23,55 +21,13 @@ def succeed(*arguments):
     return result.stdout
 
 
-def train(*flags):
-    return json.loads(succeed("-m", "tpurec", "train", "--json", *flags))
-
-
-def test_criteo_reaches_torchrecs_auc(shared_data):
-    result = train("--data", shared_data / "criteo" / "criteo.tsv", "--devices", 2)
-    assert (result["train_rows"], result["test_rows"], result["devices"]) == (33_625, 8_407, 2)
-    assert result["auc"] >= 0.76
-    assert result["normalized_entropy"] < 0.87
-
-
-def test_the_built_in_signal_is_learned():
-    result = train("--model", "dcn", "--max-steps", 150, "--batch-size", 100, "--devices", 1)
-    assert result["steps"] == 150
-    assert result["auc"] > 0.75
-
-
-def test_several_files_a_test_file_and_a_plan(tmp_path):
-    for name, rows in {"a": 6, "b": 4, "test": 3}.items():
-        lines = ("\t".join([str(row % 2), *[str(row)] * 13, *["ff"] * 26]) for row in range(rows))
-        (tmp_path / name).write_text("\n".join(lines))
-    configs = [table(f"t_cat_{column}", rows=2, width=16) for column in range(26)]
-    plan_as(configs, "data_parallel").save(tmp_path / "plan.json")
-    result = train(
-        *("--data", tmp_path / "a", tmp_path / "b", "--test", tmp_path / "test"),
-        *("--plan", tmp_path / "plan.json", "--devices", 2, "--epochs", 2),
+def test_the_reading_benchmark_runs_without_torch_or_jax(tmp_path):
+    code = (
+        "import sys, pathlib, reading, tpurec.training.job\n"
+        f"path = reading.write_rows(pathlib.Path({str(tmp_path / 'rows')!r}), 300)\n"
+        "print(reading.with_tpurec(path), {'torch', 'jax'} & set(sys.modules))"
     )
-    assert (result["train_rows"], result["test_rows"], result["steps"]) == (10, 3, 2)
-
-
-@pytest.mark.parametrize(
-    ("flags", "message"),
-    [
-        (["--data", "missing.tsv"], "Cannot read missing.tsv"),
-        (["--data", "."], "Is a directory"),
-        (["--test", "missing.tsv"], "Cannot read missing.tsv"),
-        (["--plan", "missing.json"], "missing.json"),
-        (["--test-fraction", "1"], "between 0 and 1"),
-        (["--test", "a", "--test-fraction", "0.1"], "not both"),
-        (["--batch-size", "0"], "batch-size"),
-        (["clicks.tsv"], "--data"),
-    ],
-)
-def test_bad_flags_give_a_message_and_no_traceback(flags, message, tmp_path):
-    result = run("-m", "tpurec", "train", "--json", *flags, cwd=tmp_path)
-    assert result.returncode != 0
-    assert message in result.stderr
-    assert "Traceback" not in result.stderr
-    assert result.stdout == ""
+    assert run("-c", code, cwd=ROOT / "benchmarks").stdout == "300 set()\n"
 
 
 def test_help_and_plans_load_neither_torch_nor_jax():

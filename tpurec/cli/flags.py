@@ -9,6 +9,7 @@ from typing import Annotated, Any
 from rich import progress
 from rich.console import Console
 from typer import Argument, Option
+from typer.core import TyperCommand
 
 from tpurec.embeddings import processes
 
@@ -20,6 +21,22 @@ Devices = Annotated[
 ]
 MoreData = Annotated[list[str] | None, Argument(hidden=True, metavar="")]
 """The files after the first that follow --data, as a shell's glob gives them."""
+
+
+class FileLists(TyperCommand):
+    """Reads `--data a b --test c d` as two lists, which is how a shell's globs arrive."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        lists = {name for own in self.params if own.multiple for name in own.opts}
+        spelled: list[str] = []
+        flag = ""
+        for argument in args:
+            if argument.startswith("-"):
+                flag = argument.partition("=")[0]
+            elif flag in lists and spelled[-1] != flag:
+                spelled.append(flag)
+            spelled.append(argument)
+        return super().parse_args(ctx, spelled)
 
 
 def data_files(data: list[str] | None, more: list[str] | None) -> tuple[str, ...]:

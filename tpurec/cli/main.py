@@ -6,13 +6,14 @@ import typer
 
 from tpurec.cli.devices import calibrate, selftest
 from tpurec.cli.export import export
+from tpurec.cli.flags import FileLists
 from tpurec.cli.planning import plan, size
 from tpurec.cli.predict import predict
 from tpurec.cli.train import train
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for command in (plan, size, train, predict, export, selftest, calibrate):
-    app.command()(command)
+    app.command(cls=FileLists if command is train else None)(command)
 
 
 @app.callback()

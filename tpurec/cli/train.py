@@ -3,6 +3,7 @@
 import contextlib
 import enum
 import json
+import os
 import signal
 import sys
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from typing import Annotated, Any
 import typer
 from typer import Option
 
+import tpurec
 from tpurec.cli.flags import (
     Devices,
     Json,
@@ -48,7 +50,10 @@ def _in(panel: str) -> Any:
 
 
 _data, _columns, _loop, _run = map(_in, ("Data", "Columns", "Training", "The run's folder"))
-_Files, _Text, _Count, _Share = list[str] | None, str | None, int | None, float | None
+_Files = list[str] | None
+_Text = str | None
+_Count = int | None
+_Share = float | None
 
 
 def train(
@@ -60,13 +65,13 @@ def train(
     epochs: Annotated[int, _loop("Passes over the training rows.")] = 1,
     max_steps: Annotated[_Count, _loop("Stop after this step of the run.")] = None,
     batch_size: Annotated[int, _loop("Rows a step, over all devices and processes.")] = 128,
-    test: Annotated[_Text, _data("Score on this file, folder or quoted glob.", "FILE")] = None,
+    test: Annotated[_Files, _data("Score on these.", "FILE...")] = None,
     test_fraction: Annotated[_Share, _data("Or on this last share of rows. Default: 0.2.")] = None,
     devices: Devices = None,
     plan: Annotated[Path | None, _loop("Place tables by this plan.", "FILE")] = None,
     seed: Annotated[int, Option(min=0, max=2**63 - 1, help="For weights and shuffling.")] = 0,
     as_json: Json = False,
-    validation: Annotated[_Text, _data("Validate on this file.", "FILE")] = None,
+    validation: Annotated[_Files, _data("Validate on these.", "FILE...")] = None,
     validation_fraction: Annotated[_Share, _data("Or on this share of the training rows.")] = None,
     streams: Annotated[_Count, _data("Parts read side by side. Default: 8.")] = None,
     shuffle_rows: Annotated[_Count, _data("Rows shuffled at a time. Default: 262,144.")] = None,
@@ -122,9 +127,9 @@ def train(
         devices,
         data=data_files(data, more_data),
         columns=choices,
-        test=() if test is None else (test,),
+        test=tuple(test or ()),
         test_fraction=test_fraction,
-        validation=() if validation is None else (validation,),
+        validation=tuple(validation or ()),
         validation_fraction=validation_fraction,
         warmup_steps=warmup_steps,
         decay=decay.lower(),
@@ -140,6 +145,7 @@ def train(
     )
     with stdout_to_stderr(), _ending_with_one_message():
         quiet_torchrec()
+        tpurec.init()
         result = run_job(settings, track)
     shown = {name: value for name, value in result.items() if name not in _ONLY_IN_RESULT_FILE}
     if as_json:
@@ -155,6 +161,11 @@ def _ending_with_one_message() -> Iterator[None]:
     except Stopped as stopped:
         say(str(stopped))
         sys.exit(128 + signal.SIGTERM)
+    except ConnectionError as error:
+        if processes.count() == 1:
+            raise
+        print(f"Error: {error}", file=sys.stderr, flush=True)
+        os._exit(1)  # exit handlers would try to reach the lost process
 
 
 def _format(result: dict[str, Any]) -> str:

@@ -62,8 +62,14 @@ class Checkpointer:
                 if not processes.rank():
                     self._remove_old()
 
-    def load(self, step: int) -> None:
-        checkpoints.load(self._folder.checkpoint(step), self._model, self._optimizer)
+    def go_back_to(self, step: int) -> int:
+        """Returns the step whose weights the model then has."""
+        try:
+            checkpoints.load(self._folder.checkpoint(step), self._model, self._optimizer)
+        except (checkpoints.DamagedCheckpoint, FileNotFoundError) as error:
+            say(f"Warning: {error} Keeping the last step's model instead.")
+            return self.last_step
+        return step
 
     def _remove_old(self) -> None:
         steps = self._folder.saved_steps()

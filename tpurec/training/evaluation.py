@@ -67,7 +67,7 @@ class Evaluator:
 
     def check_finite(self, rows: Rows) -> None:
         """A step's loss comes before its update, so it does not vouch for the new weights."""
-        ((_, logits),) = self.logits([rows])
+        ((_, logits),) = self.logits([rows[: self._own_size]])
         _refuse_unless(bool(np.isfinite(logits).all()))
 
 

@@ -29,6 +29,7 @@ def run_job(settings: JobSettings, track: Track = untracked) -> dict[str, Any]:
 
     Raises:
         Stopped: SIGTERM came, and a checkpoint has been saved.
+        ConnectionError: another process has died.
     """
     return _run(settings, lambda: open_splits(settings), track)
 
@@ -41,7 +42,8 @@ def train_and_score(
 
 
 def _run(settings: JobSettings, open_data: Callable[[], Splits], track: Track) -> dict[str, Any]:
-    with _folder_of(settings) as folder:
+    # Where a step fails because a peer has died, telling the peers of it gives the real cause.
+    with processes.before_exchange(), _folder_of(settings) as folder:
         is_taken = processes.from_first("look for a run", folder is not None and folder.has_run())
         if is_taken and not (settings.resume or settings.overwrite):
             raise FileExistsError(

@@ -58,7 +58,8 @@ class Trainer:
         torch.manual_seed(settings.seed)
         self.model, self._optimizer = build_trainable(config, settings.plan)
         self._step = compile(self.model, self._optimizer, loss_fn=click_loss)
-        self.evaluator = Evaluator(self._step, encoding, size)
+        most_rows = max(len(splits.train), len(splits.test))
+        self.evaluator = Evaluator(self._step, encoding, min(size, most_rows))
         self.board = Board(folder and folder.logs)
         keep, keeps_best = settings.keep_checkpoints, bool(settings.patience)
         self._saver = folder and Checkpointer(folder, self.model, self._optimizer, keep, keeps_best)
@@ -182,5 +183,4 @@ class Trainer:
         if not self._settings.patience or not self._saver or is_better or best_step == step:
             return step
         say(f"Going back to step {best_step:,}, which had the lowest validation log loss.")
-        self._saver.load(best_step)
-        return best_step
+        return self._saver.go_back_to(best_step)

@@ -50,7 +50,8 @@ def predict_files(
     with use_devices(devices or devices_present()), replacing(output) as file:
         step = compile(open_run(directory).model, loss_fn=click_loss)
         file.write(b"probability\n")
-        for _, logits in Evaluator(step, encoding, batch_size).predict(data, track, "Predicting"):
+        evaluator = Evaluator(step, encoding, min(batch_size, len(data)))
+        for _, logits in evaluator.predict(data, track, "Predicting"):
             if np.isnan(logits).any():
                 raise FloatingPointError("The model predicts NaN; look for a huge dense value.")
             table = pa.table({"probability": expit(logits)})

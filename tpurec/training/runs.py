@@ -20,7 +20,7 @@ from typing import Any
 import torchrec
 from torch import nn
 
-from tpurec.checkpoints import load
+from tpurec.checkpoints import DamagedCheckpoint, load
 from tpurec.modules.bags import EmbeddingBagCollection
 from tpurec.training.checkpointing import load_newest
 from tpurec.training.folders import RunFolder
@@ -53,7 +53,10 @@ def open_run(directory: str | os.PathLike[str]) -> Run:
         step = load_newest(folder, model, optimizer)["step"]
         say(f"The run in {folder.path} has not finished; this is its model after step {step:,}.")
     else:
-        step = load(folder.checkpoint(result["model_step"]), model, optimizer)["step"]
+        try:
+            step = load(folder.checkpoint(result["model_step"]), model, optimizer)["step"]
+        except DamagedCheckpoint as error:
+            raise DamagedCheckpoint(f"{error} `tpurec train --resume` does so.") from None
     return Run(model.eval(), config, step)
 
 

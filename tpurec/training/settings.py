@@ -8,7 +8,7 @@ from typing import Any
 from tpurec.planners.plans import Plan
 from tpurec.training.inputs.choices import Choices
 from tpurec.training.inputs.locations import is_uri
-from tpurec.training.inputs.shuffling import SHUFFLE_ROWS, STREAMS
+from tpurec.training.inputs.shuffling import MAX_STREAMS, SHUFFLE_ROWS, STREAMS
 
 MODELS = ("dlrm", "dcn", "deepfm")
 DECAYS = ("none", "linear", "cosine")
@@ -81,6 +81,8 @@ class JobSettings:
         for name in _COUNTS:
             if (value := getattr(self, name)) is not None and value < 1:
                 raise ValueError(f"{flag(name)} is {value}; give 1 or more.")
+        if self.streams > MAX_STREAMS:
+            raise ValueError(f"--streams is {self.streams}, and the limit is {MAX_STREAMS}.")
         for name in ("learning_rate", "table_learning_rate", "warmup_steps"):
             if not 0 <= (value := getattr(self, name)) < math.inf:
                 raise ValueError(f"{flag(name)} is {value}; give 0 or more.")

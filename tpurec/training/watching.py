@@ -56,7 +56,7 @@ def profiling(folder: Path | None, steps: range) -> Iterator[Callable[[int], Non
     with contextlib.ExitStack() as trace:
 
         def reach(done: int) -> None:
-            if folder is not None and steps and done == first:
+            if folder is not None and not processes.rank() and steps and done == first:
                 trace.enter_context(jax.profiler.trace(folder))
             elif done == first + PROFILED_STEPS:
                 trace.close()

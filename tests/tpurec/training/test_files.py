@@ -5,6 +5,8 @@ import gzip
 import io
 import json
 import random
+import uuid
+from decimal import Decimal
 
 import numpy as np
 import pyarrow as pa
@@ -99,6 +101,30 @@ def test_any_range_of_rows_in_any_format(clean, tmp_path):
     whole = [own * 3 for own in read(clean)]
     for rows in (slice(None), slice(17, 99), slice(39, 41), slice(72, 73), slice(111, 120)):
         assert read("b", "a.CSV.GZ", clean, rows=rows) == [own[rows] for own in whole]
+
+
+def test_a_needless_column_may_be_absent_and_skipped_rows_are_noted(clean, tmp_path, capsys):
+    other = write_csv(tmp_path / "b.csv", {name: LOG[name] for name in list(LOG)[1:]})
+    other.write_bytes(other.read_bytes() + b"\n,,,,,\n\n")
+    data = open_dataset([clean, other])
+    assert sum(map(len, parsed(data, infer_columns(data, Choices())))) == 80
+    assert "Skipping 1 row(s) whose cells are all empty" in capsys.readouterr().err
+
+
+def test_parquets_other_types_give_the_keys_of_their_text(tmp_path):
+    ids = [uuid.UUID(int=2**127 + 255 * n) for n in range(3)]
+    typed = {
+        "a_id": pa.array(ids, pa.uuid()),
+        "b_id": pa.array([Decimal("260.00"), None, Decimal(7)]),
+        "c_id": pa.array([2**64 - 1, 2**63, 5], pa.uint64()),
+        "d_id": pa.array([b"x", b"y", None], pa.large_binary()),
+        "e_ids": pa.array([[1, None], [2, 3], [4, 5]], pa.list_(pa.int16(), 2)),
+    }
+    rest = {"request_id": [1, 2, 3], "label": [0, 1, 0]}
+    pq.write_table(pa.table(typed | rest), "a.parquet")
+    text = {name: column.to_pylist() for name, column in typed.items()}
+    text |= {"d_id": ["x", "y", ""], "e_ids": ["1", "2|3", "4|5"]}
+    assert read("a.parquet") == read(write_csv(tmp_path / "a.csv", text | rest))
 
 
 def test_folders_globs_and_uris(clean, tmp_path, capsys):

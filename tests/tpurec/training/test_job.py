@@ -27,8 +27,6 @@ from tpurec.training.models import build_model
 from tpurec.training.notes import untracked
 from tpurec.training.runs import build_from_config
 
-pytestmark = pytest.mark.usefixtures("quick_xla")
-
 
 def train_in_torchrec(run, path, train_rows, batch_size, factors):
     """The logits and the rows after `train_rows`. Step k has `factors[k]` times the usual rates."""
@@ -69,7 +67,7 @@ def test_movielens_reaches_the_auc_of_the_same_model_in_torchrec(cli, shared_dat
     assert result["auc"] > 0.63
 
 
-def test_weights_lists_and_a_schedule_train_and_predict_as_in_torchrec(cli, tmp_path):
+def test_weights_lists_and_a_schedule_train_and_predict_as_in_torchrec(cli, tmp_path, quick_xla):
     log = impressions(200)
     write_csv(tmp_path / "ads.csv", log)
     result = cli(
@@ -116,13 +114,13 @@ def test_weights_lists_and_a_schedule_train_and_predict_as_in_torchrec(cli, tmp_
     assert len(Path("p.csv").read_text().splitlines()) == 241
 
 
-def test_data_without_sparse_columns_in_several_files_with_a_plan(cli, tmp_path):
+def test_data_without_sparse_columns_in_several_files_with_a_plan(cli, tmp_path, quick_xla):
     for name, rows in {"a": 6, "b": 4, "test": 3}.items():
         write_csv(tmp_path / name, {"x": [n % 2 for n in range(rows)], "y": ([0, 1] * 3)[:rows]})
     plan_as([table("t_constant", rows=1, width=16)], "data_parallel").save("plan.json")
-    flags = ("--test", "test", "--plan", "plan.json", "--devices", 2, "--epochs", 30)
-    result = cli("train", "--json", "--data", "a", "--data", "b", "--batch-size", 10, *flags)
-    assert (result["train_rows"], result["test_rows"], result["steps"]) == (10, 3, 30)
+    flags = ("--test", "test", "b", "--plan", "plan.json", "--devices", 2, "--epochs", 30)
+    result = cli("train", "--json", "--data", "a", "b", "--data", "a", "--batch-size", 16, *flags)
+    assert (result["train_rows"], result["test_rows"], result["steps"]) == (16, 7, 30)
     assert result["auc"] == 1
 
 

@@ -9,6 +9,7 @@ import signal
 from dataclasses import replace
 from pathlib import Path
 
+import jax
 import pytest
 import torch
 from logs import impressions, write_csv
@@ -19,7 +20,13 @@ from tpurec.training.job import JobSettings, run_job
 from tpurec.training.notes import Stopped
 from tpurec.training.runs import open_run
 
-pytestmark = pytest.mark.usefixtures("quick_xla")
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_xla():
+    """As conftest's, but for the module's run too, with which others must agree exactly."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
 
 
 @pytest.fixture(scope="module")

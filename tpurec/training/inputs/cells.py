@@ -1,5 +1,6 @@
 """Columns as Arrow has read them, with what it takes to point at a cell."""
 
+import contextlib
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -59,10 +60,16 @@ def as_text(column: Any) -> Any:
         is_whole = pc.and_(pc.equal(pc.floor(wide), wide), pc.less(pc.abs(wide), 2.0**63))
         whole = pc.if_else(is_whole, wide, None).cast(pa.int64(), safe=False).cast(pa.string())
         return pc.coalesce(whole, pc.if_else(pc.is_nan(wide), None, column.cast(pa.string())))
-    try:
-        return column.cast(pa.string())
-    except pa.ArrowInvalid:  # bytes, such as a UUID's
-        return pa.array([cell and cell.hex() for cell in column.to_pylist()], pa.string())
+    if not isinstance(column.type, pa.BaseExtensionType):  # such as UUIDs
+        with contextlib.suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):
+            return column.cast(pa.string())
+    return pa.array(list(map(_spelled, column.to_pylist())), pa.string())
+
+
+def _spelled(cell: Any) -> str | None:
+    if isinstance(cell, bytes):
+        return cell.decode(errors="backslashreplace")
+    return None if cell is None else str(cell)
 
 
 def plain(text: Any) -> Any:

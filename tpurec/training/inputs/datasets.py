@@ -80,6 +80,9 @@ def open_dataset(
         raise ValueError(f"{', '.join(empty)[:400]} has no rows of data.")
     if empty:
         say(f"{len(empty)} file(s) have no rows: {', '.join(empty)[:400]}.")
+    if hollow := [source for source in sources if source.hollow_rows]:
+        rows = sum(source.hollow_rows for source in hollow)
+        say(f"Skipping {rows:,} row(s) whose cells are all empty, the first in {hollow[0].name}.")
     return Dataset.of(*sources)
 
 

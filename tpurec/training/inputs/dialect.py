@@ -117,6 +117,8 @@ def _find_header(rows: list[list[str]], width: int, known: set[str]) -> tuple[in
             return index, index + 1
         if is_wide and values <= (len(filled) // 4 if hits else len(filled) // len(CRITEO)):
             headers[index] = (min(hits, 1), len(filled))
+            if hits and len(filled) >= max(3, width - 1):
+                break
         elif row[0] in ("0", "1") or values >= max(3, min(len(filled) / 2, NUM_DENSE)):
             data.append(index)
             break

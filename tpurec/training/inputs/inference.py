@@ -90,7 +90,7 @@ def infer_columns(data: Dataset, choices: Choices) -> Columns:
         weight,
         tuple(dense),
         tuple(sorted(sparse, key=lambda column: bool(column.separator))),
-        choices.decimals or decimals,
+        choices.decimals or decimals or not source.is_text,
         len(names) if source.is_numbered else None,
         ignored,
     )
@@ -108,7 +108,10 @@ def _find_label(source: Source, given: Any) -> Label:
 
 def _sample(data: Dataset, names: list[str]) -> dict[str, Any]:
     """Lists and times keep their type, and all else is text, so that formats do not differ."""
-    pieces = [piece() for piece in data[:SAMPLE_ROWS].pieces(names)] if names else []
+    head = data[:SAMPLE_ROWS]
+    if not all(source.has(name) for source in data.sources for name in names):
+        head = head[: data.sources[0].rows]  # other files may lack columns that prove needless
+    pieces = [piece() for piece in head.pieces(names)] if names else []
     sample = {}
     for name in names:
         parts = [cells[name] for cells in pieces]

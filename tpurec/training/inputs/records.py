@@ -19,12 +19,16 @@ _LINE_FEED, _RETURN, _SPACE, _QUOTE = b'\n\r "'
 
 
 class Records(NamedTuple):
-    """The rows of a chunk that are not empty, with their line ends."""
+    """The rows of a chunk that are not empty, with their line ends.
+
+    `hollow` counts those left out that are more than a line end, such as `,,,`.
+    """
 
     text: Any
     starts: np.ndarray
     lines: np.ndarray
     widths: np.ndarray
+    hollow: int
     next_start: int
     next_line: int
 
@@ -41,6 +45,7 @@ def split_records(data: bytes, separator: str, is_last: bool, start: int, line: 
         start + bounds[kept].astype(np.int64),
         line + breaks[kept].astype(np.int64),
         widths[kept],
+        int((~np.isin(codes[bounds[:-1][widths == 0]], (_LINE_FEED, _RETURN))).sum()),
         start + int(bounds[-1]),
         line + int(breaks[-1]),
     )
@@ -57,8 +62,7 @@ def read_records(
         records = split_records(data, separator, not fresh, start, line)
         rest = data[records.next_start - start :]
         start, line = records.next_start, records.next_line
-        if len(records.lines):
-            yield records
+        yield records
         if not fresh:
             return
         if len(rest) > MAX_ROW_BYTES:

@@ -18,6 +18,9 @@ from tpurec.training.inputs.rows import Cursor, Rows
 from tpurec.training.inputs.threads import prefetched
 
 STREAMS = 8
+MAX_STREAMS = 512
+"""Each keeps a thread and a file open."""
+
 SHUFFLE_ROWS = 2**18
 
 

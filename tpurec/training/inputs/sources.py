@@ -25,6 +25,7 @@ class Source(abc.ABC):
     """`fingerprint` changes with the content. `by_place` names columns that `titles` do not."""
 
     is_text = False
+    hollow_rows = 0
     rows: int
     fingerprint: int
 

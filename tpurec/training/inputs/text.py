@@ -45,14 +45,17 @@ class TextSource(Source):
         self._location, self._dialect = location, dialect
         self.rows, self.fingerprint, marks = 0, zlib.crc32(repr(self.names).encode()), []
         for records in self._records(dialect.start, dialect.line):
-            self._check(records)
+            self.hollow_rows += records.hollow
+            if not len(records.lines):
+                continue
+            self._check(last := records)
             marks.append((self.rows, records.starts[0], records.lines[0]))
             self.rows += len(records.lines)
             self.fingerprint = zlib.crc32(_joined(records.text), self.fingerprint)
             if self.rows >= enough:
                 break
-        if marks and _TOTAL.match(records.text[-1].as_py()):
-            raise ValueError(f"{self.name}, line {records.lines[-1]} holds totals; remove it.")
+        if marks and _TOTAL.match(last.text[-1].as_py()):
+            raise ValueError(f"{self.name}, line {last.lines[-1]} holds totals; remove it.")
         self._marks = np.array(marks, np.int64).reshape(-1, 3)
 
     def read(self, places: Sequence[int], start: int, stop: int) -> Iterator[Piece]:
