@@ -60,7 +60,7 @@ class Trainer:
         self._step = compile(self.model, self._optimizer, loss_fn=click_loss)
         most_rows = max(len(splits.train), len(splits.test))
         self.evaluator = Evaluator(self._step, encoding, min(size, most_rows))
-        self.board = Board(folder and folder.logs)
+        self.board = Board(folder.logs if folder else None)
         keep, keeps_best = settings.keep_checkpoints, bool(settings.patience)
         self._saver = folder and Checkpointer(folder, self.model, self._optimizer, keep, keeps_best)
         self.progress = self._saver.resume() if self._saver and settings.resume else Progress()

@@ -107,7 +107,8 @@ def _cells(text: str, separator: str) -> list[str]:
 
 def _find_header(rows: list[list[str]], width: int, known: set[str]) -> tuple[int | None, int]:
     """The header's row and the first of data. A row that looks like data is, even if damaged."""
-    headers, data = {}, []
+    headers: dict[int, tuple[int, int]] = {}
+    data = []
     for index, row in enumerate(rows[:_TITLE_ROWS]):
         filled = [cell for cell in row if cell]
         names = list(map(column_name, filled))

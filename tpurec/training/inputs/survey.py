@@ -83,7 +83,8 @@ def fit_encoding(data: Dataset, columns: Columns) -> Encoding:
 def _vocabulary(column: Sparse, own: Tally | None) -> tuple[Sparse, np.ndarray]:
     if column.buckets:
         return column, np.empty(0, np.int64)
-    shares, tally = processes.gather("count values", own and own.totals()), Tally(1, np.int64)
+    shares = processes.gather("count values", own.totals() if own else None)
+    tally = Tally(1, np.int64)
     for share in filter(None, shares):
         tally.add(*share)
     keys, counts = tally.totals()

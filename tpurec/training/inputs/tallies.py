@@ -9,7 +9,8 @@ class Tally:
     """Adds up a row of `width` amounts for each key. Memory follows the number of distinct keys."""
 
     def __init__(self, width: int, dtype: type) -> None:
-        self._parts = [(np.empty(0, np.int64), np.empty((0, width), dtype))]
+        none: tuple[np.ndarray, np.ndarray] = np.empty(0, np.int64), np.empty((0, width), dtype)
+        self._parts = [none]
         self._pending = 0
 
     def add(self, keys: np.ndarray, amounts: np.ndarray) -> None:
