@@ -12,6 +12,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import orbax.checkpoint as ocp
@@ -79,7 +80,10 @@ class ChunkedArray(SavedArray):
 
     def checks(self) -> Iterator[Callable[[], object]]:
         """Together they read every chunk."""
-        return (functools.partial(self.__getitem__, rows) for rows in self.blocks())
+        return (functools.partial(self._check, rows) for rows in self.blocks())
+
+    def _check(self, rows: Any) -> None:
+        self[rows]  # and drop them, so that results which wait their turn take no memory
 
     def _failure(self, error: ValueError) -> Exception:
         reason = re.split(r" \[(?:source locations|tensorstore_spec)", str(error))[0]
@@ -100,20 +104,7 @@ class _Creator(ocp.type_handlers.NumpyHandler):
         return []
 
 
-@contextlib.contextmanager
-def _quiet_orbax() -> Iterator[None]:
-    """It logs through absl, which would also configure the root logger if the user has not."""
-    absl, placeholder = logging.getLogger("absl"), logging.NullHandler()
-    was_disabled, absl.disabled = absl.disabled, True
-    logging.root.addHandler(placeholder)
-    try:
-        yield
-    finally:
-        logging.root.removeHandler(placeholder)
-        absl.disabled = was_disabled
-
-
-@_quiet_orbax()
+@mock.patch.object(logging.getLogger("absl"), "disabled", True)  # Orbax warns of what we do not use
 def create_tree(folder: epath.Path, arrays: Mapping[str, ChunkedArray]) -> None:
     """Write all of the tree but its chunks. One process does this, and waits for no other."""
     folder.mkdir(parents=True)

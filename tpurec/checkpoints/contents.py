@@ -91,7 +91,7 @@ def numpy_dtype(dtype: torch.dtype) -> np.dtype:
 def as_numpy(tensor: torch.Tensor) -> np.ndarray:
     """The same bits on the host, in any dtype. It may share the tensor's memory."""
     values = tensor.source.read() if isinstance(tensor, TableTensor) else tensor.detach().cpu()
-    flat = values.resolve_conj().reshape(-1).contiguous().view(torch.uint8)
+    flat = values.resolve_conj().contiguous().as_strided([tensor.numel()], [1]).view(torch.uint8)
     return flat.numpy().view(numpy_dtype(tensor.dtype)).reshape(tensor.shape)
 
 

@@ -157,6 +157,7 @@ class Draft:
 
 def _check_replaceable(path: epath.Path) -> None:
     names = [entry.name for entry in path.iterdir()] if path.is_dir() else [path.name]
+    names = [name for name in names if name != "lost+found"]  # which an empty disk has
     others = [n for n in names if not (_ARRAYS.fullmatch(n) or n.startswith(MANIFEST))]
     has_arrays = any(map(_ARRAYS.fullmatch, names))
     if not path.is_dir() or (names and not has_arrays) or (others and MANIFEST not in names):

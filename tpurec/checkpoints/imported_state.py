@@ -94,6 +94,8 @@ def _adapt(trained: Trained, holder: Holder, name: str, notes: list[str]) -> boo
             state[renamed.get(key, key)] = _Column(value) if len(value.shape) == 1 else value
         if "exp_avg" in state.keys() & keys:
             notes.append(f"It has no step count for {name}, so as in FBGEMM that starts from 0.")
+    if isinstance(state.get("step"), int):  # as older versions of torch saved it
+        state["step"] = torch.tensor(float(state["step"]), device="cpu")
     arrays = {key: value for key, value in state.items() if key != "step" and value is not None}
     rows, shape = holder.parameter.shape[:1], holder.parameter.shape
     is_row_wise = {"sum": "rowwise" in rule.formula, "exp_avg_sq": "rowwise" in rule.formula}

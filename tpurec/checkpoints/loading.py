@@ -1,8 +1,10 @@
 """`tpurec.load`."""
 
 import functools
+import operator
 import os
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +23,8 @@ from tpurec.checkpoints.restoring import Restorer
 from tpurec.checkpoints.torch_files import DCP_METADATA
 from tpurec.checkpoints.writing import finish_pending
 from tpurec.embeddings import processes
+
+_CHECKS_AT_ONCE = 4
 
 
 def load(
@@ -88,8 +92,9 @@ def _open(path: epath.Path, model: nn.Module, optimizers: Optimizers, key: str |
 
 
 def _run(checks: Sequence[Callable[[], object]]) -> None:
-    for check in checks:
-        check()
+    with ThreadPoolExecutor(_CHECKS_AT_ONCE) as threads:
+        for _ in threads.map(operator.call, checks):
+            pass
 
 
 def _refuse(path: object, faults: list[str]) -> None:

@@ -101,7 +101,8 @@ def slots_of(holder: Holder, settings: Mapping[str, Any]) -> dict[str, tuple[Slo
 
 def optimizer_faults(contents: Contents, optimizers: Optimizers) -> list[str]:
     holders, trained = optimizers.holders, contents.trained
-    faults, by_group = [], {}
+    faults = []
+    by_group: dict[int, tuple[str, str]] = {}
     absent = [name for name, one in holders.items() if name not in trained and not one.in_backward]
     if absent and not contents.is_imported:
         faults.append(

@@ -53,11 +53,13 @@ def save(
     with processes.together("save a checkpoint"):
         where = locate(path)
         document = encoder.encode(_contents(unwrapped(model), optimizer, extra))
+    root = name = ""
     with processes.before_exchange(), naming_write_errors(where):
-        draft = None if processes.rank() else Draft.begin(where)
-    places = processes.from_first("begin a checkpoint", draft and (str(draft.root), draft.name))
-    assert places is not None
-    writer = Writer(Draft(where, locate(places[0]), places[1]), document, deferred=not wait)
+        if not processes.rank():
+            draft = Draft.begin(where)
+            root, name = str(draft.root), draft.name
+    root, name = processes.from_first("begin a checkpoint", (root, name))
+    writer = Writer(Draft(where, locate(root), name), document, deferred=not wait)
     with _discarded_on_error(writer):
         _hand_over(encoder.arrays, writer)
     pending = PendingSave(writer)

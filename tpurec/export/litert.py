@@ -1,13 +1,15 @@
 """`tpurec.save_litert`."""
 
+import contextlib
 import importlib.util
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import jax
 import numpy as np
 import torch
 from torch import nn
@@ -96,14 +98,23 @@ def _predict(model: nn.Module, example: Sequence[Any]) -> dict[str, torch.Tensor
             module.training = mode
 
 
-def _convert(padded: PaddedModel) -> bytes:
-    import litert_torch
+@contextlib.contextmanager
+def _converter() -> Iterator[Any]:
+    """litert-torch, kept from printing on stdout and from leaving all of JAX in 64 bits."""
+    had_64_bits = jax.config.read("jax_enable_x64")
+    try:
+        jax.config.update("jax_enable_x64", True)  # as its first import does
+        with mock.patch.dict(os.environ, LITERT_TORCH_SHOW_PROGRESS="n"):
+            yield importlib.import_module("litert_torch")
+    finally:
+        jax.config.update("jax_enable_x64", had_64_bits)
 
-    # It would otherwise print its progress on stdout, and cut 64-bit integers short.
-    with mock.patch.dict(os.environ, LITERT_TORCH_SHOW_PROGRESS="n"):
-        try:
+
+def _convert(padded: PaddedModel) -> bytes:
+    with _converter() as converter:
+        try:  # without enable_x64, it would cut 64-bit integers short
             inputs = tuple(padded.example.values())
-            return litert_torch.convert(padded, inputs, enable_x64=True).model_content()
+            return converter.convert(padded, inputs, enable_x64=True).model_content()
         except Exception as error:
             reason = str(error).strip().partition("\n")[0]
             raise NotImplementedError(f"LiteRT cannot convert this model: {reason}") from error
@@ -130,7 +141,7 @@ def _run(file: Path, inputs: Mapping[str, torch.Tensor]) -> dict[str, torch.Tens
 
     run = Interpreter(str(file)).get_signature_runner()
     results = run(**{name: tensor.numpy() for name, tensor in inputs.items()})
-    return {name: torch.from_numpy(values) for name, values in results.items()}
+    return {name: torch.tensor(values) for name, values in results.items()}
 
 
 def _compare(got: Mapping[str, Any], expected: Mapping[str, Any], where: str) -> None:

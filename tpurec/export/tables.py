@@ -76,15 +76,15 @@ def blocks_of(table: torch.Tensor) -> Iterator[torch.Tensor]:
 
 def to_int8(rows: torch.Tensor, name: str) -> torch.Tensor:
     """The layout of TorchRec's quantised collections, by FBGEMM's own operator."""
-    if not rows.float().abs().max() <= _LARGEST_FLOAT16:
+    if not all(abs(float(end)) <= _LARGEST_FLOAT16 for end in rows.aminmax()):
         raise ValueError(
             f"{name} has a value that is not finite or is beyond ±{_LARGEST_FLOAT16:,.0f}, which "
             "an int8 row cannot hold. Export it without quantising."
         )
-    width = rows.shape[1]
-    even = torch.cat([rows, rows[:, : width % 2]], 1).float()  # the operator takes no odd width
-    fused = torch.ops.fbgemm.FloatToFusedNBitRowwiseQuantizedSBHalf(even, 8)
-    return torch.cat([fused[:, :width], fused[:, -SCALE_BYTES:]], 1)
+    if (width := rows.shape[1]) % 2:  # which the operator does not take
+        even = to_int8(torch.cat([rows, rows[:, :1]], 1), name)
+        return torch.cat([even[:, :width], even[:, -SCALE_BYTES:]], 1)
+    return torch.ops.fbgemm.FloatToFusedNBitRowwiseQuantizedSBHalf(rows.float().contiguous(), 8)
 
 
 def split_int8(rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

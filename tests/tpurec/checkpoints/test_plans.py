@@ -96,3 +96,14 @@ def test_large_tables_are_planned_for_the_saved_runs_batch(large_tables, tmp_pat
     tpurec.save(tmp_path, saved)
     tpurec.load(tmp_path, loaded)
     assert loaded.plan.batch_size == saved.plan.batch_size == 3
+
+
+def test_shared_modules_and_sequence_tables(large_tables, tmp_path):
+    def make():
+        tables = tpurec.EmbeddingCollection([table("a/b", 30, config=torchrec.EmbeddingConfig)])
+        return torch.nn.ModuleDict({"a": tables, "b": tables})
+
+    saved, loaded = make(), make()
+    tpurec.save(tmp_path, saved)
+    tpurec.load(tmp_path, loaded)
+    assert_equal_weights(loaded, saved)

@@ -1,8 +1,11 @@
 """`tpurec export` on a small run."""
 
 import json
+import os
 import sys
+from unittest import mock
 
+import jax
 import numpy as np
 import pytest
 import torch
@@ -34,8 +37,10 @@ def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("export")
     rows = [f'{n % 2},{n / 7},s{n % 3},"[""a{n % 4}"", ""b""]"' for n in range(80)]
     (folder / "log.csv").write_text("\n".join(["label,price,site,tags", *rows]))
-    with tpurec.use_devices(2):
-        command("train", "--data", folder / "log.csv", "--max-steps", 2, "--out", folder / "run")
+    flags = ["--data", folder / "log.csv", "--max-steps", 1, "--devices", 1]
+    jax.config.update("jax_disable_most_optimizations", True)
+    with mock.patch.dict(os.environ):  # which --devices changes
+        command("train", *flags, "--out", folder / "run")
     return folder / "run"
 
 

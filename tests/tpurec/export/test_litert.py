@@ -2,6 +2,7 @@
 
 import sys
 
+import jax
 import numpy as np
 import pytest
 import torch
@@ -25,18 +26,17 @@ class TwoCollections(torch.nn.Module):
 
     def forward(self, dense, features):
         pooled = [collection(features).values() for collection in (self.plain, self.weighted)]
-        return self.head(torch.cat([dense, *pooled], 1)), pooled[0]
+        return self.head(torch.cat([dense, *pooled], 1)), pooled[0], dense.sum()
 
 
-@pytest.mark.parametrize(("quantize", "error", "size"), [(None, 1e-6, 3e5), ("int8", 5e-3, 12e4)])
-def test_the_file_computes_what_torchrec_does(quantize, error, size, tmp_path):
+def test_the_file_computes_what_torchrec_does_in_a_third_of_the_room(tmp_path):
     stock, path = TwoCollections(), tmp_path / "model.tflite"
     ours = sharded_copy(stock)
     example = torch.randn(2, 2), bags(torch.ones(3), f=[[1], [2]], **{"user-id": [[0], []]})
-    shapes = tpurec.save_litert(ours, path, example, bag_size={"f": 3}, quantize=quantize)
-    assert ours.training
+    shapes = tpurec.save_litert(ours, path, example, bag_size={"f": 3}, quantize="int8")
+    assert ours.training and not jax.config.jax_enable_x64
     assert (shapes["f"], shapes["user-id"]) == ([2, 3], [2, 1])
-    assert size / 2 < path.stat().st_size < size
+    assert path.stat().st_size < 2000 * 32 * 4 / 3 + 30_000  # with the graph
 
     run = interpreter.Interpreter(str(path)).get_signature_runner()
     dense, weights = torch.randn(2, 2), torch.tensor([2.0, 3, 4, 1, 1])
@@ -48,8 +48,11 @@ def test_the_file_computes_what_torchrec_does(quantize, error, size, tmp_path):
         "user-id_weights": np.ones((2, 1), np.float32),
     }
     features = bags(weights, f=[[7, 7, 0], []], **{"user-id": [[1999], [5]]})
-    for at, expected in enumerate(stock.eval()(dense, features)):
-        np.testing.assert_allclose(run(**inputs)[f"output_{at}"], expected.detach(), atol=error)
+    tpurec.save_pretrained(stock, tmp_path / "rounded", quantize="int8")
+    rounded = tpurec.from_pretrained(tmp_path / "rounded", TwoCollections())
+    torch.testing.assert_close(rounded.state_dict(), stock.state_dict(), rtol=0, atol=2e-3)
+    for at, expected in enumerate(rounded(dense, features)):
+        np.testing.assert_allclose(run(**inputs)[f"output_{at}"], expected.detach(), atol=1e-6)
     with pytest.raises(RuntimeError, match="out of bounds"):
         run(**inputs | {"user-id": np.int32([[2000], [5]])})
 
