@@ -9,6 +9,7 @@ from torch import nn
 
 from tpurec.embeddings.store import row_blocks
 from tpurec.tensors.handle import TableTensor
+from tpurec.tensors.sources import gathering
 
 SCALE_BYTES = 4
 """An int8 row ends in its scale and its offset, each a float16."""
@@ -71,7 +72,9 @@ def blocks_of(table: torch.Tensor) -> Iterator[torch.Tensor]:
     """Plain tensors, in order. For a sharded table, all processes iterate together."""
     for rows in row_blocks(*table.shape):
         block: Any = table.detach()[rows]
-        yield block.source.read() if isinstance(block, TableTensor) else block.cpu()
+        with gathering():  # a short table is one block
+            values = block.source.read() if isinstance(block, TableTensor) else block.cpu()
+        yield values
 
 
 def to_int8(rows: torch.Tensor, name: str) -> torch.Tensor:

@@ -55,6 +55,7 @@ def main(folder):
     small = sharded_model("row_wise")
     tpurec.load(folder / "from_one", small)
     tpurec.save(folder / "small", small, extra={"rank": processes.rank()})
+    tpurec.save_pretrained(small, folder / "export")
 
     store.SMALL_ELEMENTS, store._BLOCK_ELEMENTS = 0, 64
     model = sharded_model(["row_wise", "table_wise", "data_parallel"])
@@ -66,7 +67,6 @@ def main(folder):
         pending._thread.join(0.01)
     pending.wait()
     print(sum(len(rows) for name, rows in written if name.endswith("t.weight")))
-    tpurec.save_pretrained(model, folder / "export")
 
     disk = files_limited_to(10) if is_second else contextlib.nullcontext()
     with pytest.raises(OSError, match="Cannot save to"), disk:
