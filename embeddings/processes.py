@@ -19,12 +19,14 @@ _KINDS = (
 class Group(NamedTuple):
     """`all_gather` sends one message and returns every process's, in order.
 
+    `all_come` waits a short while for the others to call it too, and says whether they did.
     `jax_indices` has each process's `jax.process_index()`, which on TPU follows the slice's wiring.
     """
 
     rank: int
     size: int
     all_gather: Callable[[bytes], list[bytes]]
+    all_come: Callable[[], bool] = lambda: True
     jax_indices: tuple[int, ...] = (0,)
     size_on_this_host: int = 1
 
@@ -82,6 +84,11 @@ def gather(purpose: str, value: Value) -> list[Value]:
 def from_first(purpose: str, value: Value) -> Value:
     """Process 0's `value`."""
     return gather(purpose, None if rank() else value)[0]  # type: ignore[return-value]
+
+
+def all_come() -> bool:
+    """For a call that the others may not make. Unlike an exchange, it leaves them undisturbed."""
+    return _group.all_come()
 
 
 def check_equal(purpose: str, value: object, what: str) -> None:

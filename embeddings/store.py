@@ -47,6 +47,8 @@ class TableStore:
     def __init__(self, tables: Sequence[Table], plan: Plan | None = None) -> None:
         self.tables = {table.name: table for table in tables}
         self.is_small = is_small(tables)
+        self.gathers_when_all_read = False
+        """Whether whole tables may be read across processes, if all ask at the same time."""
         self._devices = chosen_devices()
         self._given_plan: Plan | None = None
         self._plan: Plan | None = None

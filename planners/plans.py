@@ -76,6 +76,17 @@ class Plan:
         """The estimate for the fullest device."""
         return max((device.hbm_bytes for device in self.devices), default=0)
 
+    @property
+    def plan(self) -> dict[str, dict[str, Placement]]:
+        """The placements by collection and table, where TorchRec's `ShardingPlan` has them."""
+        by_collection = defaultdict[str, dict[str, Placement]](dict)
+        for placement in self.tables:
+            by_collection[placement.table.collection][placement.table.name] = placement
+        return dict(by_collection)
+
+    def get_plan_for_module(self, module_path: str) -> dict[str, Placement] | None:
+        return self.plan.get(module_path)
+
     def placements_for(self, tables: Iterable[Table]) -> list[Placement]:
         """The placements of `tables`, which keep their own dtype and optimizer."""
         by_name = defaultdict(list)

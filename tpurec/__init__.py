@@ -11,6 +11,9 @@ if TYPE_CHECKING:
     from tpurec.checkpoints import load, save
     from tpurec.cluster import init
     from tpurec.dense.lowerings import register_lowering
+    from tpurec.distributed.model_parallel import DistributedModelParallel
+    from tpurec.distributed.pipeline import TrainPipelineSparseDist
+    from tpurec.distributed.planner import EmbeddingShardingPlanner
     from tpurec.embeddings.mesh import use_devices
     from tpurec.embeddings.offline import describe_tpu
     from tpurec.export import from_pretrained, save_litert, save_pretrained
@@ -23,10 +26,13 @@ if TYPE_CHECKING:
     from tpurec.step.compiled import compile
 
 __all__ = [
+    "DistributedModelParallel",
     "EmbeddingBagCollection",
     "EmbeddingCollection",
+    "EmbeddingShardingPlanner",
     "Plan",
     "Topology",
+    "TrainPipelineSparseDist",
     "compile",
     "describe_tpu",
     "from_pretrained",
@@ -44,10 +50,13 @@ __all__ = [
 ]
 
 _MODULES = {
+    "DistributedModelParallel": "distributed.model_parallel",
     "EmbeddingBagCollection": "modules.bags",
     "EmbeddingCollection": "modules.sequences",
+    "EmbeddingShardingPlanner": "distributed.planner",
     "Plan": "planners.plans",
     "Topology": "planners.topologies",
+    "TrainPipelineSparseDist": "distributed.pipeline",
     "compile": "step.compiled",
     "describe_tpu": "embeddings.offline",
     "from_pretrained": "export",

@@ -5,6 +5,7 @@ import ipaddress
 import os
 import socket
 import sys
+import time
 from datetime import timedelta
 from typing import Any
 
@@ -21,6 +22,8 @@ _POD_PORT = "8476"
 
 _FIRST_BYTES = 1024
 """A message up to this size, as those of a step are, takes one collective."""
+
+_MEETING_SECONDS = 30
 
 _GRACE = timedelta(seconds=5)
 """How long a failed process waits for the others to report the same error."""
@@ -50,7 +53,9 @@ def init(timeout: timedelta = timedelta(minutes=30)) -> None:
     if not dist.is_initialized():
         dist.init_process_group("gloo", timeout=timeout)
     channel = _Channel(timeout)
-    group = processes.Group(dist.get_rank(), dist.get_world_size(), channel.all_gather)
+    group = processes.Group(
+        dist.get_rank(), dist.get_world_size(), channel.all_gather, channel.all_come
+    )
     processes.join(group)
     try:
         if not jax.distributed.is_initialized():
@@ -146,11 +151,13 @@ class _Channel:
     """A gloo group apart from the program's own, which it may use or destroy as it likes."""
 
     def __init__(self, timeout: timedelta) -> None:
-        store = dist.PrefixStore("tpurec", dist.distributed_c10d._get_default_store())
+        self._store = store = dist.PrefixStore("tpurec", dist.distributed_c10d._get_default_store())
+        self._exchanges = 0
         self.timeout, self._rank, self._size = timeout, dist.get_rank(), dist.get_world_size()
         self._group: Any = dist.ProcessGroupGloo(store, self._rank, self._size, timeout)
 
     def all_gather(self, message: bytes) -> list[bytes]:
+        self._exchanges += 1
         head = len(message).to_bytes(8, "little") + message[: _FIRST_BYTES - 8]
         heads = np.empty((self._size, _FIRST_BYTES), np.uint8)
         sent = _tensor(head.ljust(_FIRST_BYTES, b"\0"))
@@ -165,6 +172,16 @@ class _Channel:
             else:
                 messages.append(received[8 : 8 + size].tobytes())
         return messages
+
+    def all_come(self) -> bool:
+        key, deadline = f"meeting {self._exchanges}", time.monotonic() + _MEETING_SECONDS
+        self._store.add(key, 1)
+        while (
+            not (is_full := self._store.add(key, 0) >= self._size) and time.monotonic() < deadline
+        ):
+            time.sleep(0.002)
+        # The first to decide does so for all.
+        return self._store.compare_set(f"{key} held", "", str(is_full)) == b"True"
 
     def _wait(self, work: Any) -> None:
         try:

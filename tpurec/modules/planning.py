@@ -28,7 +28,7 @@ _COPIES_OF_DENSE = 4
 
 
 def plan(
-    tables: Iterable[Any] | nn.Module,
+    tables: Iterable[Any] | nn.Module | TableList,
     topology: str | Topology | None = None,
     constraints: Mapping[str, ParameterConstraints] | None = None,
     *,
@@ -51,11 +51,11 @@ def plan(
         exchange_dtype: "bfloat16" halves the rows and gradients that the tensorcore and host
             engines exchange, and rounds them.
     """
-    found = list_tables(tables)
-    listed = found.tables
+    found = tables if isinstance(tables, TableList) else list_tables(tables)
+    listed = list(found.tables)
     reserved_bytes = found.reserved_bytes if reserved_bytes is None else reserved_bytes
     if optimizer is not None:
-        name = optimizer if isinstance(optimizer, str) else _formula(optimizer, {})
+        name = optimizer if isinstance(optimizer, str) else formula_of(optimizer)
         listed = [replace(table, optimizer=name) for table in listed]
     if isinstance(topology, str):
         topology = slice_topology(topology)
@@ -89,7 +89,7 @@ def list_tables(source: Iterable[Any] | nn.Module) -> TableList:
             weights.add(id(weight))
             optimizer = table.optimizer
             if hasattr(weight, "_optimizer_classes"):
-                optimizer = _formula(weight._optimizer_classes[-1], weight._optimizer_kwargs[-1])
+                optimizer = formula_of(weight._optimizer_classes[-1], weight._optimizer_kwargs[-1])
             tables.append(replace(table, collection=path, optimizer=optimizer))
     dense = (p for p in source.parameters() if id(p) not in weights and not is_lazy(p))
     dense_bytes = sum(p.numel() * p.element_size() for p in dense)
@@ -104,10 +104,10 @@ def _table_list(tables: list[Table], configs: list[Any], reserved_bytes: int) ->
     return TableList(tables, features, reserved_bytes=reserved_bytes)
 
 
-def _formula(optimizer_class: type, options: Mapping[str, Any]) -> str:
+def formula_of(optimizer_class: type, options: Mapping[str, Any] | None = None) -> str:
     """Only the state's shape matters here, so any defaults will do."""
     any_defaults = {k: v for defaults in FBGEMM_DEFAULTS.values() for k, v in defaults.items()}
-    return next_rule(optimizer_class, any_defaults | dict(options), {}).formula
+    return next_rule(optimizer_class, any_defaults | dict(options or {}), {}).formula
 
 
 def _constraint(table: Table, given: ParameterConstraints) -> Constraint:

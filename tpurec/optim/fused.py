@@ -62,20 +62,34 @@ def _drop_copied_optimizers(parameter: TableParameter) -> None:
 def _read_options(optimizer: Any, given: Mapping[str, Any], table: str) -> None:
     """TorchRec's classes swallow any keyword, to hand it to FBGEMM. We honour it or refuse it."""
     group = optimizer.param_groups[0]
-    defaults = FBGEMM_DEFAULTS.get(type(optimizer), {})
-    known = (group.keys() | defaults.keys() | _TABLE_OPTIONS) - {"params"}
     options = {name: value for name, value in given.items() if name not in group}
-    if "learning_rate" in options and "lr" not in given:
+    if "lr" in given and "learning_rate" in options:
+        raise UnsupportedOptimizerError(f"Table {table!r} was given both lr and learning_rate.")
+    group.update(FBGEMM_DEFAULTS.get(type(optimizer), {}) | group)
+    _set_options(optimizer, options, table)
+
+
+def add_fused_options(parameter: TableParameter, options: Mapping[str, Any]) -> None:
+    """Set options, by FBGEMM's names or torch's, of the table's in-backward optimizer."""
+    binding = fused_binding(parameter)
+    assert binding is not None
+    _set_options(binding.optimizer, dict(options), parameter.table)
+
+
+def _set_options(optimizer: Any, options: dict[str, Any], table: str) -> None:
+    group = optimizer.param_groups[0]
+    known = (group.keys() | _TABLE_OPTIONS) - {"params"}
+    if "learning_rate" in options and "lr" not in options:
         options["lr"] = options.pop("learning_rate")
-    if "betas" in defaults and "betas" not in options:
-        beta1, beta2 = defaults["betas"]
+    if "betas" in group and "betas" not in options:
+        beta1, beta2 = group["betas"]
         options["betas"] = options.pop("beta1", beta1), options.pop("beta2", beta2)
     if unknown := sorted(options.keys() - known):
         raise UnsupportedOptimizerError(
             f"The {type(optimizer).__name__} of table {table!r} was given {', '.join(unknown)}, "
             f"which tpurec would not apply. It takes: {', '.join(sorted(known))}."
         )
-    group.update(defaults | group | options)
+    group.update(options)
 
 
 def update_after_backward(store: TableStore) -> Update:

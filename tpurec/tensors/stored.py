@@ -28,7 +28,7 @@ class StoredRows(Source):
         super().__init__((len(self._rows), width), getattr(torch, dtype))
 
     def read(self) -> torch.Tensor:
-        if self._is_whole and processes.count() > 1 and not may_gather.get():
+        if self._is_whole and processes.count() > 1 and not self._may_gather():
             raise RuntimeError(
                 f"Table {self.table!r} is spread over {processes.count()} processes, so one of "
                 "them cannot read it. Call tpurec.save(path, model) in all of them or, for a "
@@ -83,6 +83,9 @@ class StoredRows(Source):
         else:
             return None
         return self
+
+    def _may_gather(self) -> bool:
+        return may_gather.get() or (self.store.gathers_when_all_read and processes.all_come())
 
     @property
     def _is_large(self) -> bool:

@@ -1,0 +1,56 @@
+"""Translates a `ShardingPlan` of TorchRec's. Each of its ranks stands for a process's devices."""
+
+import warnings
+from typing import Any
+
+from torch import nn
+
+from tpurec.embeddings import processes
+from tpurec.embeddings.mesh import make_mesh, topology_of
+from tpurec.modules.planning import list_tables
+from tpurec.planners.constraints import read_constraint
+from tpurec.planners.placements import Placement, Shard
+from tpurec.planners.plans import Plan
+from tpurec.planners.tables import Table
+
+
+def translate(model: nn.Module, theirs: Any, exchange_dtype: str) -> Plan:
+    topology = topology_of(make_mesh())
+    if topology.sparsecores:
+        warnings.warn(
+            "This plan is from TorchRec's planner, which knows neither SparseCore nor this slice's "
+            "memory. Import EmbeddingShardingPlanner from tpurec.",
+            stacklevel=3,
+        )
+    placements = []
+    for table in list_tables(model).tables:
+        # A wrapper, such as a managed-collision collection, holds the plan of the one inside it.
+        paths = (table.collection, table.collection.rpartition(".")[0])
+        plans = (theirs.get_plan_for_module(path) or {} for path in paths)
+        own = next((plan[table.name] for plan in plans if table.name in plan), None)
+        placements.append(_placement(table, own, topology.num_devices))
+    return Plan(topology, tuple(placements), exchange_dtype=exchange_dtype)
+
+
+def _placement(table: Table, theirs: Any, num_devices: int) -> Placement:
+    everywhere = (Shard(range(table.embedding_dim), range(num_devices)),)
+    if theirs is None or theirs.sharding_type == "data_parallel":
+        return Placement(table, "data_parallel", everywhere)
+    (engine,) = read_constraint(table.path, compute_kernels=[theirs.compute_kernel]).engines
+    ranks: dict[range, list[int]] = {}
+    for shard in theirs.sharding_spec.shards:
+        first, width = shard.shard_offsets[1], shard.shard_sizes[1]
+        ranks.setdefault(range(first, first + width), []).append(shard.placement.rank())
+    each = num_devices // processes.count()
+    shards = tuple(
+        Shard(columns, range(min(own) * each, (max(own) + 1) * each))
+        for columns, own in ranks.items()
+    )
+    is_spread = any(len(shard.devices) > 1 for shard in shards)
+    if len(shards) > 1:
+        sharding = "grid_shard" if is_spread else "column_wise"
+    elif is_spread:
+        sharding = "row_wise" if shards == everywhere else "table_row_wise"
+    else:
+        sharding = "table_wise"
+    return Placement(table, sharding, shards, engine)

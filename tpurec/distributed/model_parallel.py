@@ -1,0 +1,196 @@
+"""`tpurec.DistributedModelParallel`."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torchrec.distributed.model_parallel import DefaultDataParallelWrapper
+from torchrec.optim.fused import FusedOptimizerModule
+from torchrec.optim.keyed import CombinedOptimizer
+
+from tpurec.cluster import init
+from tpurec.distributed.averaging import GradientAverager
+from tpurec.distributed.foreign_plans import translate
+from tpurec.distributed.planner import EmbeddingShardingPlanner, check_group
+from tpurec.distributed.sharders import attach_fused_params, exchange_dtype, tables_with_sharders
+from tpurec.embeddings import processes
+from tpurec.modules.discovery import our_collections
+from tpurec.modules.sharding import fused_optimizer, shard
+from tpurec.planners.plans import Plan
+
+
+class DistributedModelParallel(nn.Module, FusedOptimizerModule):
+    """`shard(module, plan)` with TorchRec's signature. It calls `tpurec.init()` if need be.
+
+    In eager mode, dense gradients are averaged over processes. Parameters, buffers and submodules
+    keep the names that they have in `module`.
+
+    Args:
+        device: "cpu" or "tpu", for the dense part. Tables are on JAX's devices either way.
+        plan: ours, or a `ShardingPlan` of TorchRec's.
+        sharders: read for their `fused_params`, `qcomm_codecs_registry` and overridden choices.
+    """
+
+    _wrapped: nn.Module
+
+    def __init__(
+        self,
+        module: nn.Module,
+        env: Any = None,
+        device: torch.device | str | None = None,
+        plan: Any = None,
+        sharders: Sequence[Any] | None = None,
+        init_data_parallel: bool = True,
+        init_parameters: bool = True,
+        data_parallel_wrapper: Any = None,
+        model_tracker_configs: Any = None,
+    ) -> None:
+        vars(self)["_wrapped"], was_training = module, module.training
+        super().__init__()
+        self.training = was_training
+        self.device = torch.device(device or "cpu")
+        _check_arguments(self.device, data_parallel_wrapper, model_tracker_configs)
+        init()
+        check_group(env and env.process_group)
+        tables = tables_with_sharders(module, sharders)
+        if plan is None:
+            plan = EmbeddingShardingPlanner().collective_plan(module, sharders)
+        elif not isinstance(plan, Plan):
+            plan = translate(module, plan, exchange_dtype(sharders))
+        self._plan: Plan = plan
+        shard(module, plan)
+        attach_fused_params(tables)
+        _warn_if_not_fused(
+            [t.path for t in tables if t.weight.requires_grad and not t.has_own_optimizer]
+        )
+        for collection in our_collections(module).values():
+            collection.store.gathers_when_all_read = True
+        # Sharing these, in place of holding a submodule, keeps a prefix out of the names.
+        shared = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")
+        vars(self).update({name: vars(module)[name] for name in shared})
+        self._averager: GradientAverager | None = None
+        if init_parameters:
+            _materialize(module, self.device)
+        if init_data_parallel:
+            self.init_data_parallel()
+
+    @property
+    def module(self) -> nn.Module:
+        return self._wrapped
+
+    @property
+    def training(self) -> bool:
+        return self.module.training
+
+    @training.setter
+    def training(self, mode: bool) -> None:
+        self.module.training = mode
+
+    @property
+    def plan(self) -> Plan:
+        return self._plan
+
+    @property
+    def fused_optimizer(self) -> CombinedOptimizer:
+        return fused_optimizer(self.module)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module(*args, **kwargs)
+
+    def init_data_parallel(self) -> None:
+        """Give every process the dense weights of process 0, and average gradients from now on."""
+        if self.device.type == "tpu":
+            self.module.to(self.device)
+        if self._averager is None and processes.count() > 1:
+            self._averager = GradientAverager(self.module)
+
+    def no_sync(self) -> contextlib.AbstractContextManager[None]:
+        """Backward passes in this block leave their dense gradients for a later one to average."""
+        return self._averager.paused() if self._averager else contextlib.nullcontext()
+
+    def train(self, mode: bool = True) -> "DistributedModelParallel":
+        self.module.train(mode)
+        return self
+
+    def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Module]]:
+        return self.module.named_modules(*args, **kwargs)
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module.state_dict(*args, **kwargs)
+
+    def load_state_dict(  # type: ignore[override]
+        self, state_dict: Mapping[str, Any], prefix: str = "", strict: bool = True
+    ) -> Any:
+        own = {k.removeprefix(prefix): v for k, v in state_dict.items() if k.startswith(prefix)}
+        return self.module.load_state_dict(own if prefix else state_dict, strict)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self.module._load_from_state_dict(*args, **kwargs)
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        self.module._apply(fn, recurse)
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_averager": self._averager is not None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"_averager": None})
+        if state["_averager"]:  # hooks are not copied with the parameters
+            self.init_data_parallel()
+
+
+def _check_arguments(device: torch.device, wrapper: Any, trackers: Any) -> None:
+    if device.type not in ("cpu", "tpu"):
+        raise ValueError(
+            f'device={device} cannot be honoured. Pass "cpu" or "tpu", with gloo as the process '
+            "group's backend; tables and compiled steps are on JAX's devices either way."
+        )
+    if trackers is not None:
+        raise NotImplementedError("tpurec has no model trackers; leave model_tracker_configs out.")
+    if wrapper is not None and (
+        type(wrapper) is not DefaultDataParallelWrapper
+        or wrapper._allreduce_comm_precision
+        or wrapper._additional_params_to_ignore
+        or wrapper._ddp_kwargs
+    ):
+        raise NotImplementedError(
+            "tpurec averages all dense gradients itself, uncompressed, and would not apply this "
+            "data_parallel_wrapper. Leave it out."
+        )
+
+
+def _warn_if_not_fused(paths: Sequence[str]) -> None:
+    if paths:
+        warnings.warn(
+            f"Table {paths[0]!r} ({len(paths)} in all) has no fused optimizer. TorchRec would give "
+            "it SGD at a rate of 0.01; here it is trained by the optimizer that you hand its "
+            "parameter to. To fuse one, use apply_optimizer_in_backward or fused_params.",
+            stacklevel=3,
+        )
+
+
+@torch.no_grad()
+def _materialize(model: nn.Module, device: torch.device) -> None:
+    """Give values to the dense modules that are on the meta device."""
+    for path, module in reversed(list(model.named_modules())):
+        tensors = {**module._parameters, **module._buffers}
+        on_meta = {name: x for name, x in tensors.items() if x is not None and x.is_meta}
+        for name, tensor in on_meta.items():
+            zeros = torch.zeros_like(tensor, device=device)
+            is_parameter = name in module._parameters
+            setattr(
+                module, name, nn.Parameter(zeros, tensor.requires_grad) if is_parameter else zeros
+            )
+        reset: Any = getattr(module, "reset_parameters", getattr(module, "_reset_parameters", None))
+        if on_meta and reset is not None:
+            reset()
+        elif on_meta:
+            warnings.warn(
+                f"{path or 'The model'} was on the meta device and has no reset_parameters, so "
+                f"{', '.join(on_meta)} start as zeros. Set or load their values.",
+                stacklevel=4,
+            )
