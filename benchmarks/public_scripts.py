@@ -104,7 +104,7 @@ def in_each_process(name, script, result):
 
 
 def run(name, source, home):
-    """The losses, or the last error that the script printed."""
+    """The losses, or the first error that the script printed."""
     with tempfile.TemporaryDirectory() as folder:
         script, result = Path(folder, "script.py"), Path(folder, "losses.json")
         script.write_text(source)
@@ -122,7 +122,7 @@ def run(name, source, home):
         done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
         if not done.returncode:
             return json.loads(result.read_text())
-        return "\n".join([x for x in done.stderr.splitlines() if x.startswith("[rank")][-12:])
+        return next((x for x in done.stderr.splitlines() if "Error: " in x), done.stderr[-2000:])
 
 
 def main(torchrec, dlrm, *names):

@@ -110,7 +110,8 @@ def before_exchange() -> Iterator[None]:
         yield
     except Exception as error:
         if count() > 1 and not hasattr(error, "known_to_all"):
-            _exchange("fail", _Failure(_plain_kind(error), str(error)))
+            text = error.args[0] if isinstance(error, KeyError) and error.args else error
+            _exchange("fail", _Failure(_plain_kind(error), str(text)))
             _known_to_all(error)
         raise
 

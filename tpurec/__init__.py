@@ -24,12 +24,15 @@ if TYPE_CHECKING:
     from tpurec.planners.plans import Plan
     from tpurec.planners.topologies import Topology
     from tpurec.step.compiled import compile
+    from tpurec.training.on_ray import train_on_ray
+    from tpurec.training.settings import JobSettings
 
 __all__ = [
     "DistributedModelParallel",
     "EmbeddingBagCollection",
     "EmbeddingCollection",
     "EmbeddingShardingPlanner",
+    "JobSettings",
     "Plan",
     "Topology",
     "TrainPipelineSparseDist",
@@ -45,6 +48,7 @@ __all__ = [
     "save_litert",
     "save_pretrained",
     "shard",
+    "train_on_ray",
     "unshard",
     "use_devices",
 ]
@@ -54,6 +58,7 @@ _MODULES = {
     "EmbeddingBagCollection": "modules.bags",
     "EmbeddingCollection": "modules.sequences",
     "EmbeddingShardingPlanner": "distributed.planner",
+    "JobSettings": "training.settings",
     "Plan": "planners.plans",
     "Topology": "planners.topologies",
     "TrainPipelineSparseDist": "distributed.pipeline",
@@ -69,6 +74,7 @@ _MODULES = {
     "save_litert": "export",
     "save_pretrained": "export",
     "shard": "modules.sharding",
+    "train_on_ray": "training.on_ray",
     "unshard": "modules.sharding",
     "use_devices": "embeddings.mesh",
 }

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -10,6 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import pytest
 import torch.distributed as dist
 
 
@@ -28,15 +30,9 @@ class Cluster:
             wait_for_workers=False,
             master_listen_fd=listener.detach(),
         )
-        paths = [str(Path(__file__).parent), os.environ.get("PYTHONPATH", "")]
-        common = os.environ | {
+        common = _environment({"JAX_NUM_CPU_DEVICES": str(devices), **dict(env)}) | {
             "MASTER_PORT": str(port),
             "TORCHELASTIC_USE_AGENT_STORE": "True",
-            "JAX_NUM_CPU_DEVICES": str(devices),
-            "OMP_NUM_THREADS": "1",
-            "PYTHONFAULTHANDLER": "1",
-            "PYTHONPATH": os.pathsep.join(filter(None, paths)),
-            **dict(env),
         }
 
         def identity(rank):
@@ -78,6 +74,37 @@ class Cluster:
         for process in self.processes:
             process.kill()
             process.wait()
+
+
+# Brings the loopback device up (SIOCSIFFLAGS), then becomes the command.
+_WITH_LOOPBACK = """import fcntl, os, socket, struct, sys
+fcntl.ioctl(socket.socket(), 0x8914, struct.pack("16sH22x", b"lo", 0x41))
+os.execv(sys.executable, [sys.executable, *sys.argv[1:]])"""
+
+
+def run_isolated(*arguments, env=(), timeout=400):
+    """Run `python *arguments` with no network but a loopback of its own, and return its output.
+
+    Ray asks cloud metadata servers, and torchrun listens on every interface.
+    """
+    # With process ids of its own too, so that nothing that it starts outlives it.
+    unshare = ["unshare", "-rnp", "--kill-child", "--mount-proc"]
+    if not shutil.which("unshare") or subprocess.run([*unshare, "true"]).returncode:
+        pytest.skip("needs a network namespace of its own, from `unshare`")
+    command = [*unshare, sys.executable, "-c", _WITH_LOOPBACK, *map(str, arguments)]
+    done = subprocess.run(
+        command, env=_environment(env), capture_output=True, text=True, timeout=timeout
+    )
+    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-6000:]
+    return done.stdout
+
+
+def _environment(given):
+    paths = os.pathsep.join(
+        filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])
+    )
+    quiet = {"OMP_NUM_THREADS": "1", "PYTHONFAULTHANDLER": "1"}
+    return os.environ | quiet | {"PYTHONPATH": paths} | dict(given)
 
 
 def run_cluster(*arguments, **options):

@@ -51,3 +51,4 @@ def claim() -> None:
         torch.utils.rename_privateuse1_backend("tpu")
         torch.utils.generate_methods_for_privateuse1_backend()
         torch._register_device_module("tpu", torch_module)
+        torch._C._acc.register_python_privateuseone_hook(torch_module.Hooks())

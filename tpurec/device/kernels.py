@@ -120,7 +120,6 @@ def _printed_from_host(format_values: Callable[[Tensor, int], str]) -> Callable[
 
 
 def _install(operators: Sequence[Any]) -> None:
-    torch._C._acc.register_python_privateuseone_hook(backend_registration._DummyPrivateUse1Hook())
     torch._C._acc.register_python_privateuseone_device_guard(
         backend_registration._DummyDeviceGuard()
     )

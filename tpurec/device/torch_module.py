@@ -14,6 +14,19 @@ generator = torch.Generator().manual_seed(torch.initial_seed())
 """The source of the random operators' keys."""
 
 
+class Hooks(torch._C._acc.PrivateUse1Hooks):
+    """What torch's C++ side asks, even for a `torch.distributed.barrier` on the CPU."""
+
+    def is_built(self) -> bool:
+        return True
+
+    def is_available(self) -> bool:
+        return is_available()
+
+    def has_primary_context(self, index: int) -> bool:
+        return _initialized
+
+
 def _lazy_init() -> None:
     """Torch calls this before it first makes a tensor on the device."""
     global _initialized

@@ -5,16 +5,19 @@ batch on the host, the whole batch is gathered on every host. Both routes run th
 """
 
 import logging
+import warnings
 import zlib
 from collections.abc import Hashable
 from typing import NamedTuple
 
+from tpurec.dense.padding import length_of
 from tpurec.dense.replicas import copy_from_first_process
 from tpurec.embeddings import processes
 from tpurec.embeddings.mesh import make_mesh
 from tpurec.modules.collisions import our_collisions
 from tpurec.step.request import Request
 from tpurec.step.shares import Share, gather_batch
+from tpurec.step.tower import Tower
 from tpurec.step.towers import Towers
 
 _log = logging.getLogger("tpurec")
@@ -33,7 +36,7 @@ class Agreement:
     def __init__(self, towers: Towers) -> None:
         self._towers, self.last_settings = towers, 0
         self._shared_state: Hashable = None
-        self._checked_towers: set[int] = set()
+        self._announced: set[int] = set()
 
     def request(
         self, share: Share | None, may_capture: bool, is_training: bool, needs_all_ids: bool
@@ -45,7 +48,8 @@ class Agreement:
                 share.check()
                 structure = zlib.crc32(repr((share.structure, *map(type, share.leaves))).encode())
                 own = None if needs_all_ids else self._own_request(share)
-                route = own and (own.tower.digest, share.size, share.digest_of_rest())
+                if own is not None:
+                    route = own.tower.digest, share.size, *share.digest_of_rest()
         offers = processes.gather(
             "take a step", _Offer(is_training, self.last_settings, structure, route)
         )
@@ -79,11 +83,24 @@ class Agreement:
             request = self._towers.request(batch, may_capture, rows)
         digest = request and request.tower.digest
         processes.check_equal("run a model", digest, "what their models compute")
-        if digest and digest not in self._checked_towers:
-            self._checked_towers.add(digest)
-            if request and request.tower.prelude.reads_samples:
-                _log.info("The model reads its batch on the host, so every host gathers all of it.")
+        if request and request.tower.digest not in self._announced:
+            self._announced.add(request.tower.digest)
+            _announce(request.tower, rows.total)
         return request
+
+
+def _announce(tower: Tower, samples: int) -> None:
+    if tower.prelude.reads_samples:
+        _log.info("The model reads its batch on the host, so every host gathers all of it.")
+    for position in range(tower.num_results):
+        like = tower.result_like(position)
+        is_jagged = length_of(like) is not None
+        if is_jagged or (like.dim() and 1 < samples < len(like) and not len(like) % samples):
+            warnings.warn(
+                f"Result {position} of the step does not have one row for each sample, so every "
+                "process gets that of the whole batch. For its own rows, put the batch first.",
+                stacklevel=6,
+            )
 
 
 def _check(offers: list[_Offer]) -> list[int]:

@@ -1,0 +1,66 @@
+"""Run as a program, this file starts Ray, runs the example on it, and kills a worker."""
+
+import ast
+import runpy
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+import pytest
+
+EXAMPLE = Path(__file__).parents[3] / "examples" / "ray_job.py"
+
+
+def test_a_job_restarts_from_its_checkpoint(tmp_path, quick_xla):
+    pytest.importorskip("ray")
+    from cluster import run_isolated
+
+    from tpurec.training.job import JobSettings, run_job
+
+    data = tmp_path / "clicks.csv"
+    rows = (f"{int(n * n % 7 < 3)},{n % 11},u{n % 7}" for n in range(10_000))
+    data.write_text("\n".join(["label,price,user", *rows]))
+    env = {
+        "HOME": str(tmp_path),
+        "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
+        "JAX_NUM_CPU_DEVICES": "1",
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # which keeps it on 127.0.0.1
+        "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.2",
+    }
+    printed = run_isolated(__file__, tmp_path / "run", data, env=env)
+    assert "killed a worker before the end" in printed
+    result = ast.literal_eval(next(x for x in printed.splitlines() if x.startswith("{'train_")))
+    unbroken = run_job(JobSettings(data=(str(data),), max_steps=60, devices=2))
+    assert result["steps"] == 60
+    assert result["logloss"] == pytest.approx(unbroken["logloss"], rel=1e-4)
+
+
+def kill_a_worker_after_a_checkpoint(out):
+    import psutil  # Ray's own copy
+
+    while not list(out.glob("checkpoints/step-*0")):
+        time.sleep(0.002)
+    workers = [
+        p for p in psutil.process_iter(["name"]) if p.info["name"].startswith("ray::RayTrain")
+    ]
+    workers[-1].kill()
+    print(
+        "killed a worker",
+        "after" if (out / "result.json").exists() else "before",
+        "the end",
+        flush=True,
+    )
+
+
+if __name__ == "__main__":
+    import ray
+
+    with tempfile.TemporaryDirectory() as scratch:
+        ray.init(num_cpus=3, include_dashboard=False, object_store_memory=2**27, _temp_dir=scratch)
+        out = Path(sys.argv[1])
+        threading.Thread(target=kill_a_worker_after_a_checkpoint, args=(out,), daemon=True).start()
+        runpy.run_path(str(EXAMPLE))
+        ray.shutdown()

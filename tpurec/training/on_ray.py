@@ -1,0 +1,122 @@
+"""Runs a job on Ray Train, which replaces lost workers. The job then resumes from its folder."""
+
+import functools
+import os
+import socket
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any
+
+from tpurec.embeddings import processes
+from tpurec.training.folders import RunFolder
+from tpurec.training.job import run_job
+from tpurec.training.settings import JobSettings
+
+_FINAL = (
+    ValueError,
+    TypeError,
+    LookupError,
+    ArithmeticError,
+    NotImplementedError,
+    FileExistsError,
+    FileNotFoundError,
+)
+"""Errors that another attempt would only repeat."""
+
+
+def train_on_ray(
+    job: JobSettings | Callable[[], Any], scaling_config: Any, run_config: Any = None
+) -> Any:
+    """Run `job` in each of Ray's workers, joined as by `tpurec.init()`. Returns worker 0's result.
+
+    Args:
+        job: the settings of `tpurec train`, with an `out` that all workers reach. Or your own
+            function, which must itself load its last checkpoint.
+        scaling_config: Ray's `ScalingConfig`, with one worker for each host.
+        run_config: Ray's `RunConfig`. By default, the job is restarted up to three times.
+    """
+    try:
+        import ray
+        from ray.train import FailureConfig, RunConfig
+        from ray.train.v2.jax import JaxTrainer
+    except ImportError as error:
+        raise ImportError(f"Install tpurec with its [ray] extra ({error}).") from None
+    if isinstance(job, JobSettings) and not job.out:
+        raise ValueError("A job on Ray needs `out`, the folder that it restarts from.")
+    ledger: Any = ray.remote(num_cpus=0)(_Ledger).remote()
+    try:
+        JaxTrainer(
+            lambda: _work(job, ledger),
+            scaling_config=scaling_config,
+            run_config=run_config or RunConfig(failure_config=FailureConfig(max_failures=3)),
+        ).fit()
+        outcome = ray.get(ledger.read.remote())["outcome"]
+    finally:
+        ray.kill(ledger)
+    if isinstance(outcome, Exception):
+        raise outcome
+    return outcome
+
+
+class _Ledger:
+    """What outlives an attempt. `owns_folder` once no other job's run can be in `out`."""
+
+    def __init__(self) -> None:
+        self.owns_folder, self.outcome = False, None
+
+    def read(self) -> dict[str, Any]:
+        return vars(self)
+
+    def write(self, **fields: Any) -> None:
+        vars(self).update(fields)
+
+
+def _work(job: JobSettings | Callable[[], Any], ledger: Any) -> None:
+    import ray
+
+    def note(**fields: Any) -> None:
+        if not processes.rank():
+            ray.get(ledger.write.remote(**fields))
+
+    _join_workers()
+    if isinstance(job, JobSettings):
+        is_restart = processes.from_first("restart", ray.get(ledger.read.remote())["owns_folder"])
+        settings = replace(job, resume=True, overwrite=False) if is_restart else job
+        job = functools.partial(_run_job, settings, functools.partial(note, owns_folder=True))
+    try:
+        with processes.together("finish the job"):
+            outcome = job()
+    except _FINAL as error:
+        outcome = error
+    note(outcome=outcome)
+
+
+def _run_job(settings: JobSettings, claim_folder: Callable[[], None]) -> dict[str, Any]:
+    def track(items: Iterable[Any], total: int, description: str) -> Iterable[Any]:
+        claim_folder()  # by now, `overwrite` has done its work
+        return items
+
+    if not RunFolder(settings.out or "").has_run():
+        claim_folder()
+    return run_job(settings, track)
+
+
+def _join_workers() -> None:
+    import ray
+    import torch.distributed as dist
+    from ray.train import get_context
+    from ray.train.collective import broadcast_from_rank_zero
+
+    from tpurec.cluster import init
+
+    rank, count = get_context().get_world_rank(), get_context().get_world_size()
+    listener = None if rank else socket.create_server((ray.util.get_node_ip_address(), 0))
+    address, port = broadcast_from_rank_zero(listener and listener.getsockname())
+    store = dist.TCPStore(
+        address, port, count, not rank, master_listen_fd=listener and listener.detach()
+    )
+    os.environ["MASTER_ADDR"] = address
+    if address == "127.0.0.1":
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=count)
+    init()
