@@ -1,6 +1,7 @@
 """Translates a `ShardingPlan` of TorchRec's. Each of its ranks stands for a process's devices."""
 
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
@@ -22,14 +23,22 @@ def translate(model: nn.Module, theirs: Any, exchange_dtype: str) -> Plan:
             "memory. Import EmbeddingShardingPlanner from tpurec.",
             stacklevel=3,
         )
-    placements = []
+    placements = (_placement(*pair, topology.num_devices) for pair in _shardings(model, theirs))
+    return Plan(topology, tuple(placements), exchange_dtype=exchange_dtype)
+
+
+def unfused_tables(model: nn.Module, theirs: Any) -> set[str]:
+    """The paths of those to which TorchRec would not apply a sharder's `fused_params`."""
+    pairs = _shardings(model, theirs)
+    return {table.path for table, own in pairs if own is None or own.compute_kernel == "dense"}
+
+
+def _shardings(model: nn.Module, theirs: Any) -> Iterator[tuple[Table, Any]]:
     for table in list_tables(model).tables:
         # A wrapper, such as a managed-collision collection, holds the plan of the one inside it.
         paths = (table.collection, table.collection.rpartition(".")[0])
         plans = (theirs.get_plan_for_module(path) or {} for path in paths)
-        own = next((plan[table.name] for plan in plans if table.name in plan), None)
-        placements.append(_placement(table, own, topology.num_devices))
-    return Plan(topology, tuple(placements), exchange_dtype=exchange_dtype)
+        yield table, next((plan[table.name] for plan in plans if table.name in plan), None)
 
 
 def _placement(table: Table, theirs: Any, num_devices: int) -> Placement:

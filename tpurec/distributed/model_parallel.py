@@ -13,7 +13,7 @@ from torchrec.optim.keyed import CombinedOptimizer
 
 from tpurec.cluster import init
 from tpurec.distributed.averaging import GradientAverager
-from tpurec.distributed.foreign_plans import translate
+from tpurec.distributed.foreign_plans import translate, unfused_tables
 from tpurec.distributed.planner import EmbeddingShardingPlanner, check_group
 from tpurec.distributed.sharders import attach_fused_params, exchange_dtype, tables_with_sharders
 from tpurec.embeddings import processes
@@ -59,6 +59,8 @@ class DistributedModelParallel(nn.Module, FusedOptimizerModule):
         if plan is None:
             plan = EmbeddingShardingPlanner().collective_plan(module, sharders)
         elif not isinstance(plan, Plan):
+            unfused = unfused_tables(module, plan)
+            tables = [table for table in tables if table.path not in unfused]
             plan = translate(module, plan, exchange_dtype(sharders))
         self._plan: Plan = plan
         shard(module, plan)

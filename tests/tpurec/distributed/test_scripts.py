@@ -59,9 +59,9 @@ def build(wrapper, weights):
     options = {"optimizer": EmbOptimType.EXACT_ADAGRAD, "learning_rate": 0.1, "eps": 1e-3}
     sharder = EmbeddingBagCollectionSharder(fused_params=options)
     places = {
-        "t_a": table_wise(rank=1),
-        "t_b": column_wise(ranks=[1, 0]),
-        "t_c": table_wise(rank=0),
+        "t_a": table_wise(rank=1, compute_kernel="fused"),
+        "t_b": column_wise(ranks=[1, 0], compute_kernel="fused"),
+        "t_c": table_wise(rank=0, compute_kernel="dense"),
     }
     by_table = construct_module_sharding_plan(tables_of(model), places, sharder, 2, 2, "cpu")
     model = wrapper(model, device=CPU, plan=ShardingPlan({TABLES: by_table}), sharders=[sharder])
