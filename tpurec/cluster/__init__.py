@@ -5,25 +5,19 @@ import ipaddress
 import os
 import socket
 import sys
-import time
 from datetime import timedelta
 from typing import Any
 
 import jax
 import numpy as np
-import torch
 import torch.distributed as dist
 
+from tpurec.cluster.channel import Channel
 from tpurec.device import has_tpu
 from tpurec.embeddings import processes, shares
 from tpurec.embeddings.mesh import devices_present, make_mesh, replicated
 
 _POD_PORT = "8476"
-
-_FIRST_BYTES = 1024
-"""A message up to this size, as those of a step are, takes one collective."""
-
-_MEETING_SECONDS = 30
 
 _GRACE = timedelta(seconds=5)
 """How long a failed process waits for the others to report the same error."""
@@ -52,14 +46,15 @@ def init(timeout: timedelta = timedelta(minutes=30)) -> None:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     if not dist.is_initialized():
         dist.init_process_group("gloo", timeout=timeout)
-    channel = _Channel(timeout)
+    address = "127.0.0.1" if is_loopback else address or socket.gethostname()
+    channel = Channel(address, address if is_loopback else "", timeout)
     group = processes.Group(
         dist.get_rank(), dist.get_world_size(), channel.all_gather, channel.all_come
     )
     processes.join(group)
     try:
         if not jax.distributed.is_initialized():
-            _start_jax(address or socket.gethostname(), is_loopback)
+            _start_jax(address, is_loopback)
         everyone = processes.gather("join", (jax.process_index(), socket.gethostname()))
     except BaseException:
         processes.join(processes.ALONE)
@@ -102,7 +97,7 @@ def _start_jax(address: str, is_loopback: bool) -> None:
                 "JAX has been used already, so it cannot join the other processes. Call "
                 "tpurec.init() at the start of the program."
             )
-    address, interfaces = ("127.0.0.1",) * 2 if is_loopback else (address, "[::]")
+    interfaces = address if is_loopback else "[::]"
     with socket.create_server(("127.0.0.1", 0)) as probe:
         free_port = probe.getsockname()[1]
     port = processes.from_first("choose a port", free_port)
@@ -147,57 +142,7 @@ def _prepare_cpu_collectives() -> None:
             os.dup2(stdout.fileno(), 1)
 
 
-class _Channel:
-    """A gloo group apart from the program's own, which it may use or destroy as it likes."""
-
-    def __init__(self, timeout: timedelta) -> None:
-        self._store = store = dist.PrefixStore("tpurec", dist.distributed_c10d._get_default_store())
-        self._exchanges = 0
-        self.timeout, self._rank, self._size = timeout, dist.get_rank(), dist.get_world_size()
-        self._group: Any = dist.ProcessGroupGloo(store, self._rank, self._size, timeout)
-
-    def all_gather(self, message: bytes) -> list[bytes]:
-        self._exchanges += 1
-        head = len(message).to_bytes(8, "little") + message[: _FIRST_BYTES - 8]
-        heads = np.empty((self._size, _FIRST_BYTES), np.uint8)
-        sent = _tensor(head.ljust(_FIRST_BYTES, b"\0"))
-        self._wait(self._group.allgather([list(map(torch.from_numpy, heads))], [sent]))
-        messages = []
-        for rank, received in enumerate(heads):
-            size = int(received[:8].view("<i8")[0])
-            if size > _FIRST_BYTES - 8:
-                whole = _tensor(message if rank == self._rank else size)
-                self._wait(self._group.broadcast(whole, rank))
-                messages.append(whole.numpy().tobytes())
-            else:
-                messages.append(received[8 : 8 + size].tobytes())
-        return messages
-
-    def all_come(self) -> bool:
-        key, deadline = f"meeting {self._exchanges}", time.monotonic() + _MEETING_SECONDS
-        self._store.add(key, 1)
-        while (
-            not (is_full := self._store.add(key, 0) >= self._size) and time.monotonic() < deadline
-        ):
-            time.sleep(0.002)
-        # The first to decide does so for all.
-        return self._store.compare_set(f"{key} held", "", str(is_full)) == b"True"
-
-    def _wait(self, work: Any) -> None:
-        try:
-            work.wait(self.timeout)
-        except RuntimeError as error:
-            raise ConnectionError(
-                f"Process {self._rank} has lost another process of the job, which has stopped or "
-                f"does not answer. Restart the job from its last checkpoint. ({error})"
-            ) from None
-
-
-def _tensor(content: bytes | int) -> torch.Tensor:
-    return torch.frombuffer(bytearray(content), dtype=torch.uint8)
-
-
-def _leave(channel: _Channel) -> None:
+def _leave(channel: Channel) -> None:
     """JAX would wait minutes at its last barrier for a process that is gone, or still at work."""
     has_failed = hasattr(sys, "last_value")
     if has_failed:

@@ -48,7 +48,7 @@ class DistributedModelParallel(nn.Module, FusedOptimizerModule):
         data_parallel_wrapper: Any = None,
         model_tracker_configs: Any = None,
     ) -> None:
-        vars(self)["_wrapped"], was_training = module, module.training
+        self.__dict__["_wrapped"], was_training = module, module.training
         super().__init__()
         self.training = was_training
         self.device = torch.device(device or "cpu")
@@ -72,7 +72,7 @@ class DistributedModelParallel(nn.Module, FusedOptimizerModule):
             collection.store.gathers_when_all_read = True
         # Sharing these, in place of holding a submodule, keeps a prefix out of the names.
         shared = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")
-        vars(self).update({name: vars(module)[name] for name in shared})
+        self.__dict__.update({name: vars(module)[name] for name in shared})
         self._averager: GradientAverager | None = None
         if init_parameters:
             _materialize(module, self.device)

@@ -37,7 +37,7 @@ def train_on_ray(
     """
     try:
         import ray
-        from ray.train import FailureConfig, RunConfig
+        from ray.train.v2.api.config import FailureConfig, RunConfig
         from ray.train.v2.jax import JaxTrainer
     except ImportError as error:
         raise ImportError(f"Install tpurec with its [ray] extra ({error}).") from None
@@ -110,7 +110,7 @@ def _join_workers() -> None:
     from tpurec.cluster import init
 
     rank, count = get_context().get_world_rank(), get_context().get_world_size()
-    listener = None if rank else socket.create_server((ray.util.get_node_ip_address(), 0))
+    listener: Any = None if rank else socket.create_server((ray.util.get_node_ip_address(), 0))
     address, port = broadcast_from_rank_zero(listener and listener.getsockname())
     store = dist.TCPStore(
         address, port, count, not rank, master_listen_fd=listener and listener.detach()

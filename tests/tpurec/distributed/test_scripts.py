@@ -41,14 +41,7 @@ TABLES = "model.sparse_arch.embedding_bag_collection"
 
 
 def test_scripts_under_torchrun_match_torchrec_s_own_classes():
-    torchrun = [
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node",
-        "2",
-        "--master-addr",
-        "127.0.0.1",
-    ]
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     env = {"JAX_NUM_CPU_DEVICES": "1", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
     assert run_isolated(*torchrun, __file__, env=env).count("all passed") == 2
 
@@ -167,7 +160,7 @@ def main():
     torch.save(ours.state_dict(), io.BytesIO())
     if not dist.get_rank():
         with (
-            mock.patch("tpurec.cluster._MEETING_SECONDS", 0),
+            mock.patch("tpurec.cluster.channel.MEETING_SECONDS", 0),
             pytest.raises(RuntimeError, match=r"tpurec\.save"),
         ):
             torch.save(ours.state_dict(), io.BytesIO())
