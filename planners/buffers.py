@@ -29,7 +29,7 @@ def capacity_for(needed: int, current: int = 0) -> int:
     if current and needed <= current:
         return current
     wanted = max(MIN_CAPACITY, needed + needed // 8, 4 * current)
-    return round_up(wanted, power_of_two(wanted) // 8)
+    return round_up(wanted, max(2 * EXCHANGE_UNIT, power_of_two(wanted) // 128))
 
 
 def samples_per_device(batch_size: int, num_devices: int) -> int:
