@@ -38,6 +38,10 @@ class Query:
         widths = np.array([read.embedding_dim for read in self.reads])
         return np.cumsum(widths) - widths if self.pooled else np.zeros_like(widths)
 
+    @cached_property
+    def limits(self) -> np.ndarray:
+        return np.array([read.num_embeddings for read in self.reads], np.int64)
+
     @property
     def width(self) -> int:
         return int(self.first_columns[-1]) + self.reads[-1].embedding_dim
@@ -70,15 +74,17 @@ class IdBatch:
 
     @property
     def id_counts(self) -> np.ndarray:
-        return np.diff(self.id_spans).ravel()
+        starts, stops = self.id_spans.T
+        return stops - starts
 
     def num_results(self, query: Query) -> int:
         return int(self.spans[0, 1] - self.spans[0, 0] if query.pooled else self.id_counts.sum())
 
     def first_rows(self, query: Query) -> np.ndarray:
         """Where each read's rows start in the result."""
-        counts = self.id_counts
-        return np.zeros_like(counts) if query.pooled else np.cumsum(counts) - counts
+        return (
+            np.zeros(len(self.spans), np.int64) if query.pooled else offsets_of(self.id_counts)[:-1]
+        )
 
 
 def terms_of(query: Query, batch: IdBatch, index: int) -> tuple[np.ndarray, np.ndarray, Any]:
@@ -104,11 +110,10 @@ def terms_of(query: Query, batch: IdBatch, index: int) -> tuple[np.ndarray, np.n
 
 def check_ids(query: Query, batch: IdBatch) -> dict[Read, int]:
     """Refuse an id out of range or, where the query allows those, count them for each read."""
-    limits = np.array([read.num_embeddings for read in query.reads], np.int64)
     id_spans = batch.id_spans
-    counts = _count_out_of_range(batch.ids, id_spans, limits)
+    counts = _count_out_of_range(batch.ids, id_spans, query.limits)
     found = {}
-    for index in np.flatnonzero(counts):
+    for index in counts.nonzero()[0]:
         read = query.reads[index]
         if query.out_of_range == "raise":
             ids = batch.ids[slice(*id_spans[index])]
@@ -119,6 +124,23 @@ def check_ids(query: Query, batch: IdBatch) -> dict[Read, int]:
                 "pass out_of_range='wrap' or 'skip'."
             )
         found[read] = int(counts[index])
+    return found
+
+
+@numba.njit(nogil=True, cache=True)
+def offsets_of(lengths: np.ndarray) -> np.ndarray:
+    offsets, total = np.empty(len(lengths) + 1, np.int64), 0
+    for bag in range(len(lengths)):
+        offsets[bag], total = total, total + lengths[bag]
+    offsets[-1] = total
+    return offsets
+
+
+@numba.njit(nogil=True, cache=True)
+def has_impossible_bag(offsets: np.ndarray, num_ids: int) -> bool:
+    found, ends = False, offsets[1:]
+    for bag in range(len(ends)):
+        found |= bool(np.uint64(ends[bag] - offsets[bag]) > np.uint64(num_ids))
     return found
 
 

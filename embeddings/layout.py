@@ -8,11 +8,12 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from tpurec.embeddings import shares
+from tpurec.embeddings import inline, shares
 from tpurec.embeddings.batches import IdBatch, Query
 from tpurec.embeddings.engines.base import Engine, StackUpdate
 from tpurec.embeddings.engines.tensorcore import TensorCoreEngine
 from tpurec.embeddings.formulas import Settings
+from tpurec.embeddings.heap import scratch_on_the_heap
 from tpurec.embeddings.kernels.operands import Arrays
 from tpurec.embeddings.mesh import platform, sharded, sparsecores_for, why_no_sparsecore_library
 from tpurec.embeddings.routing import ByStack, PackedBatch, Router
@@ -53,6 +54,7 @@ class Layout:
             for number, engine in enumerate(self.engines)
             for table in engine.stack.pieces_by_table
         }
+        self.runs_inline = inline.suits(self.engines)
         self.router = functools.cache(self._router)
         # Jitted for each layout, so that its programs are freed with it.
         jit = functools.partial(jax.jit, out_shardings=sharded(mesh))
@@ -128,7 +130,10 @@ class Layout:
         return [updated.get(number, own) for number, own in enumerate(arrays)]
 
     def lookup(self, arrays: Sequence[Arrays], batch: PackedBatch) -> jax.Array:
-        return self._run_lookup(batch.router, batch.samples, arrays, batch.buffers)
+        with scratch_on_the_heap(self.mesh):
+            result, delivered = self._run_lookup(batch.router, batch.samples, arrays, batch.buffers)
+        batch.delivered.update(delivered)
+        return result
 
     def gain_gradients(
         self, arrays: Sequence[Arrays], batch: PackedBatch, gradient: np.ndarray
@@ -143,12 +148,18 @@ class Layout:
     ) -> list[Arrays]:
         """Run one update. `arrays` are consumed."""
         plan, by_stack = self.plan_update(settings)
+        if self.runs_inline and inline.can_update(lookups, plan.updates):
+            inline.update(self.engines, arrays, *lookups[0], by_stack)
+            return list(arrays)
         routers = tuple(batch.router for batch, _ in lookups)
-        data = [(batch.buffers, _pad(gradient, batch)) for batch, gradient in lookups]
-        return self._run_update(routers, plan, arrays, data, by_stack)
+        data = [(b.buffers, b.delivered, _pad(gradient, b)) for b, gradient in lookups]
+        with scratch_on_the_heap(self.mesh):
+            return self._run_update(routers, plan, arrays, data, by_stack)
 
-    def _lookup(self, router: Router, samples: int, arrays: Any, buffers: ByStack) -> jax.Array:
-        return router.assemble(router.lookup(arrays, router.deliver(buffers), samples), samples)
+    def _lookup(self, router: Router, samples: int, arrays: Any, buffers: ByStack) -> Any:
+        delivered = router.deliver(buffers)
+        exchanged = {n: ids for n, ids in delivered.items() if self.engines[n].stack.deals_ids}
+        return router.assemble(router.lookup(arrays, delivered, samples), samples), exchanged
 
     def _gain_gradients(self, router: Router, arrays: Any, buffers: Any, gradient: Any) -> ByStack:
         return router.gain_gradients(arrays, router.deliver(buffers), router.split(gradient))
@@ -157,8 +168,8 @@ class Layout:
         self, routers: Sequence[Router], plan: UpdatePlan, arrays: Any, data: Any, settings: Any
     ) -> list[Arrays]:
         lookups = [
-            (router.deliver(buffers), router.split(gradient))
-            for router, (buffers, gradient) in zip(routers, data, strict=True)
+            (router.deliver(buffers, delivered), router.split(gradient))
+            for router, (buffers, delivered, gradient) in zip(routers, data, strict=True)
         ]
         return self.trace_update(plan, arrays, lookups, settings)
 

@@ -1,25 +1,22 @@
 """One query over all the stacks that it reads."""
 
 import functools
+import operator
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from tpurec.embeddings import processes, shares
 from tpurec.embeddings.batches import IdBatch, Query
+from tpurec.embeddings.columns import Columns, side_by_side
 from tpurec.embeddings.engines.base import Engine
 from tpurec.embeddings.kernels.operands import Arrays
 from tpurec.embeddings.packing.capacities import Capacities
 from tpurec.planners.buffers import capacity_for, power_of_two
 from tpurec.planners.buffers import samples_per_device as even_share
-
-_MAX_SLICES = 64
-"""Beyond these, one gather compiles much faster."""
 
 ByStack = dict[int, Any]
 """Something for each stack that a query reads, keyed by the stack's number."""
@@ -30,7 +27,8 @@ class PackedBatch:
     """`samples` is the padded number of result rows on each device, of which `size` are real.
 
     With several processes, `size` counts the rows of the batch that was packed, and `origins` are
-    those of this process's devices.
+    those of this process's devices. An eager lookup leaves the ids that it has exchanged in
+    `delivered`, for backward.
     """
 
     router: "Router"
@@ -39,6 +37,7 @@ class PackedBatch:
     buffers: ByStack
     origins: ByStack
     is_global: bool = False
+    delivered: ByStack = field(default_factory=dict)
 
 
 class Router:
@@ -54,13 +53,18 @@ class Router:
         )
         self._sequence_samples = 0
 
-        first_columns = query.first_columns
-        self._result_columns = {}
+        first_columns, by_stack = query.first_columns, {}
         for number, packer in self._packers.items():
             columns = np.full((len(packer.lanes), packer.stack.kind.width), -1)
             for lane, (read, piece) in packer.lanes.items():
                 columns[lane, : len(piece.columns)] = first_columns[read] + np.array(piece.columns)
-            self._result_columns[number] = columns.ravel()
+            by_stack[number] = columns.ravel()
+        self.lanes = {number: len(packer.lanes) for number, packer in self._packers.items()}
+        self._from_result = {number: Columns(columns) for number, columns in by_stack.items()}
+        blocks = [np.concatenate([*by_stack.values()])] if query.pooled else by_stack.values()
+        self._to_result = [
+            Columns(np.argsort(own, kind="stable")[-query.width :]) for own in blocks
+        ]
 
     def pack(self, batch: IdBatch, with_origins: bool = False, exact: bool = False) -> PackedBatch:
         """Pack checked ids. Unless `exact`, batches of similar size get one padded size."""
@@ -113,8 +117,10 @@ class Router:
                 own.adopt(by_stack[number])
         return samples, False
 
-    def deliver(self, buffers: ByStack) -> ByStack:
-        return {number: self._engines[number].deliver(one) for number, one in buffers.items()}
+    def deliver(self, buffers: ByStack, known: ByStack | None = None) -> ByStack:
+        """`known` are the stacks whose ids have been delivered already."""
+        known = known or {}
+        return {n: known.get(n) or self._engines[n].deliver(one) for n, one in buffers.items()}
 
     def lookup(self, arrays: Sequence[Arrays], delivered: ByStack, samples: int) -> ByStack:
         pooled: ByStack = {}
@@ -126,24 +132,19 @@ class Router:
             pooled[number] = by_bag.reshape(self.num_devices * samples, -1)
         return pooled
 
-    def assemble(self, pooled: ByStack, samples: int) -> jax.Array:
+    def assemble(self, pooled: ByStack, samples: int) -> Any:
         """The stacks' pooled rows as the query's result, padded to `samples` rows a device."""
-        blocks, columns = [pooled[n] for n in self._packers], list(self._result_columns.values())
+        blocks = [pooled[number] for number in self._packers]
+        if self.query.pooled:
+            return self._to_result[0].of(side_by_side(blocks))
+        # Each id is zero in all stacks but its own.
+        return functools.reduce(operator.add, map(Columns.of, self._to_result, blocks))
 
-        def in_order(block: jax.Array, own: np.ndarray) -> jax.Array:
-            return _select_columns(block, np.argsort(own, kind="stable")[-self.query.width :])
-
-        if not self.query.pooled:  # each id is zero in all stacks but its own
-            return functools.reduce(jnp.add, map(in_order, blocks, columns))
-        return in_order(jnp.concatenate(blocks, axis=1), np.concatenate(columns))
-
-    def split(self, gradient: jax.Array) -> ByStack:
+    def split(self, gradient: Any) -> ByStack:
         """The transpose of `assemble`."""
         return {
-            number: _select_columns(gradient, columns).reshape(
-                -1, self._engines[number].stack.kind.width
-            )
-            for number, columns in self._result_columns.items()
+            number: columns.of(gradient).reshape(-1, self._engines[number].stack.kind.width)
+            for number, columns in self._from_result.items()
         }
 
     def gain_gradients(
@@ -155,20 +156,3 @@ class Router:
             )
             for number in self._packers
         }
-
-
-def _select_columns(matrix: jax.Array, columns: np.ndarray) -> jax.Array:
-    """`matrix[:, columns]` as slices, which are free where the order is kept. -1 gives zeros."""
-    left, right = columns[:-1], columns[1:]
-    continues = np.where(left < 0, right < 0, right == left + 1)
-    runs = np.split(columns, np.flatnonzero(~continues) + 1)
-    if len(runs) > _MAX_SLICES:
-        indices = np.where(columns < 0, matrix.shape[1], columns)
-        return jnp.take(matrix, indices, axis=1, mode="fill", fill_value=0)
-    return jnp.concatenate(
-        [
-            jnp.zeros((len(matrix), len(run))) if run[0] < 0 else matrix[:, run[0] : run[-1] + 1]
-            for run in runs
-        ],
-        axis=1,
-    )

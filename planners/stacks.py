@@ -106,6 +106,11 @@ class Stack:
         return self.rows_per_device * row_bytes(kind.width, kind.dtype, kind.optimizer)
 
     @property
+    def deals_ids(self) -> bool:
+        """Whether the host sorts ids by owner, for an exchange of our own."""
+        return self.peers > 1 and not self.kind.on_sparsecore
+
+    @property
     def peers(self) -> int:
         """How many devices each device asks for rows: all, or only itself."""
         return 1 if self.kind.replicated else self.num_devices

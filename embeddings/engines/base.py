@@ -88,11 +88,11 @@ class Engine(abc.ABC):
         return StackUpdate(any(own.every_row for own in settings))
 
     @functools.cached_property
-    def _runs(self) -> row_access.Runs:
+    def runs(self) -> row_access.Runs:
         return row_access.runs_by_device(self.stack)
 
     def _settings_by_device(self, settings: jax.Array) -> PieceSettings:
-        return PieceSettings(jnp.asarray(self._runs.starts), settings[self._runs.pieces])
+        return PieceSettings(jnp.asarray(self.runs.starts), settings[self.runs.pieces])
 
     @abc.abstractmethod
     def packer(self, query: Query) -> Packer:

@@ -36,7 +36,7 @@ def runs_by_device(stack: Stack) -> Runs:
                 held[device].append((start, number, first_id))
     most = max(map(len, held))
     padded = [sorted(own) + [(int(PADDING), 0, 0)] * (most - len(own)) for own in held]
-    return Runs(*np.moveaxis(np.array(padded, np.int32), 2, 0))
+    return Runs(*np.moveaxis(np.array(padded, np.int32), 2, 0).copy())
 
 
 @functools.lru_cache(maxsize=1024)

@@ -1,5 +1,6 @@
 """What the kernels of every platform take, and its meaning. All of it is one device's share."""
 
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -30,6 +31,14 @@ class PieceSettings(NamedTuple):
 
     starts: jax.Array
     settings: jax.Array
+
+
+def aligned_array(shape: tuple[int, ...], dtype: Any = np.int32) -> np.ndarray:
+    """XLA on CPU reads an array in place only if it starts on a 64-byte boundary."""
+    size = math.prod(shape)
+    spacious = np.empty(size + 16, dtype)
+    start = -spacious.__array_interface__["data"][0] % 64 // 4
+    return spacious[start : start + size].reshape(shape)
 
 
 def take(array: jax.Array, indices: jax.Array) -> jax.Array:

@@ -7,9 +7,9 @@ import numpy as np
 
 from tpurec.embeddings.batches import IdBatch, Query
 from tpurec.embeddings.deliveries import Delivery, DistinctRows, OwnRows, PartialSums
-from tpurec.embeddings.kernels.operands import PADDING, Entries
+from tpurec.embeddings.kernels.operands import PADDING, Entries, aligned_array
 from tpurec.embeddings.packing.capacities import Capacities
-from tpurec.embeddings.packing.flattening import Flat, Packer, aligned_array, host_kernel
+from tpurec.embeddings.packing.flattening import Flat, Packer, host_kernel
 from tpurec.planners.buffers import EXCHANGE_UNIT, MAX_BUFFER_ENTRIES, power_of_two, round_up
 from tpurec.planners.stacks import Stack
 

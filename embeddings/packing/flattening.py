@@ -2,22 +2,24 @@
 
 import abc
 import functools
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numba
 import numpy as np
+from numba.extending import register_jitable
 
 from tpurec.embeddings import processes
 from tpurec.embeddings.batches import IdBatch, Query
 from tpurec.embeddings.kernels.cpu.threads import run_on_ranges, thread_scratch
-from tpurec.embeddings.kernels.operands import PADDING, Entries
+from tpurec.embeddings.kernels.operands import PADDING, Entries, aligned_array
 from tpurec.embeddings.packing.capacities import Capacities
 from tpurec.planners.stacks import Piece, Stack
 
 host_kernel = numba.njit(nogil=True, cache=True, error_model="numpy")
 
+_STORE = 32
+_UNUSED = {dtype: np.empty((0, 0), dtype) for dtype in (np.int32, np.float32)}
 _ROUTE = np.dtype(
     [
         (field, np.int64)
@@ -54,12 +56,11 @@ class Packer(abc.ABC):
         self.lanes: dict[int, tuple[int, Piece]] = {}
         routes: list[tuple[int, ...]] = []
         offsets = []
-        self._deals = stack.peers > 1 and not stack.kind.on_sparsecore
         for index, read in enumerate(query.reads):
             for shard, piece in enumerate(stack.pieces_by_table.get(read.table, ())):
                 lane = len(routes) if query.pooled else shard
                 self.lanes[lane] = (index, piece)
-                owners = piece.devices if self._deals else range(1)
+                owners = piece.devices if stack.deals_ids else range(1)
                 limit, first = read.num_embeddings, shard == 0
                 routes.append((index, limit, read.mean, lane, first, owners.start, len(owners)))
                 offsets.append(np.pad(piece.offsets, (0, stack.num_devices - len(piece.offsets))))
@@ -89,22 +90,19 @@ class Packer(abc.ABC):
         Without it they are scratch, which this thread's next call overwrites.
         """
         stack, lanes = self.stack, len(self.lanes)
-        within = np.minimum(np.arange(stack.cores) * -(-samples // stack.cores), samples)
-        first_samples = (np.arange(self.own_devices)[:, None] * samples + within).ravel()
-        bounds = np.append(first_samples, self.own_devices * samples)
-        if batch.is_global:
-            bounds += processes.rank() * bounds[-1]
+        first = processes.rank() * self.own_devices if batch.is_global else 0
+        bounds = _source_bounds(first, self.own_devices, stack.cores, samples)
         if self.query.pooled:
             offsets, spans = batch.offsets, batch.spans
         else:
             offsets, spans = np.arange(len(batch.ids) + 1), batch.id_spans
         bags = (offsets, spans, batch.first_rows(self.query), bounds)
         most = _most_entries(bags, self._routes)
-        shape = (len(first_samples), fit(most) if fit else most)
+        shape = (len(bounds) - 1, fit(most) if fit else most)
 
         def buffer(name: str, wanted: bool = True, dtype: Any = np.int32) -> np.ndarray:
             if not wanted:
-                return np.empty((0, 0), dtype)
+                return _UNUSED[dtype]
             if fit:
                 return aligned_array(shape, dtype)
             return thread_scratch(shape[0] * shape[1], dtype, name).reshape(shape)
@@ -113,7 +111,7 @@ class Packer(abc.ABC):
         rows, targets, origins = buffer("rows"), buffer("bags"), buffer("origins", with_origins)
         twins, owners = (
             buffer("twins", stack.kind.sums_across_shards),
-            buffer("owners", self._deals),
+            buffer("owners", stack.deals_ids),
         )
         # SparseCore's preprocessor wants the bags in order, so all lanes of a sample go together.
         run = 1 if stack.kind.on_sparsecore and lanes > 1 else samples
@@ -136,12 +134,12 @@ class Packer(abc.ABC):
         return Flat(Entries(rows, targets, kept[0], kept[1]), kept[2], kept[3], used)
 
 
-def aligned_array(shape: tuple[int, ...], dtype: Any = np.int32) -> np.ndarray:
-    """XLA on CPU reads an array in place only if it starts on a 64-byte boundary."""
-    size = math.prod(shape)
-    spacious = np.empty(size + 16, dtype)
-    start = -spacious.ctypes.data % 64 // 4
-    return spacious[start : start + size].reshape(shape)
+@functools.lru_cache(maxsize=256)
+def _source_bounds(first_device: int, devices: int, cores: int, samples: int) -> np.ndarray:
+    """Where each source's samples start, and where the last one's end."""
+    within = np.minimum(np.arange(cores) * -(-samples // cores), samples)
+    starts = (np.arange(devices)[:, None] * samples + within).ravel()
+    return np.append(starts, devices * samples) + first_device * samples
 
 
 @host_kernel
@@ -157,6 +155,25 @@ def _most_entries(bags: tuple[np.ndarray, ...], routes: np.ndarray) -> int:
             count -= offsets[min(max(shift + bounds[source], first), last)]
         most = max(most, count)
     return most
+
+
+@register_jitable(forceinline=True)
+def _list_bags(
+    offsets: np.ndarray, start: int, stop: int, first_target: int, lanes: int, targets: np.ndarray
+) -> None:
+    """Each entry's bag. A store of fixed size needs no branch, and the next bag overwrites it."""
+    for bag in range(start, stop):
+        at, end = (
+            offsets[np.uintp(bag)] - offsets[start],
+            offsets[np.uintp(bag + 1)] - offsets[start],
+        )
+        target = first_target + bag * lanes
+        if at + _STORE <= len(targets):
+            for step in range(_STORE):
+                targets[np.uintp(at + step)] = target
+            at += _STORE
+        for rest in range(at, end):
+            targets[np.uintp(rest)] = target
 
 
 @host_kernel
@@ -188,15 +205,17 @@ def _flatten(
                 twin = first_twin
                 shift = spans[read, 0] - first_rows[read]
                 start, stop = max(shift + first, spans[read, 0]), min(shift + last, spans[read, 1])
+                first_target = route["lane"] - (shift + bounds[source]) * lanes
+                if only_rows and start < stop:  # the usual case, in loops that vectorise
+                    own, offset = ids[offsets[start] : offsets[stop]], row_offsets[index, 0]
+                    own_rows, own_targets = rows[source, place:], targets[source, place:]
+                    for at in range(len(own)):
+                        own_rows[at] = own[at] + offset
+                    _list_bags(offsets, start, stop, first_target, lanes, own_targets)
+                    place += len(own)
+                    continue
                 for bag in range(start, stop):
-                    target = (bag - shift - bounds[source]) * lanes + route["lane"]
-                    if only_rows:  # the usual case, in a loop that vectorises
-                        begin, offset = offsets[bag], row_offsets[index, 0]
-                        for at in range(offsets[bag + 1] - begin):
-                            rows[source, np.uintp(place + at)] = ids[np.uintp(begin + at)] + offset
-                            targets[source, np.uintp(place + at)] = target
-                        place += offsets[bag + 1] - begin
-                        continue
+                    target = first_target + bag * lanes
                     kept = 1
                     if route["mean"]:
                         kept = 0

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import numpy as np
 import torch
 from jax.sharding import NamedSharding
 from torch import nn
@@ -111,4 +112,9 @@ def set_device_value(tensor: torch.Tensor, array: jax.Array) -> None:
 
 def _overwrite(tensor: torch.Tensor, array: jax.Array) -> None:
     with torch._C.DisableTorchFunctionSubclass():
-        tensor.detach().copy_(to_torch(array.addressable_data(0)))
+        home, values = tensor.detach(), array.addressable_data(0)
+        if home.dtype != torch.float32 or home.is_inference():
+            home.copy_(to_torch(values))
+        else:  # `copy_` would leave torch's threads spinning on the cores that XLA needs next
+            np.copyto(home.numpy(), values)
+            torch.autograd.graph.increment_version(home)

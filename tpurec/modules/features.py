@@ -1,5 +1,6 @@
 """Checks a `KeyedJaggedTensor` and reads it as an `IdBatch`."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 import torch
 from torchrec import KeyedJaggedTensor
 
-from tpurec.embeddings.batches import IdBatch, Query
+from tpurec.embeddings.batches import IdBatch, Query, has_impossible_bag, offsets_of
 
 
 def read_features(
@@ -20,9 +21,9 @@ def read_features(
     picked: np.ndarray | slice = slice(None)
     if query.pooled and features.inverse_indices_or_none() is not None:
         picked, offsets, spans = _expand(features.inverse_indices(), query, offsets, spans)
-    sizes = spans[:, 1] - spans[:, 0]
-    if query.pooled and (sizes != sizes[0]).any():
-        other = int(np.argmax(sizes != sizes[0]))
+    sizes = [stop - start for start, stop in spans.tolist()]
+    if query.pooled and len(set(sizes)) > 1:
+        other = next(index for index, size in enumerate(sizes) if size != sizes[0])
         raise ValueError(
             f"Feature {query.reads[0].feature!r} has {sizes[0]} samples, but "
             f"{query.reads[other].feature!r} has {sizes[other]}. Give the KeyedJaggedTensor "
@@ -59,16 +60,15 @@ def _offsets(features: KeyedJaggedTensor, num_ids: int) -> np.ndarray:
     given = features.offsets_or_none()
     offsets = None if given is None else _integers(given, "offsets")
     if features.lengths_or_none() is not None:
-        summed = np.concatenate([[0], np.cumsum(_integers(features.lengths(), "lengths"))])
+        summed = offsets_of(_integers(features.lengths(), "lengths"))
         if offsets is not None and not np.array_equal(offsets, summed):
             raise ValueError("The KeyedJaggedTensor's lengths and offsets disagree; give only one.")
         offsets = summed
     if offsets is None or not len(offsets):
         raise ValueError("The KeyedJaggedTensor has neither lengths nor offsets; give one of them.")
-    lengths = np.diff(offsets)
-    impossible = (lengths < 0) | (lengths > num_ids)  # so that no sum can have overflowed
-    if impossible.any():
-        bag = int(np.argmax(impossible))
+    if has_impossible_bag(offsets, num_ids):  # so that no sum can have overflowed
+        lengths = np.diff(offsets)
+        bag = int(np.argmax((lengths < 0) | (lengths > num_ids)))
         raise ValueError(
             f"Bag {bag} of the KeyedJaggedTensor has length {lengths[bag]}. Lengths must lie "
             f"between 0 and the {num_ids} values that it has."
@@ -83,8 +83,8 @@ def _offsets(features: KeyedJaggedTensor, num_ids: int) -> np.ndarray:
 
 def _spans(features: KeyedJaggedTensor, query: Query, num_bags: int) -> np.ndarray:
     positions = _positions(features.keys(), query, "The KeyedJaggedTensor")
-    ends = np.cumsum([0, *_bags_by_key(features, num_bags)])
-    return np.stack([ends[positions], ends[positions + 1]], axis=1)
+    ends = [0, *itertools.accumulate(_bags_by_key(features, num_bags))]
+    return np.array([ends[position : position + 2] for position in positions])
 
 
 def _bags_by_key(features: KeyedJaggedTensor, num_bags: int) -> list[int]:
@@ -102,7 +102,7 @@ def _bags_by_key(features: KeyedJaggedTensor, num_bags: int) -> list[int]:
     return sizes
 
 
-def _positions(keys: Sequence[str], query: Query, holder: str) -> np.ndarray:
+def _positions(keys: Sequence[str], query: Query, holder: str) -> list[int]:
     position = {key: index for index, key in enumerate(keys)}
     for read in query.reads:
         if read.feature not in position:
@@ -112,7 +112,7 @@ def _positions(keys: Sequence[str], query: Query, holder: str) -> np.ndarray:
             )
         if len(position) < len(keys) and keys.count(read.feature) > 1:
             raise ValueError(f"{holder} has feature {read.feature!r} twice; merge or rename them.")
-    return np.array([position[read.feature] for read in query.reads])
+    return [position[read.feature] for read in query.reads]
 
 
 def _expand(
@@ -130,7 +130,7 @@ def _expand(
         )
     bags = (spans[:, :1] + indices).ravel()
     lengths = offsets[bags + 1] - offsets[bags]
-    expanded = np.concatenate([[0], np.cumsum(lengths)])
+    expanded = offsets_of(lengths)
     picked = np.repeat(offsets[bags] - expanded[:-1], lengths) + np.arange(expanded[-1])
     return picked, expanded, (np.arange(len(spans))[:, None] + [0, 1]) * indices.shape[1]
 

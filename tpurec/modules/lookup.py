@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch.autograd.function import once_differentiable
 
-from tpurec.embeddings import processes, shares
+from tpurec.embeddings import inline, processes, shares
 from tpurec.embeddings.batches import IdBatch, Query, terms_of
-from tpurec.embeddings.kernels.operands import PADDING
+from tpurec.embeddings.kernels.operands import PADDING, aligned_array
 from tpurec.embeddings.mesh import make_mesh
 from tpurec.embeddings.routing import PackedBatch
 from tpurec.embeddings.store import TableStore
@@ -45,7 +45,7 @@ def look_up(
     fused, in_graph = {}, []
     for name, parameter in tables.items():
         binding = fused_binding(parameter)
-        if binding is not None and store.tables[name].optimizer != binding.rule().formula:
+        if binding is not None and not binding.is_on_shards:
             binding.prepare()  # before the layout, to stack the tables once
         if parameter.requires_grad:
             # A tensor hook must see the gradient, so that table's goes through autograd.
@@ -68,7 +68,10 @@ class _Lookup(torch.autograd.Function):
         # Saved so that autograd objects if they change before backward.
         read_again = call.tables.values() if ctx.needs_input_grad[3] else ()
         ctx.save_for_backward(ids, weights, *read_again)
-        result = call.store.layout().lookup(call.store.arrays, call.packed)
+        layout, arrays = call.store.layout(), call.store.arrays
+        if layout.runs_inline and anchor.is_cpu:
+            return torch.from_numpy(inline.look_up(layout.engines, arrays, call.packed))
+        result = layout.lookup(arrays, call.packed)
         if processes.count() > 1:
             return torch.from_numpy(shares.own_share(result)[: call.packed.size]).to(anchor.device)
         if anchor.device.type == "tpu":
@@ -90,7 +93,8 @@ class _Lookup(torch.autograd.Function):
         if ctx.needs_input_grad[3]:
             weight_gradient = _weight_gradient(call, values).to(weights)
         if not is_alone:
-            values = values / processes.count()  # tables take the mean, as in TorchRec
+            # Tables take the mean, as in TorchRec.
+            values = np.divide(values, processes.count(), aligned_array(values.shape, np.float32))
         # `autograd.grad`, or `backward(inputs=...)`, may ask for other gradients only.
         if call.fused and torch._C._will_engine_execute_node(ctx.next_functions[1][0]):
             update = update_after_backward(call.store)

@@ -70,6 +70,13 @@ class Binding:
             )
         return rule
 
+    @property
+    def is_on_shards(self) -> bool:
+        """Whether the table has the slots of this optimizer. One that has stepped it has."""
+        if getattr(self.optimizer, "_opt_called", False):
+            return True
+        return self.parameter.store.tables[self.parameter.table].optimizer == self.rule().formula
+
     def prepare(self) -> Settings:
         """Put the optimizer's state on the shards, and return the settings of its next step."""
         rule, parameter = self.rule(), self.parameter

@@ -14,6 +14,7 @@ from tpurec.dense.randomness import draw_seed
 from tpurec.dense.residence import device_value, set_device_value
 from tpurec.embeddings import processes, shares
 from tpurec.embeddings.formulas import Settings
+from tpurec.embeddings.heap import scratch_on_the_heap
 from tpurec.embeddings.mesh import make_mesh, replicated
 from tpurec.step.accumulation import Accumulation
 from tpurec.step.arguments import unflatten
@@ -147,9 +148,9 @@ class Invocation:
         seed = draw_seed(self.program.graph)
         if self.program.graph.is_random:
             seed = processes.from_first("draw random numbers", seed)
-        state, self._outputs, self._gathered = compiled(
-            *self._operands(tables, lambda x: device_value(x, everywhere), seed)
-        )
+        operands = self._operands(tables, lambda x: device_value(x, everywhere), seed)
+        with scratch_on_the_heap(self.program.mesh):
+            state, self._outputs, self._gathered = compiled(*operands)
         for store, arrays in zip(self._stores, state.tables, strict=True):
             store.arrays = arrays
         if delayed := self._delayed:

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import mmap
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -10,14 +11,26 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
-from tpurec.embeddings.kernels.cpu.grouping import scratch_size
+from tpurec.embeddings.kernels.cpu.grouping import cut_rows, group_by_row, scratch_size
 from tpurec.embeddings.kernels.cpu.pooling import clear_empty_bags, pooling_kernel
-from tpurec.embeddings.kernels.cpu.threads import run_in_parts, thread_scratch
+from tpurec.embeddings.kernels.cpu.threads import (
+    Crew,
+    count_parts,
+    run_in_parts,
+    share_of_cores,
+    thread_scratch,
+)
 from tpurec.embeddings.kernels.cpu.updating import update_kernel
-from tpurec.embeddings.kernels.operands import Arrays, Entries, PieceSettings
+from tpurec.embeddings.kernels.operands import Arrays, Entries, PieceSettings, aligned_array
 from tpurec.planners.stacks import StackKind
+from tpurec.planners.tables import Slot
 
-_HUGE_PAGE_ELEMENTS = 2**20
+LARGE_ELEMENTS = 2**20
+
+_ROW_COST = 64
+"""Reaching a row takes about as long as working on so many elements."""
+
+_MOMENTS: tuple[Slot, ...] = ("first", "second")
 _NO_GAINS = np.empty(0, np.float32)
 _NO_MOMENT = np.empty((0, 0), np.float32)
 
@@ -33,22 +46,18 @@ def zeros(shape: tuple[int, ...], dtype: np.dtype) -> jax.Array:
             ctypes.CDLL(None).madvise(ctypes.c_void_p(first_page), length, mmap.MADV_HUGEPAGE)
         array.fill(0)
 
-    if np.prod(shape) < _HUGE_PAGE_ELEMENTS:
+    if np.prod(shape) < LARGE_ELEMENTS:
         return jnp.zeros(shape, dtype)
     return buffer_callback(call, jax.ShapeDtypeStruct(shape, dtype))()
 
 
 def pool(dtype: str, weight: jax.Array, entries: Entries, num_bags: int) -> jax.Array:
-    kernel, devices = pooling_kernel(dtype), _mesh_size()
-    width = weight.shape[1]
+    crew = share_of_cores(_mesh_size())
 
     def call(_: Any, out: Any, weight: Any, entries: Entries) -> None:
-        sums, (rows, bags, gains) = np.asarray(out), _entry_views(entries)
-        clear_empty_bags(sums, bags)
-        work = functools.partial(kernel, sums, _frozen(weight), rows, bags, gains)
-        run_in_parts(work, len(rows) * width, devices)
+        pool_into(np.asarray(out), dtype, np.asarray(weight), entries, crew)
 
-    result = jax.ShapeDtypeStruct((num_bags, width), np.float32)
+    result = jax.ShapeDtypeStruct((num_bags, weight.shape[1]), np.float32)
     return buffer_callback(call, result)(weight, entries)
 
 
@@ -60,32 +69,60 @@ def update(
     pieces: PieceSettings,
     after: Any = None,
 ) -> Arrays:
-    kernel, devices = update_kernel(kind.optimizer, kind.dtype), _mesh_size()
-    slots = list(arrays)
+    slots, crew = list(arrays), share_of_cores(_mesh_size())
 
     def call(_: Any, outs: list[Any], *inputs: Any) -> None:
         entries, gradients, pieces, _after = inputs[len(slots) :]
-        views = {
-            slot: np.asarray(out).reshape(out.shape[0], -1)
-            for slot, out in zip(slots, outs, strict=True)
-        }
-        operands = (
-            views["weight"],
-            views.get("first", _NO_MOMENT),
-            views.get("second", _NO_MOMENT),
-            *_entry_views(entries),
-            *map(_frozen, (gradients, *pieces)),
-        )
-        count = entries.rows.shape[0]
-
-        def work(part: int, parts: int) -> None:
-            kernel(*operands, thread_scratch(scratch_size(count)), part, parts)
-
-        run_in_parts(work, count * (kind.width + 16), devices)
+        views = dict(zip(slots, map(np.asarray, outs), strict=True))
+        update_in_place(kind, views, entries, gradients, pieces, crew)
 
     state = list(arrays.values())
     in_place = buffer_callback(call, state, input_output_aliases={i: i for i in range(len(state))})
     return dict(zip(slots, in_place(*state, entries, gradients, pieces, after), strict=True))
+
+
+def pool_into(
+    out: np.ndarray, dtype: str, weight: np.ndarray, entries: Entries, crew: Crew
+) -> None:
+    rows, bags, gains = _entry_views(entries)
+    clear_empty_bags(out, bags)
+    kernel = pooling_kernel(dtype, _fixed_width(weight))
+    parts = count_parts((len(rows) + len(out)) * (weight.shape[1] + _ROW_COST), crew)
+    work = functools.partial(kernel, out, _frozen(weight), rows, bags, gains, parts)
+    run_in_parts(work, parts, crew)
+
+
+def update_in_place(
+    kind: StackKind,
+    arrays: Mapping[Slot, np.ndarray],
+    entries: Entries,
+    gradients: Any,
+    pieces: PieceSettings,
+    crew: Crew,
+) -> None:
+    weight, (rows, bags, gains) = arrays["weight"], _entry_views(entries)
+    moments = (arrays[s].reshape(len(weight), -1) if s in arrays else _NO_MOMENT for s in _MOMENTS)
+    kernel = update_kernel(kind.optimizer, kind.dtype, _fixed_width(weight))
+    step = functools.partial(kernel, weight, *moments, *map(_frozen, (gradients, *pieces)))
+    parts = count_parts(len(rows) * (kind.width + _ROW_COST), crew)
+    bounds = cut_rows(rows, _frozen(pieces.starts), len(weight), parts)
+    # The caller's, since Python forgets a thread of OpenMP's between calls.
+    size = scratch_size(len(rows))
+    spare = [thread_scratch(size, np.uint64, f"sorting {n}") for n in range(min(parts, crew.size))]
+
+    def work(part: int) -> None:
+        # Backwards, since the rows that were looked up last are still in the cache.
+        first, stop, scratch = bounds[-part - 2], bounds[-part - 1], spare.pop()
+        groups = group_by_row(rows, bags, gains, first, stop, scratch)
+        step(groups, aligned_array((1, kind.width), np.float32))
+        spare.append(scratch)
+
+    run_in_parts(work, parts, crew)
+
+
+def _fixed_width(weight: np.ndarray) -> int:
+    """A kernel for one width is faster, but takes seconds to compile. 0 stands for any."""
+    return weight.shape[1] if weight.size >= LARGE_ELEMENTS else 0
 
 
 def _mesh_size() -> int:

@@ -7,8 +7,7 @@ from tpurec.embeddings.kernels.operands import PADDING
 
 _SAMPLE_SIZE = 251
 _BLOCK = 512
-_DIGIT_BITS = np.uint64(11)
-_DIGIT_MASK = np.uint64(2**11 - 1)
+_MOST_DIGIT_BITS = 11
 _HALF = np.uint64(32)
 _ONE = np.uint64(1)
 
@@ -18,37 +17,47 @@ def scratch_size(entries: int) -> int:
     return 3 * (entries + 2)
 
 
-@scalars.kernel
-def _part_rows(rows: np.ndarray, part: int, parts: int) -> tuple[int, int]:
-    """A range of rows that holds about an equal share of the entries, judged by a sample."""
-    if parts == 1:
-        return 0, int(PADDING)
-    ordered = np.zeros(_SAMPLE_SIZE + 1, np.int64)
-    count = 0
-    for row in rows[:: len(rows) // _SAMPLE_SIZE + 1]:
-        if row != PADDING:  # an insertion sort, as Numba takes seconds to compile np.sort
-            at = count
-            while at and ordered[at - 1] > row:
-                ordered[at] = ordered[at - 1]
-                at -= 1
-            ordered[at] = row
-            count += 1
-    first = ordered[count * part // parts] if part else 0
-    return first, ordered[count * (part + 1) // parts] if part + 1 < parts else int(PADDING)
+def cut_rows(rows: np.ndarray, starts: np.ndarray, num_rows: int, parts: int) -> list[int]:
+    """The bounds of ranges that hold about equal shares of the entries, judged by a sample.
+
+    A bound that is near a table's start moves there, so that one part alone reads its entries.
+    """
+    sample = np.sort(rows[:: len(rows) // _SAMPLE_SIZE + 1]) if parts > 1 else rows[:0]
+    return _bounds(sample, starts, num_rows, parts).tolist()
 
 
 @scalars.kernel
-def _radix_pass(keys: np.ndarray, ordered: np.ndarray, shift: np.uint64) -> None:
-    cursors = np.zeros(_DIGIT_MASK + _ONE, np.uint32)
+def _bounds(sample: np.ndarray, starts: np.ndarray, num_rows: int, parts: int) -> np.ndarray:
+    count = len(sample)
+    while count and sample[count - 1] == PADDING:
+        count -= 1
+    bounds, slack = np.full(parts + 1, num_rows), count // (3 * parts)
+    bounds[0] = 0
+    for part in range(1, parts if count else 0):
+        at = count * part // parts
+        low, high, bound = (
+            sample[max(0, at - slack)],
+            sample[min(count - 1, at + slack)],
+            sample[at],
+        )
+        for start in starts:
+            bound = start if low <= start <= high else bound
+        bounds[part] = max(bound, bounds[part - 1])
+    return bounds
+
+
+@scalars.inlined
+def _radix_pass(keys: np.ndarray, ordered: np.ndarray, shift: np.uint64, bits: np.uint64) -> None:
+    cursors, mask = np.zeros(_ONE << bits, np.uint32), (_ONE << bits) - _ONE
     for at in range(len(keys)):
-        cursors[keys[at] >> shift & _DIGIT_MASK] += 1
+        cursors[keys[at] >> shift & mask] += 1
     total = 0
     for digit in range(len(cursors)):
         cursors[digit], total = total, total + cursors[digit]
     for at in range(len(keys)):
         key = keys[at]
-        place = cursors[key >> shift & _DIGIT_MASK]
-        cursors[key >> shift & _DIGIT_MASK] = place + 1
+        place = cursors[key >> shift & mask]
+        cursors[key >> shift & mask] = place + 1
         ordered[place] = key
 
 
@@ -57,45 +66,52 @@ def group_by_row(
     rows: np.ndarray,
     bags: np.ndarray,
     gains: np.ndarray,
-    num_rows: int,
+    first: int,
+    stop: int,
     scratch: np.ndarray,
-    part: int,
-    parts: int,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    """The distinct rows, where each one's entries start, and the entries' bags and gains.
+    """The distinct rows in `first:stop`, where each one's entries start, and their bags and gains.
 
     The sort is stable, so sums do not depend on the number of threads.
     """
-    size = len(rows) + 2
+    size, low, span = len(rows) + 2, np.int32(first), np.uint32(stop - first)
     keys, spare, results = scratch[:size], scratch[size : 2 * size], scratch[2 * size : 3 * size]
-    bounds = _part_rows(rows, part, parts)
-    first, stop = np.int32(bounds[0]), np.int32(bounds[1])
     count = np.uint64(0)
     for start in range(0, len(rows), _BLOCK):
-        block, inside = rows[start : start + _BLOCK], 0
+        block, inside = rows[start : start + _BLOCK], np.int32(0)
         for at in range(len(block)):  # vectorised, to pass quickly over other parts' tables
-            inside |= (first <= block[at]) & (block[at] < stop)
+            inside = np.int32(inside + (np.uint32(block[at] - low) < span))
+        if inside == len(block) and not len(gains):  # vectorised too
+            own_keys, own_bags = keys[count:], bags[start:]
+            for at in range(len(block)):
+                own_keys[at] = np.uint64(block[at] - low) << _HALF | np.uint64(own_bags[at])
+            count += np.uint64(inside)
+            continue
         for entry in range(start, start + len(block) if inside else start):
-            row, payload = rows[np.uintp(entry)], entry if len(gains) else bags[np.uintp(entry)]
-            keys[count] = np.uint64(row) << _HALF | np.uint64(payload)
-            count += np.uint64((first <= row) & (row < stop))
-    shift = _HALF
-    while shift < 64 and np.uint64(num_rows - 1) >> (shift - _HALF):
-        _radix_pass(keys[:count], spare, shift)
+            within = np.uint32(rows[np.uintp(entry)] - low)
+            payload = entry if len(gains) else bags[np.uintp(entry)]
+            keys[count] = np.uint64(within) << _HALF | np.uint64(payload)
+            count += np.uint64(within < span)
+    bits = 1
+    while (stop - first - 1) >> bits > 0:
+        bits += 1
+    passes = -(-bits // _MOST_DIGIT_BITS)
+    digit_bits = np.uint64(-(-bits // passes))
+    for digit in range(passes):
+        _radix_pass(keys[:count], spare, _HALF + np.uint64(digit) * digit_bits, digit_bits)
         keys, spare = spare, keys
-        shift += _DIGIT_BITS
 
     distinct, starts = results.view(np.int32)[:size], results.view(np.int32)[size:]
     sorted_bags = spare.view(np.int32)[:count]
     sorted_gains = spare.view(np.float32)[size : size + (np.int64(count) if len(gains) else 0)]
     found, previous = np.uint64(0), np.int32(-1)
     for at in range(count):
-        row, payload = np.int32(keys[at] >> _HALF), np.int64(np.uint32(keys[at]))
+        row = np.int32(np.int32(keys[at] >> _HALF) + low)
         distinct[found], starts[found] = row, at
         found += np.uint64(row != previous)
-        previous = row
-        sorted_bags[at] = bags[payload] if len(gains) else np.int32(payload)
-        if len(gains):
-            sorted_gains[at] = gains[payload]
+        previous, sorted_bags[at] = row, np.int32(keys[at])
     starts[found] = count
+    for at in range(len(sorted_gains)):
+        origin = np.uint32(sorted_bags[at])
+        sorted_bags[at], sorted_gains[at] = bags[origin], gains[origin]
     return distinct[:found], starts, sorted_bags, sorted_gains

@@ -6,10 +6,10 @@ from collections.abc import Callable
 import numpy as np
 
 from tpurec.embeddings.kernels.cpu import scalars
-from tpurec.embeddings.kernels.cpu.row_sums import ROW_SUMMERS
+from tpurec.embeddings.kernels.cpu.row_sums import sum_rows
 from tpurec.embeddings.kernels.operands import PADDING
 
-_PREFETCH_ENTRIES = 30
+_BYTES_AHEAD = 24_576  # more than in an update, as most of these rows are repeats
 
 
 @scalars.kernel
@@ -32,27 +32,28 @@ def _part_boundary(bags: np.ndarray, part: int, parts: int) -> int:
 
 
 @functools.cache
-def pooling_kernel(dtype: str) -> Callable[..., None]:
-    sum_rows = ROW_SUMMERS[dtype]
+def pooling_kernel(dtype: str, fixed_width: int) -> Callable[..., None]:
+    ahead = scalars.rows_ahead(_BYTES_AHEAD, fixed_width)
 
-    @scalars.specialised_kernel(dtype)
+    @scalars.specialised_kernel(dtype, fixed_width)
     def pool(
         out: np.ndarray,
         weight: np.ndarray,
         rows: np.ndarray,
         bags: np.ndarray,
         gains: np.ndarray,
-        part: int,
         parts: int,
+        part: int,
     ) -> None:
         start, end = _part_boundary(bags, part, parts), _part_boundary(bags, part + 1, parts)
         while start < end:
-            bag, stop = bags[start], start + 1
-            while stop < end and bags[stop] == bag:
+            bag, stop = bags[np.uintp(start)], start + 1
+            while stop < end and bags[np.uintp(stop)] == bag:
                 stop += 1
             if bag != PADDING:
-                scalars.prefetch_row(out, bags[min(stop + _PREFETCH_ENTRIES, end - 1)])
-                sum_rows(out[bag], weight, rows, gains, start, stop)
+                scalars.prefetch_row(out, bags[np.uintp(min(stop + ahead, end - 1))], fixed_width)
+                target, source = (out, np.intp(bag)), (weight, rows, gains)
+                sum_rows(target, source, (start, stop), dtype, fixed_width, ahead)
             start = stop
 
     return pool

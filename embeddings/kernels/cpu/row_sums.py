@@ -4,63 +4,80 @@ LLVM will not hold a sum of run-time width in registers, so the loop is written 
 fixed numbers of columns.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import numba
-import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from tpurec.embeddings.kernels.cpu.scalars import inlined, prefetch
+from tpurec.embeddings.kernels.cpu.scalars import CACHE_LINE, prefetch
 
-_CACHE_LINE = 64
-
-
-def _widen(builder: Any, stored: Any, dtype: str) -> Any:
-    def vector(element: Any) -> Any:
-        return ir.VectorType(element, stored.type.count)
-
-    floats, words = vector(ir.FloatType()), vector(ir.IntType(32))
-    if dtype == "float16":
-        return builder.fpext(builder.bitcast(stored, vector(ir.HalfType())), floats)
-    if dtype == "bfloat16":
-        return builder.bitcast(builder.shl(builder.zext(stored, words), words(16)), floats)
-    return stored
+_LANES_FOR_ANY_WIDTH = (64, 16, 4, 1)
+_MOST_LANES = 128
 
 
-def _column_sums(dtype: str, lanes: int, lookahead: int) -> Any:
-    """`out[column:][:lanes] = sum(gains[i] * matrix[rows[i], column:][:lanes] for i in run)`."""
+@intrinsic(prefer_literal=True)
+def sum_rows(_: Any, target: Any, source: Any, run: Any, dtype: Any, width: Any, ahead: Any) -> Any:
+    """`out[at] = sum(gains[i] * matrix[rows[i]] for i in range(*run))`. No gains mean all ones.
+
+    Args:
+        target: `(out, at)`.
+        source: `(matrix, rows, gains)`.
+        dtype: of the matrix. This and the rest are constants.
+        width: of the matrix, or 0 for any.
+        ahead: by how many entries rows are prefetched.
+    """
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        out, matrix, rows, gains = (
+        (out, at), given, bounds = (cgutils.unpack_tuple(builder, value) for value in args[:3])
+        out, *arrays = (
             context.make_array(kind)(context, builder, value)
-            for kind, value in zip(signature.args[:4], args[:4], strict=True)
+            for kind, value in zip((target[0], *source), (out, *given), strict=True)
         )
-        start, stop, column = args[4:]
+        index, fixed = at.type, width.literal_value
+        columns = index(fixed) if fixed else builder.extract_value(out.shape, 1)
+        loop = _Loop(builder, arrays, bounds, columns, dtype.literal_value, ahead.literal_value)
+        done, out_row = index(0), builder.gep(out.data, [builder.mul(at, columns)])
+        whole = (min(fixed, _MOST_LANES), fixed % _MOST_LANES)
+        for lanes in dict.fromkeys(filter(None, whole)) if fixed else _LANES_FOR_ANY_WIDTH:
+            end = builder.sub(columns, builder.urem(builder.sub(columns, done), index(lanes)))
+            with cgutils.for_range_slice(builder, done, end, index(lanes)) as (column, _):
+                total = loop.emit(column, lanes)
+                pointer = builder.bitcast(builder.gep(out_row, [column]), total.type.as_pointer())
+                builder.store(total, pointer, align=4)
+            done = end
+
+    if isinstance(dtype, numba.types.Literal):
+        return numba.void(target, source, run, dtype, width, ahead), emit
+    return None
+
+
+class _Loop:
+    def __init__(
+        self, builder: Any, source: list[Any], run: list[Any], width: Any, dtype: str, ahead: int
+    ) -> None:
+        self._builder, self._source, self._run = builder, source, run
+        self._width, self._dtype, self._ahead = width, dtype, ahead
+
+    def emit(self, column: Any, lanes: int) -> Any:
+        """The sum of so many columns, as a vector."""
+        builder, (_, rows, gains), (start, stop) = self._builder, self._source, self._run
         index, floats = start.type, ir.VectorType(ir.FloatType(), lanes)
-        element = context.get_data_type(signature.args[1].dtype)
-        itemsize, width = context.get_abi_sizeof(element), builder.extract_value(matrix.shape, 1)
-
-        def address(entry: Any) -> Any:
-            row = builder.sext(builder.load(builder.gep(rows.data, [entry])), index)
-            return builder.gep(matrix.data, [builder.add(builder.mul(row, width), column)])
-
-        total = cgutils.alloca_once(builder, floats)
-        builder.store(floats(None), total)
+        element, itemsize = (ir.FloatType(), 4) if self._dtype == "float32" else (ir.IntType(16), 2)
+        total = cgutils.alloca_once_value(builder, floats(None))
         has_gains = builder.icmp_signed(">", gains.nitems, index(0))
         one = cgutils.alloca_once_value(builder, ir.FloatType()(1))
         with cgutils.for_range(builder, stop, start) as loop:
-            ahead = builder.add(loop.index, index(lookahead))
+            ahead = builder.add(loop.index, index(self._ahead))
             ahead = builder.select(builder.icmp_signed("<", ahead, rows.nitems), ahead, loop.index)
-            upcoming = address(ahead)
-            for lane in range(0, lanes, _CACHE_LINE // itemsize):
+            upcoming = self._address(ahead, column)
+            for lane in range(0, lanes, CACHE_LINE // itemsize):
                 prefetch(builder, builder.gep(upcoming, [index(lane)]))
             pointer = builder.bitcast(
-                address(loop.index), ir.VectorType(element, lanes).as_pointer()
+                self._address(loop.index, column), ir.VectorType(element, lanes).as_pointer()
             )
-            values = _widen(builder, builder.load(pointer, align=itemsize), dtype)
+            values = self._widen(builder.load(pointer, align=itemsize))
             gain = builder.load(
                 builder.select(has_gains, builder.gep(gains.data, [loop.index]), one)
             )
@@ -70,58 +87,20 @@ def _column_sums(dtype: str, lanes: int, lookahead: int) -> Any:
             )
             scaled = builder.fmul(values, spread, flags=["contract"])
             builder.store(builder.fadd(builder.load(total), scaled, flags=["contract"]), total)
-        target = builder.bitcast(builder.gep(out.data, [column]), floats.as_pointer())
-        builder.store(builder.load(total), target, align=4)
+        return builder.load(total)
 
-    @intrinsic
-    def column_sums(
-        _: Any, out: Any, matrix: Any, rows: Any, gains: Any, start: Any, stop: Any, column: Any
-    ) -> Any:
-        return numba.void(out, matrix, rows, gains, numba.intp, numba.intp, numba.intp), emit
+    def _address(self, entry: Any, column: Any) -> Any:
+        builder, (matrix, rows, _) = self._builder, self._source
+        row = builder.sext(builder.load(builder.gep(rows.data, [entry])), entry.type)
+        return builder.gep(matrix.data, [builder.add(builder.mul(row, self._width), column)])
 
-    return column_sums
+    def _widen(self, stored: Any) -> Any:
+        def vector(element: Any) -> Any:
+            return ir.VectorType(element, stored.type.count)
 
-
-def _row_summer(name: str, dtype: str, lookahead: int) -> Callable[..., None]:
-    """`lookahead` is how many entries ahead rows are prefetched."""
-    by_64, by_16, by_4, by_1 = (_column_sums(dtype, lanes, lookahead) for lanes in (64, 16, 4, 1))
-
-    def sum_rows(
-        out: np.ndarray,
-        matrix: np.ndarray,
-        rows: np.ndarray,
-        gains: np.ndarray,
-        start: int,
-        stop: int,
-    ) -> None:
-        """Sum entries `start:stop` into `out`. Empty `gains` mean all ones."""
-        column, width = 0, matrix.shape[1]
-        while column + 64 <= width:
-            by_64(out, matrix, rows, gains, start, stop, column)
-            column += 64
-        while column + 16 <= width:
-            by_16(out, matrix, rows, gains, start, stop, column)
-            column += 16
-        while column + 4 <= width:
-            by_4(out, matrix, rows, gains, start, stop, column)
-            column += 4
-        while column < width:
-            by_1(out, matrix, rows, gains, start, stop, column)
-            column += 1
-
-    # Numba's disk cache pickles what a kernel closes over, and finds it stable only by name.
-    sum_rows.__qualname__ = sum_rows.__name__ = name
-    return inlined(sum_rows)
-
-
-# Weights come from memory, and gradients mostly from the last cache.
-sum_float32_rows = _row_summer("sum_float32_rows", "float32", lookahead=28)
-sum_float16_rows = _row_summer("sum_float16_rows", "float16", lookahead=28)
-sum_bfloat16_rows = _row_summer("sum_bfloat16_rows", "bfloat16", lookahead=28)
-sum_gradients = _row_summer("sum_gradients", "float32", lookahead=8)
-
-ROW_SUMMERS = {
-    "float32": sum_float32_rows,
-    "float16": sum_float16_rows,
-    "bfloat16": sum_bfloat16_rows,
-}
+        builder, floats, words = self._builder, vector(ir.FloatType()), vector(ir.IntType(32))
+        if self._dtype == "float16":
+            return builder.fpext(builder.bitcast(stored, vector(ir.HalfType())), floats)
+        if self._dtype == "bfloat16":
+            return builder.bitcast(builder.shl(builder.zext(stored, words), words(16)), floats)
+        return stored

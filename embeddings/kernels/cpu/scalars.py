@@ -17,6 +17,8 @@ from tpurec.embeddings import formulas, precision
 # Reordered sums vectorise; infinities and NaNs keep their meaning.
 OPTIONS = {"fastmath": {"reassoc", "contract", "nsz", "arcp"}, "error_model": "numpy"}
 
+CACHE_LINE = 64
+
 kernel = numba.njit(nogil=True, cache=True, **OPTIONS)
 inlined = register_jitable(forceinline=True, **OPTIONS)
 
@@ -24,16 +26,18 @@ _FILES = [*Path(__file__).parent.glob("*.py"), Path(formulas.__file__), Path(pre
 _SOURCES = hashlib.sha256(b"".join(sorted(map(Path.read_bytes, _FILES)))).hexdigest()[:12]
 
 
-def specialised_kernel(*variant: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+def specialised_kernel(*variant: object) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """A kernel that is built in a closure, with a disk cache of its own.
 
     Numba names the cache by function, and watches only that function's file. Variants that
     shared a name could get each other's code from two processes compiling at once.
+
+    It cannot allocate: reference counts are atomic, and would stall the loads in flight.
     """
 
     def build(function: Callable[..., None]) -> Callable[..., None]:
-        function.__qualname__ = "_".join([function.__name__, *variant, _SOURCES])
-        return kernel(function)
+        function.__qualname__ = "_".join(map(str, [function.__name__, *variant, _SOURCES]))
+        return numba.njit(nogil=True, cache=True, _nrt=False, **OPTIONS)(function)
 
     return build
 
@@ -77,12 +81,15 @@ def _narrow_float16(_: Any, value: Any) -> Any:
 
 
 def prefetch(builder: Any, address: Any) -> None:
-    """Emit a hint to load a cache line. Any address is safe."""
+    """Emit a hint to load a line into the second cache. Any address is safe.
+
+    The first cache can wait for far fewer lines at once, which on Zen 4 nearly halves the rate.
+    """
     int32, pointer = ir.IntType(32), cgutils.voidptr_t
     prototype = ir.FunctionType(ir.VoidType(), [pointer, int32, int32, int32])
     function = cgutils.get_or_insert_function(builder.module, prototype, "llvm.prefetch.p0")
-    for_reading, keep_close, data_cache = int32(0), int32(3), int32(1)
-    builder.call(function, [builder.bitcast(address, pointer), for_reading, keep_close, data_cache])
+    for_reading, second, data_cache = int32(0), int32(2), int32(1)
+    builder.call(function, [builder.bitcast(address, pointer), for_reading, second, data_cache])
 
 
 @intrinsic
@@ -94,17 +101,15 @@ def _prefetch(_: Any, address: Any) -> Any:
 
 
 @inlined
-def prefetch_row(matrix: np.ndarray, row: int) -> None:
+def prefetch_row(matrix: np.ndarray, row: int, fixed_width: int) -> None:
     start = numba.intp(matrix.ctypes.data) + row * matrix.strides[0]
-    for line in range(0, matrix.strides[0], 64):
+    for line in range(0, matrix.itemsize * (fixed_width or matrix.shape[1]), CACHE_LINE):
         _prefetch(start + line)
 
 
-@inlined
-def prefetch_pages(matrix: np.ndarray, rows: np.ndarray, start: int, stop: int) -> None:
-    """Touch the start of several rows at once, so that their page walks overlap."""
-    for at in range(start, min(stop, len(rows))):
-        _prefetch(numba.intp(matrix.ctypes.data) + rows[at] * matrix.strides[0])
+def rows_ahead(distance: int, fixed_width: int) -> int:
+    """The rows in about `distance` bytes."""
+    return max(2, distance // max(2 * CACHE_LINE, 4 * (fixed_width or 128)))
 
 
 @inlined

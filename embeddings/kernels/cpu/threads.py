@@ -4,23 +4,34 @@ Kernels release the GIL and take their part as an argument. Numba's own thread p
 abort on concurrent calls, which a mesh of CPU devices makes, or depend on the host's OpenMP.
 """
 
+import ctypes
 import functools
 import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
-from typing import Any
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
 
+from tpurec.embeddings import processes
+
 ELEMENTS_PER_PART = 2**19
 """Less work than this takes about as long as waking a thread."""
 
-PARTS_PER_THREAD = 6
+PARTS_PER_THREAD = 4
 """Several, so that a core that is slowed by others simply takes fewer."""
 
 _thread = threading.local()
+_Task = ctypes.CFUNCTYPE(None)
+
+
+class Crew(NamedTuple):
+    """`run(task, most)` calls `task` in each of `size` threads, of which `most` can be of use."""
+
+    size: int
+    run: Callable[[Callable[[], None], int], None]
 
 
 @functools.cache
@@ -28,9 +39,9 @@ def _pool(process_id: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(numba.config.NUMBA_NUM_THREADS, "tpurec")
 
 
-def thread_scratch(size: int, dtype: Any = np.uint64, purpose: str = "sorting") -> np.ndarray:
+def thread_scratch(size: int, dtype: Any, purpose: str) -> np.ndarray:
     """Kept between calls: faulting in fresh pages would cost as much as the work that uses them."""
-    held, key = vars(_thread), f"{purpose} {dtype}"
+    held, key = vars(_thread), f"{purpose} {dtype.__name__}"
     if key not in held or len(held[key]) < size:
         held[key] = np.empty(size + size // 16, dtype)
     return held[key][:size]
@@ -38,25 +49,65 @@ def thread_scratch(size: int, dtype: Any = np.uint64, purpose: str = "sorting") 
 
 def run_on_ranges(work: Callable[[int, int], None], count: int, elements: int) -> None:
     """Call `work(start, stop)` on ranges that together cover `range(count)`, on all cores."""
-    if count == 1:
-        return work(0, 1)
-    run_in_parts(lambda n, parts: work(count * n // parts, count * (n + 1) // parts), elements, 1)
+    crew = share_of_cores(1)
+    parts = min(count, count_parts(elements, crew))
+    run_in_parts(lambda n: work(count * n // parts, count * (n + 1) // parts), parts, crew)
 
 
-def run_in_parts(work: Callable[[int, int], None], elements: int, devices: int) -> None:
-    """Call `work(part, parts)` for each part, on this device's share of the cores."""
-    cores = max(1, numba.config.NUMBA_NUM_THREADS // devices)
-    parts = max(1, min(cores * PARTS_PER_THREAD, elements // ELEMENTS_PER_PART))
-    unclaimed = iter(range(parts))
+def count_parts(elements: int, crew: Crew) -> int:
+    worthwhile = max(1, min(crew.size * PARTS_PER_THREAD, elements // ELEMENTS_PER_PART))
+    return worthwhile - worthwhile % crew.size or worthwhile
+
+
+def run_in_parts(work: Callable[[int], None], parts: int, crew: Crew) -> None:
+    if parts == 1:
+        return work(0)
+    unclaimed, errors = iter(range(parts)), []
 
     def claim_parts() -> None:
         for part in unclaimed:
-            work(part, parts)
+            try:
+                work(part)
+            except BaseException as error:  # which OpenMP could not carry to the caller
+                errors.append(error)
 
-    helpers = [_pool(os.getpid()).submit(claim_parts) for _ in range(1, min(cores, parts))]
+    crew.run(claim_parts, parts)
+    if errors:
+        raise errors[0]
+
+
+def share_of_cores(mesh_size: int) -> Crew:
+    """For one device's kernels. All the devices on this host run theirs at once."""
+    on_host = mesh_size // processes.count() * processes.group().size_on_this_host
+    size = max(1, numba.config.NUMBA_NUM_THREADS // max(1, on_host))
+
+    def run(task: Callable[[], None], most: int) -> None:
+        helpers = [_pool(os.getpid()).submit(task) for _ in range(1, min(size, most))]
+        try:
+            task()
+        finally:
+            wait(helpers)
+
+    return Crew(size, run)
+
+
+def openmp_team() -> Crew:
+    """The calling thread's, if the program has loaded OpenMP, as torch does.
+
+    Those threads spin for milliseconds after each torch operator. So they start at once, where
+    ours would have to wake, and then fight them for the cores.
+    """
+    openmp = _loaded_openmp()
+    if openmp is None:
+        return share_of_cores(1)
+    size = min(numba.config.NUMBA_NUM_THREADS, openmp.omp_get_max_threads())
+    # Always the whole team, or OpenMP would end the other threads and start them again.
+    return Crew(size, lambda task, _: openmp.GOMP_parallel(_Task(task), None, size, 0))
+
+
+@functools.cache
+def _loaded_openmp() -> Any:
     try:
-        claim_parts()
-    finally:
-        wait(helpers)
-    for helper in helpers:
-        helper.result()
+        return ctypes.CDLL("libgomp.so.1", os.RTLD_NOLOAD)
+    except OSError:
+        return None

@@ -8,19 +8,20 @@ from numba.np.unsafe.ndarray import to_fixed_tuple
 
 from tpurec.embeddings.formulas import FORMULAS, ONE, ZERO, Settings, effective_gradient
 from tpurec.embeddings.kernels.cpu import scalars
-from tpurec.embeddings.kernels.cpu.grouping import group_by_row
-from tpurec.embeddings.kernels.cpu.row_sums import sum_gradients
-from tpurec.embeddings.kernels.cpu.scalars import prefetch_pages, prefetch_row
+from tpurec.embeddings.kernels.cpu.row_sums import sum_rows
+from tpurec.embeddings.kernels.cpu.scalars import prefetch_row
 from tpurec.embeddings.precision import GRIDS, round_randomly
 from tpurec.planners.tables import OPTIMIZER_STATE
 
 _NUM_SETTINGS = len(Settings._fields)
-_PREFETCH_ROWS = 4
-_PREFETCH_PAGES = 16
+_BYTES_AHEAD = 8192
+_GRADIENTS_AHEAD = 32
 
 
 @functools.cache
-def update_kernel(optimizer: str, dtype: str) -> Callable[..., None]:
+def update_kernel(optimizer: str, dtype: str, fixed_width: int) -> Callable[..., None]:
+    """`summed` is scratch for one row. `groups` are from `group_by_row`."""
+    ahead = scalars.rows_ahead(_BYTES_AHEAD, fixed_width)
     step, terms, num_terms = FORMULAS[optimizer]
     has_m = "first" in OPTIMIZER_STATE[optimizer]
     v_per_element = OPTIMIZER_STATE[optimizer].get("second") == "element"
@@ -28,49 +29,42 @@ def update_kernel(optimizer: str, dtype: str) -> Callable[..., None]:
     load, store = scalars.CODECS[dtype]
     is_half, grid = dtype in GRIDS, GRIDS.get(dtype, (ZERO, ZERO))
 
-    @scalars.specialised_kernel(optimizer, dtype)
+    @scalars.specialised_kernel(optimizer, dtype, fixed_width)
     def update(
         weight: np.ndarray,
         first: np.ndarray,
         second: np.ndarray,
-        rows: np.ndarray,
-        bags: np.ndarray,
-        gains: np.ndarray,
         gradients: np.ndarray,
         starts: np.ndarray,
         settings: np.ndarray,
-        scratch: np.ndarray,
-        part: int,
-        parts: int,
+        groups: tuple[np.ndarray, ...],
+        summed: np.ndarray,
     ) -> None:
-        touched, runs, sorted_bags, sorted_gains = group_by_row(
-            rows, bags, gains, len(weight), scratch, part, parts
-        )
-        width = weight.shape[1]
-        summed = np.empty(width, np.float32)
-        piece = 0
+        touched, runs, bags, gains = groups
+        target, source = (summed, np.intp(0)), (gradients, bags, gains)
+        # Not the fixed width: LLVM would unroll the loops below, and then not vectorise them.
+        width, piece = weight.shape[1], 0
         s = Settings(*to_fixed_tuple(settings[piece], _NUM_SETTINGS))
         for at in range(len(touched)):
-            if at % _PREFETCH_PAGES == 0:
-                prefetch_pages(weight, touched, at + _PREFETCH_PAGES, at + 2 * _PREFETCH_PAGES)
-            if at + _PREFETCH_ROWS < len(touched):
-                prefetch_row(weight, touched[at + _PREFETCH_ROWS])
+            if at + ahead < len(touched):
+                prefetch_row(weight, touched[at + ahead], fixed_width)
                 if has_m:
-                    prefetch_row(first, touched[at + _PREFETCH_ROWS])
+                    prefetch_row(first, touched[at + ahead], fixed_width)
                 if v_per_element or v_per_row:
-                    prefetch_row(second, touched[at + _PREFETCH_ROWS])
+                    prefetch_row(second, touched[at + ahead], 1 if v_per_row else fixed_width)
             while piece + 1 < len(starts) and starts[piece + 1] <= touched[at]:
                 piece += 1
                 s = Settings(*to_fixed_tuple(settings[piece], _NUM_SETTINGS))
             if not s.active:
                 continue
 
-            sum_gradients(summed, gradients, sorted_bags, sorted_gains, runs[at], runs[at + 1])
+            run = np.intp(runs[at]), np.intp(runs[at + 1])
+            sum_rows(target, source, run, "float32", fixed_width, _GRADIENTS_AHEAD)
             row = np.uintp(touched[at])
             if s.sign != ONE or s.l2 != ZERO or s.max_gradient < np.inf:
                 for column in range(width):
-                    summed[column] = effective_gradient(
-                        load(weight[row, column]), summed[column], s
+                    summed[0, column] = effective_gradient(
+                        load(weight[row, column]), summed[0, column], s
                     )
             row_v = second[row, 0] if v_per_row else ZERO
             sum0 = sum1 = sum2 = sum3 = next_v = ZERO
@@ -78,14 +72,14 @@ def update_kernel(optimizer: str, dtype: str) -> Callable[..., None]:
                 w = load(weight[row, column])
                 m = first[row, column] if has_m else ZERO
                 v = second[row, column] if v_per_element else row_v
-                term = terms(w, summed[column], m, v, s)
+                term = terms(w, summed[0, column], m, v, s)
                 sum0, sum1 = sum0 + term[0], sum1 + term[1]
                 sum2, sum3 = sum2 + term[2], sum3 + term[3]
             for column in range(width):
                 w = load(weight[row, column])
                 m = first[row, column] if has_m else ZERO
                 v = second[row, column] if v_per_element else row_v
-                w, m, next_v = step(w, summed[column], m, v, (sum0, sum1, sum2, sum3), s)
+                w, m, next_v = step(w, summed[0, column], m, v, (sum0, sum1, sum2, sum3), s)
                 if is_half:
                     w = round_randomly(w, grid, s.rounding_seed, row, column)
                 weight[row, column] = store(w)
