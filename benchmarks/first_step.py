@@ -15,8 +15,6 @@ import tempfile
 import time
 
 CONTENDERS = ("tpurec.compile", "Inductor")
-BAG_SIZES = (3, 2, 1, 2, 6, 1, 1, 1, 1, 7, 3, 8, 1, 6, 9, 5, 1, 1, 1, 12, 100, 27, 10, 3, 1, 1)
-"""MLPerf's ids for each sample, by feature."""
 
 
 def build(contender: str, size: argparse.Namespace):
@@ -25,22 +23,18 @@ def build(contender: str, size: argparse.Namespace):
     import torchrec
     from torchrec.datasets.utils import Batch
     from torchrec.models.dlrm import DLRM_DCN, DLRMTrain
+    from workload import MLPERF_BAGS, MLPERF_TOWER, NUM_DENSE, Workload
 
     import tpurec
 
-    keys = [f"f{index}" for index in range(len(BAG_SIZES))]
-    configs = [
-        torchrec.EmbeddingBagConfig(size.rows, 128, f"t_{k}", feature_names=[k]) for k in keys
-    ]
+    workload = Workload((size.rows,) * len(MLPERF_BAGS), MLPERF_BAGS, 128, size.batch_size, zipf=0)
     library = torchrec if contender == "Inductor" else tpurec
     torch.manual_seed(0)
-    layers = ([512, 256, 128], [1024, 1024, 512, 256, 1], 3, 512)
-    model = DLRMTrain(DLRM_DCN(library.EmbeddingBagCollection(configs), 13, *layers))
+    tables = library.EmbeddingBagCollection(workload.configs())
+    model = DLRMTrain(DLRM_DCN(tables, NUM_DENSE, *MLPERF_TOWER))
     optimizer = torch.optim.Adagrad(model.parameters(), lr=0.004)
-    lengths = torch.tensor(BAG_SIZES).repeat_interleave(size.batch_size)
-    ids = torch.randint(size.rows, (int(lengths.sum()),))
-    features = torchrec.KeyedJaggedTensor.from_lengths_sync(keys, ids, lengths)
-    batch = Batch(torch.randn(size.batch_size, 13), features, torch.randint(2, (size.batch_size,)))
+    dense, labels = torch.randn(size.batch_size, NUM_DENSE), torch.randint(2, (size.batch_size,))
+    batch = Batch(dense, workload.features(0).sync(), labels)
 
     def with_tpurec() -> float:
         return tpurec.compile(model, optimizer)(batch)[0].item()

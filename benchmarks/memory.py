@@ -4,46 +4,42 @@ Each contender runs in a fresh process. The baseline is the resident memory afte
 and one step on a tiny table, which loads the compilers. Linux only.
 """
 
-import argparse
 import multiprocessing
 import re
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
-import workload
-
-CONTENDERS = {"tpurec": workload.tpurec_step, "FusedEmbeddingBagCollection": workload.fbgemm_step}
+from contenders import CONTENDERS
+from workload import Workload, parse_workload
 
 
 def resident_bytes(field: str) -> int:
     return int(re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())[1]) * 1024
 
 
-def train(name: str, optimizer: str, size: argparse.Namespace) -> None:
-    step, gradient = CONTENDERS[name](size, optimizer), workload.make_gradient(size)
-    for seed in range(size.steps):
-        step(workload.make_batch(size, seed), gradient)
+def train(name: str, optimizer: str, workload: Workload, steps: int) -> None:
+    tables, gradient = CONTENDERS[name](workload, optimizer), workload.gradient()
+    for seed in range(steps):
+        tables.train(gradient, workload.features(seed))
 
 
-def peak_bytes(name: str, optimizer: str, size: argparse.Namespace) -> int:
-    train(
-        name, optimizer, argparse.Namespace(**vars(size) | {"rows": 8, "batch_size": 2, "steps": 1})
-    )
+def peak_bytes(name: str, optimizer: str, workload: Workload, steps: int) -> int:
+    train(name, optimizer, replace(workload, rows=(8,) * len(workload.rows), batch_size=2), 1)
     baseline = resident_bytes("VmRSS")
-    train(name, optimizer, size)
+    train(name, optimizer, workload, steps)
     return resident_bytes("VmHWM") - baseline
 
 
 def main() -> None:
-    size = workload.argument_parser(__doc__).parse_args()
-    for optimizer in workload.OPTIMIZERS:
-        state_floats = 1 if optimizer == "rowwise_adagrad" else 0
-        needed = 4 * size.tables * size.rows * (size.width + state_floats)
+    workload, steps = parse_workload(__doc__)
+    for optimizer, state_floats in {"SGD": 0, "row-wise Adagrad": 1}.items():
+        needed = 4 * sum(workload.rows) * (workload.width + state_floats)
         print(f"{optimizer}: tables and state are {needed / 2**20:,.0f} MiB")
-        for name in CONTENDERS:
+        for name in ("tpurec", "FBGEMM"):
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-                peak = fresh.submit(peak_bytes, name, optimizer, size).result()
-            print(f"  {name:<30}{peak / 2**20:8,.0f} MiB  {peak / needed:.2f}x")
+                peak = fresh.submit(peak_bytes, name, optimizer, workload, steps).result()
+            print(f"  {name:<10}{peak / 2**20:8,.0f} MiB  {peak / needed:.2f}x")
 
 
 if __name__ == "__main__":

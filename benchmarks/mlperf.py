@@ -13,12 +13,10 @@ from torchrec.datasets.utils import Batch
 from torchrec.distributed.planner.types import ParameterConstraints
 from torchrec.models.dlrm import DLRM_DCN, DLRMTrain
 from torchrec.optim import RowWiseAdagrad
+from workload import MLPERF_TOWER, NUM_DENSE
 
 import tpurec
 from tpurec.embeddings.verification import device_bytes
-
-NUM_DENSE = 13
-FULL_TOWER = ([512, 256, 128], [1024, 1024, 512, 256, 1], 3, 512)
 
 
 def read_tables(path):
@@ -28,6 +26,10 @@ def read_tables(path):
 def configs_of(tables):
     fields = ("num_embeddings", "embedding_dim", "name", "feature_names")
     return [EmbeddingBagConfig(**{field: table[field] for field in fields}) for table in tables]
+
+
+def constraints_of(tables):
+    return {t["name"]: ParameterConstraints(pooling_factors=t["pooling_factors"]) for t in tables}
 
 
 def make_features(tables, batch_size):
@@ -41,16 +43,12 @@ def make_features(tables, batch_size):
     return KeyedJaggedTensor(keys, torch.cat(ids), lengths=torch.cat(lengths))
 
 
-def lower_step(tables, topology, batch_size, tower=FULL_TOWER):
+def lower_step(tables, topology, batch_size, tower=MLPERF_TOWER):
     """The lowered step and its plan."""
     collection = EmbeddingBagCollection(configs_of(tables), device=torch.device("meta"))
     _apply_optimizer_in_backward(RowWiseAdagrad, collection.parameters(), {"lr": 0.004})
     model = DLRMTrain(DLRM_DCN(collection, NUM_DENSE, *tower))
-    constraints = {
-        table["name"]: ParameterConstraints(pooling_factors=table["pooling_factors"])
-        for table in tables
-    }
-    plan = tpurec.plan(model, topology, constraints, batch_size=batch_size)
+    plan = tpurec.plan(model, topology, constraints_of(tables), batch_size=batch_size)
     with tpurec.use_devices(tpurec.describe_tpu(topology)):
         tpurec.shard(model, plan)
     dense = [p for name, p in model.named_parameters() if "embedding_bags" not in name]

@@ -81,10 +81,7 @@ def speed(folder):
     model = torch.nn.Sequential(
         EmbeddingBagCollection(mlperf.configs_of(listed), device=torch.device("meta"))
     )
-    constraints = {
-        table["name"]: planner.ParameterConstraints(pooling_factors=table["pooling_factors"])
-        for table in listed
-    }
+    constraints = mlperf.constraints_of(listed)
     started = time.perf_counter()
     planner.EmbeddingShardingPlanner(
         planner.Topology(64, "cuda", local_world_size=8), BATCH_SIZE // 64, constraints=constraints

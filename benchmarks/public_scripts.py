@@ -34,7 +34,11 @@ SCRIPTS = {
         "examples/golden_training/train_dlrm.py",
         SMALL | {"learning_rate": 0.01},
     ),
-    "retrieval": (0, "examples/retrieval/two_tower_train.py", SMALL | {"num_centroids": 8}),
+    "retrieval": (
+        0,
+        "examples/retrieval/two_tower_train.py",
+        SMALL | {"num_centroids": 8, "layer_sizes": [32, 16]},
+    ),
     "bert4rec": (0, "examples/bert4rec/bert4rec_main.py", BERT_FLAGS),
 }
 
@@ -88,6 +92,10 @@ def in_each_process(name, script, result):
                     shard.tensor.copy_(values[tuple(slice(at, at + size) for at, size in corner)])
         seed()
 
+    if name == "retrieval":  # one of its annotations names a class that faiss-cpu lacks
+        import faiss
+
+        faiss.GpuIndexIVFPQ = faiss.IndexIVFPQ
     seed()
     losses, arguments = [], SCRIPTS[name][2]
     names = runpy.run_path(script)

@@ -1,38 +1,26 @@
 """Times forward, backward and update in eager mode, taking turns with TorchRec's fastest paths."""
 
-import statistics
-import time
+import functools
 
-import workload
+from contenders import CONTENDERS, OPTIMIZERS, Tables, build_all
+from floors import bandwidth, table_floor
+from turns import print_comparison, print_header, take_turns
+from workload import Workload, parse_workload
 
-CONTENDERS = {
-    "tpurec": workload.tpurec_step,
-    "FusedEmbeddingBagCollection": workload.fbgemm_step,
-    "nn.EmbeddingBag(sparse=True)": workload.sparse_bag_step,
-}
-WARM_UP_STEPS = 3
+
+def time_training(tables: dict[str, Tables], workload: Workload, steps: int) -> dict[str, float]:
+    gradient = workload.gradient()
+    training = {name: functools.partial(own.train, gradient) for name, own in tables.items()}
+    return take_turns(training, workload.features, steps)
 
 
 def main() -> None:
-    size = workload.argument_parser(__doc__).parse_args()
-    gradient = workload.make_gradient(size)
-    for optimizer in workload.OPTIMIZERS:
-        steps = {name: build(size, optimizer) for name, build in CONTENDERS.items()}
-        seconds = {name: [] for name in steps}
-        for seed in range(WARM_UP_STEPS + size.steps):
-            for name, step in steps.items():
-                features = workload.make_batch(size, seed)  # its own, with nothing cached on it
-                started = time.perf_counter()
-                step(features, gradient)
-                seconds[name].append(time.perf_counter() - started)
-        medians = {
-            name: statistics.median(times[WARM_UP_STEPS:]) for name, times in seconds.items()
-        }
-        print(f"{optimizer}, median of {size.steps} steps")
-        for name, median in medians.items():
-            print(f"  {name:<30}{median * 1e3:8.1f} ms")
-        ours = medians.pop("tpurec")
-        print(f"  tpurec is {min(medians.values()) / ours:.1f}x the faster peer")
+    workload, steps = parse_workload(__doc__)
+    print(bandwidth())
+    print_header("Workload", *CONTENDERS, "Floor", "Ratio")
+    for optimizer in OPTIMIZERS:
+        seconds = time_training(build_all(workload, optimizer), workload, steps)
+        print_comparison(f"Tables, {optimizer}", seconds, table_floor(workload, optimizer))
 
 
 if __name__ == "__main__":

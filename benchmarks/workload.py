@@ -1,104 +1,73 @@
-"""The workload that the benchmarks share, and one training step of each contender."""
+"""The tables and batches that the speed benchmarks share."""
 
 import argparse
-import warnings
-from collections.abc import Callable
+import functools
+from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch.distributed.optim import _apply_optimizer_in_backward
 from torchrec import EmbeddingBagConfig, KeyedJaggedTensor
-from torchrec.modules.fused_embedding_modules import FusedEmbeddingBagCollection
-from torchrec.optim import RowWiseAdagrad
 
-import tpurec
+MLPERF_BAGS = (3, 2, 1, 2, 6, 1, 1, 1, 1, 7, 3, 8, 1, 6, 9, 5, 1, 1, 1, 12, 100, 27, 10, 3, 1, 1)
+"""MLPerf's ids for each sample, by feature."""
 
-Step = Callable[[KeyedJaggedTensor, torch.Tensor], None]
-
-OPTIMIZERS = {"sgd": torch.optim.SGD, "rowwise_adagrad": RowWiseAdagrad}
-LEARNING_RATE = 0.01
+MLPERF_TOWER = ([512, 256, 128], [1024, 1024, 512, 256, 1], 3, 512)
+NUM_DENSE = 13
 
 
-def argument_parser(description: str) -> argparse.ArgumentParser:
-    warnings.simplefilter("ignore", DeprecationWarning)
+@dataclass(frozen=True)
+class Workload:
+    """Each table has one feature. `ragged` bags hold from none to twice their figure in `bags`."""
+
+    rows: tuple[int, ...] = (300_000,) * 8
+    bags: tuple[int, ...] = (20,) * 8
+    width: int = 128
+    batch_size: int = 2048
+    zipf: float = 1.05
+    ragged: bool = False
+
+    @property
+    def keys(self) -> list[str]:
+        return [f"f{index}" for index in range(len(self.rows))]
+
+    def configs(self) -> list[EmbeddingBagConfig]:
+        return [
+            EmbeddingBagConfig(rows, self.width, name=f"t_{key}", feature_names=[key])
+            for rows, key in zip(self.rows, self.keys, strict=True)
+        ]
+
+    def features(self, seed: int) -> KeyedJaggedTensor:
+        """Popular rows are scattered, as hashing would leave them. A `zipf` of 0 is uniform."""
+        random, ids = np.random.default_rng(seed), []
+        lengths = np.repeat(self.bags, self.batch_size)
+        if self.ragged:
+            lengths = random.integers(2 * lengths + 1)
+        for rows, count in zip(self.rows, lengths.reshape(len(self.rows), -1).sum(1), strict=True):
+            shares, by_rank = _popularity(rows, self.zipf)
+            ids.append(by_rank[np.searchsorted(shares, random.random(count))])
+        values, lengths = torch.from_numpy(np.concatenate(ids)), torch.from_numpy(lengths).int()
+        return KeyedJaggedTensor(self.keys, values, lengths=lengths)
+
+    def gradient(self) -> torch.Tensor:
+        return torch.randn(self.batch_size, len(self.rows) * self.width) / self.batch_size
+
+
+@functools.cache
+def _popularity(rows: int, zipf: float) -> tuple[np.ndarray, np.ndarray]:
+    shares = np.cumsum(np.arange(1.0, rows + 1) ** -zipf)
+    return shares / shares[-1], np.random.default_rng(0).permutation(rows)
+
+
+def parse_workload(description: str) -> tuple[Workload, int]:
+    """The command line's workload, and its number of steps."""
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--tables", type=int, default=8)
-    parser.add_argument("--rows", type=int, default=300_000)
-    parser.add_argument("--width", type=int, default=128)
-    parser.add_argument("--batch-size", type=int, default=2048)
-    parser.add_argument("--ids-per-bag", type=int, default=20)
-    parser.add_argument("--zipf", type=float, default=1.05)
-    parser.add_argument("--steps", type=int, default=30)
-    return parser
-
-
-def configs(size: argparse.Namespace) -> list[EmbeddingBagConfig]:
-    return [
-        EmbeddingBagConfig(size.rows, size.width, name=f"t{index}", feature_names=[f"f{index}"])
-        for index in range(size.tables)
-    ]
-
-
-def make_batch(size: argparse.Namespace, seed: int) -> KeyedJaggedTensor:
-    """Zipf over each table's rows, with the popular ones scattered as hashing would leave them."""
-    popularity = np.arange(1, size.rows + 1) ** -size.zipf
-    bags = size.tables * size.batch_size
-    ranks = np.random.default_rng(seed).choice(
-        size.rows, bags * size.ids_per_bag, p=popularity / popularity.sum()
-    )
-    ids = np.random.default_rng(0).permutation(size.rows)[ranks]
-    return KeyedJaggedTensor(
-        [f"f{index}" for index in range(size.tables)],
-        torch.from_numpy(ids),
-        lengths=torch.full((bags,), size.ids_per_bag, dtype=torch.int32),
-    )
-
-
-def make_gradient(size: argparse.Namespace) -> torch.Tensor:
-    return torch.randn(size.batch_size, size.tables * size.width) / size.batch_size
-
-
-def tpurec_step(size: argparse.Namespace, optimizer: str) -> Step:
-    with tpurec.use_devices(1):
-        tables = tpurec.EmbeddingBagCollection(configs(size))
-    _apply_optimizer_in_backward(OPTIMIZERS[optimizer], tables.parameters(), {"lr": LEARNING_RATE})
-    # backward() returns only once the weights are written.
-    return lambda features, gradient: tables(features).values().backward(gradient)
-
-
-def fbgemm_step(size: argparse.Namespace, optimizer: str) -> Step:
-    tables = FusedEmbeddingBagCollection(
-        configs(size), OPTIMIZERS[optimizer], {"lr": LEARNING_RATE}
-    )
-    return lambda features, gradient: tables(features).values().backward(gradient)
-
-
-def sparse_bag_step(size: argparse.Namespace, optimizer: str) -> Step:
-    """TorchRec's RowWiseAdagrad refuses sparse gradients, so its formula is applied by hand."""
-    bags = [
-        torch.nn.EmbeddingBag(
-            size.rows, size.width, mode="sum", sparse=True, include_last_offset=True
-        )
-        for _ in range(size.tables)
-    ]
-    sgd = torch.optim.SGD([bag.weight for bag in bags], lr=LEARNING_RATE)
-    sums = torch.zeros(size.tables, size.rows)
-
-    @torch.no_grad()
-    def rowwise_adagrad() -> None:
-        for bag, squares in zip(bags, sums, strict=True):
-            gradient = bag.weight.grad.coalesce()
-            rows, values = gradient.indices()[0], gradient.values()
-            squares[rows] += values.square().mean(1)
-            scaled = values / (squares[rows, None].sqrt() + 1e-10)
-            bag.weight.index_add_(0, rows, scaled, alpha=-LEARNING_RATE)
-
-    def step(features: KeyedJaggedTensor, gradient: torch.Tensor) -> None:
-        pairs = zip(bags, features.to_dict().values(), strict=True)
-        torch.cat([bag(ids.values(), ids.offsets().long()) for bag, ids in pairs], 1).backward(
-            gradient
-        )
-        (sgd.step if optimizer == "sgd" else rowwise_adagrad)()
-        sgd.zero_grad()
-
-    return step
+    parser.add_argument("--tables", type=int, default=len(Workload.rows))
+    parser.add_argument("--rows", type=int, default=Workload.rows[0])
+    parser.add_argument("--width", type=int, default=Workload.width)
+    parser.add_argument("--batch-size", type=int, default=Workload.batch_size)
+    parser.add_argument("--ids-per-bag", type=int, default=Workload.bags[0])
+    parser.add_argument("--zipf", type=float, default=Workload.zipf)
+    parser.add_argument("--steps", type=int, default=21)
+    given = parser.parse_args()
+    rows, bags = (given.rows,) * given.tables, (given.ids_per_bag,) * given.tables
+    return Workload(rows, bags, given.width, given.batch_size, given.zipf), given.steps

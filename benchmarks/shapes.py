@@ -1,0 +1,49 @@
+"""Times the tables over widths, skews and kinds of bag, and lookups alone over batch sizes."""
+
+import itertools
+from dataclasses import replace
+
+from contenders import CONTENDERS, OPTIMIZERS, build_all
+from floors import table_floor
+from speed import time_training
+from turns import milliseconds, print_comparison, print_header, print_row, take_turns
+from workload import Workload, parse_workload
+
+WIDTHS = (8, 16, 32, 64, 128, 256)
+BATCH_SIZES = (1, 64, 256, 512, 1024, 4096)
+
+
+def over_widths(base: Workload, optimizer: str, steps: int) -> None:
+    bags = {"one-hot": {"bags": (1,) * len(base.bags)}, "ragged": {"ragged": True}}
+    skews = {"uniform": {"zipf": 0}, "skewed": {}}
+    kinds = {f"{a}, {b}": bags[a] | skews[b] for a, b in itertools.product(bags, skews)}
+    print_header(f"Width, {optimizer}", *map(str.capitalize, kinds))
+    for width in WIDTHS:
+        tables, cells = build_all(replace(base, width=width), optimizer), []
+        for changes in kinds.values():
+            workload = replace(base, width=width, **changes)
+            ours, *peers = time_training(tables, workload, steps).values()
+            floor = table_floor(workload, optimizer)
+            cells.append(f"**{min(peers) / ours:.1f}x**, {milliseconds(ours)} ({floor * 1e3:.2f})")
+        print_row(width, *cells)
+        del tables  # before the next are made
+
+
+def lookups(base: Workload, steps: int) -> None:
+    calls = {name: tables.look_up for name, tables in build_all(base, "SGD").items()}
+    print_header("Lookup", *CONTENDERS, "Floor", "Ratio")
+    for size in BATCH_SIZES:
+        workload = replace(base, batch_size=size)
+        seconds = take_turns(calls, workload.features, 3 * steps)
+        print_comparison(f"Batch {size:,}", seconds, table_floor(workload, None))
+
+
+def main() -> None:
+    base, steps = parse_workload(__doc__)
+    lookups(base, steps)
+    for optimizer in OPTIMIZERS:
+        over_widths(base, optimizer, steps)
+
+
+if __name__ == "__main__":
+    main()
