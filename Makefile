@@ -1,7 +1,8 @@
 UV := $(or $(shell command -v uv),.tools/bin/uv)
 BIN := .venv/bin
+DATA := ../shared/data
 
-.PHONY: install demo test lint lock
+.PHONY: install demo test lint docs benchmarks lock
 
 install: .venv/installed
 
@@ -16,6 +17,12 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: install
+	$(BIN)/mkdocs build --quiet
+
+benchmarks: install
+	$(BIN)/python benchmarks/everything.py $(DATA)
 
 lock: | $(UV)
 	$(UV) pip compile pyproject.toml --all-extras --python-version 3.12 --python-platform x86_64-manylinux_2_35 \

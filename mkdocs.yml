@@ -1,0 +1,53 @@
+site_name: tpurec
+strict: true
+theme:
+  name: readthedocs
+  highlightjs: false
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+markdown_extensions:
+  - pymdownx.superfences
+  - pymdownx.highlight:
+      noclasses: true
+  - pymdownx.snippets:
+      check_paths: true
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            heading_level: 3
+            merge_init_into_class: true
+            show_root_heading: true
+            show_source: false
+nav:
+  - Home: index.md
+  - Start:
+      - migration.md
+      - examples.md
+      - clusters.md
+  - Models:
+      - collections.md
+      - optimizers.md
+      - dynamic-ids.md
+      - compile.md
+      - operators.md
+      - device.md
+  - Placing tables:
+      - plans.md
+      - planner.md
+      - engines.md
+  - Jobs:
+      - training.md
+      - data.md
+      - checkpoints.md
+      - export.md
+  - Reference:
+      - api.md
+      - compatibility.md
+      - limits.md
+      - performance.md
+      - architecture.md

@@ -1,0 +1,70 @@
+"""The manual's code, the examples and the notebooks. The Ray example is in test_ray.py."""
+
+import json
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+@pytest.fixture(autouse=True)
+def in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def figures_of(monkeypatch, capsys):
+    """Runs an example, and returns the numbers that it prints after colons."""
+
+    def run(name, *arguments):
+        monkeypatch.setattr("sys.argv", [name, *map(str, arguments)])
+        runpy.run_path(str(ROOT / "examples" / name))
+        return list(map(float, re.findall(r": (\d+\.?\d*)", capsys.readouterr().out)))
+
+    return run
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
+def test_a_page_s_links_and_code_work(page, emulated_tpu):
+    text = page.read_text()
+    for target in re.findall(r"\]\(([^)#:]+)[)#]", text):
+        assert (page.parent / target).exists()
+    if page.parent.name == "docs":
+        exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), {})
+
+
+@pytest.mark.parametrize("name", ["getting_started", "reading_a_plan"])
+def test_a_notebook_s_cells_and_assertions_hold(name, quick_xla):
+    cells, names = json.loads((ROOT / "examples" / f"{name}.ipynb").read_text())["cells"], {}
+    code = ["".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"]
+    assert any("assert" in source for source in code)
+    for source in code:
+        exec(source, names)
+
+
+def test_the_one_import_example_learns(figures_of, quick_xla):
+    *_, eager, compiled = figures_of("one_import.py")
+    assert compiled < 0.05 < eager
+
+
+def test_dcn_nears_the_best_linear_model_on_criteo(figures_of, shared_data):
+    assert figures_of("criteo_dcn.py", shared_data / "criteo" / "criteo.tsv")[0] > 0.74
+
+
+def test_two_towers_beat_popularity(figures_of, shared_data):
+    towers, popularity = figures_of("two_tower.py", shared_data / "movielens" / "ratings.csv")
+    assert towers > popularity + 0.03
+
+
+def test_the_sequence_model_learns_in_one_program(figures_of, log):
+    assert figures_of("sequence.py")[0] > 0.95
+    assert not [line for line in log if "Recompiling" in line]
+
+
+def test_22_tib_fit_a_pod(figures_of):
+    gibibytes, _ = figures_of("plan_22_tib.py")
+    assert 22 < gibibytes < 0.9 * 95
