@@ -4,6 +4,7 @@ import functools
 
 from contenders import CONTENDERS, OPTIMIZERS, Tables, build_all
 from floors import bandwidth, table_floor
+from kernel_times import noting_kernel_times
 from turns import print_comparison, print_header, take_turns
 from workload import Workload, parse_workload
 
@@ -18,9 +19,12 @@ def main() -> None:
     workload, steps = parse_workload(__doc__)
     print(bandwidth())
     print_header("Workload", *CONTENDERS, "Floor", "Ratio")
+    notes: list[str] = []
     for optimizer in OPTIMIZERS:
-        seconds = time_training(build_all(workload, optimizer), workload, steps)
+        with noting_kernel_times(optimizer, notes):
+            seconds = time_training(build_all(workload, optimizer), workload, steps)
         print_comparison(f"Tables, {optimizer}", seconds, table_floor(workload, optimizer))
+    print("", *notes, sep="\n")
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ import torch.distributed as dist
 import torchrec
 from contenders import OPTIMIZERS, SETTINGS, Tables
 from floors import table_floor
+from kernel_times import noting_kernel_times
 from torch.distributed.optim import _apply_optimizer_in_backward
 from torchrec.distributed import DistributedModelParallel, planner
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
@@ -60,18 +61,22 @@ def main() -> None:
 
     if not rank:
         print_header("Workload", *LIBRARIES, "Floor", "Ratio")
+    notes: list[str] = []
     for optimizer in OPTIMIZERS:
         training = {
             name: functools.partial(train, build(name, share, optimizer), share.gradient())
             for name in LIBRARIES
         }
-        seconds = take_turns(training, make_batch, steps)
+        with noting_kernel_times(optimizer, notes):
+            seconds = take_turns(training, make_batch, steps)
         del training
         if not rank:
             torch.set_num_threads(count)  # the floor is that of both processes' cores
             floor = table_floor(workload, optimizer)
             torch.set_num_threads(1)
             print_comparison(f"Two processes, {optimizer}", seconds, floor)
+    if not rank:
+        print("", *notes, sep="\n")
 
 
 if __name__ == "__main__":
