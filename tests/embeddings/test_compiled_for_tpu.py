@@ -61,14 +61,15 @@ def test_rare_updates_and_row_access_work_in_place_too(engine):
     layout = Layout(plan_on("v6e-4", engine, tables), tables, mesh)
     router, arrays = layout.router(query_of(tables)), layout.describe()
     packed = router.pack(random_batch(tables, 64, np.random.default_rng(0)), with_origins=True)
-    lookup = packed.buffers, np.zeros((64, 32), np.float32)
+    gradient = np.zeros((64, 32), np.float32)
+    lookups = [(packed.buffers, packed.delivered, gradient)] * 2
     update, settings = layout.plan_update({"a": Settings(1, lr=0.1), "b": Settings(1, lr=0.2)})
-    storage, runs = layout.engines[0].storages["weight"], layout.engines[0]._runs
+    storage, runs = layout.engines[0].storages["weight"], layout.engines[0].runs
     fills = row_access._RunFill(*[np.ones_like(runs.starts)] * 7)
     rows, values = np.zeros((4, 256), np.int32), np.zeros((4, 256, 16), np.float32)
     for lowered in (
-        layout._run_update.lower((router, router), update, arrays, [lookup] * 2, settings),
-        layout._run_gain_gradients.lower(router, arrays, *lookup),
+        layout._run_update.lower((router, router), update, arrays, lookups, settings),
+        layout._run_gain_gradients.lower(router, arrays, packed.buffers, gradient),
         row_access._program(row_access._fill, storage, None).lower(storage.describe(), runs, fills),
         row_access._program(row_access._scatter, storage).lower(storage.describe(), rows, values),
     ):
