@@ -29,6 +29,7 @@ def test_a_job_restarts_from_its_checkpoint(tmp_path, quick_xla):
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # which keeps it on 127.0.0.1
         "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.2",
+        "RAY_worker_niceness": "0",  # or the other tests would starve its workers
     }
     printed = run_isolated(__file__, tmp_path / "run", data, env=env)
     assert "killed a worker before the end" in printed
@@ -39,7 +40,7 @@ def test_a_job_restarts_from_its_checkpoint(tmp_path, quick_xla):
 
 
 def kill_a_worker_after_a_checkpoint(out):
-    import psutil  # Ray's own copy
+    import psutil
 
     while not list(out.glob("checkpoints/step-*0")):
         time.sleep(0.002)
@@ -47,12 +48,8 @@ def kill_a_worker_after_a_checkpoint(out):
         p for p in psutil.process_iter(["name"]) if p.info["name"].startswith("ray::RayTrain")
     ]
     workers[-1].kill()
-    print(
-        "killed a worker",
-        "after" if (out / "result.json").exists() else "before",
-        "the end",
-        flush=True,
-    )
+    when = "after" if (out / "result.json").exists() else "before"
+    print(f"killed a worker {when} the end", flush=True)
 
 
 if __name__ == "__main__":
