@@ -34,7 +34,10 @@ def build(contender: str, size: argparse.Namespace):
     model = DLRMTrain(DLRM_DCN(tables, NUM_DENSE, *MLPERF_TOWER))
     optimizer = torch.optim.Adagrad(model.parameters(), lr=0.004)
     dense, labels = torch.randn(size.batch_size, NUM_DENSE), torch.randint(2, (size.batch_size,))
-    batch = Batch(dense, workload.features(0).sync(), labels)
+    drawn = workload.features(0)
+    lengths = drawn.lengths().long()  # Inductor fails on int32
+    features = torchrec.KeyedJaggedTensor.from_lengths_sync(drawn.keys(), drawn.values(), lengths)
+    batch = Batch(dense, features, labels)
 
     def with_tpurec() -> float:
         return tpurec.compile(model, optimizer)(batch)[0].item()

@@ -1,8 +1,8 @@
 """Reading and hashing Criteo rows, against TorchRec's reader, and the memory that it takes.
 
 The rows are generated, in Criteo's layout. tpurec counts them, infers the columns, and yields
-shuffled batches of table rows and scaled numbers. TorchRec's `criteo_kaggle`, which needs the
-iopath package, only yields a dict of integers and strings for each row. Linux only.
+shuffled batches of table rows and scaled numbers. TorchRec's `criteo_kaggle` only yields a dict
+of integers and strings for each row. Linux only.
 """
 
 import argparse
