@@ -11,7 +11,9 @@ from tpurec.planners.stacks import Stack
 from tpurec.planners.tables import OPTIMIZER_STATE
 from tpurec.planners.topologies import Topology
 
-_IDS_IN_CORE_MEMORY = {"v5p": 13_000, "v6e": 5_400, "tpu7x": 13_000}
+_CORE_MEMORY = {"v5p": 25_000, "v6e": 21_600, "tpu7x": 25_000}
+"""In ids of a partition. A distinct one takes the room of three more."""
+
 _PARTS = 8
 """A partition with more ids than fit a core's memory is cut into this many parts."""
 
@@ -37,7 +39,7 @@ def _result_bytes(stack: Stack, load: Load) -> int:
 
 def _call_bytes(stack: Stack, load: Load, topology: Topology, is_update: bool) -> float:
     kind, rows = stack.kind, load.distinct
-    if load.ids > _IDS_IN_CORE_MEMORY.get(topology.generation, 5_400):
+    if load.ids + 3 * load.distinct > _CORE_MEMORY.get(topology.generation, _CORE_MEMORY["v6e"]):
         rows = min(load.ids, _PARTS * load.distinct)
     if is_update:
         extents = list(OPTIMIZER_STATE[kind.optimizer].values())
