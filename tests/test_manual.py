@@ -37,6 +37,12 @@ def test_a_page_s_links_and_code_work(page, emulated_tpu):
         exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), {})
 
 
+def test_the_manual_includes_every_example():
+    page = (ROOT / "docs" / "examples.md").read_text()
+    included = re.findall(r'^--8<-- "(.+)"$', page, re.MULTILINE)
+    assert {ROOT / name for name in included} == set(ROOT.glob("examples/*.py"))
+
+
 @pytest.mark.parametrize("name", ["getting_started", "reading_a_plan"])
 def test_a_notebook_s_cells_and_assertions_hold(name, quick_xla):
     cells, names = json.loads((ROOT / "examples" / f"{name}.ipynb").read_text())["cells"], {}
