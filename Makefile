@@ -2,9 +2,12 @@ UV := $(or $(shell command -v uv),.tools/bin/uv)
 BIN := .venv/bin
 DATA := ../shared/data
 
-.PHONY: install demo test lint docs benchmarks lock
+.PHONY: install libtpu demo test lint docs benchmarks lock
 
 install: .venv/installed
+
+libtpu: | $(UV)
+	$(UV) pip install --python .venv --quiet --constraint requirements.lock libtpu
 
 demo: install
 	$(BIN)/tpurec train
@@ -30,7 +33,9 @@ lock: | $(UV)
 
 .venv/installed: pyproject.toml requirements.lock | $(UV)
 	$(UV) venv --allow-existing .venv
-	$(UV) pip install --python .venv --quiet -r requirements.lock -e .
+	grep -v '^libtpu==' requirements.lock | $(UV) pip install --python .venv --quiet -r - -e .
+	@$(MAKE) --no-print-directory libtpu || echo "WARNING: libtpu is not installed, so nothing can be" \
+		"compiled for TPU and those tests will skip. To try again, run: make libtpu" >&2
 	touch $@
 
 .tools/bin/uv:
