@@ -34,7 +34,11 @@ def test_a_page_s_links_and_code_work(page, emulated_tpu):
     for target in re.findall(r"\]\(([^)#:]+)[)#]", text):
         assert (page.parent / target).exists()
     if page.parent.name == "docs":
-        exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), {})
+        names = {}
+        for source in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
+            if "describe_tpu" in source:
+                pytest.importorskip("libtpu")
+            exec(source, names)
 
 
 def test_the_manual_includes_every_example():
