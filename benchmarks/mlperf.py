@@ -43,13 +43,13 @@ def make_features(tables, batch_size):
     return KeyedJaggedTensor(keys, torch.cat(ids), lengths=torch.cat(lengths))
 
 
-def lower_step(tables, topology, batch_size, tower=MLPERF_TOWER):
+def lower_step(tables, topology, batch_size, tower=MLPERF_TOWER, lower_only=False):
     """The lowered step and its plan."""
     collection = EmbeddingBagCollection(configs_of(tables), device=torch.device("meta"))
     _apply_optimizer_in_backward(RowWiseAdagrad, collection.parameters(), {"lr": 0.004})
     model = DLRMTrain(DLRM_DCN(collection, NUM_DENSE, *tower))
     plan = tpurec.plan(model, topology, constraints_of(tables), batch_size=batch_size)
-    with tpurec.use_devices(tpurec.describe_tpu(topology)):
+    with tpurec.use_devices(tpurec.describe_tpu(topology, lower_only=lower_only)):
         tpurec.shard(model, plan)
     dense = [p for name, p in model.named_parameters() if "embedding_bags" not in name]
     step = tpurec.compile(model, torch.optim.Adagrad(dense, lr=0.004))

@@ -21,7 +21,7 @@ def ours(tables, topology, weighted):
     configs = mlperf.configs_of(tables)
     on_sparsecore = {c.name: ParameterConstraints(compute_kernels=["sparsecore"]) for c in configs}
     plan = tpurec.plan(configs, topology, on_sparsecore)
-    with tpurec.use_devices(tpurec.describe_tpu(topology)):
+    with tpurec.use_devices(tpurec.describe_tpu(topology, lower_only=True)):
         collection = tpurec.EmbeddingBagCollection(configs, weighted, plan=plan)
     router = collection.store.layout().router(collection.query)
     return lambda features: router.pack(collection.read_batch(features)[0], exact=True), plan

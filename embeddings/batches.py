@@ -1,11 +1,14 @@
 """What a lookup asks for, and the ids of one batch."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
-import numba
 import numpy as np
+
+from tpurec.embeddings.kernel_cache import cached_njit
+from tpurec.planners.tables import Table
 
 OutOfRange = Literal["raise", "wrap", "skip"]
 
@@ -52,6 +55,21 @@ class Query:
         for index, read in enumerate(self.reads):
             indices.setdefault(read.table, []).append(index)
         return indices
+
+
+def query_of(tables: Sequence[Table]) -> Query:
+    """One read for each of the tables' pooling factors."""
+    if len({table.pooled or -table.embedding_dim for table in tables}) > 1:
+        raise ValueError(
+            "A collection's tables are all pooled, or all sequences of one width. Give the others "
+            "a collection of their own."
+        )
+    reads = tuple(
+        Read(f"{table.name}/{number}", table.name, table.num_embeddings, table.embedding_dim)
+        for table in tables
+        for number in range(len(table.pooling_factors))
+    )
+    return Query(reads, pooled=tables[0].pooled)
 
 
 @dataclass(frozen=True)
@@ -127,7 +145,7 @@ def check_ids(query: Query, batch: IdBatch) -> dict[Read, int]:
     return found
 
 
-@numba.njit(nogil=True, cache=True)
+@cached_njit()
 def offsets_of(lengths: np.ndarray) -> np.ndarray:
     offsets, total = np.empty(len(lengths) + 1, np.int64), 0
     for bag in range(len(lengths)):
@@ -136,7 +154,7 @@ def offsets_of(lengths: np.ndarray) -> np.ndarray:
     return offsets
 
 
-@numba.njit(nogil=True, cache=True)
+@cached_njit()
 def has_impossible_bag(offsets: np.ndarray, num_ids: int) -> bool:
     found, ends = False, offsets[1:]
     for bag in range(len(ends)):
@@ -144,7 +162,7 @@ def has_impossible_bag(offsets: np.ndarray, num_ids: int) -> bool:
     return found
 
 
-@numba.njit(nogil=True, cache=True)
+@cached_njit()
 def _count_out_of_range(ids: np.ndarray, id_spans: np.ndarray, limits: np.ndarray) -> np.ndarray:
     counts = np.zeros(len(limits), np.int64)
     for read in range(len(limits)):

@@ -23,6 +23,7 @@ from tpurec.embeddings.mesh import AXIS, on_each_device, sharded
 from tpurec.embeddings.precision import storage_dtype
 from tpurec.embeddings.storage import Storage
 from tpurec.embeddings.store import TableStore, row_blocks
+from tpurec.embeddings.threads import mapped
 from tpurec.planners.tables import Slot
 
 Part = tuple[str, Slot]
@@ -53,21 +54,31 @@ def read_blocks(
 
 
 def write_blocks(
-    store: TableStore, parts: Iterable[Part], give: Callable[[Block], np.ndarray]
+    store: TableStore, parts: Iterable[Part], give: Callable[[Block], np.ndarray], at_once: int = 1
 ) -> None:
-    """Overwrite whole parts with what `give` returns for each block that this process needs."""
+    """Overwrite whole parts with what `give` returns for each block that this process needs.
+
+    Args:
+        at_once: if more than 1, so many blocks are asked for ahead of their turn, on threads.
+    """
     parts = list(parts)
+
+    def given(blocks: Iterable[Block]) -> Iterator[np.ndarray]:
+        return map(give, blocks) if at_once == 1 else mapped(give, blocks, at_once)
+
     if store.is_small:  # which waits on the host, so that the first batch still decides the plan
         whole = [Block(*part, range(store.shape(*part)[0])) for part in parts]
         with processes.together("write tables"):
-            given = list(map(give, whole))
-        for block, values in zip(whole, given, strict=True):
-            store.write(*block, values)
+            values = list(given(whole))
+        for block, own in zip(whole, values, strict=True):
+            store.write(*block, own)
         return
     for part in parts:
         store.fill(*part, Fill())  # spares the draw of initial weights
-    for route, held in _rounds(store, parts):
-        _write_round(route, store.arrays[route.number], held, give)
+    rounds = list(_rounds(store, parts))
+    in_order = given(block for route, held in rounds for block in route.own(held))
+    for route, held in rounds:
+        _write_round(route, store.arrays[route.number], held, in_order)
 
 
 def _blocks(store: TableStore, parts: Iterable[Part]) -> Iterator[Block]:
@@ -82,6 +93,10 @@ class _Route(NamedTuple):
     slot: Slot
     storage: Storage
     lanes: Lanes
+
+    def own(self, held: Mapping[Block, int]) -> list[Block]:
+        """The blocks whose holders are this process's devices."""
+        return [block for block, holder in held.items() if holder in self.lanes.local]
 
     def zeros(self) -> dict[int, np.ndarray]:
         return self.filled(0, storage_dtype(self.storage.dtype), self.storage.width)
@@ -138,8 +153,7 @@ def _read_round(
 ) -> None:
     blocks = {
         block: np.empty((len(block.rows), route.store.shape(*block[:2])[1]), array.dtype)
-        for block, holder in held.items()
-        if holder in route.lanes.local
+        for block in route.own(held)
     }
     for turn in route.lanes.turns(held, writing=False):
         collected = _collect(route.storage, array, route.upload(route.rows_of(turn)))
@@ -154,14 +168,16 @@ def _read_round(
 
 
 def _write_round(
-    route: _Route, arrays: dict[Slot, jax.Array], held: dict[Block, int], give: Callable[..., Any]
+    route: _Route,
+    arrays: dict[Slot, jax.Array],
+    held: dict[Block, int],
+    values_in_order: Iterator[np.ndarray],
 ) -> None:
     dtype = route.storage.dtype
     with processes.together("write tables"):
         blocks = {
-            block: np.asarray(give(block), jnp.dtype(dtype)).view(storage_dtype(dtype))
-            for block, holder in held.items()
-            if holder in route.lanes.local
+            block: np.asarray(next(values_in_order), jnp.dtype(dtype)).view(storage_dtype(dtype))
+            for block in route.own(held)
         }
     for turn in route.lanes.turns(held, writing=True):
         lanes, rows = route.zeros(), route.rows_of(turn)

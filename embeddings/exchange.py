@@ -19,6 +19,7 @@ class Wire(NamedTuple):
 
     ragged: bool
     dtype: str = "float32"
+    emulated: bool = False
 
     def both_ways(self, *sent: jax.Array) -> list[jax.Array]:
         """`counts` from the numbers sent. A source's host does not know what others send."""
@@ -35,7 +36,8 @@ class Wire(NamedTuple):
         # Single narrow rows would each be padded to a whole vector.
         grouped = by_peer.reshape(peers * units, -1)
         sent, received = -(-counts // EXCHANGE_UNIT)
-        return jax.lax.ragged_all_to_all(
+        all_to_all: Any = _emulated_ragged if self.emulated else jax.lax.ragged_all_to_all
+        return all_to_all(
             grouped,
             jnp.full_like(grouped, padding),
             jnp.arange(peers) * units,
@@ -65,6 +67,20 @@ class Wire(NamedTuple):
             jax.lax.bitcast_convert_type(part * (rows != PADDING), jnp.float32) for part in rest
         ]
         return Entries(rows, bags, gains[0] if gains else None, entries.twins)
+
+
+def _emulated_ragged(
+    operand: jax.Array, output: jax.Array, *counts: jax.Array, axis_name: str
+) -> jax.Array:
+    """The documented meaning of `ragged_all_to_all`, which XLA cannot run on CPU."""
+    starts, sizes, targets, received = counts
+    me, positions = jax.lax.axis_index(axis_name), jnp.arange(len(output))
+    everyone = jax.lax.all_gather((operand, starts, sizes, targets), axis_name)
+    for peer, (sent, start, size, target) in enumerate(zip(*everyone, strict=True)):
+        within = positions - target[me]
+        arrives = (within >= 0) & (within < size[me]) & (size[me] == received[peer])
+        output = jnp.where(arrives[:, None], sent[start[me] + within], output)
+    return output
 
 
 def swap(by_peer: jax.Array) -> jax.Array:

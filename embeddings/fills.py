@@ -7,7 +7,10 @@ import jax.numpy as jnp
 from jax.extend.random import threefry2x32_p
 from jax.scipy.special import ndtri
 
+from tpurec.embeddings.messages import sendable
 
+
+@sendable
 class Fill(NamedTuple):
     """Each element is `shift + scale * x`, with x uniform on (0, 1) or standard normal."""
 

@@ -1,7 +1,7 @@
 """A collection's stacks on a mesh, and the programs that look them up and update them."""
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,9 +14,10 @@ from tpurec.embeddings.engines.base import Engine, StackUpdate
 from tpurec.embeddings.engines.tensorcore import TensorCoreEngine
 from tpurec.embeddings.formulas import Settings
 from tpurec.embeddings.heap import scratch_on_the_heap
-from tpurec.embeddings.kernels.operands import Arrays
-from tpurec.embeddings.mesh import platform, sharded, sparsecores_for, why_no_sparsecore_library
+from tpurec.embeddings.kernels.operands import PADDING, Arrays
+from tpurec.embeddings.mesh import sharded, sparsecores_for
 from tpurec.embeddings.routing import ByStack, PackedBatch, Router
+from tpurec.embeddings.targets import Backend, choose_backend, target_of
 from tpurec.planners.plans import Plan
 from tpurec.planners.stacks import Stack, build_stacks
 from tpurec.planners.tables import Table
@@ -29,26 +30,35 @@ class UpdatePlan(NamedTuple):
     updates: tuple[StackUpdate, ...]
 
 
-def _make_engine(stack: Stack, mesh: Mesh, exchange_dtype: str) -> Engine:
+def _make_engine(stack: Stack, mesh: Mesh, backend: Backend, exchange_dtype: str) -> Engine:
     if not stack.kind.on_sparsecore:
-        return TensorCoreEngine(stack, mesh, exchange_dtype)
-    if reason := why_no_sparsecore_library():
-        raise ImportError(
-            f"Table {stack.pieces[0].table!r} is planned for SparseCore, but {reason}"
-        )
+        return TensorCoreEngine(stack, mesh, backend, exchange_dtype)
     from tpurec.embeddings.engines.sparsecore.engine import SparseCoreEngine
 
-    return SparseCoreEngine(stack, mesh)
+    return SparseCoreEngine(stack, mesh, backend)
 
 
 class Layout:
-    """It holds no arrays, so it can be built for devices that are only described."""
+    """It holds no arrays, so it can be built for devices that are only described.
 
-    def __init__(self, plan: Plan, tables: Iterable[Table], mesh: Mesh) -> None:
+    Args:
+        backend_of: each stack's backend. By default, all have the one that suits the mesh.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        tables: Iterable[Table],
+        mesh: Mesh,
+        backend_of: Callable[[Stack], Backend] | None = None,
+    ) -> None:
         self.mesh = mesh
-        placements = plan.placements_for(tables)
+        placements, usual = plan.placements_for(tables), choose_backend(mesh)
         stacks = build_stacks(placements, mesh.size, sparsecores_for(plan, placements, mesh))
-        self.engines = [_make_engine(stack, mesh, plan.exchange_dtype) for stack in stacks]
+        self.engines = [
+            _make_engine(own, mesh, backend_of(own) if backend_of else usual, plan.exchange_dtype)
+            for own in stacks
+        ]
         self.stack_of = {
             table: number
             for number, engine in enumerate(self.engines)
@@ -92,7 +102,7 @@ class Layout:
                     "rows that were not looked up. Shard it by rows, or attach the optimizer "
                     "with apply_optimizer_in_backward, which decays touched rows only."
                 )
-            if own.every_row and kind.engine == "host" and platform(self.mesh) == "tpu":
+            if own.every_row and kind.engine == "host" and target_of(self.mesh).tpu_kind:
                 raise NotImplementedError(
                     f"Table {table!r} is on the host, and its optimizer moves every row in each "
                     "step, which would bring the whole table into HBM. Attach the optimizer with "
@@ -135,10 +145,16 @@ class Layout:
         batch.delivered.update(delivered)
         return result
 
-    def gain_gradients(
-        self, arrays: Sequence[Arrays], batch: PackedBatch, gradient: np.ndarray
-    ) -> ByStack:
-        return self._run_gain_gradients(batch.router, arrays, batch.buffers, _pad(gradient, batch))
+    def weight_gradients(
+        self, arrays: Sequence[Arrays], batch: IdBatch, packed: PackedBatch, gradient: np.ndarray
+    ) -> np.ndarray:
+        """The gradient of each id's weight, over the samples on this process's devices."""
+        packed, total = self.repack(batch, packed, with_origins=True), np.zeros(len(batch.ids))
+        operands = packed.router, arrays, packed.buffers, _pad(gradient, packed)
+        for number, array in self._run_gain_gradients(*operands).items():
+            used, by_entry = packed.origins[number] != PADDING, shares.own_share(array)
+            total += np.bincount(packed.origins[number][used], by_entry[used], len(total))
+        return total
 
     def update(
         self,
@@ -177,4 +193,6 @@ class Layout:
 def _pad(gradient: np.ndarray, batch: PackedBatch) -> Any:
     missing = batch.samples * batch.router.devices_for(batch) - len(gradient)
     padded = np.pad(gradient, ((0, missing), (0, 0))) if missing else gradient
+    if isinstance(padded, jax.Array):  # on the devices already
+        return padded
     return (shares.split if batch.is_global else shares.join)(padded, batch.router.mesh)

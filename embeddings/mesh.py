@@ -3,18 +3,22 @@
 import contextlib
 import importlib.util
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Sized
 from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
 
 import jax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.experimental.layout import Format, Layout
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from tpurec.embeddings import processes
+from tpurec.embeddings.targets import first_device, is_attached, target_of
+from tpurec.planners import sparsecore
+from tpurec.planners.machine import host_memory_bytes
 from tpurec.planners.placements import Placement
 from tpurec.planners.plans import Plan
-from tpurec.planners.topologies import GENERATIONS, Topology, host_memory_bytes
+from tpurec.planners.topologies import HEADROOM, HOST_SHARE, Topology
 
 AXIS = "devices"
 SHARDED = PartitionSpec(AXIS)
@@ -41,12 +45,22 @@ def use_devices(devices: int | Sequence[Any]) -> Iterator[None]:
         each, count = len(present) // processes.count(), processes.count()
         if devices % count:
             raise ValueError(f"{count} processes cannot give equal shares of {devices} devices.")
+        if count > 1 and devices < len(present) and target_of(make_mesh(present)).tpu_kind:
+            raise ValueError(
+                f"A pod works with all of its {len(present)} devices, not {devices}: a part of "
+                "each host's chips would not be neighbours. Leave the number of devices out."
+            )
         devices = [d for at, d in enumerate(present) if at % each < devices // count]
     token = _chosen.set(tuple(devices))
     try:
         yield
     finally:
         _chosen.reset(token)
+
+
+def use_devices_of_each(count: int | None) -> contextlib.AbstractContextManager[None]:
+    """As a command's --devices: so many of each process, or else all."""
+    return use_devices(count * processes.count() if count else devices_present())
 
 
 def chosen_devices() -> Devices | None:
@@ -63,6 +77,9 @@ def devices_present() -> Devices:
 
 def make_mesh(devices: Devices | None = None) -> Mesh:
     devices = devices or chosen_devices() or devices_present()
+    if isinstance(devices[0], AbstractDevice):
+        return _abstract_mesh(devices)
+    check_one_slice({getattr(device, "slice_index", 0) for device in devices if _is_tpu(device)})
     if processes.count() > 1:
         each = len(devices) // processes.count()
         expected = [index for index in processes.group().jax_indices for _ in range(each)]
@@ -74,13 +91,50 @@ def make_mesh(devices: Devices | None = None) -> Mesh:
     return Mesh(devices, (AXIS,))
 
 
+def _is_tpu(device: Any) -> bool:
+    return device.platform == "tpu"  # GPUs have a `slice_index` too, one for each host
+
+
+def check_one_slice(slices: Sized) -> None:
+    if len(slices) > 1:
+        raise NotImplementedError(
+            f"The job spans {len(slices)} TPU slices, and tables are sharded over one: their "
+            "exchanges cannot cross slices. Use one larger slice."
+        )
+
+
+def _abstract_mesh(devices: Devices) -> Any:
+    """It serves as a mesh wherever a program is only traced and lowered."""
+    return AbstractMesh((len(devices),), (AXIS,), (AxisType.Auto,), abstract_device=devices[0])
+
+
+def devices_of(mesh: Mesh) -> Devices:
+    """The inverse of `make_mesh`."""
+    return tuple(mesh.devices.flat) if isinstance(mesh, Mesh) else (first_device(mesh),) * mesh.size
+
+
+def lower(program: Any, mesh: Mesh, *operands: Any) -> jax.stages.Lowered:
+    """Lower a jitted function for the mesh's devices, even if they are abstract."""
+    if isinstance(mesh, Mesh):
+        return program.lower(*operands)
+    with jax.sharding.use_abstract_mesh(mesh):
+        return program.trace(*operands).lower(lowering_platforms=(platform(mesh),))
+
+
+def by_rows(sharding: NamedSharding, rank: int, tiling: Any = None) -> Any:
+    """`sharding` with a row-major layout. JAX takes no layout for abstract devices."""
+    if isinstance(sharding.mesh, AbstractMesh):
+        return sharding
+    return Format(Layout(tuple(range(rank)), tiling), sharding)
+
+
 def own_mesh(mesh: Mesh) -> Mesh:
     """This process's part of `mesh`."""
     return mesh if processes.count() == 1 else Mesh(mesh.local_devices, (AXIS,))
 
 
 def platform(mesh: Mesh) -> str:
-    return mesh.devices.flat[0].platform
+    return first_device(mesh).platform
 
 
 def sharded(mesh: Mesh) -> NamedSharding:
@@ -97,21 +151,46 @@ def on_each_device(function: Callable[..., Any], mesh: Mesh) -> Callable[..., An
 
 
 def topology_of(mesh: Mesh) -> Topology:
-    device, count = mesh.devices.flat[0], mesh.size
-    for generation in GENERATIONS.values():
-        if device.device_kind in generation.device_kinds:
-            return _with_usable_sparsecores(generation.topology(count))
+    target, count = target_of(mesh), mesh.size
+    if target.generation and not is_attached(mesh):
+        return _with_usable_sparsecores(target.generation.topology(count))
     on_host = count // processes.count() * processes.group().size_on_this_host
-    if device.platform == "cpu":
-        memory = host_memory_bytes() // on_host
-    else:
-        memory = device.memory_stats()["bytes_limit"]
-    name = f"{device.platform}-{count}"
-    host_bytes = 0 if device.platform == "cpu" else host_memory_bytes() // (2 * on_host)
-    return Topology(name, count, memory, on_host, host_bytes=host_bytes, generation=device.platform)
+    memory, ram = device_memory_bytes(mesh), host_memory_bytes() // on_host
+    if target.generation:
+        listed = target.generation.topology(count)
+        own = replace(listed, host_bytes=min(listed.host_bytes, int(HOST_SHARE * ram)))
+        if target.platform != "tpu" and memory < own.hbm_bytes:  # an emulation has no more
+            own = replace(own, hbm_bytes=memory, headroom_bytes=int(HEADROOM * memory))
+        return _with_usable_sparsecores(own)
+    topology = Topology(
+        f"{target.platform}-{count}",
+        count,
+        memory,
+        on_host,
+        host_bytes=0 if target.platform == "cpu" else ram // 2,
+        generation=target.platform,
+    )
+    if target.platform != "tpu":
+        return topology
+    warnings.warn(
+        f"tpurec has no figures for {target.tpu_kind!r}. It plans by the memory that the devices "
+        "report, without SparseCore, and its estimates of time mean little.",
+        stacklevel=2,
+    )
+    return replace(topology, headroom_bytes=int(HEADROOM * memory))
+
+
+def device_memory_bytes(mesh: Mesh) -> int:
+    """Of one attached device. CPU devices share their host's."""
+    if platform(mesh) != "cpu":
+        return mesh.local_devices[0].memory_stats()["bytes_limit"]
+    on_host = mesh.size // processes.count() * processes.group().size_on_this_host
+    return host_memory_bytes() // on_host
 
 
 def _with_usable_sparsecores(topology: Topology) -> Topology:
+    if topology.sparsecores and sparsecore.is_switched_off():
+        return replace(topology, sparsecores=0)
     if topology.sparsecores and (reason := why_no_sparsecore_library()):
         warnings.warn(f"Planning without SparseCore, since {reason}", stacklevel=2)
         return replace(topology, sparsecores=0)
@@ -126,13 +205,17 @@ def why_no_sparsecore_library() -> str | None:
 
 def sparsecores_for(plan: Plan, placements: Sequence[Placement], mesh: Mesh) -> int:
     """Those of each device. Off TPU as many are emulated as the plan's topology has."""
-    if platform(mesh) != "tpu":
-        return plan.topology.sparsecores
-    present = topology_of(mesh)
-    for placement in placements:
-        if placement.engine == "sparsecore" and not GENERATIONS[present.generation].sparsecores:
+    target = target_of(mesh)
+    cores = target.generation.sparsecores if target.generation else 0
+    for path in (own.table.path for own in placements if own.engine == "sparsecore"):
+        planned = f"Table {path!r} is planned for SparseCore, but"
+        if sparsecore.is_switched_off():
+            raise ValueError(f"{planned} TPUREC_SPARSECORE is 0. Plan again with that set.")
+        if target.tpu_kind and not cores:
             raise ValueError(
-                f"Table {placement.table.path!r} is planned for SparseCore, but {present.name} "
-                "has none that JAX can use. Plan again for the devices present."
+                f"{planned} tpurec can use none on {target.tpu_kind}. Plan again for the devices "
+                "present."
             )
-    return present.sparsecores
+        if reason := why_no_sparsecore_library():
+            raise ImportError(f"{planned} {reason}")
+    return cores if target.tpu_kind else plan.topology.sparsecores

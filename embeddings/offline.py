@@ -1,23 +1,37 @@
 """TPU slices that are described to the compiler rather than attached."""
 
 import importlib.util
+import math
 import os
 
 import jax
 from jax.experimental import topologies
+from jax.sharding import AbstractDevice
 
 from tpurec.embeddings.mesh import Devices
 from tpurec.planners.topologies import parse_slice
 
 
-def describe_tpu(name: str) -> Devices:
-    """The devices of a slice such as `v5p-8`. Programs compile for them, but cannot run."""
+def describe_tpu(name: str, *, lower_only: bool = False) -> Devices:
+    """The devices of a slice such as `v5p-8`. Programs compile for them, but cannot run.
+
+    Args:
+        lower_only: give abstract devices, which need no libtpu. Programs are lowered for them to
+            StableHLO, and cannot be compiled.
+    """
     generation, shape = parse_slice(name)
-    if importlib.util.find_spec("libtpu") is None:
-        raise ImportError("Compiling for TPU needs libtpu; install tpurec with its [tpu] extra.")
+    if not lower_only and importlib.util.find_spec("libtpu") is None:
+        raise ImportError(
+            "Compiling for TPU needs libtpu; install tpurec with its [tpu] extra. Lowering does "
+            "not: use `tpurec plan --stablehlo`, or describe_tpu(name, lower_only=True)."
+        )
     os.environ["TPU_SKIP_MDS_QUERY"] = "1"
     if not jax.config.jax_platforms:  # jax has read JAX_PLATFORMS already
         jax.config.update("jax_platforms", "cpu")
+    if lower_only:
+        cores = generation.name_count_per_chip // generation.devices_per_chip
+        device = AbstractDevice(generation.device_kinds[0], cores, "tpu")
+        return (device,) * (math.prod(shape) * generation.devices_per_chip)
     for variable, value in {
         "TPU_WORKER_HOSTNAMES": "localhost",
         "TPU_WORKER_ID": "0",

@@ -4,39 +4,66 @@ Every process must make the same exchanges in the same order. In a lone process 
 """
 
 import contextlib
-import pickle
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+import enum
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+from tpurec.embeddings import messages
 
 Value = TypeVar("Value")
 
-_KINDS = (
-    *(IndexError, KeyError, ValueError, TypeError, NotImplementedError),
-    *(FloatingPointError, OverflowError, FileNotFoundError, FileExistsError, OSError),
-)
+_KINDS = {
+    kind.__name__: kind
+    for kind in (
+        *(IndexError, KeyError, ValueError, TypeError, NotImplementedError, ImportError),
+        *(FloatingPointError, OverflowError, FileNotFoundError, FileExistsError, OSError),
+    )
+}
+
+
+class Channel(Protocol):
+    def all_gather(self, message: bytes, notices: int) -> tuple[list[bytes], int]:
+        """Send one message. Returns every process's, in order, and the union of their notices."""
+
+    def all_come(self) -> bool:
+        """Wait a short while for the others to call this too, and say whether they did."""
+
+    def all_reduce(self, tensor: Any) -> None:
+        """Sum a tensor over the processes, in place."""
 
 
 class Group(NamedTuple):
-    """`all_gather` sends one message and returns every process's, in order.
+    """The processes of a job. A lone one has no channel.
 
-    `all_come` waits a short while for the others to call it too, and says whether they did.
     `jax_indices` has each process's `jax.process_index()`, which on TPU follows the slice's wiring.
     """
 
     rank: int
     size: int
-    all_gather: Callable[[bytes], list[bytes]]
-    all_come: Callable[[], bool] = lambda: True
+    channel: Channel | None = None
     jax_indices: tuple[int, ...] = (0,)
     size_on_this_host: int = 1
 
 
+class Notice(enum.IntFlag):
+    """What one process may ask of all, without an exchange of its own."""
+
+    STOP = enum.auto()
+    SAVE = enum.auto()
+    POLL = enum.auto()
+
+
+@messages.sendable
 class _Failure(NamedTuple):
-    kind: type[Exception]
+    kind: str
     text: str
 
 
-ALONE = Group(0, 1, lambda message: [message])
+ALONE = Group(0, 1)
+
+_announced: deque[int] = deque()
+_heard = 0
 
 _group = ALONE
 
@@ -58,18 +85,54 @@ def count() -> int:
     return _group.size
 
 
+def channel() -> Channel:
+    assert _group.channel is not None
+    return _group.channel
+
+
+def announce(notice: Notice) -> None:
+    """It travels with the next exchange. A signal handler may call this."""
+    _announced.append(notice)
+
+
+def has_heard(notice: Notice) -> bool:
+    """Whether any process has announced it since the last call. All get the same answer."""
+    global _heard
+    if count() == 1:
+        _heard |= _take_announced()
+    answer, _heard = bool(_heard & notice), _heard & ~int(notice)
+    return answer
+
+
+def forget_notices() -> None:
+    global _heard
+    _announced.clear()
+    _heard = 0
+
+
+def _take_announced() -> int:
+    notices = 0
+    while _announced:
+        notices |= int(_announced.popleft())
+    return notices
+
+
 def gather(purpose: str, value: Value) -> list[Value]:
     """Every process's `value`. `purpose` ends the sentence "This process is about to ...".
 
-    Raises in all processes if one has failed, or has come for another purpose.
+    Raises in all processes if one has failed, or has come for another purpose. Equal values cost
+    a few bytes a process, and may be returned as one object. Others go from all to all.
     """
     if count() == 1:
         return [value]
-    messages = _exchange(purpose, value)
-    for other, (_, sent) in enumerate(messages):
+    with before_exchange():
+        message = messages.encode((purpose, value))
+    received = _exchange(message)
+    for other, (_, sent) in enumerate(received):
         if isinstance(sent, _Failure):
-            raise _known_to_all(sent.kind(f"In process {other}: {sent.text}"))
-    for other, (theirs, _) in enumerate(messages):
+            kind = _KINDS.get(sent.kind, RuntimeError)
+            raise _known_to_all(kind(f"In process {other}: {sent.text}"))
+    for other, (theirs, _) in enumerate(received):
         if theirs != purpose:
             raise _known_to_all(
                 RuntimeError(
@@ -78,7 +141,7 @@ def gather(purpose: str, value: Value) -> list[Value]:
                     "length, iterate with step.run(batches), which goes on until all have ended."
                 )
             )
-    return [sent for _, sent in messages]
+    return [sent for _, sent in received]
 
 
 def from_first(purpose: str, value: Value) -> Value:
@@ -88,7 +151,7 @@ def from_first(purpose: str, value: Value) -> Value:
 
 def all_come() -> bool:
     """For a call that the others may not make. Unlike an exchange, it leaves them undisturbed."""
-    return _group.all_come()
+    return count() == 1 or channel().all_come()
 
 
 def check_equal(purpose: str, value: object, what: str) -> None:
@@ -111,7 +174,7 @@ def before_exchange() -> Iterator[None]:
     except Exception as error:
         if count() > 1 and not hasattr(error, "known_to_all"):
             text = error.args[0] if isinstance(error, KeyError) and error.args else error
-            _exchange("fail", _Failure(_plain_kind(error), str(text)))
+            _exchange(messages.encode(("fail", _Failure(_plain_kind(error), str(text)))))
             _known_to_all(error)
         raise
 
@@ -124,12 +187,16 @@ def together(purpose: str) -> Iterator[None]:
     gather(purpose, None)
 
 
-def _exchange(purpose: str, value: Any) -> list[tuple[str, Any]]:
+def _exchange(message: bytes) -> list[tuple[str, Any]]:
+    global _heard
     try:
-        messages = _group.all_gather(pickle.dumps((purpose, value)))
-    except ConnectionError as error:
+        received, notices = channel().all_gather(message, _take_announced())
+        _heard |= notices
+        if all(own is message for own in received):
+            return [messages.decode(message)] * count()
+        return list(map(messages.decode, received))
+    except (ConnectionError, RuntimeError) as error:
         raise _known_to_all(error) from None
-    return list(map(pickle.loads, messages))
 
 
 def _known_to_all(error: Exception) -> Exception:
@@ -137,6 +204,6 @@ def _known_to_all(error: Exception) -> Exception:
     return error
 
 
-def _plain_kind(error: Exception) -> type[Exception]:
+def _plain_kind(error: Exception) -> str:
     """The nearest built-in class that takes a message alone."""
-    return next((kind for kind in _KINDS if isinstance(error, kind)), RuntimeError)
+    return next((name for name, kind in _KINDS.items() if isinstance(error, kind)), "")

@@ -28,7 +28,7 @@ class PackedBatch:
 
     With several processes, `size` counts the rows of the batch that was packed, and `origins` are
     those of this process's devices. An eager lookup leaves the ids that it has exchanged in
-    `delivered`, for backward.
+    `delivered`, for backward. `sizes` are those of the buffers, which must be equal in all.
     """
 
     router: "Router"
@@ -37,6 +37,7 @@ class PackedBatch:
     buffers: ByStack
     origins: ByStack
     is_global: bool = False
+    sizes: Any = None
     delivered: ByStack = field(default_factory=dict)
 
 
@@ -68,23 +69,40 @@ class Router:
 
     def pack(self, batch: IdBatch, with_origins: bool = False, exact: bool = False) -> PackedBatch:
         """Pack checked ids. Unless `exact`, batches of similar size get one padded size."""
-        size = batch.num_results(self.query)
-        samples = even_share(size, self.devices_for(batch))
+        samples = even_share(batch.num_results(self.query), self.devices_for(batch))
         if not exact and self.query.pooled:
             samples = power_of_two(samples)
         elif not exact:
             samples = capacity_for(samples, self._sequence_samples)
+        purpose = f"look up table {self.query.reads[0].table!r}"
         while True:
             with processes.before_exchange():
-                packed = self._pack_own(batch, size, samples, with_origins)
-            samples, is_agreed = self._agree(samples)
-            if is_agreed:
+                packed = self._pack_at(batch, samples, with_origins)
+            offers = processes.gather(purpose, packed.sizes)
+            if all(offer == offers[0] for offer in offers):
                 break
+            samples = self._grow_to(offers)
         if not exact and not self.query.pooled:
             self._sequence_samples = samples
+        return packed
+
+    def pack_alone(self, batch: IdBatch) -> PackedBatch:
+        """`pack`, exact if pooled, with no exchange. It serves only if all get the same `sizes`."""
+        samples = even_share(batch.num_results(self.query), self.devices_for(batch))
+        if not self.query.pooled:
+            samples = self._sequence_samples = capacity_for(samples, self._sequence_samples)
+        return self._pack_at(batch, samples, with_origins=False)
+
+    def _pack_at(self, batch: IdBatch, samples: int, with_origins: bool) -> PackedBatch:
+        size = batch.num_results(self.query)
+        packed = self._pack_own(batch, size, samples, with_origins)
         buffers = shares.join({number: own for number, (own, _) in packed.items()}, self.mesh)
         origins = {number: own for number, (_, own) in packed.items()}
-        return PackedBatch(self, size, samples, buffers, origins, batch.is_global)
+        sizes = None
+        if processes.count() > 1:  # in one order, so that equal sizes make equal messages
+            by_stack = self._capacities[samples].items()
+            sizes = samples, {n: sorted(own.sizes.items(), key=repr) for n, own in by_stack}
+        return PackedBatch(self, size, samples, buffers, origins, batch.is_global, sizes)
 
     def devices_for(self, batch: IdBatch | PackedBatch) -> int:
         """How many devices the batch is spread over."""
@@ -104,18 +122,13 @@ class Router:
             for own in capacities.values():
                 own.make_room()
 
-    def _agree(self, samples: int) -> tuple[int, bool]:
-        """Grow to the largest sizes of any process. Returns `samples`, and whether all had them."""
-        sizes = {number: own.sizes for number, own in self._capacities[samples].items()}
-        purpose = f"look up table {self.query.reads[0].table!r}"
-        offers = processes.gather(purpose, (samples, sizes))
-        if all(offer == offers[0] for offer in offers):
-            return samples, True
+    def _grow_to(self, offers: Sequence[Any]) -> int:
+        """Take on the largest `sizes` of any process. Returns their `samples`."""
         samples = max(theirs for theirs, _ in offers)
         for by_stack in (sizes for theirs, sizes in offers if theirs == samples):
             for number, own in self._capacities[samples].items():
-                own.adopt(by_stack[number])
-        return samples, False
+                own.adopt(dict(by_stack[number]))
+        return samples
 
     def deliver(self, buffers: ByStack, known: ByStack | None = None) -> ByStack:
         """`known` are the stacks whose ids have been delivered already."""

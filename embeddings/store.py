@@ -2,29 +2,46 @@
 
 import copy
 import zlib
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import jax
 import numpy as np
 
-from tpurec.embeddings import processes
+from tpurec.embeddings import messages, processes
 from tpurec.embeddings.fills import Fill
 from tpurec.embeddings.formulas import Settings
 from tpurec.embeddings.kernels.operands import Arrays
 from tpurec.embeddings.layout import Layout
-from tpurec.embeddings.mesh import chosen_devices, make_mesh, topology_of
+from tpurec.embeddings.mesh import (
+    chosen_devices,
+    device_memory_bytes,
+    devices_of,
+    make_mesh,
+    platform,
+    topology_of,
+)
 from tpurec.embeddings.routing import PackedBatch
-from tpurec.planners.plans import Plan, check_plan
+from tpurec.embeddings.targets import choose_backend, is_attached
+from tpurec.embeddings.trials.first_use import checked_layout
+from tpurec.planners import sparsecore
+from tpurec.planners.memory import Memory
+from tpurec.planners.placements import Placement, Shard
+from tpurec.planners.plans import DeviceMemory, DoesNotFitError, Plan, check_plan
+from tpurec.planners.report import format_bytes
 from tpurec.planners.search import DEFAULT_BATCH_SIZE, search
 from tpurec.planners.tables import OPTIMIZER_STATE, Slot, Table
+from tpurec.planners.topologies import Topology
 
 SMALL_ELEMENTS = 2**24
 """A collection of at most this many weights may be held whole on the host for a while."""
 
 _BLOCK_ELEMENTS = 2**22
+
+for _kind in (Plan, Topology, Placement, Shard, Table, DeviceMemory, Memory):
+    messages.sendable(_kind)
 
 
 def is_small(tables: Sequence[Table]) -> bool:
@@ -49,6 +66,8 @@ class TableStore:
         self.is_small = is_small(tables)
         self.gathers_when_all_read = False
         """Whether whole tables may be read across processes, if all ask at the same time."""
+        self.is_planned_by_user = False
+        """If so, a call that fails its check on a TPU is refused, and not replaced."""
         self._devices = chosen_devices()
         self._given_plan: Plan | None = None
         self._plan: Plan | None = None
@@ -67,6 +86,7 @@ class TableStore:
         check_plan(plan).placements_for(tables.values())
         self.tables, self._layout = tables, None
         self._given_plan = self._plan = plan
+        self.is_planned_by_user = True
 
     @property
     def mesh(self) -> jax.sharding.Mesh:
@@ -80,19 +100,28 @@ class TableStore:
         features = sum(len(table.pooling_factors) for table in tables if not table.pooled)
         return search(tables, topology_of(self.mesh), None, max(1, batch_size // max(1, features)))
 
+    @property
+    def current_layout(self) -> Layout | None:
+        """`layout()`, if that would not have to ask the other processes."""
+        return self._layout
+
     def layout(self, batch_size: int = DEFAULT_BATCH_SIZE) -> Layout:
         if self._layout is None:
             with processes.before_exchange():
                 plan, mesh = self.plan(batch_size), self.mesh
+                switches = choose_backend(mesh), sparsecore.is_switched_off()
             processes.check_equal("place tables", self.tables, "their tables or optimizers")
+            processes.check_equal("choose kernels", switches, "their TPUREC_ variables")
             plan = processes.from_first("share a plan", plan)  # since hosts and shares may differ
             if plan.topology.num_devices != mesh.size:
                 raise ValueError(
                     f"The plan is for {plan.topology.num_devices} devices ({plan.topology.name}), "
                     f"but the mesh has {mesh.size}. Plan again for the devices present."
                 )
-            self._layout = Layout(plan, self.tables.values(), mesh)
-            self._plan, self._devices = plan, tuple(mesh.devices.flat)
+            plan, self._layout = checked_layout(
+                plan, self.tables.values(), mesh, not self.is_planned_by_user
+            )
+            self._plan, self._devices = plan, devices_of(mesh)
         return self._layout
 
     @property
@@ -188,6 +217,8 @@ class TableStore:
             for engine, arrays in zip(old.engines if old else (), self._arrays, strict=True)
             for slot, array in arrays.items()
         }
+        with processes.together("allocate tables"):
+            _check_room(layout, reusable)
         new: list[Arrays] = [{} for _ in layout.engines]
         loaded = []
         for engine, arrays in zip(layout.engines, new, strict=True):
@@ -237,10 +268,12 @@ class TableStore:
             every_row = range(table.num_embeddings)
             weights[name] = held if isinstance(held, Fill) else self.read(name, "weight", every_row)
         tables = [replace(table, optimizer="sgd") for table in self.tables.values()]
-        return {"tables": tables, "plan": self._given_plan, "weights": weights}
+        plan = {"plan": self._given_plan, "is_planned_by_user": self.is_planned_by_user}
+        return {"tables": tables, "weights": weights} | plan
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         TableStore.__init__(self, state["tables"], state["plan"])
+        self.is_planned_by_user = state.get("is_planned_by_user", self.is_planned_by_user)
         self._pending = {(name, "weight"): held for name, held in state["weights"].items()}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "TableStore":
@@ -258,6 +291,25 @@ def _check_same_rows(verb: str, name: str, slot: Slot, ids: np.ndarray | range) 
         digest = zlib.crc32(np.ascontiguousarray(_as_array(ids), np.int64).data)
         purpose = f"{verb} rows of table {name!r}"
         processes.check_equal(purpose, (slot, digest), f"the rows that they {verb}")
+
+
+def _check_room(layout: Layout, reusable: Container[object]) -> None:
+    """A plan may have been made for larger devices, or for an optimizer with less state."""
+    if not is_attached(layout.mesh):
+        raise ValueError("These devices are only described, so nothing can run. Use step.lower.")
+    sizes: Counter[str] = Counter()
+    for engine in layout.engines:
+        largest = max(engine.stack.pieces, key=lambda piece: piece.rows).table
+        for slot, storage in engine.storages.items():
+            takes_room = not storage.on_host or platform(layout.mesh) == "cpu"
+            if takes_room and _identity(engine, slot) not in reusable:
+                sizes[largest] += storage.on_device().size * storage.on_device().dtype.itemsize
+    if sizes.total() > (room := device_memory_bytes(layout.mesh)):
+        raise DoesNotFitError(
+            f"The tables need {format_bytes(sizes.total())} on each device with their optimizer "
+            f"state, but one has {format_bytes(room)}. The largest is "
+            f"{sizes.most_common()[0][0]!r}. Plan again for the devices present and this optimizer."
+        )
 
 
 def _identity(engine: Any, slot: Slot) -> tuple[object, ...]:

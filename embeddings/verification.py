@@ -1,24 +1,20 @@
 """Compiles a plan's lookups and updates from shapes alone, to learn what memory they take."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import jax
 import numpy as np
-from jax.experimental.layout import Format
-from jax.experimental.layout import Layout as ArrayLayout
 
-from tpurec.embeddings.batches import Query, Read
+from tpurec.embeddings.batches import query_of
 from tpurec.embeddings.formulas import Settings
 from tpurec.embeddings.layout import Layout
-from tpurec.embeddings.mesh import Devices, make_mesh, replicated, sharded
+from tpurec.embeddings.mesh import Devices, by_rows, lower, make_mesh, replicated, sharded
 from tpurec.embeddings.offline import describe_tpu
 from tpurec.planners.buffers import samples_per_device
 from tpurec.planners.loads import expected_load, result_rows
 from tpurec.planners.memory import by_collection
 from tpurec.planners.plans import Plan
-from tpurec.planners.tables import Table
 
 
 def verify(plan: Plan, devices: Devices | None = None) -> Plan:
@@ -39,21 +35,6 @@ def device_bytes(compiled: Any) -> int:
     memory = compiled.memory_analysis()
     results = memory.output_size_in_bytes - memory.alias_size_in_bytes
     return memory.argument_size_in_bytes + results + memory.temp_size_in_bytes
-
-
-def query_of(tables: Sequence[Table]) -> Query:
-    """One read for each of the tables' pooling factors."""
-    if len({table.pooled or -table.embedding_dim for table in tables}) > 1:
-        raise ValueError(
-            "A collection's tables are all pooled, or all sequences of one width. Give the others "
-            "a collection of their own."
-        )
-    reads = tuple(
-        Read(f"{table.name}/{number}", table.name, table.num_embeddings, table.embedding_dim)
-        for table in tables
-        for number in range(len(table.pooling_factors))
-    )
-    return Query(reads, pooled=tables[0].pooled)
 
 
 def lower_tables(plan: Plan, devices: Devices) -> jax.stages.Lowered:
@@ -100,11 +81,11 @@ def lower_tables(plan: Plan, devices: Devices) -> jax.stages.Lowered:
         return updated, results
 
     placements, split = [layout.placements() for layout, *_ in parts], sharded(mesh)
-    by_rows = Format(ArrayLayout((0, 1)), split)  # as a tower has them
+    matrix = by_rows(split, 2)  # as a tower has it
     program = jax.jit(
         step,
-        in_shardings=(placements, split, by_rows, replicated(mesh)),
-        out_shardings=(placements, by_rows),
+        in_shardings=(placements, split, matrix, replicated(mesh)),
+        out_shardings=(placements, matrix),
         donate_argnums=0,
     )
-    return program.lower(arrays, buffers, gradients, settings)
+    return lower(program, mesh, arrays, buffers, gradients, settings)

@@ -6,13 +6,14 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from tpurec.planners.costs import Work
+from tpurec.planners.machine import user_folder
 
 FORMAT_VERSION = 1
 
 
 def calibration_path() -> Path:
-    config = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
-    return Path(os.environ.get("TPUREC_CALIBRATION") or config / "tpurec" / "calibration.json")
+    usual = user_folder("XDG_CONFIG_HOME", ".config") / "calibration.json"
+    return Path(os.environ.get("TPUREC_CALIBRATION") or usual)
 
 
 def load_factors(generation: str) -> dict[str, float]:
@@ -31,7 +32,7 @@ def save_factors(generation: str, factors: Mapping[str, float]) -> Path:
 
 def _load() -> dict[str, dict[str, float]]:
     path = calibration_path()
-    if not path.exists():
+    if not os.path.exists(path):  # unlike `path.exists`, also in a home that may not be entered
         return {}
     try:
         saved = json.loads(path.read_bytes())

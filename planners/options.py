@@ -111,6 +111,8 @@ def _engine_obstacle(engine: str, constraint: Constraint, topology: Topology) ->
         return "the host has no memory apart from the devices' own"
     if engine != "sparsecore":
         return None
+    if sparsecore.is_switched_off():
+        return "TPUREC_SPARSECORE=0 rules SparseCore out"
     if not set(constraint.shardings) & set(sparsecore.SHARDINGS):
         return f"SparseCore takes {' and '.join(sparsecore.SHARDINGS)} only"
     asked_to_emulate = not topology.is_tpu and "tensorcore" not in constraint.engines

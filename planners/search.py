@@ -48,16 +48,16 @@ def search(
 
     in_hbm = [[option for option in own if not option.on_host] or own for own in options]
     assignment, plan = _best_plan(in_hbm, problem, reserved_bytes, spill=False)
-    if not _fits(plan) and in_hbm != options:
+    if not fits(plan) and in_hbm != options:
         assignment, plan = _best_plan(options, problem, reserved_bytes, spill=True)
-    if not _fits(plan):
+    if not fits(plan):
         raise refusal(plan)
     check_batch(plan)
     explained = zip(plan.tables, reasons(assignment, options, own_constraints), strict=True)
     return replace(plan, tables=tuple(replace(one, reason=why) for one, why in explained))
 
 
-def _fits(plan: Plan) -> bool:
+def fits(plan: Plan) -> bool:
     return _excess(plan) <= 0
 
 
@@ -97,15 +97,15 @@ def _best_plan(
         improved = best if is_hopeless else improvement.improve(best, options, bound)
         improved = improvement.bring_back(improved, options)
         plan = evaluate(improved)
-        if _fits(plan) or is_hopeless:
+        if fits(plan) or is_hopeless:
             break
         beside_tables = plan.hbm_bytes - improved.table_bytes
         room = room._replace(device=min(0.99 * room.device, topology.usable_bytes - beside_tables))
 
     # A rule of thumb may need smaller buffers, or be a shade faster at the price of padding.
-    fastest = min((plan.step_ms for _, plan in results if _fits(plan)), default=float("inf"))
+    fastest = min((plan.step_ms for _, plan in results if fits(plan)), default=float("inf"))
     for start in sorted(starts, key=lambda start: start.seconds):
         could_fit = start.table_bytes + reserved_bytes <= topology.usable_bytes
-        if could_fit and start.seconds * 1e3 < fastest * (1 - 1e-9) and _fits(evaluate(start)):
+        if could_fit and start.seconds * 1e3 < fastest * (1 - 1e-9) and fits(evaluate(start)):
             break
     return min(results, key=lambda result: (max(0, _excess(result[1])), result[1].step_ms))

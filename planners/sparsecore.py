@@ -1,6 +1,7 @@
 """What SparseCore can hold, and how much one call of it may take."""
 
 import math
+import os
 
 from tpurec.planners.buffers import power_of_two
 from tpurec.planners.tables import SUMS_OVER_ROW, Table
@@ -24,6 +25,13 @@ MAX_DISTINCT_IDS = 4096
 
 _MAX_RECEIVED_BYTES = 2**29
 """The rows that a device receives in one call. Its scratch is five to eight times as large."""
+
+
+def is_switched_off() -> bool:
+    value = os.environ.get("TPUREC_SPARSECORE") or "1"
+    if value not in ("0", "1"):
+        raise ValueError(f"TPUREC_SPARSECORE is {value!r}; set it to '0' or '1'.")
+    return value == "0"
 
 
 def obstacle(table: Table, num_shards: int, num_devices: int) -> str | None:

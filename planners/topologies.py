@@ -2,21 +2,16 @@
 
 import functools
 import math
-import os
 import re
 from dataclasses import dataclass
 
 GIB = 2**30
 
-_HEADROOM = 0.1
+HEADROOM = 0.1
 """Of a TPU's memory: up to 4% that its runtime keeps, and the error of our estimate."""
 
-_HOST_SHARE = 0.75
+HOST_SHARE = 0.75
 """Of a host's RAM that tables may take. The rest is for the input pipeline."""
-
-
-def host_memory_bytes() -> int:
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
 @dataclass(frozen=True)
@@ -25,7 +20,8 @@ class Topology:
 
     `exchange_bandwidth` is what each sends in an all-to-all. `host_bytes` is its share of the
     host's RAM for tables; 0 means that the host has none apart from the devices' own. A plan
-    leaves `headroom_bytes` free. `generation` names the kind of device, such as "v5p" or "cpu".
+    leaves `headroom_bytes` free. `generation` names the kind of device, such as "v5p" or "cpu";
+    "tpu" is a TPU of a generation that is not listed here.
     """
 
     name: str
@@ -50,7 +46,7 @@ class Topology:
 
     @property
     def is_tpu(self) -> bool:
-        return self.generation in GENERATIONS or self.sparsecores > 0
+        return self.generation in (*GENERATIONS, "tpu") or self.sparsecores > 0
 
     @property
     def usable_bytes(self) -> int:
@@ -91,8 +87,8 @@ class Generation:
             memory_bandwidth=self.memory_bandwidth / self.devices_per_chip,
             sparsecores=self.sparsecores,
             exchange_bandwidth=self._all_to_all_bandwidth(chips) / self.devices_per_chip,
-            host_bytes=int(_HOST_SHARE * self.host_bytes) // devices_per_vm,
-            headroom_bytes=int(_HEADROOM * hbm_bytes),
+            host_bytes=int(HOST_SHARE * self.host_bytes) // devices_per_vm,
+            headroom_bytes=int(HEADROOM * hbm_bytes),
             generation=self.name,
         )
 

@@ -7,7 +7,10 @@ os.environ["JAX_NUM_CPU_DEVICES"] = "4"
 os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"  # it would write to the home folder
 os.environ["TPUREC_CALIBRATION"] = "/nonexistent/calibration.json"  # not the developer's own
 
+import collections
+import json
 import logging
+import sys
 from pathlib import Path
 
 import jax
@@ -16,8 +19,37 @@ import torch
 
 import tpurec
 import tpurec.device
+from tpurec.cli.main import main
 
 SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
+
+_tpu_tests = collections.Counter()
+
+
+def pytest_runtest_logreport(report):
+    for tier in ("lowered", "libtpu"):
+        if tier in report.keywords and (report.when == "call" or not report.passed):
+            _tpu_tests[tier, report.outcome] += 1
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("libtpu"):
+        pytest.importorskip("libtpu")
+
+
+def pytest_unconfigure(config):
+    """The last line of a run says how far the TPU programs got, since skips are easy to miss."""
+    if not _tpu_tests or hasattr(config, "workerinput"):
+        return
+    lowered, compiled = _tpu_tests["lowered", "passed"], _tpu_tests["libtpu", "passed"]
+    if failed := _tpu_tests["lowered", "failed"] + _tpu_tests["libtpu", "failed"]:
+        reached = f"FAILED in {failed} test(s)"
+    elif compiled:
+        reached = f"compiled by libtpu ({compiled} tests) and lowered ({lowered} tests)"
+    else:
+        skipped = _tpu_tests["libtpu", "skipped"]
+        reached = f"lowered only ({lowered} tests); {skipped} tests that need libtpu were skipped"
+    print(f"TPU programs: {reached}. None was run on a TPU.")
 
 
 @pytest.fixture(autouse=True)
@@ -81,3 +113,22 @@ def compilations():
     jax.monitoring.register_event_duration_secs_listener(listen)
     yield seen
     jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch, capsys):
+    """Runs the command in this process. Gives its JSON, if any, or raises `SystemExit`."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "4")  # which --devices sets
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["tpurec", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        printed, run.stderr = capsys.readouterr()
+        if stop.value.code:
+            assert printed == ""
+            raise stop.value
+        return json.loads(printed) if "--json" in arguments else printed
+
+    return run

@@ -1,5 +1,6 @@
 """The manual's code, the examples and the notebooks. The Ray example is in test_ray.py."""
 
+import importlib.util
 import json
 import re
 import runpy
@@ -36,9 +37,8 @@ def test_a_page_s_links_and_code_work(page, emulated_tpu):
     if page.parent.name == "docs":
         names = {}
         for source in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
-            if "describe_tpu" in source:
-                pytest.importorskip("libtpu")
-            exec(source, names)
+            if ".compile().memory_analysis" not in source or importlib.util.find_spec("libtpu"):
+                exec(source, names)
 
 
 def test_the_manual_includes_every_example():

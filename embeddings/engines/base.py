@@ -18,6 +18,7 @@ from tpurec.embeddings.kernels.operands import Arrays, PieceSettings
 from tpurec.embeddings.mesh import platform
 from tpurec.embeddings.packing.flattening import Packer
 from tpurec.embeddings.storage import choose_storage
+from tpurec.embeddings.targets import Backend
 from tpurec.planners.loads import Load
 from tpurec.planners.stacks import Stack
 from tpurec.planners.tables import Slot
@@ -45,9 +46,11 @@ class Engine(abc.ABC):
     `deliver`, `lookup`, `gain_gradients` and `update` are traced into a caller's program.
     """
 
-    def __init__(self, stack: Stack, mesh: Mesh) -> None:
-        self.stack, self.mesh = stack, mesh
-        self.storages = {slot: choose_storage(stack, slot, mesh) for slot in stack.slots}
+    def __init__(self, stack: Stack, mesh: Mesh, backend: Backend) -> None:
+        self.stack, self.mesh, self.backend = stack, mesh, backend
+        self.storages = {
+            slot: choose_storage(stack, slot, mesh, backend.kernels) for slot in stack.slots
+        }
 
     def allocate(self, slot: Slot) -> jax.Array:
         """An array of zeros."""

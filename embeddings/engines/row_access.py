@@ -157,7 +157,8 @@ class _RunFill(NamedTuple):
 
 def fill(stack: Stack, storage: Storage, array: jax.Array, fills: Mapping[str, Fill]) -> jax.Array:
     runs = runs_by_device(stack)
-    for distribution in {fill.distribution for fill in fills.values()}:
+    # Sorted, since a pod halts unless all hosts launch the same programs in the same order.
+    for distribution in sorted({fill.distribution for fill in fills.values()}):
         by_piece = []
         for piece in stack.pieces:
             fill = fills.get(piece.table, Fill())

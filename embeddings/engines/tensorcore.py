@@ -21,14 +21,15 @@ from tpurec.embeddings.kernels.operands import Arrays, Entries, PieceSettings
 from tpurec.embeddings.mesh import on_each_device, platform
 from tpurec.embeddings.packing.dealing import Dealer
 from tpurec.embeddings.storage import NativeStorage
+from tpurec.embeddings.targets import Backend
 from tpurec.planners.loads import Load
 from tpurec.planners.stacks import Stack
 
 
 class TensorCoreEngine(Engine):
-    def __init__(self, stack: Stack, mesh: Mesh, exchange_dtype: str = "float32") -> None:
-        super().__init__(stack, mesh)
-        self.wire = exchange.Wire(platform(mesh) == "tpu", exchange_dtype)
+    def __init__(self, stack: Stack, mesh: Mesh, backend: Backend, exchange_dtype: str) -> None:
+        super().__init__(stack, mesh, backend)
+        self.wire = exchange.Wire(backend.ragged, exchange_dtype, platform(mesh) == "cpu")
 
     def packer(self, query: Query) -> Dealer:
         return Dealer(query, self.stack)

@@ -5,18 +5,18 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numba
 import numpy as np
 from numba.extending import register_jitable
 
 from tpurec.embeddings import processes
 from tpurec.embeddings.batches import IdBatch, Query
+from tpurec.embeddings.kernel_cache import cached_njit
 from tpurec.embeddings.kernels.cpu.threads import run_on_ranges, thread_scratch
 from tpurec.embeddings.kernels.operands import PADDING, Entries, aligned_array
 from tpurec.embeddings.packing.capacities import Capacities
 from tpurec.planners.stacks import Piece, Stack
 
-host_kernel = numba.njit(nogil=True, cache=True, error_model="numpy")
+host_kernel = cached_njit(error_model="numpy")
 
 _STORE = 32
 _UNUSED = {dtype: np.empty((0, 0), dtype) for dtype in (np.int32, np.float32)}

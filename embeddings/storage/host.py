@@ -6,10 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.experimental import compute_on
-from jax.experimental.layout import Format, Layout
 
 from tpurec.embeddings.kernels.operands import PADDING
-from tpurec.embeddings.mesh import platform, sharded
+from tpurec.embeddings.mesh import by_rows, platform, sharded
 from tpurec.embeddings.storage.plain import Storage
 
 _HOST, _DEVICE = jax.memory.Space.Host, jax.memory.Space.Device
@@ -30,7 +29,7 @@ class HostStorage(Storage):
         if platform(self.mesh) != "tpu":
             return pinned
         # In a TPU's own tiled layout, the host would first have to copy the table into rows.
-        return Format(Layout(tuple(range(1 + len(self.row_shape))), ((1,),)), pinned)
+        return by_rows(pinned, 1 + len(self.row_shape), ((1,),))
 
     def zeros(self) -> jax.Array:
         return _on_host(super().zeros, _HOST)

@@ -1,4 +1,4 @@
-"""Rows end to end in lines of 128 words, which Pallas kernels serve.
+"""Rows end to end in lines of 128 words, as SparseCore and our Pallas kernels take them.
 
 As a plain matrix, the TPU compiler would pad narrow rows or copy the table to update them.
 """
@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tpurec.embeddings.kernels.operands import Entries
+from tpurec.embeddings.kernels.operands import PADDING, Entries
 from tpurec.embeddings.kernels.pallas.lines import Lines
 from tpurec.embeddings.kernels.pallas.reading import gather_rows, pool_rows
 from tpurec.embeddings.kernels.pallas.writing import update_rows
@@ -19,7 +19,10 @@ from tpurec.planners.buffers import LANES
 
 
 class PackedStorage(Storage):
-    """In half precision a word holds column j in its low bits, and j + words in its high ones."""
+    """Packed lines that plain XLA serves, word by word. That is slow, and needs no kernel.
+
+    In half precision a word holds column j in its low bits, and j + words in its high ones.
+    """
 
     block_unit = LANES
 
@@ -40,10 +43,16 @@ class PackedStorage(Storage):
         return self._to_words(rows.reshape(-1, self.width), np).reshape(-1, LANES)
 
     def take(self, array: jax.Array, rows: jax.Array) -> jax.Array:
-        return self._from_words(gather_rows(self._lines, array, rows))
+        return self._from_words(array.at[self._places(rows)].get(mode="fill", fill_value=0))
 
     def put(self, array: jax.Array, rows: jax.Array, values: jax.Array) -> jax.Array:
-        return update_rows(self._lines, array, rows, self._to_words(values))
+        return array.at[self._places(rows)].set(self._to_words(values), mode="drop")
+
+    def _places(self, rows: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The line and the lane of each word of each row."""
+        first, offset, count = (field[:, None] for field in self._lines.locate(rows))
+        lines, lanes = jnp.divmod(offset + jnp.arange(self._lines.words), LANES)
+        return jnp.where(count > 0, first + lines, PADDING), lanes
 
     def read_block(self, array: jax.Array, start: jax.Array, size: int) -> jax.Array:
         words = self._lines.words
@@ -53,11 +62,6 @@ class PackedStorage(Storage):
     def write_block(self, array: jax.Array, start: jax.Array, values: jax.Array) -> jax.Array:
         block = self._to_words(values).reshape(-1, LANES)
         return super().write_block(array, start // LANES * self._lines.words, block)
-
-    def pool(self, array: jax.Array, entries: Entries, num_bags: int) -> jax.Array:
-        if self._is_half:  # the kernel has no float16, so XLA widens and sums the gathered rows
-            return super().pool(array, entries, num_bags)
-        return pool_rows(self._lines, array, entries, num_bags)
 
     def _to_words(self, rows: Any, numpy: Any = jnp) -> Any:
         if not self._is_half:
@@ -71,3 +75,18 @@ class PackedStorage(Storage):
             return words
         halves = jnp.concatenate([words & 0xFFFF, words >> 16], axis=1)
         return halves[:, : self.width].astype(jnp.uint16)
+
+
+class PallasStorage(PackedStorage):
+    """The same lines, served by the Pallas kernels."""
+
+    def take(self, array: jax.Array, rows: jax.Array) -> jax.Array:
+        return self._from_words(gather_rows(self._lines, array, rows))
+
+    def put(self, array: jax.Array, rows: jax.Array, values: jax.Array) -> jax.Array:
+        return update_rows(self._lines, array, rows, self._to_words(values))
+
+    def pool(self, array: jax.Array, entries: Entries, num_bags: int) -> jax.Array:
+        if self._is_half:  # the kernel has no float16, so XLA widens and sums the gathered rows
+            return super().pool(array, entries, num_bags)
+        return pool_rows(self._lines, array, entries, num_bags)

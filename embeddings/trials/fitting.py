@@ -7,7 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.optimize import least_squares
 
+from tpurec.embeddings import processes
 from tpurec.embeddings.mesh import make_mesh, topology_of
+from tpurec.embeddings.targets import target_of
 from tpurec.embeddings.trials.timing import Track, step_milliseconds
 from tpurec.planners import costs
 from tpurec.planners.constraints import Constraint
@@ -36,7 +38,12 @@ class Fit:
 
 
 def fit_time_model(track: Track) -> Fit:
-    topology, generator = topology_of(make_mesh()), random.Random(0)
+    """All processes call this together, and get the same fit."""
+    target = target_of(make_mesh())
+    if target.tpu_kind and target.platform != "tpu":
+        raise ValueError("An emulation's times say nothing of a TPU. Unset TPUREC_EMULATE.")
+    topology = processes.from_first("share a topology", topology_of(make_mesh()))
+    generator = random.Random(0)
     plans = [_trial_plan(topology, number, generator) for number in range(NUM_PLANS)]
     return fit(plans, [step_milliseconds(plan) for plan in track(plans, len(plans), "Timing")])
 

@@ -1,37 +1,27 @@
-"""Random batches for a plan, and the time that its devices take over one."""
+"""The time that a plan's devices take over a random batch."""
 
 import statistics
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
 import jax
 import numpy as np
 
-from tpurec.embeddings.batches import IdBatch
+from tpurec.embeddings import processes
+from tpurec.embeddings.batches import query_of
 from tpurec.embeddings.fills import Fill
 from tpurec.embeddings.formulas import Settings
 from tpurec.embeddings.mesh import sharded
 from tpurec.embeddings.store import TableStore
-from tpurec.embeddings.verification import query_of
+from tpurec.embeddings.trials.reference import random_batch
 from tpurec.planners.plans import Plan
-from tpurec.planners.tables import Table
 
 Track = Callable[[Iterable[Any], int, str], Iterable[Any]]
 """Shows progress through so many items, under a description."""
 
 _REPEATS = 9
-
-
-def random_batch(tables: Sequence[Table], size: int, generator: np.random.Generator) -> IdBatch:
-    """For `query_of(tables)`: uniform ids, in bags whose mean length is the pooling factor."""
-    reads = [(table, factor) for table in tables for factor in table.pooling_factors]
-    lengths = [generator.poisson(factor, size) for _, factor in reads]
-    limits = np.repeat([table.num_embeddings for table, _ in reads], np.sum(lengths, axis=1))
-    first_bags = size * np.arange(len(reads))
-    spans = np.stack([first_bags, first_bags + size], axis=1)
-    return IdBatch(generator.integers(limits), np.append(0, np.cumsum(lengths)), spans)
 
 
 def step_milliseconds(plan: Plan) -> float:
@@ -50,4 +40,5 @@ def step_milliseconds(plan: Plan) -> float:
         result: Any = layout.lookup(store.arrays, packed).block_until_ready()
         store.update([(packed, result)], settings)
         seconds.append(time.perf_counter() - started)
-    return 1e3 * statistics.median(seconds[1:])  # the first one compiles
+    own = 1e3 * statistics.median(seconds[1:])  # the first one compiles
+    return max(processes.gather("compare times", own))

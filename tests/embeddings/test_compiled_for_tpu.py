@@ -6,19 +6,20 @@ import numpy as np
 import pytest
 
 import tpurec
+from tpurec.embeddings.batches import query_of
 from tpurec.embeddings.engines import row_access
 from tpurec.embeddings.formulas import Settings
 from tpurec.embeddings.layout import Layout
 from tpurec.embeddings.mesh import make_mesh
-from tpurec.embeddings.trials.timing import random_batch
-from tpurec.embeddings.verification import device_bytes, lower_tables, query_of, verify
+from tpurec.embeddings.trials.reference import random_batch
+from tpurec.embeddings.verification import device_bytes, lower_tables, verify
 from tpurec.planners.constraints import Constraint
 from tpurec.planners.search import search
 from tpurec.planners.table_lists import read_table_list
 from tpurec.planners.tables import Table
 from tpurec.planners.topologies import slice_topology
 
-pytest.importorskip("libtpu")
+pytestmark = pytest.mark.libtpu
 
 ROWS = 2**24
 

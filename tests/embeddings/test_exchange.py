@@ -3,8 +3,6 @@
 import copy
 from dataclasses import replace
 
-import jax
-import jax.numpy as jnp
 import pytest
 import torch
 import torchrec
@@ -22,7 +20,6 @@ from twins import (
 )
 
 import tpurec
-from tpurec.embeddings import exchange
 from tpurec.embeddings.deliveries import DistinctRows, PartialSums
 from tpurec.embeddings.kernels.operands import PADDING
 
@@ -41,21 +38,9 @@ def test_long_bags_return_as_one_sum():
     assert (delivery.targets != PADDING).sum(axis=(1, 2)).tolist() == [1, 1]
 
 
-def ragged_all_to_all(operand, output, starts, sizes, targets, received, *, axis_name):
-    """The documented meaning of the collective, which XLA cannot run on CPU."""
-    me, positions = jax.lax.axis_index(axis_name), jnp.arange(len(output))
-    everyone = jax.lax.all_gather((operand, starts, sizes, targets), axis_name)
-    for peer, (sent, start, size, target) in enumerate(zip(*everyone, strict=True)):
-        within = positions - target[me]
-        arrives = (within >= 0) & (within < size[me]) & (size[me] == received[peer])
-        output = jnp.where(arrives[:, None], sent[start[me] + within], output)
-    return output
-
-
 @pytest.mark.parametrize(("rows", "expected"), [(90, DistinctRows), (5000, PartialSums)])
 def test_the_ragged_exchange_matches_torchrec(rows, expected, monkeypatch):
-    monkeypatch.setattr(jax.lax, "ragged_all_to_all", ragged_all_to_all)
-    monkeypatch.setattr(exchange, "Wire", lambda _, dtype, wire=exchange.Wire: wire(True, dtype))
+    monkeypatch.setenv("TPUREC_EXCHANGE", "ragged")
     configs = [table("a", rows, 6, "ab"), table("b", rows, 6, "c")]
     placed = [
         placement(configs[0], "grid_shard", 3, [range(3), range(1, 3)]),
@@ -65,6 +50,7 @@ def test_the_ragged_exchange_matches_torchrec(rows, expected, monkeypatch):
     ours = check(Case(3, configs, placed, optimizers, True, batch_size=400, longest=6), True)
     features = random_bags("abc", 400, rows, 6, weighted=True)
     assert type(first_buffers(ours, features)) is expected
+    assert all(engine.wire.ragged for engine in ours.store.layout().engines)
 
 
 @pytest.mark.parametrize("rows", [4, 500], ids=["distinct rows", "partial sums"])

@@ -4,12 +4,15 @@ A cached program refers to its host callbacks, such as the CPU kernels, by numbe
 running process's own to those numbers on loading, so no callback is ever served from the disk.
 """
 
+import contextlib
 import functools
 import os
 from pathlib import Path
 
 import jax
 from jax.experimental.compilation_cache import compilation_cache
+
+from tpurec.planners.machine import cache_folder
 
 _MAX_BYTES = 2**31
 _MIN_COMPILE_SECONDS = 0.2
@@ -20,7 +23,10 @@ def use_persistent_cache() -> None:
     """Give JAX's cache a folder, unless the user has given it one or turned it off."""
     if jax.config.jax_compilation_cache_dir or not jax.config.jax_enable_compilation_cache:
         return
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tpurec", "xla")
+    if (folder := cache_folder("xla")) is None:
+        return
+    with contextlib.suppress(OSError):
+        _drop_damaged(folder)
     jax.config.update("jax_compilation_cache_dir", str(folder))
     for option, value in {
         "jax_compilation_cache_max_size": _MAX_BYTES,
@@ -29,3 +35,21 @@ def use_persistent_cache() -> None:
         if option.upper() not in os.environ:
             jax.config.update(option, value)
     compilation_cache.reset_cache()  # JAX reads these at its first compilation, which may be past
+
+
+def _drop_damaged(folder: Path) -> None:
+    """JAX would warn of such an entry at every start, and never replace it.
+
+    Only those written since the last start are read.
+    """
+    from jax._src.compilation_cache import decompress_executable
+
+    stamp = folder / ".checked"
+    since = stamp.stat().st_mtime if stamp.exists() else 0
+    stamp.touch()
+    for entry in (own for own in folder.glob("*-cache") if own.stat().st_mtime >= since):
+        try:
+            decompress_executable(entry.read_bytes())[0]
+            entry.with_name(entry.name.replace("-cache", "-atime")).stat()  # eviction reads it
+        except Exception:  # zlib and zstandard each have their own
+            entry.unlink()

@@ -14,7 +14,7 @@ def copy_from_first_process(tensors: Iterable[torch.Tensor]) -> None:
     processes.check_equal("share dense weights", shapes, "the shapes of their dense weights")
     with torch.no_grad():
         for tensor in own:
-            values = None if processes.rank() else tensor.detach().to("cpu", copy=True)
+            values = None if processes.rank() else tensor.detach().cpu()
             first = processes.from_first("share dense weights", values)
             if first is not None and processes.rank():
                 tensor.copy_(first)

@@ -14,7 +14,7 @@ _TPU_PCI_IDS = {"0x0027", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076", "0x0
 
 
 def is_emulated() -> bool:
-    return os.environ.get("TPUREC_EMULATE") == "1"
+    return os.environ.get("TPUREC_EMULATE", "") not in ("", "0")
 
 
 @functools.cache
@@ -52,3 +52,4 @@ def claim() -> None:
         torch.utils.generate_methods_for_privateuse1_backend()
         torch._register_device_module("tpu", torch_module)
         torch._C._acc.register_python_privateuseone_hook(torch_module.Hooks())
+        torch_module.allow_pinning()

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import DispatchKey
-from torch.utils import backend_registration
 
 from tpurec.dense.lowerings import LOWERINGS
 from tpurec.dense.lowerings.registry import LISTENERS
@@ -120,9 +119,6 @@ def _printed_from_host(format_values: Callable[[Tensor, int], str]) -> Callable[
 
 
 def _install(operators: Sequence[Any]) -> None:
-    torch._C._acc.register_python_privateuseone_device_guard(
-        backend_registration._DummyDeviceGuard()
-    )
     # Autograd counts its device threads once, perhaps before this; and a thread of its own would
     # not see `use_devices`.
     torch.autograd.set_multithreading_enabled(False)
@@ -140,8 +136,6 @@ def _install(operators: Sequence[Any]) -> None:
     _register(aten._copy_from.default, _copy)
     for key_name in (_KEY, f"Autograd{_KEY}"):
         _register(aten._has_compatible_shallow_copy_type.default, _can_swap_data, key_name)
-    # A DataLoader may ask for it. Copies to the device gain nothing from pinning.
-    _register(aten._pin_memory.default, lambda x, device=None: x.clone(), "CPU")
     for op in _DECOMPOSED_ABOVE_AUTOGRAD:
         _register(op, functools.partial(decompose, op), f"Autograd{_KEY}")
     for op in operators:

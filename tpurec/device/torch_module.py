@@ -1,14 +1,18 @@
 """`torch.tpu`: what torch asks of a device's module. One device, "tpu:0", spans the mesh."""
 
 import contextlib
+import functools
 import importlib
 from typing import Any
 
 import torch
+from torch.utils import backend_registration
 
 from tpurec.device import is_available, is_emulated
 
 _initialized = False  # by this name, activation checkpointing knows to replay random numbers
+
+_library = torch.library.Library("aten", "IMPL")
 
 generator = torch.Generator().manual_seed(torch.initial_seed())
 """The source of the random operators' keys."""
@@ -27,11 +31,37 @@ class Hooks(torch._C._acc.PrivateUse1Hooks):
         return _initialized
 
 
+def allow_pinning() -> None:
+    """A DataLoader pins whenever there is an accelerator. Copies to ours gain nothing from it."""
+    _library.impl("_pin_memory", lambda x, device=None: x.clone(), "CPU")
+
+
+@functools.cache
 def _lazy_init() -> None:
-    """Torch calls this before it first makes a tensor on the device."""
+    """Torch calls this before its first tensor on the device, but also for a DataLoader.
+
+    So JAX is left alone until a tensor is made: starting it locks the chips, and cannot be undone
+    to join a pod.
+    """
+    torch._C._acc.register_python_privateuseone_device_guard(
+        backend_registration._DummyDeviceGuard()
+    )
+    for op in (torch.ops.aten.empty.memory_format, torch.ops.aten.empty_strided.default):
+        first_tensor = torch.compiler.disable(functools.partial(_start_and_call, op))
+        _library.impl(op, first_tensor, "PrivateUse1")
+
+
+def _start_and_call(op: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+    start()
+    return op(*args, **kwargs)
+
+
+def start() -> None:
+    """Register the device's kernels."""
     global _initialized
     import jax
 
+    _lazy_init()
     if not is_emulated() and not (is_available() and jax.default_backend() == "tpu"):
         raise RuntimeError(
             'The "tpu" device needs a TPU, and JAX has none. On a TPU host, install tpurec[tpu] '

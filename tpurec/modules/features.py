@@ -9,6 +9,7 @@ import torch
 from torchrec import KeyedJaggedTensor
 
 from tpurec.embeddings.batches import IdBatch, Query, has_impossible_bag, offsets_of
+from tpurec.planners.buffers import MAX_BUFFER_ENTRIES
 
 
 def read_features(
@@ -36,9 +37,18 @@ def read_features(
 def check_features(features: KeyedJaggedTensor) -> None:
     """Refuse one whose parts do not fit together, whatever is looked up in it."""
     num_ids = len(features.values())
+    _check_count(num_ids, "values")
     _bags_by_key(features, len(_offsets(features, num_ids)) - 1)
     if features.weights_or_none() is not None:
         _weights(features, num_ids)
+
+
+def _check_count(count: int, name: str) -> None:
+    if count > MAX_BUFFER_ENTRIES:
+        raise ValueError(
+            f"The KeyedJaggedTensor has {count:,} {name}, and the limit is {MAX_BUFFER_ENTRIES:,} "
+            "in one process. Use a smaller batch, or more hosts."
+        )
 
 
 def _integers(tensor: torch.Tensor, name: str, dimensions: int = 1) -> np.ndarray:
@@ -48,6 +58,7 @@ def _integers(tensor: torch.Tensor, name: str, dimensions: int = 1) -> np.ndarra
             f"The KeyedJaggedTensor's {name} must be a {dimensions}-D tensor of integers, not "
             f"{tensor.dtype} of shape {tuple(tensor.shape)}."
         )
+    _check_count(tensor.numel(), name)
     if tensor.device.type not in ("cpu", "tpu"):
         raise ValueError(
             f"The KeyedJaggedTensor is on {tensor.device}. Leave it on the CPU: tpurec checks ids "
@@ -131,6 +142,7 @@ def _expand(
     bags = (spans[:, :1] + indices).ravel()
     lengths = offsets[bags + 1] - offsets[bags]
     expanded = offsets_of(lengths)
+    _check_count(int(expanded[-1]), "values once its bags are repeated")
     picked = np.repeat(offsets[bags] - expanded[:-1], lengths) + np.arange(expanded[-1])
     return picked, expanded, (np.arange(len(spans))[:, None] + [0, 1]) * indices.shape[1]
 

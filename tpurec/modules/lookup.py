@@ -10,7 +10,7 @@ from torch.autograd.function import once_differentiable
 
 from tpurec.embeddings import inline, processes, shares
 from tpurec.embeddings.batches import IdBatch, Query, terms_of
-from tpurec.embeddings.kernels.operands import PADDING, aligned_array
+from tpurec.embeddings.kernels.operands import aligned_array
 from tpurec.embeddings.mesh import make_mesh
 from tpurec.embeddings.routing import PackedBatch
 from tpurec.embeddings.store import TableStore
@@ -91,7 +91,9 @@ class _Lookup(torch.autograd.Function):
             values = gradient.cpu().float().contiguous().numpy()
         weight_gradient = None
         if ctx.needs_input_grad[3]:
-            weight_gradient = _weight_gradient(call, values).to(weights)
+            layout, arrays = call.store.layout(), call.store.arrays
+            by_id = layout.weight_gradients(arrays, call.batch, call.packed, values)
+            weight_gradient = torch.from_numpy(by_id).to(weights)
         if not is_alone:
             # Tables take the mean, as in TorchRec.
             values = np.divide(values, processes.count(), aligned_array(values.shape, np.float32))
@@ -105,16 +107,6 @@ class _Lookup(torch.autograd.Function):
             for table in call.in_graph
         ]
         return None, None, None, weight_gradient, *rows
-
-
-def _weight_gradient(call: _Call, gradient: np.ndarray) -> torch.Tensor:
-    layout = call.store.layout()
-    packed = layout.repack(call.batch, call.packed, with_origins=True)
-    total = np.zeros(len(call.batch.ids))
-    for number, array in layout.gain_gradients(call.store.arrays, packed, gradient).items():
-        used, by_entry = packed.origins[number] != PADDING, shares.own_share(array)
-        total += np.bincount(packed.origins[number][used], by_entry[used], len(total))
-    return torch.from_numpy(total)
 
 
 def _row_gradient(call: _Call, table: TableParameter, gradient: np.ndarray) -> RowGradient:

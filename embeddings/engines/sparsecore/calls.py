@@ -3,7 +3,7 @@
 Ids are those of the whole stack; with S cores in all, id i is row i // S of core i % S. Each core
 of a device has an equal part of the buffers. There its entries are sorted by the core that owns
 them (the partition), then by row and bag. A pointer is the end of one partition, and the next
-starts at the following multiple of 8. What lies between and behind them is undefined.
+starts at the following multiple of 8. Between them lie `GAPS`; what is behind them is undefined.
 """
 
 from dataclasses import dataclass
@@ -16,6 +16,9 @@ from tpurec.embeddings.kernels.operands import PADDING, Entries
 from tpurec.embeddings.mesh import AXIS
 from tpurec.planners.buffers import round_up
 from tpurec.planners.sparsecore import ALIGNMENT
+
+GAPS: tuple[Any, ...] = (PADDING, PADDING, jnp.nan)
+"""The row, bag and gain between partitions, as the preprocessor leaves them."""
 
 
 @jax.tree_util.register_static

@@ -1,6 +1,6 @@
 """The two calls of `hardware` in plain XLA, on the same buffers and the same layout of rows.
 
-A call that breaks its limits or its order is undefined on a TPU. Here it gives NaN.
+A call that breaks its limits, its order or its padding is undefined on a TPU. Here it gives NaN.
 """
 
 from collections.abc import Sequence
@@ -54,8 +54,11 @@ def _penalty(call: Call) -> jax.Array:
     firsts = calls.first_of_each_id(calls.stack_ids(partitions, rows, limits))
     follows = used[:, 1:] & (partitions[:, 1:] == partitions[:, :-1])
     descends = jnp.where(firsts[:, 1:], jnp.diff(rows), jnp.diff(bags)) < 0
+    last_ends = call.pointers.reshape(limits.cores, -1)[:, limits.partitions - 1, None]
+    gaps = (~used & (jnp.arange(rows.shape[1]) < calls.aligned(last_ends))).ravel()
     is_broken = (
-        (calls.count_by_partition(used, partitions, limits).max() > limits.ids)
+        (gaps & ((call.entries.rows != PADDING) | (call.entries.bags != PADDING))).any()
+        | (calls.count_by_partition(used, partitions, limits).max() > limits.ids)
         | (calls.count_by_partition(firsts, partitions, limits).max() > limits.distinct_ids)
         | (call.pointers.max() > rows.shape[1])
         | (used & (bags >= limits.bags_per_core)).any()

@@ -15,13 +15,14 @@ from jax.sharding import Mesh
 from tpurec.embeddings.batches import Query
 from tpurec.embeddings.engines.base import Engine, StackUpdate, own_share
 from tpurec.embeddings.engines.sparsecore import calls, emulation, hardware, regrouping
-from tpurec.embeddings.engines.sparsecore.calls import Call
+from tpurec.embeddings.engines.sparsecore.calls import GAPS, Call
 from tpurec.embeddings.engines.sparsecore.optimizer import row_step
 from tpurec.embeddings.engines.sparsecore.packer import SparseCorePacker
 from tpurec.embeddings.formulas import Settings
 from tpurec.embeddings.kernels import xla
-from tpurec.embeddings.kernels.operands import Arrays, Entries, take
+from tpurec.embeddings.kernels.operands import PADDING, Arrays, Entries, take
 from tpurec.embeddings.mesh import on_each_device, platform
+from tpurec.embeddings.targets import Backend
 from tpurec.planners.buffers import LANES, round_up
 from tpurec.planners.loads import Load
 from tpurec.planners.sparsecore import distinct_ids_limit
@@ -30,8 +31,8 @@ from tpurec.planners.tables import SUMS_OVER_ROW, Slot
 
 
 class SparseCoreEngine(Engine):
-    def __init__(self, stack: Stack, mesh: Mesh) -> None:
-        super().__init__(stack, mesh)
+    def __init__(self, stack: Stack, mesh: Mesh, backend: Backend) -> None:
+        super().__init__(stack, mesh, backend)
         self._cores: Any = hardware if platform(mesh) == "tpu" else emulation
 
     def packer(self, query: Query) -> SparseCorePacker:
@@ -80,12 +81,10 @@ class SparseCoreEngine(Engine):
                 limits, entries = call.limits, call.entries
                 size = len(entries.rows) // limits.cores
                 places = jnp.arange(len(entries.rows)) % size
-                unpooled = call._replace(
-                    entries=entries._replace(bags=places, gains=jnp.ones(len(places))),
-                    limits=replace(limits, bags_per_core=size),
-                )
-                rows = self._cores.lookup(unpooled, self._as_matrix("weight", weight))
                 bags = calls.device_bags(calls.decode(call)[1].bags, limits)
+                kept = map(jnp.where, [bags != PADDING] * 3, (entries.rows, places, 1.0), GAPS)
+                unpooled = Call(Entries(*kept), call.pointers, replace(limits, bags_per_core=size))
+                rows = self._cores.lookup(unpooled, self._as_matrix("weight", weight))
                 return (rows * take(gradients, bags)).sum(-1)
 
             return jax.lax.map(of_pass, own_share(buffers))[None]

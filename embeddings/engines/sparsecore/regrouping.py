@@ -6,7 +6,7 @@ become one call, and tables with different settings must part.
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,9 +18,6 @@ from tpurec.embeddings.mesh import AXIS
 from tpurec.planners.sparsecore import ALIGNMENT
 
 State = TypeVar("State")
-
-_GAPS: tuple[Any, ...] = (PADDING, PADDING, jnp.nan)
-"""Between partitions, as the preprocessor leaves them."""
 
 
 class Merged(NamedTuple):
@@ -98,7 +95,7 @@ def _call_of(merged: Merged, chosen: jax.Array) -> Call:
     places = jnp.where(chosen, first_places + _by_entry(starts, merged) + ranks, PADDING).ravel()
     fields = (
         jnp.full(limits.cores * size, gap, values.dtype).at[places].set(values.ravel(), mode="drop")
-        for values, gap in zip(merged.entries, _GAPS, strict=False)
+        for values, gap in zip(merged.entries, calls.GAPS, strict=False)
     )
     ends = starts + counts
     spare = jnp.repeat(calls.aligned(ends[:, -1:]), limits.pointers_per_core - limits.partitions, 1)

@@ -13,13 +13,14 @@ from numba.core import cgutils
 from numba.extending import intrinsic, overload, register_jitable
 
 from tpurec.embeddings import formulas, precision
+from tpurec.embeddings.kernel_cache import cached_njit
 
 # Reordered sums vectorise; infinities and NaNs keep their meaning.
 OPTIONS = {"fastmath": {"reassoc", "contract", "nsz", "arcp"}, "error_model": "numpy"}
 
 CACHE_LINE = 64
 
-kernel = numba.njit(nogil=True, cache=True, **OPTIONS)
+kernel = cached_njit(**OPTIONS)
 inlined = register_jitable(forceinline=True, **OPTIONS)
 
 _FILES = [*Path(__file__).parent.glob("*.py"), Path(formulas.__file__), Path(precision.__file__)]
@@ -37,7 +38,7 @@ def specialised_kernel(*variant: object) -> Callable[[Callable[..., None]], Call
 
     def build(function: Callable[..., None]) -> Callable[..., None]:
         function.__qualname__ = "_".join(map(str, [function.__name__, *variant, _SOURCES]))
-        return numba.njit(nogil=True, cache=True, _nrt=False, **OPTIONS)(function)
+        return cached_njit(_nrt=False, **OPTIONS)(function)
 
     return build
 

@@ -1,6 +1,7 @@
 """`torch.compile(backend="tpurec")`, against eager PyTorch on TorchRec's own collections."""
 
 import copy
+import importlib.util
 import re
 
 import jax
@@ -13,7 +14,7 @@ from twins import assert_close, eager_step, fuse, random_bags, sharded_copy, twi
 
 import tpurec
 from tpurec.backend import segment
-from tpurec.embeddings.mesh import make_mesh
+from tpurec.embeddings.mesh import lower, make_mesh
 from tpurec.tensors.conversion import to_numpy
 
 
@@ -47,13 +48,14 @@ def test_a_tower_trains_like_eager_pytorch_and_compiles_for_v5p(make, monkeypatc
     assert_trained_alike(ours, stock)
     assert 2 <= counts[1] == counts[-1] <= 6
 
-    pytest.importorskip("libtpu")
-    mesh, texts = make_mesh(tpurec.describe_tpu("v5p-8")), []
+    compiles = importlib.util.find_spec("libtpu") is not None
+    mesh, texts = make_mesh(tpurec.describe_tpu("v5p-8", lower_only=not compiles)), []
     for graph, examples, precision, _ in programs[: counts[0]]:
         shapes = [to_numpy(torch.zeros_like(x, device="cpu")) for x in examples]
         seed = jax.ShapeDtypeStruct((2,), np.uint32)
-        lowered = jit_graph(graph, examples, precision, mesh).lower(shapes, seed)
-        lowered.compile()
+        lowered = lower(jit_graph(graph, examples, precision, mesh), mesh, shapes, seed)
+        if compiles:
+            lowered.compile()
         texts.append(lowered.as_text())
     assert set(re.findall(r"dot_general.*precision = \[(\w+)", "".join(texts))) == {"HIGHEST"}
 

@@ -5,6 +5,7 @@ import re
 
 import pytest
 import torch
+from stablehlo import Program
 from torch import nn
 from towers import TOWERS, assert_trained_alike, dlrm, follow
 from twins import assert_close, sharded_copy
@@ -18,9 +19,8 @@ def sgd(model):
     return torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.5)
 
 
-def lower_for_v5p(stock, arguments):
-    pytest.importorskip("libtpu")
-    with tpurec.use_devices(tpurec.describe_tpu("v5p-8")):
+def lower_for_v5p(stock, arguments, lower_only=False):
+    with tpurec.use_devices(tpurec.describe_tpu("v5p-8", lower_only=lower_only)):
         model = tpurec.shard(copy.deepcopy(stock))
     return tpurec.compile(model, torch.optim.SGD(model.parameters())).lower(*arguments)
 
@@ -34,6 +34,17 @@ def test_a_tower_trains_like_eager_pytorch(name, log):
     assert log == ["Compiling the step."]
 
 
+@pytest.mark.lowered
+@pytest.mark.parametrize("name", TOWERS)
+def test_a_tower_lowers_for_v5p(name):
+    stock, draw = TOWERS[name]()
+    program = Program(lower_for_v5p(stock, draw(), lower_only=True).as_text())
+    dense = (p for key, p in stock.named_parameters() if "embedding" not in key and p.requires_grad)
+    assert {tuple(p.shape) for p in dense} <= {own.shape for own in program.donated}
+    assert not any("callback" in name for name in program.counts)
+
+
+@pytest.mark.libtpu
 @pytest.mark.parametrize("name", TOWERS)
 def test_a_tower_compiles_for_v5p(name):
     stock, draw = TOWERS[name]()

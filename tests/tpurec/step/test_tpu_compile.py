@@ -1,16 +1,9 @@
 """Compiled by libtpu for a described slice. Nothing here runs on a TPU."""
 
-import re
-
 import pytest
-import torch
 from mlperf import count_calls, lower_step
-from torchrec.optim import RowWiseAdagrad
-from twins import dlrm, dlrm_batch, fuse, tables_of
 
-import tpurec
-
-pytest.importorskip("libtpu")
+pytestmark = pytest.mark.libtpu
 
 LIKE_MLPERF = [
     {"name": f"t{n}", "num_embeddings": rows, "embedding_dim": 128}
@@ -33,21 +26,3 @@ def test_a_small_mlperf_step_compiles_with_its_tables_updated_in_place(name):
     else:
         # One stack, whatever its tables: pool, gather and update; ids, rows and gradients.
         assert calls == {"sparsecore": 0, "pallas": 3, "ragged": 3}
-
-
-def lower_for_v5p(width):
-    with tpurec.use_devices(tpurec.describe_tpu("v5p-8")):
-        model = dlrm(rows=(2000, 800, 100), width=width, collection=tpurec.EmbeddingBagCollection)
-    fuse(RowWiseAdagrad, tables_of(model), lr=0.05)
-    step = tpurec.compile(model, torch.optim.Adam(model.parameters()))
-    return step.lower(dlrm_batch(64))
-
-
-@pytest.mark.parametrize(("setting", "precision"), [("highest", "HIGHEST"), ("medium", "DEFAULT")])
-def test_matrix_products_follow_torchs_precision(setting, precision):
-    torch.set_float32_matmul_precision(setting)
-    try:
-        program = lower_for_v5p(16).as_text()
-    finally:
-        torch.set_float32_matmul_precision("highest")
-    assert set(re.findall(r"dot_general.*precision = \[(\w+)", program)) == {precision}
