@@ -16,24 +16,25 @@ import torch.distributed as dist
 
 
 class Cluster:
-    """Starts `python *arguments` in each process. Use it in a `with` block, which kills them."""
+    """Starts `python *arguments` in each process. Use it in a `with` block, which kills them.
+
+    A pod has fixed ports, so it is for the tests in tests/isolated alone.
+    """
 
     def __init__(self, *arguments, processes=2, devices=2, as_pod=False, env=()):
-        listener = socket.create_server(("127.0.0.1", 0))
-        port = listener.getsockname()[1]
-        # Process 0 would open this store on every interface.
-        self._store = dist.TCPStore(
-            "127.0.0.1",
-            port,
-            None,
-            True,
-            wait_for_workers=False,
-            master_listen_fd=listener.detach(),
-        )
-        common = _environment({"JAX_NUM_CPU_DEVICES": str(devices), **dict(env)}) | {
-            "MASTER_PORT": str(port),
-            "TORCHELASTIC_USE_AGENT_STORE": "True",
-        }
+        common = _environment({"JAX_NUM_CPU_DEVICES": str(devices), **dict(env)})
+        if not as_pod:  # the store is served from here, as by torchrun
+            listener = socket.create_server(("127.0.0.1", 0))
+            port = listener.getsockname()[1]
+            self._store = dist.TCPStore(
+                "127.0.0.1",
+                port,
+                None,
+                True,
+                wait_for_workers=False,
+                master_listen_fd=listener.detach(),
+            )
+            common |= {"MASTER_PORT": str(port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
 
         def identity(rank):
             if as_pod:
@@ -85,7 +86,7 @@ os.execv(sys.executable, [sys.executable, *sys.argv[1:]])"""
 def run_isolated(*arguments, env=(), timeout=400):
     """Run `python *arguments` with no network but a loopback of its own, and return its output.
 
-    Ray asks cloud metadata servers, and torchrun listens on every interface.
+    Ray and Google's clients ask cloud metadata servers, and torchrun listens on every interface.
     """
     # With process ids of its own too, so that nothing that it starts outlives it.
     unshare = ["unshare", "-rnp", "--kill-child", "--mount-proc"]
@@ -95,7 +96,7 @@ def run_isolated(*arguments, env=(), timeout=400):
     done = subprocess.run(
         command, env=_environment(env), capture_output=True, text=True, timeout=timeout
     )
-    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-6000:]
+    assert done.returncode == 0, done.stdout[-12000:] + done.stderr[-6000:]
     return done.stdout
 
 

@@ -1,7 +1,6 @@
 """`tpurec.init`: joins the processes of one job, and sees them out."""
 
 import atexit
-import ipaddress
 import os
 import socket
 import sys
@@ -12,18 +11,19 @@ import jax
 import numpy as np
 import torch.distributed as dist
 
+from tpurec.cluster import hosts, network
 from tpurec.cluster.channel import Channel
-from tpurec.device import has_tpu
+from tpurec.cluster.tensors import register_tensors
 from tpurec.embeddings import processes, shares
 from tpurec.embeddings.mesh import devices_present, make_mesh, replicated
 
-_POD_PORT = "8476"
+TIMEOUT = timedelta(minutes=30)
 
 _GRACE = timedelta(seconds=5)
 """How long a failed process waits for the others to report the same error."""
 
 
-def init(timeout: timedelta = timedelta(minutes=30)) -> None:
+def init(timeout: timedelta = TIMEOUT) -> None:
     """Join the processes of a TPU pod or of `torchrun`, for JAX and for `torch.distributed`.
 
     It does nothing in a lone process, or a second time. It must come before JAX is first used. A
@@ -35,92 +35,93 @@ def init(timeout: timedelta = timedelta(minutes=30)) -> None:
     if processes.count() > 1:
         return
     if not dist.is_initialized():
-        _describe_pod()
-        if int(os.environ.get("WORLD_SIZE", 1)) == 1:
-            return
-    elif dist.get_world_size() == 1:
+        _make_process_group(timeout)
+    if not dist.is_initialized() or dist.get_world_size() == 1:
         return
-    address = os.environ.get("MASTER_ADDR", "")
-    is_loopback = bool(address) and ipaddress.ip_address(socket.gethostbyname(address)).is_loopback
-    if is_loopback:
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    if not dist.is_initialized():
-        dist.init_process_group("gloo", timeout=timeout)
-    address = "127.0.0.1" if is_loopback else address or socket.gethostname()
-    channel = Channel(address, address if is_loopback else "", timeout)
-    group = processes.Group(
-        dist.get_rank(), dist.get_world_size(), channel.all_gather, channel.all_come
-    )
+    rank, size = dist.get_rank(), dist.get_world_size()
+    network.allow_many_sockets()
+    store = network.unused_keys(dist.distributed_c10d._get_default_store())
+    if not rank:
+        store.set("host", network.resolve(_first_host(store), timeout))
+    address = network.own_address(store.get("host").decode())
+    network.probe_ports(store, rank, size, address)
+    channel = Channel(store, rank, size, timeout)
+    group = processes.Group(rank, size, channel)
+    register_tensors()
     processes.join(group)
     try:
+        names = processes.gather("join", socket.gethostname())
         if not jax.distributed.is_initialized():
-            _start_jax(address, is_loopback)
-        everyone = processes.gather("join", (jax.process_index(), socket.gethostname()))
+            _start_jax(address, timeout)
+        indices = tuple(processes.gather("find the devices", jax.process_index()))
     except BaseException:
         processes.join(processes.ALONE)
         raise
-    indices, hosts = zip(*everyone, strict=True)
-    processes.join(
-        group._replace(jax_indices=indices, size_on_this_host=hosts.count(hosts[group.rank]))
-    )
+    processes.join(group._replace(jax_indices=indices, size_on_this_host=names.count(names[rank])))
     atexit.register(_leave, channel)  # after JAX's own handler, so that it runs first
     if jax.default_backend() == "cpu":
         _prepare_cpu_collectives()
 
 
-def _describe_pod() -> None:
-    """Set torchrun's variables from what a pod's hosts are told."""
-    if "WORLD_SIZE" in os.environ:
+def _make_process_group(timeout: timedelta) -> None:
+    hosts.describe_pod(int(timeout.total_seconds()))
+    if (size := int(os.environ.get("WORLD_SIZE", 1))) == 1:
         return
-    hosts = os.environ.get("TPU_WORKER_HOSTNAMES", "").split(",")
-    if len(hosts) > 1 and "MEGASCALE_NUM_SLICES" not in os.environ:
-        address, count, rank = hosts[0], len(hosts), os.environ["TPU_WORKER_ID"]
-    elif has_tpu():
-        from jax._src.clusters import ClusterEnv  # which asks the VM's metadata server
-
-        unset: Any = (None,) * 5
-        address, count, rank, _ = ClusterEnv.auto_detect_unset_distributed_params(*unset, 300)  # type: ignore[assignment, call-arg]
-    else:
-        return
-    if count and count > 1:
-        os.environ.update(MASTER_ADDR=address.split(":")[0], WORLD_SIZE=str(count), RANK=str(rank))
-        os.environ.setdefault("MASTER_PORT", _POD_PORT)
-        os.environ.setdefault("LOCAL_RANK", "0")
+    for name in ("RANK", "MASTER_ADDR", "MASTER_PORT"):
+        if not os.environ.get(name):
+            raise ValueError(f"WORLD_SIZE is set, but not {name}. Set it too, or use torchrun.")
+    rank, host, port = int(os.environ["RANK"]), os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"]
+    with network.explaining_a_wait(rank, size, f"{host}:{port}"):
+        store = network.open_store(rank, host, int(port), timeout)
+        network.start_gloo(store, rank, size, host, timeout)
 
 
-def _start_jax(address: str, is_loopback: bool) -> None:
+def _first_host(store: Any) -> str:
+    """A group that the program made itself may have been given an address, or only a file."""
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    return getattr(store, "host", None) or os.environ.get("MASTER_ADDR") or socket.gethostname()
+
+
+def _start_jax(address: str, timeout: timedelta) -> None:
     from jax._src import xla_bridge
 
+    seen = processes.gather("share out the chips", (socket.gethostname(), hosts.visible_chips()))
+    sharers = [rank for rank, theirs in enumerate(seen) if theirs == seen[processes.rank()]]
+    coordinator = ""
     with processes.before_exchange():
         if xla_bridge.backends_are_initialized():
             raise RuntimeError(
                 "JAX has been used already, so it cannot join the other processes. Call "
                 "tpurec.init() at the start of the program."
             )
-    interfaces = address if is_loopback else "[::]"
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        free_port = probe.getsockname()[1]
-    port = processes.from_first("choose a port", free_port)
+        hosts.refuse_sharing_a_tpu(len(sharers))
+        gpus = hosts.own_gpus(sharers.index(processes.rank()), len(sharers))
+        if not processes.rank():
+            with network.listen(address, int(os.environ.get("JAX_COORDINATOR_PORT", 0))) as probe:
+                coordinator = "{}:{}".format(*probe.getsockname())
+    coordinator = processes.from_first("choose a port", coordinator)
     jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
     jax.distributed.initialize(
-        f"{address}:{port}",
+        coordinator,
         processes.count(),
         processes.rank(),
+        gpus,
         cluster_detection_method="deactivate",
-        coordinator_bind_address=f"{interfaces}:{port}",
+        initialization_timeout=int(timeout.total_seconds()),
+        coordinator_bind_address=coordinator,
     )
-    if is_loopback:
-        _keep_cpu_collectives_on_loopback()
+    _bind_cpu_collectives(address)
 
 
-def _keep_cpu_collectives_on_loopback() -> None:
+def _bind_cpu_collectives(address: str) -> None:
     """JAX has no setting for this, and listens wherever the host's name leads."""
     from jax._src import distributed, xla_bridge
     from jax._src.lib import _jax
 
     def make_client() -> Any:
         client = distributed.global_state.client
-        return xla_bridge.make_cpu_client(_jax.make_gloo_tcp_collectives(client, "127.0.0.1"))
+        return xla_bridge.make_cpu_client(_jax.make_gloo_tcp_collectives(client, address))
 
     xla_bridge.register_backend_factory("cpu", make_client, priority=0, fail_quietly=False)
 

@@ -1,109 +1,99 @@
-"""Carries what the hosts tell each other.
+"""Carries what the hosts tell each other, on a gloo group of its own.
 
-Every step has such an exchange, so short messages go through process 0 on plain sockets: two hops,
-where gloo's ring takes one for each process and wakes three threads at each. Long ones go by gloo.
+In a steady step all say the same. So each first sends process 0 a digest, and hears back whether
+all were equal: two hops, and 64 bytes a host. Only messages that differ go to everyone.
 """
 
 import contextlib
-import secrets
-import socket
-import struct
+import hashlib
 import time
 from collections.abc import Iterator
 from datetime import timedelta
-from multiprocessing.connection import Client, Listener, wait
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
-_HEAD = struct.Struct("<Q1016s")
-"""A message's size, and as much of it as fits."""
-
 MEETING_SECONDS = 30
+
+_LONGEST_PADDED = 4096
+"""Messages up to so many bytes are gathered at once. Each longer one is broadcast by itself."""
 
 
 class Channel:
-    """Apart from the program's own process group, which it may use or destroy as it likes.
+    """Apart from the program's own process group, which it may use or destroy as it likes."""
 
-    Process 0 listens on `interface`, and is reached at `address`.
-    """
+    def __init__(self, store: Any, rank: int, size: int, timeout: timedelta) -> None:
+        self._store, self._rank, self._size, self.timeout = store, rank, size, timeout
+        self._group: Any = dist.ProcessGroupGloo(store, rank, size, timeout)
+        self.exchanges = self.sent_bytes = 0
 
-    def __init__(self, address: str, interface: str, timeout: timedelta) -> None:
-        self._store = store = dist.PrefixStore("tpurec", dist.distributed_c10d._get_default_store())
-        self._exchanges = 0
-        self.timeout, self._rank, self._size = timeout, dist.get_rank(), dist.get_world_size()
-        self._group: Any = dist.ProcessGroupGloo(store, self._rank, self._size, timeout)
-        self._links = self._connect(address) if self._rank else self._accept(interface)
-
-    def _accept(self, interface: str) -> dict[Any, int]:
-        key, links = secrets.token_hex(), {}
-        with Listener((interface, 0), backlog=self._size, authkey=key.encode()) as listener:
-            self._store.set("listener", f"{listener.address[1]} {key}")
-            listener._listener._socket.settimeout(self.timeout.total_seconds())  # type: ignore[attr-defined]
-            for _ in range(1, self._size):
-                link = _without_delay(listener.accept())
-                links[link] = int(link.recv_bytes())
-        return links
-
-    def _connect(self, address: str) -> dict[Any, int]:
-        port, key = self._store.get("listener").split()
-        link = _without_delay(Client((address, int(port)), authkey=key))
-        link.send_bytes(b"%d" % self._rank)
-        return {link: 0}
-
-    def all_gather(self, message: bytes) -> list[bytes]:
-        self._exchanges += 1
+    def all_gather(self, message: bytes, notices: int) -> tuple[list[bytes], int]:
+        """Every process's message, and the union of their notices."""
+        self.exchanges += 1
         with self._noticing_losses():
-            heads, messages = self._share_heads(_HEAD.pack(len(message), message)), []
-            for rank, (size, text) in enumerate(_HEAD.iter_unpack(heads)):
-                if size > len(text):
-                    whole = bytearray(message if rank == self._rank else size)
-                    sending = self._group.broadcast(
-                        torch.frombuffer(whole, dtype=torch.uint8), rank
-                    )
-                    sending.wait(self.timeout)
-                    text = bytes(whole)
-                messages.append(text[:size])
+            digest = np.frombuffer(hashlib.sha256(message).digest(), np.int64, 2)
+            head = np.array([notices, len(message), *digest], np.int64)
+            notices, padded_size, are_equal, _ = self._compare(head).tolist()
+            if are_equal:
+                return [message] * self._size, notices
+            return self._share(message, padded_size), notices
+
+    def _compare(self, head: np.ndarray) -> np.ndarray:
+        """Gloo's own collectives would take a hop for each process, and wake a thread at each."""
+        if self._rank:
+            verdict = np.empty_like(head)
+            self._wait(self._group.recv([torch.from_numpy(verdict)], 0, 0), self._send(head, 0))
+            return verdict
+        heads, others = np.tile(head, (self._size, 1)), range(1, self._size)
+        self._wait(*(self._group.recv([torch.from_numpy(heads[n])], n, 0) for n in others))
+        sizes, are_equal = heads[:, 1], (heads[:, 1:] == head[1:]).all()
+        padded_size = sizes[sizes <= _LONGEST_PADDED].max(initial=0)
+        verdict = np.array([np.bitwise_or.reduce(heads[:, 0]), padded_size, are_equal, 0])
+        self._wait(*(self._send(verdict, other) for other in others))
+        return verdict
+
+    def _send(self, values: np.ndarray, to: int) -> Any:
+        self.sent_bytes += values.nbytes
+        return self._group.send([torch.from_numpy(values)], to, 0)
+
+    def _share(self, message: bytes, padded_size: int) -> list[bytes]:
+        own = len(message).to_bytes(8, "little") + message[:padded_size].ljust(padded_size)
+        everyone = torch.empty((self._size, len(own)), dtype=torch.uint8, device="cpu")
+        self._wait(self._group.allgather([list(everyone)], [_tensor(bytearray(own))]))
+        self.sent_bytes += (self._size - 1) * max(len(own), len(message))
+        messages = []
+        for rank, row in enumerate(everyone.numpy()):
+            size, text = int.from_bytes(row[:8], "little"), row[8:]
+            if size > padded_size:
+                text = np.frombuffer(bytearray(message if rank == self._rank else size), np.uint8)
+                self._wait(self._group.broadcast(torch.from_numpy(text), rank))
+            messages.append(text[:size].tobytes())
         return messages
 
-    def _share_heads(self, own: bytes) -> bytes:
-        if self._rank:
-            self._send(own)
-            return self._receive()[0]
-        by_rank = self._receive() | {0: own}
-        heads = b"".join(by_rank[rank] for rank in range(self._size))
-        self._send(heads)
-        return heads
+    def all_reduce(self, tensor: torch.Tensor) -> None:
+        """Sum a tensor on the CPU in place. The program's own group may have NCCL alone."""
+        with self._noticing_losses():
+            self._wait(self._group.allreduce([tensor]))
 
-    def _send(self, content: bytes) -> None:
-        for link in self._links:
-            link.send_bytes(content)
-
-    def _receive(self) -> dict[int, bytes]:
-        """From every link, in the order of arrival, so that one that closes is noticed at once."""
-        waiting, received = dict(self._links), {}
-        while waiting:
-            ready: list[Any] = wait(waiting, self.timeout.total_seconds())
-            if not ready:
-                raise TimeoutError(f"nothing came in {self.timeout}")
-            received.update({waiting.pop(link): link.recv_bytes() for link in ready})
-        return received
+    def _wait(self, *works: Any) -> None:
+        for work in works:
+            work.wait(self.timeout)
 
     @contextlib.contextmanager
     def _noticing_losses(self) -> Iterator[None]:
         try:
             yield
-        except (EOFError, OSError, RuntimeError) as error:
-            for link in self._links:
-                link.close()  # which tells the others
+        except RuntimeError as error:
+            self._group.abort()  # which closes its connections, and so tells the others
             raise ConnectionError(
                 f"Process {self._rank} has lost another process of the job, which has stopped or "
-                f"does not answer. Restart the job from its last checkpoint. ({error!r})"
+                f"does not answer. Restart the job from its last checkpoint. ({error!s:.200})"
             ) from None
 
     def all_come(self) -> bool:
-        key, deadline = f"meeting {self._exchanges}", time.monotonic() + MEETING_SECONDS
+        key, deadline = f"meeting {self.exchanges}", time.monotonic() + MEETING_SECONDS
         self._store.add(key, 1)
         while (
             not (is_full := self._store.add(key, 0) >= self._size) and time.monotonic() < deadline
@@ -113,7 +103,5 @@ class Channel:
         return self._store.compare_set(f"{key} held", "", str(is_full)) == b"True"
 
 
-def _without_delay(link: Any) -> Any:
-    with socket.fromfd(link.fileno(), socket.AF_INET, socket.SOCK_STREAM) as duplicate:
-        duplicate.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return link
+def _tensor(data: bytearray) -> torch.Tensor:
+    return torch.frombuffer(data, dtype=torch.uint8)

@@ -7,7 +7,6 @@ import contextlib
 from collections.abc import Iterator, Sequence
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torchrec.modules.mc_modules import ManagedCollisionCollection
 
@@ -61,7 +60,7 @@ def _average(parameters: Sequence[torch.Tensor]) -> None:
     reached = [p for p, *flags in zip(parameters, *used, strict=True) if any(flags)]
     gradients = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in reached]
     flat = torch.cat([gradient.cpu().ravel() for gradient in gradients]) / processes.count()
-    dist.all_reduce(flat)
+    processes.channel().all_reduce(flat)
     for parameter, mean in zip(reached, flat.split([p.numel() for p in reached]), strict=True):
         was_sparse = parameter.grad is not None and parameter.grad.is_sparse
         mean = mean.view(parameter.shape).to(parameter)

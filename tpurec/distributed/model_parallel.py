@@ -3,6 +3,7 @@
 import contextlib
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -56,7 +57,7 @@ class DistributedModelParallel(nn.Module, FusedOptimizerModule):
         init()
         check_group(env and env.process_group)
         tables = tables_with_sharders(module, sharders)
-        if plan is None:
+        if is_automatic := plan is None:
             plan = EmbeddingShardingPlanner().collective_plan(module, sharders)
         elif not isinstance(plan, Plan):
             unfused = unfused_tables(module, plan)
@@ -70,6 +71,7 @@ class DistributedModelParallel(nn.Module, FusedOptimizerModule):
         )
         for collection in our_collections(module).values():
             collection.store.gathers_when_all_read = True
+            collection.store.is_planned_by_user = not is_automatic
         # Sharing these, in place of holding a submodule, keeps a prefix out of the names.
         shared = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")
         self.__dict__.update({name: vars(module)[name] for name in shared})
@@ -93,7 +95,16 @@ class DistributedModelParallel(nn.Module, FusedOptimizerModule):
 
     @property
     def plan(self) -> Plan:
-        return self._plan
+        """With any table that has left SparseCore, after a failed check, where it is now."""
+        moved = {
+            (path, own.table.name): own
+            for path, collection in our_collections(self.module).items()
+            for own in collection.plan.tables
+            if own.table.collection == path
+        }
+        now = [moved.get((own.table.collection, own.table.name), own) for own in self._plan.tables]
+        is_same = [own.engine for own in now] == [own.engine for own in self._plan.tables]
+        return self._plan if is_same else replace(self._plan, tables=tuple(now))
 
     @property
     def fused_optimizer(self) -> CombinedOptimizer:

@@ -1,19 +1,21 @@
-"""What the processes settle before a step: errors, the end of their data, and the route.
+"""What the processes settle before a step: errors, the end of their data, the route and sizes.
 
-Where their shares are equal, each host prepares its own. Otherwise, and for a tower that reads the
-batch on the host, the whole batch is gathered on every host. Both routes run the same program.
+Where their shares are equal, each host prepares its own, and one exchange settles all.
+Otherwise, and for a tower that reads the batch on the host, the whole batch is gathered on every
+host. Both routes run the same program.
 """
 
 import logging
 import warnings
 import zlib
 from collections.abc import Hashable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tpurec.dense.padding import length_of
 from tpurec.dense.replicas import copy_from_first_process
 from tpurec.embeddings import processes
 from tpurec.embeddings.mesh import make_mesh
+from tpurec.embeddings.messages import sendable
 from tpurec.modules.collisions import our_collisions
 from tpurec.step.request import Request
 from tpurec.step.shares import Share, gather_batch
@@ -23,13 +25,18 @@ from tpurec.step.towers import Towers
 _log = logging.getLogger("tpurec")
 
 
+@sendable
 class _Offer(NamedTuple):
-    """`route` is equal in processes that can each prepare their own share, and else None."""
+    """`route` is equal in processes that can each prepare their own share, and else None.
+
+    `sizes` are those of the buffers that the share has been packed into.
+    """
 
     is_training: bool
     last_settings: int
     structure: int | None
     route: Hashable
+    sizes: Any
 
 
 class Agreement:
@@ -42,7 +49,7 @@ class Agreement:
         self, share: Share | None, may_capture: bool, is_training: bool, needs_all_ids: bool
     ) -> Request | None:
         """Raises `StopIteration` if no process has a share."""
-        own, structure, route = None, None, None
+        own, structure, route, sizes = None, None, None, None
         with processes.before_exchange():
             if share is not None:
                 share.check()
@@ -50,14 +57,17 @@ class Agreement:
                 own = None if needs_all_ids else self._own_request(share)
                 if own is not None:
                     route = own.tower.digest, share.size, *share.digest_of_rest()
+                    sizes = own.pack_alone()
         offers = processes.gather(
-            "take a step", _Offer(is_training, self.last_settings, structure, route)
+            "take a step", _Offer(is_training, self.last_settings, structure, route, sizes)
         )
         structures = _check(offers)
         if not structures:
             raise StopIteration
         if own is not None and all(offer.route == route for offer in offers):
             self._towers.keep(own.tower)
+            if any(offer.sizes != sizes for offer in offers):  # a buffer has grown somewhere
+                own.unpack()
             return own
         return self._gathered_request(share, len(structures) < len(offers), may_capture)
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -52,3 +53,45 @@ def unflatten(structure: Any, leaves: Iterator[Any]) -> Any:
     for name, item in items.items():
         object.__setattr__(record, name, item)
     return record
+
+
+def named(structure: Any) -> Any:
+    """A structure as plain data, for a process that has no batch to take it from."""
+    if type(structure) is tuple:
+        return tuple(map(named, structure))
+    if isinstance(structure, enum.Enum):
+        return {"member": (named(type(structure)), structure.value)}
+    if isinstance(structure, type):
+        return {"class": (structure.__module__, structure.__qualname__)}
+    if isinstance(structure, torch.device):
+        return {"device": str(structure)}
+    return structure
+
+
+def resolved(plain: Any) -> Any:
+    """The inverse of `named`. It imports nothing, and takes only classes that `flatten` does."""
+    if isinstance(plain, tuple):
+        return tuple(map(resolved, plain))
+    if not isinstance(plain, dict):
+        return plain
+    if "device" in plain:
+        return torch.device(plain["device"])
+    kind = _class_named(*plain["member"][0]["class"] if "member" in plain else plain["class"])
+    return kind(plain["member"][1]) if "member" in plain and issubclass(kind, enum.Enum) else kind
+
+
+def _class_named(module: str, name: str) -> Any:
+    kind: Any = type(None)
+    if (module, name) != ("builtins", "NoneType"):
+        kind = sys.modules.get(module)
+        for part in name.split("."):
+            kind = getattr(kind, "__dict__", {}).get(part)
+    allowed = (*CONSTANTS, *_RECORDS, tuple, list, Mapping)
+    if not isinstance(kind, type) or not (
+        issubclass(kind, allowed) or dataclasses.is_dataclass(kind)
+    ):
+        raise TypeError(
+            f"This process has no batch left, and cannot find the class of the others' batches, "
+            f"{module}.{name}. Define it at the top of a module that every process imports."
+        )
+    return kind

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from tpurec.embeddings import processes
+from tpurec.embeddings.mesh import lower
 from tpurec.optim.wrappers import clippers, plain_optimizers
 from tpurec.step.accumulation import Accumulation
 from tpurec.step.agreement import Agreement
@@ -131,7 +132,8 @@ class CompiledStep:
         program of a whole step, without accumulation.
         """
         invocation = self._invocation(self._request(args, kwargs), Accumulation(1))
-        return invocation.program.jit().lower(*invocation.shapes())
+        program = invocation.program
+        return lower(program.jit(), program.mesh, *invocation.shapes())
 
     def _request(self, args: Any, kwargs: Any, may_capture: bool = True) -> Any:
         """Check a call's arguments and find its tower. `args` is None where the data has ended."""

@@ -119,7 +119,7 @@ class Invocation:
                 -1, len(Settings._fields)
             ),
             norms=[inputs for *_, inputs in self._norms],
-            seed=seed,
+            seed=self._seeds(seed),
         )
         sums = held.dense or {}
         if held.batches_per_step > 1 and not held.batches:
@@ -128,6 +128,13 @@ class Invocation:
         if self._delayed:
             gathered = Gathered({}, self._delayed.learned, self._delayed.settings)
         return State(tables, dense), inputs, gathered
+
+    def _seeds(self, seed: np.ndarray) -> Any:
+        """With several processes, a copy for each device. The program takes the first device's."""
+        if not self.program.has_seed_by_device:
+            return seed
+        mesh = self.program.mesh
+        return shares.join(np.tile(seed, (mesh.size // processes.count(), 1)), mesh)
 
     def settings_digest(self) -> int:
         """Of the learning rates and the like, for processes to compare."""
@@ -146,8 +153,6 @@ class Invocation:
         everywhere = replicated(self.program.mesh)
         tables = [store.arrays for store in self._stores]
         seed = draw_seed(self.program.graph)
-        if self.program.graph.is_random:
-            seed = processes.from_first("draw random numbers", seed)
         operands = self._operands(tables, lambda x: device_value(x, everywhere), seed)
         with scratch_on_the_heap(self.program.mesh):
             state, self._outputs, self._gathered = compiled(*operands)

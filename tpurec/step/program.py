@@ -12,6 +12,7 @@ from tpurec.dense.graph import Graph
 from tpurec.dense.optimizers import Slots, step_dense
 from tpurec.dense.precision import matmul_precision
 from tpurec.dense.randomness import key_of
+from tpurec.embeddings import processes
 from tpurec.embeddings.formulas import Settings
 from tpurec.embeddings.kernels.operands import Arrays
 from tpurec.embeddings.layout import Layout, UpdatePlan
@@ -83,11 +84,17 @@ class Program:
     earlier: tuple[Lookup, ...] | None
     delayed: TableUpdate | None = None
 
+    @property
+    def has_seed_by_device(self) -> bool:
+        """So that process 0's seed reaches the others with no exchange on the host."""
+        return self.graph.is_random and processes.count() > 1
+
     def jit(self) -> Any:
         split: Any = sharded(self.mesh)
         whole: Any = replicated(self.mesh)
         state = State(tables=[layout.placements() for layout in self.layouts], dense=whole)
-        inputs = Inputs(whole, self._argument_shardings(), split, whole, whole, whole, whole, whole)
+        seed = split if self.has_seed_by_device else whole
+        inputs = Inputs(whole, self._argument_shardings(), split, whole, whole, whole, whole, seed)
         gathered = Gathered(whole, None, whole)  # type: ignore[arg-type]
         return jax.jit(
             self._step,
@@ -179,9 +186,8 @@ class Program:
                 spacious = jnp.pad(rows, ((0, size), (0, 0)))
                 rows = jax.lax.dynamic_slice_in_dim(spacious, externals[start_name(name)], size)
             externals[name] = rows[:size]  # a batch's padding ends here
-        values, in_range = self.graph(
-            [*state, *inputs.arguments, None], externals, key_of(inputs.seed)
-        )
+        key = key_of(inputs.seed[0] if self.has_seed_by_device else inputs.seed)
+        values, in_range = self.graph([*state, *inputs.arguments, None], externals, key)
         buffers = {position: values[at] for position, at in self.tower.changed_buffers.items()}
         results = values[: self.tower.num_results]
         loss = results[0].sum() / self.batches_per_step if results else jnp.zeros(())

@@ -6,6 +6,8 @@ from collections.abc import Hashable
 from typing import Any
 
 from tpurec.dense.cache import use_persistent_cache
+from tpurec.embeddings import processes
+from tpurec.embeddings.targets import target_of
 from tpurec.step.program import Program
 
 MAX_PROGRAMS = 32
@@ -36,6 +38,13 @@ class Programs:
         if key not in self._jitted:
             self._announce(captured_because or self._reason(program))
             use_persistent_cache()
+            is_for_tpu = self._compilations == 1 and target_of(program.mesh).tpu_kind
+            if is_for_tpu and program.matmul_precision == "highest" and not processes.rank():
+                _log.warning(
+                    'The step multiplies at torch\'s precision "highest": six bfloat16 passes on a '
+                    "TPU, and a long compile. For one pass, call "
+                    'torch.set_float32_matmul_precision("medium"), or give --precision medium.'
+                )
         jitted = self._jitted[key] = self._jitted.pop(key, None) or program.jit()
         if len(self._jitted) > MAX_PROGRAMS:
             del self._jitted[next(iter(self._jitted))]

@@ -47,6 +47,16 @@ class Request:
         self.reads_buffers = host.has_read_buffers()
         self._packed: dict[int, PackedBatch] = {}
 
+    def pack_alone(self) -> list[Any]:
+        """Pack with no exchange. Returns the sizes; unless all get the same, call `unpack`."""
+        for number, (site, batch) in enumerate(zip(self.tower.sites, self.batches, strict=True)):
+            if layout := site.collection.store.current_layout:
+                self._packed[number] = layout.router(site.collection.query).pack_alone(batch.ids)
+        return [(number, own.sizes) for number, own in self._packed.items()]
+
+    def unpack(self) -> None:
+        self._packed.clear()
+
     def packed(self) -> list[PackedBatch]:
         """Each site's buffers, packed again only if its tables were restacked."""
         for number, (site, batch) in enumerate(zip(self.tower.sites, self.batches, strict=True)):
@@ -56,7 +66,7 @@ class Request:
             if number not in self._packed or self._packed[number].router is not router:
                 ids = replace(batch.ids, is_global=not self._is_share)
                 self._packed[number] = router.pack(ids, exact=query.pooled)
-        return list(self._packed.values())
+        return [self._packed[number] for number in range(len(self.batches))]
 
     def arguments(self, mesh: Mesh) -> list[Any]:
         """The tensors that the graph reads, for a program on `mesh`."""

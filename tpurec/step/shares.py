@@ -13,6 +13,7 @@ from torchrec import KeyedJaggedTensor
 
 from tpurec.embeddings import processes
 from tpurec.modules.features import check_features
+from tpurec.step.arguments import named, resolved
 
 
 class Rows(NamedTuple):
@@ -78,8 +79,8 @@ def gather_batch(share: Share | None, with_structure: bool) -> tuple[Share, Rows
     """The global batch, on every host. A process without a `share` needs the others' structure."""
     with processes.before_exchange():
         sent = share and (
-            share.structure if with_structure else None,
-            [_without_spare_storage(leaf) for leaf in share.leaves],
+            named(share.structure) if with_structure else None,
+            list(map(_as_tensors, share.leaves)),
         )
     received = processes.gather("gather a batch", sent)
     shares = [one and Share(one[0], list(map(_rebuilt, one[1]))) for one in received]
@@ -88,17 +89,17 @@ def gather_batch(share: Share | None, with_structure: bool) -> tuple[Share, Rows
     leaves = [_joined(present, position) for position in range(len(present[0].leaves))]
     start = sum(sizes[: processes.rank()])
     rows = Rows(slice(start, start + sizes[processes.rank()]), sum(sizes), is_share=False)
-    return Share((share or present[0]).structure, leaves), rows
+    with processes.before_exchange():
+        return Share(share.structure if share else resolved(present[0].structure), leaves), rows
 
 
-def _without_spare_storage(leaf: Any) -> Any:
-    """A view would be pickled with all that it is a view of. Empty ids may come as floats."""
+def _as_tensors(leaf: Any) -> Any:
+    """A tensor, or the parts of a `KeyedJaggedTensor`. Empty ids may come as floats."""
     if isinstance(leaf, torch.Tensor):
-        return leaf.detach().clone()
+        return leaf
     check_features(leaf)  # since joining trusts the lengths
     values, lengths = (x if len(x) else x.int() for x in (leaf.values(), leaf.lengths()))
-    parts = (values, leaf.weights_or_none(), lengths)
-    return leaf.keys(), *(None if part is None else part.detach().clone() for part in parts)
+    return leaf.keys(), values, leaf.weights_or_none(), lengths
 
 
 def _rebuilt(sent: Any) -> Any:

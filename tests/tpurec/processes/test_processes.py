@@ -11,7 +11,7 @@ CASES = Path(__file__).with_name("cases.py")
 
 def test_two_processes_match_torchrec_until_one_is_killed():
     """One test for all cases, since starting the processes is much of its time."""
-    with Cluster(CASES, as_pod=True, env={"TPUREC_EMULATE": "1"}) as cluster:
+    with Cluster(CASES, env={"TPUREC_EMULATE": "1"}) as cluster:
         survivor, killed = cluster.wait()
     errors = survivor.stderr[-4000:] + killed.stderr[-4000:]
     for result in (survivor, killed):

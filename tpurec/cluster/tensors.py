@@ -1,0 +1,39 @@
+"""Lets the hosts' messages hold tensors, which `tpurec.embeddings` knows nothing of."""
+
+from typing import Any
+
+import torch
+
+from tpurec.embeddings import messages
+
+
+def _fields_of(tensor: torch.Tensor) -> tuple[Any, ...]:
+    """A sparse tensor's indices and values, or a dense one's bytes."""
+    own = tensor.detach().cpu()
+    if own.layout != torch.strided:
+        listed = own.to_sparse_coo().coalesce()
+        return own.shape, own.layout, listed.indices(), listed.values()
+    flat = torch.empty(own.numel(), dtype=own.dtype, device="cpu").copy_(own.reshape(-1))
+    return own.shape, own.dtype, flat.view(torch.uint8).numpy()
+
+
+def _tensor_of(shape: tuple[int, ...], kind: Any, *parts: Any) -> torch.Tensor:
+    if isinstance(kind, torch.layout):
+        indices, values = parts
+        listed = torch.sparse_coo_tensor(indices, values, shape, check_invariants=True).coalesce()
+        return listed.to_sparse(layout=kind)
+    tensor = torch.empty(shape, dtype=kind, device="cpu")
+    tensor.view(-1).view(torch.uint8).copy_(torch.from_numpy(parts[0]))
+    return tensor
+
+
+def _constant_named(name: str) -> Any:
+    if not isinstance(found := vars(torch)[name], torch.dtype | torch.layout):
+        raise KeyError(name)
+    return found
+
+
+def register_tensors() -> None:
+    messages.register(torch.Tensor, _fields_of, _tensor_of)
+    for kind in (torch.dtype, torch.layout):
+        messages.register(kind, lambda own: [str(own).removeprefix("torch.")], _constant_named)
