@@ -9,8 +9,10 @@ import functools
 import logging
 import math
 import re
+import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -18,25 +20,20 @@ import numpy as np
 import orbax.checkpoint as ocp
 import tensorstore as ts
 import torch
-from etils import epath
 
+from tpurec.buckets import AnyPath, BucketPath, files_in, kvstore_of, tensorstore_context
 from tpurec.checkpoints.contents import DamagedCheckpoint, SavedArray, as_tensor, dtype_name
-from tpurec.checkpoints.folders import kvstore_of
+from tpurec.checkpoints.folders import TREE
 from tpurec.embeddings.blocks import even_blocks
 
 _CODECS = [{"name": "bytes", "configuration": {"endian": "little"}}, {"name": "crc32c"}]
-
-
-@functools.cache
-def _context() -> ts.Context:
-    return ts.Context({"file_io_concurrency": {"limit": 16}})
 
 
 @dataclass(eq=False)
 class ChunkedArray(SavedArray):
     """A Zarr 3 array in `folder`. Each run of rows is a file, which ends in its checksum."""
 
-    folder: epath.Path
+    folder: AnyPath
     shape: tuple[int, ...]
     dtype: torch.dtype
 
@@ -50,7 +47,7 @@ class ChunkedArray(SavedArray):
             "store_data_equal_to_fill_value": True,
             "fill_missing_data_reads": False,
         }
-        return ts.open(spec, context=_context(), **mode)  # type: ignore[arg-type]
+        return ts.open(spec, context=tensorstore_context(), **mode)  # type: ignore[arg-type]
 
     def blocks(self) -> list[Any]:
         """The index of each chunk of a new array."""
@@ -105,11 +102,19 @@ class _Creator(ocp.type_handlers.NumpyHandler):
 
 
 @mock.patch.object(logging.getLogger("absl"), "disabled", True)  # Orbax warns of what we do not use
-def create_tree(folder: epath.Path, arrays: Mapping[str, ChunkedArray]) -> None:
+def create_tree(folder: AnyPath, arrays: Mapping[str, ChunkedArray]) -> None:
     """Write all of the tree but its chunks. One process does this, and waits for no other."""
-    folder.mkdir(parents=True)
-    if not arrays:
-        return
+    with contextlib.ExitStack() as stack:
+        if isinstance(folder, BucketPath):  # which takes one write a second to an object
+            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        else:
+            (scratch := folder).mkdir(parents=True)
+        tree = _describe_tree(scratch, arrays) if arrays else b""
+    files_in(folder).write(TREE, tree).result()  # which Orbax does not sync
+
+
+def _describe_tree(folder: Path, arrays: Mapping[str, ChunkedArray]) -> bytes:
+    """Orbax's description, which it writes to `folder`. Each array is created in its own."""
     me = ocp.multihost.process_index()
     handler = ocp.PyTreeCheckpointHandler(
         use_ocdbt=False,
@@ -121,3 +126,4 @@ def create_tree(folder: epath.Path, arrays: Mapping[str, ChunkedArray]) -> None:
     )
     with contextlib.closing(handler):
         handler.save(folder, args=ocp.args.PyTreeSave(dict(arrays)))
+    return (folder / TREE).read_bytes()

@@ -46,6 +46,7 @@ class Contents:
     `warmups` has the state of each `WarmupOptimizer`, outermost first. By module path, `hidden`
     has what id mappings keep outside their state dict, and `batch_sizes` what large collections
     were planned for. `checks` raise `DamagedCheckpoint`, and `notes` are for the user.
+    `reads_at_once` is more than 1 where each read waits long, as in a bucket.
     """
 
     weights: dict[str, Any]
@@ -57,6 +58,7 @@ class Contents:
     checks: Sequence[Callable[[], object]] = ()
     is_imported: bool = False
     notes: list[str] = field(default_factory=list)
+    reads_at_once: int = 1
 
 
 def unwrapped(model: Any) -> nn.Module:

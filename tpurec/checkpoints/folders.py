@@ -13,47 +13,22 @@ import re
 import secrets
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-import tensorstore as ts
-from etils import epath
-
+from tpurec.buckets import AnyPath, BucketPath, as_path, can_rename, files_in, remove_tree
 from tpurec.checkpoints.contents import DamagedCheckpoint
 
 FORMAT_VERSION = 1
 MANIFEST = "checkpoint.json"
-_TREE = "_METADATA"
+TREE = "_METADATA"
 _ARRAYS = re.compile(r"arrays-[0-9a-f]{12}")
 
 
-def locate(path: str | os.PathLike[str]) -> epath.Path:
-    text = os.fspath(path)
-    if text.startswith("gs://"):
-        return epath.Path(text)
-    if not text or re.match(r"\w+://|gs:/", text):
-        raise ValueError(f"A checkpoint's path is a local one or a gs:// URI, not {text!r}.")
-    return epath.Path(Path(text).expanduser().resolve())
+def locate(path: "str | os.PathLike[str] | AnyPath") -> AnyPath:
+    return as_path(path, "A checkpoint's path").resolve()
 
 
-def is_remote(path: epath.Path) -> bool:
-    return str(path).startswith("gs://")
-
-
-def kvstore_of(folder: epath.Path) -> Any:
-    """Where TensorStore finds the folder's files."""
-    if not str(folder).startswith("gs://"):
-        return {"driver": "file", "path": f"{folder}/"}
-    bucket, _, path = f"{folder}/".removeprefix("gs://").partition("/")
-    return {"driver": "gcs", "bucket": bucket, "path": path}
-
-
-def files_in(folder: epath.Path) -> ts.KvStore:
-    """Its writes are atomic and synced to the disk, and its reads are never cached."""
-    return ts.KvStore.open(kvstore_of(folder)).result()
-
-
-def _array_folders(path: epath.Path) -> list[epath.Path]:
+def _array_folders(path: AnyPath) -> list[AnyPath]:
     return [entry for entry in path.iterdir() if _ARRAYS.fullmatch(entry.name)]
 
 
@@ -61,7 +36,7 @@ def _digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
-def read_manifest(path: epath.Path) -> dict[str, Any]:
+def read_manifest(path: AnyPath) -> dict[str, Any]:
     if not path.exists():
         raise FileNotFoundError(f"There is no checkpoint at {path}.")
     found, file = files_in(path).read(MANIFEST).result(), path / MANIFEST
@@ -83,19 +58,20 @@ def read_manifest(path: epath.Path) -> dict[str, Any]:
     return manifest
 
 
-def check_tree(path: epath.Path, manifest: dict[str, Any]) -> None:
+def check_tree(path: AnyPath, manifest: dict[str, Any]) -> None:
     folder = path / manifest["arrays"]
-    if _digest(files_in(folder).read(_TREE).result().value) != manifest["tree_checksum"]:
+    if _digest(files_in(folder).read(TREE).result().value) != manifest["tree_checksum"]:
         raise DamagedCheckpoint(
-            f"{folder / _TREE} is missing or damaged; load an earlier checkpoint."
+            f"{folder / TREE} is missing or damaged; load an earlier checkpoint."
         )
 
 
 @contextlib.contextmanager
-def naming_write_errors(path: epath.Path) -> Iterator[None]:
+def naming_write_errors(path: AnyPath) -> Iterator[None]:
     """Python's errors may name no file, and TensorStore's are `ValueError`s with a code."""
     try:
-        yield
+        with path.naming_errors() if isinstance(path, BucketPath) else contextlib.nullcontext():
+            yield
     except (OSError, ValueError) as error:
         from_tensorstore = re.match(r"[A-Z_]{7,}: ", str(error))
         code = getattr(error, "errno", None)
@@ -104,6 +80,8 @@ def naming_write_errors(path: epath.Path) -> Iterator[None]:
         if found := re.search(r"os_error_code='(\d+)'", str(error)):
             code = int(found[1])
         reason = os.strerror(code) if code else str(error).split(" [source locations")[0]
+        if isinstance(path, BucketPath) and isinstance(error, OSError):
+            reason = str(error.strerror).removeprefix(f"{path}: ").rstrip(".")
         message = f"Cannot save to {path}: {reason}. Any earlier checkpoint is as it was."
         named = OSError(code or errno.EIO, message)
         named.names_checkpoint = True  # type: ignore[attr-defined]
@@ -112,14 +90,14 @@ def naming_write_errors(path: epath.Path) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Draft:
-    """A checkpoint being written. On a disk a first one is built under another name, `root`."""
+    """A checkpoint being written. Where folders can be renamed, a first one is built in `root`."""
 
-    path: epath.Path
-    root: epath.Path
+    path: AnyPath
+    root: AnyPath
     name: str
 
     @classmethod
-    def begin(cls, path: epath.Path) -> "Draft":
+    def begin(cls, path: AnyPath) -> "Draft":
         """Check what is at `path`, and clear away what interrupted saves have left."""
         exists = path.exists()
         if exists:
@@ -127,24 +105,23 @@ class Draft:
             with contextlib.suppress(DamagedCheckpoint):
                 has_manifest = (path / MANIFEST).exists()
                 _remove_arrays(path, but=read_manifest(path)["arrays"] if has_manifest else None)
-        root = path if exists or is_remote(path) else path.parent / f".{path.name}.partial"
+        root = path.parent / f".{path.name}.partial" if can_rename(path) and not exists else path
         if root != path:
-            root.rmtree(missing_ok=True)
+            remove_tree(root)
         return cls(path, root, f"arrays-{secrets.token_hex(6)}")
 
     @property
-    def arrays(self) -> epath.Path:
+    def arrays(self) -> AnyPath:
         return self.root / self.name
 
     def commit(self, document: dict[str, Any]) -> None:
-        tree = files_in(self.arrays).read(_TREE).result().value
-        files_in(self.arrays).write(_TREE, tree).result()  # which Orbax has not synced
+        tree = files_in(self.arrays).read(TREE).result().value
         head = {"format_version": FORMAT_VERSION, "arrays": self.name}
         manifest = head | {"tree_checksum": _digest(tree)} | document
         manifest["checksum"] = _digest(json.dumps(manifest).encode())
         files_in(self.root).write(MANIFEST, json.dumps(manifest)).result()
         if self.root != self.path:
-            self.root.rename(self.path)
+            os.rename(str(self.root), str(self.path))
         with contextlib.suppress(OSError):  # it is saved; the next save tries again
             _remove_arrays(self.path, but=self.name)
 
@@ -152,10 +129,10 @@ class Draft:
         with contextlib.suppress(OSError, ValueError):
             # A commit can report an error although it took effect.
             if self.name.encode() not in files_in(self.path).read(MANIFEST).result().value:
-                (self.arrays if self.root == self.path else self.root).rmtree()
+                remove_tree(self.arrays if self.root == self.path else self.root)
 
 
-def _check_replaceable(path: epath.Path) -> None:
+def _check_replaceable(path: AnyPath) -> None:
     names = [entry.name for entry in path.iterdir()] if path.is_dir() else [path.name]
     names = [name for name in names if name != "lost+found"]  # which an empty disk has
     others = [n for n in names if not (_ARRAYS.fullmatch(n) or n.startswith(MANIFEST))]
@@ -167,7 +144,7 @@ def _check_replaceable(path: epath.Path) -> None:
         )
 
 
-def _remove_arrays(path: epath.Path, but: str | None) -> None:
+def _remove_arrays(path: AnyPath, but: str | None) -> None:
     for folder in _array_folders(path):
         if folder.name != but:
-            folder.rmtree()
+            remove_tree(folder)

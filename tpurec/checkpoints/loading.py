@@ -3,19 +3,18 @@
 import functools
 import operator
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
 import torch
-from etils import epath
 from torch import nn
 
+from tpurec.buckets import REQUESTS_AT_ONCE, AnyPath, BucketPath
 from tpurec.checkpoints.arrays import ChunkedArray
 from tpurec.checkpoints.contents import Contents, DamagedCheckpoint, materialise, unwrapped
 from tpurec.checkpoints.encoding import decode
-from tpurec.checkpoints.folders import check_tree, is_remote, locate, read_manifest
+from tpurec.checkpoints.folders import check_tree, locate, read_manifest
 from tpurec.checkpoints.importing import import_checkpoint
 from tpurec.checkpoints.matching import optimizer_faults, report_gaps, weight_faults
 from tpurec.checkpoints.optimizers import Optimizers
@@ -28,7 +27,11 @@ _CHECKS_AT_ONCE = 4
 
 
 def load(
-    path: str | os.PathLike[str], model: nn.Module, optimizer: Any = None, *, key: str | None = None
+    path: str | os.PathLike[str] | AnyPath,
+    model: nn.Module,
+    optimizer: Any = None,
+    *,
+    key: str | None = None,
 ) -> Any:
     """Load a checkpoint into `model` and its optimizers, and return its `extra`.
 
@@ -59,23 +62,24 @@ def restore(where: object, contents: Contents, model: nn.Module, optimizers: Opt
     with torch.inference_mode(False), torch.no_grad():
         _refuse(where, weight_faults(contents.weights, model))
         _refuse(where, optimizer_faults(contents, optimizers))
-        _in_all_processes(lambda: _run(contents.checks[processes.rank() :: processes.count()]))
+        _in_all_processes(lambda: _check_own_share(contents))
         restorer = _in_all_processes(lambda: Restorer(contents, model, optimizers))
         _refuse(where, restorer.restore_dense())
         restorer.restore_optimizers()
         restorer.restore_tables()
 
 
-def read_extra(path: str | os.PathLike[str]) -> Any:
+def read_extra(path: str | os.PathLike[str] | AnyPath) -> Any:
     """The `extra` that `tpurec.save` was given. Only the manifest is read and checked."""
     return read_manifest(locate(path))["extra"]
 
 
-def _open(path: epath.Path, model: nn.Module, optimizers: Optimizers, key: str | None) -> Contents:
-    if path.is_file() or (path / DCP_METADATA).exists() or any(path.glob("*.distcp")):
-        if is_remote(path):
+def _open(path: AnyPath, model: nn.Module, optimizers: Optimizers, key: str | None) -> Contents:
+    names = [entry.name for entry in path.iterdir()] if path.is_dir() else []
+    if path.is_file() or any(name == DCP_METADATA or name.endswith(".distcp") for name in names):
+        if isinstance(path, BucketPath):
             raise ValueError(f"{path} is a checkpoint of torch's. Copy it to a local disk first.")
-        return import_checkpoint(Path(path), model, optimizers, key)
+        return import_checkpoint(path, model, optimizers, key)
     if key is not None:
         raise ValueError(f"key= is for torch's files; {path} holds one model. Leave it out.")
     manifest = read_manifest(path)
@@ -88,11 +92,13 @@ def _open(path: epath.Path, model: nn.Module, optimizers: Optimizers, key: str |
 
     contents = decode(manifest, open_array)
     contents.checks = checks
+    contents.reads_at_once = REQUESTS_AT_ONCE if isinstance(path, BucketPath) else 1
     return contents
 
 
-def _run(checks: Sequence[Callable[[], object]]) -> None:
-    with ThreadPoolExecutor(_CHECKS_AT_ONCE) as threads:
+def _check_own_share(contents: Contents) -> None:
+    checks = contents.checks[processes.rank() :: processes.count()]
+    with ThreadPoolExecutor(max(_CHECKS_AT_ONCE, contents.reads_at_once)) as threads:
         for _ in threads.map(operator.call, checks):
             pass
 

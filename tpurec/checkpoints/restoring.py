@@ -125,16 +125,16 @@ class Restorer:
                 features = max(1, sum(len(table.pooling_factors) for table in sequences))
                 store.layout(self._contents.batch_sizes[path] * features)
         for store, parts in self._parts.items():
-            _write_parts(store, parts)
+            _write_parts(store, parts, self._contents.reads_at_once)
 
 
-def _write_parts(store: TableStore, parts: Mapping[Part, Any]) -> None:
+def _write_parts(store: TableStore, parts: Mapping[Part, Any], at_once: int) -> None:
     def give(block: Block) -> Any:
         dtype = store.tables[block.table].dtype if block.slot == "weight" else "float32"
         rows = parts[block.table, block.slot][block.rows.start : block.rows.stop]
         return as_numpy(rows.to(getattr(torch, dtype)))
 
-    write_blocks(store, parts, give)
+    write_blocks(store, parts, give, at_once)
 
 
 def _beside(parameter: torch.Tensor, value: Any) -> Any:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from tpurec.buckets import AnyPath, files_in
 from tpurec.checkpoints.arrays import ChunkedArray, create_tree
 from tpurec.checkpoints.contents import (
     Contents,
@@ -20,7 +21,7 @@ from tpurec.checkpoints.contents import (
     unwrapped,
 )
 from tpurec.checkpoints.encoding import Encoder
-from tpurec.checkpoints.folders import Draft, files_in, locate, naming_write_errors
+from tpurec.checkpoints.folders import TREE, Draft, locate, naming_write_errors
 from tpurec.checkpoints.optimizers import Optimizers, stored_rows
 from tpurec.checkpoints.writing import PendingSave, Writer, finish_pending
 from tpurec.embeddings import processes
@@ -31,7 +32,7 @@ from tpurec.modules.discovery import our_collections
 
 
 def save(
-    path: str | os.PathLike[str],
+    path: str | os.PathLike[str] | AnyPath,
     model: nn.Module,
     optimizer: Any = None,
     *,
@@ -97,7 +98,7 @@ def _hand_over(tensors: Mapping[str, torch.Tensor], writer: Writer) -> None:
             create_tree(folder, arrays)
     tables: dict[TableStore, dict[Part, list[ChunkedArray]]] = defaultdict(dict)
     with processes.together("write a checkpoint"):
-        if processes.rank() and arrays and "_METADATA" not in files_in(folder):
+        if processes.rank() and TREE not in files_in(folder):
             raise FileNotFoundError(
                 f"This process does not see what process 0 wrote to {folder}. Save to a file "
                 "system that all processes share, or to a gs:// URI."

@@ -8,11 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from tpurec.buckets import BucketPath, files_in
 from tpurec.checkpoints.arrays import ChunkedArray
-from tpurec.checkpoints.folders import Draft, files_in, naming_write_errors
+from tpurec.checkpoints.folders import Draft, naming_write_errors
 from tpurec.embeddings import processes
 
 _BYTES_IN_FLIGHT = 2**26
+_BYTES_IN_FLIGHT_TO_A_BUCKET = 2**30
 _POLL_SECONDS = 0.2
 _EXIT_GRACE_SECONDS = 10
 
@@ -44,7 +46,8 @@ class Writer:
         with naming_write_errors(self.draft.path):
             self._in_flight.append((array.write(rows, values), values.nbytes))
             self._bytes += values.nbytes
-            self._settle(_BYTES_IN_FLIGHT)
+            is_remote = isinstance(self.draft.path, BucketPath)
+            self._settle(_BYTES_IN_FLIGHT_TO_A_BUCKET if is_remote else _BYTES_IN_FLIGHT)
 
     def _settle(self, most_bytes: int) -> None:
         while self._bytes > most_bytes:

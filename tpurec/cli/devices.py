@@ -5,7 +5,14 @@ from dataclasses import asdict
 
 import typer
 
-from tpurec.cli.flags import Devices, Json, request_devices, track
+from tpurec.cli.flags import (
+    Devices,
+    Json,
+    on_all_hosts,
+    request_devices,
+    show,
+    track,
+)
 from tpurec.planners.calibration import save_factors
 from tpurec.planners.report import format_columns
 
@@ -13,15 +20,15 @@ from tpurec.planners.report import format_columns
 def selftest(devices: Devices = None, as_json: Json = False) -> None:
     """Check every engine against the reference and time it. Paste the report into a bug."""
     request_devices(devices)
-    from tpurec.embeddings.mesh import devices_present, use_devices
+    from tpurec.embeddings.mesh import use_devices_of_each
     from tpurec.embeddings.trials.selftest import environment, run_checks
 
-    with use_devices(devices or devices_present()):
+    with on_all_hosts(), use_devices_of_each(devices):
         about, results = environment(), run_checks(track)
     passed = all(result.status != "FAILED" for result in results)
     if as_json:
         checks = list(map(asdict, results))
-        typer.echo(json.dumps({"passed": passed, "environment": about, "checks": checks}))
+        show(json.dumps({"passed": passed, "environment": about, "checks": checks}))
     else:
         rows = [("engine", "kernels", "check", "result", "largest error", "ms a step", "")]
         for own in results:
@@ -29,9 +36,9 @@ def selftest(devices: Devices = None, as_json: Json = False) -> None:
             time = "" if own.step_ms is None else f"{own.step_ms:.3g}"
             rows.append((own.engine, own.kernels, own.check, own.status, error, time, own.note))
         verdict = "No check failed." if passed else "Some checks FAILED. Please report them."
-        typer.echo(
-            "\n\n".join([format_columns(list(about.items())), format_columns(rows), verdict])
-        )
+        if switches := " ".join(dict.fromkeys(own.switch for own in results if own.switch)):
+            verdict += f" Until they are fixed, train with {switches}."
+        show("\n\n".join([format_columns(list(about.items())), format_columns(rows), verdict]))
     if not passed:
         raise typer.Exit(1)
 
@@ -39,18 +46,18 @@ def selftest(devices: Devices = None, as_json: Json = False) -> None:
 def calibrate(devices: Devices = None, as_json: Json = False) -> None:
     """Fit the planner's time model to the devices present, and save the fit for later plans."""
     request_devices(devices)
-    from tpurec.embeddings.mesh import devices_present, use_devices
+    from tpurec.embeddings.mesh import use_devices_of_each
     from tpurec.embeddings.trials.fitting import fit_time_model
 
-    with use_devices(devices or devices_present()):
+    with on_all_hosts(), use_devices_of_each(devices):
         fit = fit_time_model(track)
     path = save_factors(fit.generation, fit.factors)
     if as_json:
-        typer.echo(json.dumps(asdict(fit) | {"path": str(path)}))
+        show(json.dumps(asdict(fit) | {"path": str(path)}))
         return
     rows = [(name, f"{factor:.3g}") for name, factor in fit.factors.items()]
-    typer.echo(format_columns([("work", "times the assumed price"), *rows]))
-    typer.echo(
+    show(format_columns([("work", "times the assumed price"), *rows]))
+    show(
         f"\nOn the {fit.plans} plans that were timed, the median error fell from "
         f"{fit.error_before:.0%} to {fit.error_after:.0%}.\nPlans for {fit.generation} devices "
         f"now use {path}; delete it to undo that."

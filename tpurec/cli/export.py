@@ -1,13 +1,12 @@
 """`tpurec export`."""
 
+import os
 from enum import StrEnum
-from pathlib import Path
 from typing import Annotated
 
-import typer
 from typer import Argument, Option
 
-from tpurec.cli.flags import Devices, request_devices
+from tpurec.cli.flags import Devices, on_all_hosts, request_devices, show
 
 BAG_SIZE = 32
 MAX_IDS = 2**24
@@ -24,7 +23,7 @@ class Quantize(StrEnum):
 
 
 def export(
-    directory: Annotated[Path, Argument(metavar="DIR", help="The --out folder of tpurec train.")],
+    directory: Annotated[str, Argument(metavar="DIR", help="The --out folder of tpurec train.")],
     output: Annotated[
         str, Option("--output", "-o", metavar="OUT", help="A folder, or for LiteRT a .tflite file.")
     ],
@@ -53,19 +52,21 @@ def export(
     if batch_size * bag_size > MAX_IDS:
         raise ValueError(f"--batch-size times --bag-size may be at most {MAX_IDS:,}.")
     request_devices(devices)
+    # It needs no chip, and on a pod's chips it would wait for all the other hosts.
+    os.environ["JAX_PLATFORMS"] = os.environ.get("JAX_PLATFORMS") or "cpu"
     from tpurec.training.notes import quiet_torchrec
 
     quiet_torchrec()
-    from tpurec.embeddings.mesh import devices_present, use_devices
+    from tpurec.embeddings.mesh import use_devices_of_each
     from tpurec.export import runs
 
-    with use_devices(devices or devices_present()):
+    with on_all_hosts(), use_devices_of_each(devices):
         if is_litert:
             inputs = runs.export_litert(
                 directory, output, quantize, overwrite, batch_size, bag_size
             )
             shapes = ", ".join(f"{name} {shape}" for name, shape in inputs.items())
-            typer.echo(f"Wrote {output}, and ran it as a check. Its inputs: {shapes}.", err=True)
+            show(f"Wrote {output}, and ran it as a check. Its inputs: {shapes}.", err=True)
         else:
             runs.export_safetensors(directory, output, quantize, overwrite)
-            typer.echo(f"Wrote {output}.", err=True)
+            show(f"Wrote {output}.", err=True)

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from rich import progress
 from rich.console import Console
-from typer import Argument, Option
+from typer import Argument, Option, echo
 from typer.core import TyperCommand
 
 from tpurec.embeddings import processes
@@ -18,6 +18,13 @@ MAX_CPU_DEVICES = 64
 Json = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
 Devices = Annotated[
     int | None, Option(min=1, help="Use this many devices; on CPU, make a mesh of them.")
+]
+Precision = Annotated[
+    str | None,
+    Option(
+        metavar="highest|high|medium",
+        help="Of matrix products. Default: medium on a TPU, and else highest.",
+    ),
 ]
 MoreData = Annotated[list[str] | None, Argument(hidden=True, metavar="")]
 """The files after the first that follow --data, as a shell's glob gives them."""
@@ -49,6 +56,34 @@ def request_devices(devices: int | None) -> None:
     """This must come before jax is imported."""
     if devices is not None:
         os.environ["JAX_NUM_CPU_DEVICES"] = str(min(devices, MAX_CPU_DEVICES))
+
+
+@contextlib.contextmanager
+def on_all_hosts(always: bool = False) -> Iterator[None]:
+    """Join torchrun's processes or a pod's hosts. Stdout is kept for process 0's result.
+
+    Args:
+        always: join a pod even where JAX_PLATFORMS keeps off its chips.
+    """
+    may_use_tpu = "tpu" in (os.environ.get("JAX_PLATFORMS") or "tpu")
+    if always or may_use_tpu or "WORLD_SIZE" in os.environ:
+        with stdout_to_stderr():
+            from tpurec.cluster import init
+
+            init()
+    try:
+        with stdout_to_stderr():
+            yield
+    except ConnectionError as error:
+        if processes.count() == 1:
+            raise
+        print(f"Error: {error}", file=sys.stderr, flush=True)
+        os._exit(1)  # exit handlers would try to reach the lost process
+
+
+def show(text: str, err: bool = False) -> None:
+    if not processes.rank():
+        echo(text, err=err)
 
 
 def track(items: Iterable[Any], total: int, description: str) -> Iterable[Any]:

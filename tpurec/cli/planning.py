@@ -1,5 +1,6 @@
 """`tpurec plan` and `tpurec size`."""
 
+import contextlib
 import enum
 import json
 import os
@@ -9,8 +10,9 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from tpurec.cli.flags import Json
+from tpurec.cli.flags import Json, on_all_hosts
 from tpurec.cli.sources import load_tables, load_topology
+from tpurec.embeddings import processes
 from tpurec.planners.page import render_page
 from tpurec.planners.plans import DEFAULT_BATCH_SIZE, Plan
 from tpurec.planners.report import format_bytes, format_columns
@@ -68,12 +70,19 @@ def plan(
         Path | None, Option(metavar="FILE", help="Write a page about the plan.")
     ] = None,
     as_json: Json = False,
+    stablehlo: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Write the lookups and updates, lowered. Needs no libtpu."),
+    ] = None,
 ) -> None:
     """Decide where each table goes, and whether they fit."""
-    _check_outputs([output, html], [Path(tables), sample, Path(topology or ".")])
+    _check_outputs([output, html, stablehlo], [Path(tables), sample, Path(topology or ".")])
     if topology is not None:  # no device is needed, and libtpu would ask a metadata server
         os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1")
-    target = load_topology(topology)
+    with on_all_hosts() if topology is None else contextlib.nullcontext():
+        target = load_topology(topology)
+    if topology is not None and (verify or stablehlo):
+        _check_is_slice(target.name, "--verify compiles" if verify else "--stablehlo lowers")
     listed = load_tables(tables, optimizer and optimizer.value, sample, reserve)
     result = search(
         listed.tables,
@@ -85,6 +94,11 @@ def plan(
     )
     if verify:
         result = _verified(result, on_devices_present=topology is None)
+    program = stablehlo and _lowered(result, on_devices_present=topology is None)
+    if processes.rank():
+        return
+    if stablehlo and program:
+        stablehlo.write_text(program, encoding="utf-8")
     if output:
         result.save(output)
     if html:
@@ -106,16 +120,27 @@ def _verified(result: Plan, on_devices_present: bool) -> Plan:
     from tpurec.embeddings.mesh import devices_present
     from tpurec.embeddings.verification import verify
 
+    return verify(result, devices_present() if on_devices_present else None)
+
+
+def _lowered(result: Plan, on_devices_present: bool) -> str:
+    from tpurec.embeddings.mesh import devices_present
+    from tpurec.embeddings.offline import describe_tpu
+    from tpurec.embeddings.verification import lower_tables
+
     if on_devices_present:
-        return verify(result, devices_present())
+        return lower_tables(result, devices_present()).as_text()
+    return lower_tables(result, describe_tpu(result.topology.name, lower_only=True)).as_text()
+
+
+def _check_is_slice(name: str, need: str) -> None:
     try:
-        parse_slice(result.topology.name)
+        parse_slice(name)
     except ValueError:
         raise ValueError(
-            f"--verify compiles for a TPU slice, and {result.topology.name!r} names none. Give "
-            "the description the name of the slice that it describes, such as v5p-32."
+            f"{need} for a TPU slice, and {name!r} names none. Give the description the name of "
+            "the slice that it describes, such as v5p-32."
         ) from None
-    return verify(result)
 
 
 def size(

@@ -3,27 +3,25 @@
 import contextlib
 import enum
 import json
-import os
 import signal
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
 from typer import Option
 
-import tpurec
 from tpurec.cli.flags import (
     Devices,
     Json,
     MoreData,
+    Precision,
     data_files,
+    on_all_hosts,
     request_devices,
-    stdout_to_stderr,
+    show,
     track,
 )
-from tpurec.embeddings import processes
 from tpurec.planners.plans import Plan
 from tpurec.training.notes import Stopped, quiet_torchrec, say
 
@@ -92,12 +90,13 @@ def train(
     decay_steps: Annotated[_Count, _loop("They reach 0 here. Default: with the epochs.")] = None,
     validate_every: Annotated[_Count, _loop("Default: five times an epoch.", "STEPS")] = None,
     patience: Annotated[_Count, _loop("Stop after so many validations without gain.")] = None,
-    out: Annotated[_Text, _run("For the model, checkpoints, logs and curves.", "DIR")] = None,
+    out: Annotated[_Text, _run("For the model, checkpoints, logs and curves.", "DIR|gs://")] = None,
     checkpoint_every: Annotated[_Count, _run("Save in the background so often.", "STEPS")] = None,
     keep_checkpoints: Annotated[_Count, _run("Keep the last so many. Default: 2.")] = None,
     resume: Annotated[bool, _run("Go on from the last checkpoint.", None, "--resume")] = False,
     overwrite: Annotated[bool, _run("Replace the run there.", None, "--overwrite")] = False,
     profile: Annotated[bool, _run("Trace five steps.", None, "--profile")] = False,
+    precision: Precision = None,
 ) -> None:
     """Train a click model in one compiled step, and report its metrics on held-out rows."""
     request_devices(devices)
@@ -141,31 +140,25 @@ def train(
         resume=resume,
         overwrite=overwrite,
         profile=profile,
+        precision=precision and precision.lower(),
         **{name: value for name, value in optional.items() if value is not None},
     )
-    with stdout_to_stderr(), _ending_with_one_message():
+    with on_all_hosts(always=True), _exiting_if_stopped():
         quiet_torchrec()
-        tpurec.init()
         result = run_job(settings, track)
     shown = {name: value for name, value in result.items() if name not in _ONLY_IN_RESULT_FILE}
     if as_json:
         say(_format(result))
-    if not processes.rank():
-        typer.echo(json.dumps(shown) if as_json else _format(result))
+    show(json.dumps(shown) if as_json else _format(result))
 
 
 @contextlib.contextmanager
-def _ending_with_one_message() -> Iterator[None]:
+def _exiting_if_stopped() -> Iterator[None]:
     try:
         yield
     except Stopped as stopped:
         say(str(stopped))
         sys.exit(128 + signal.SIGTERM)
-    except ConnectionError as error:
-        if processes.count() == 1:
-            raise
-        print(f"Error: {error}", file=sys.stderr, flush=True)
-        os._exit(1)  # exit handlers would try to reach the lost process
 
 
 def _format(result: dict[str, Any]) -> str:

@@ -57,7 +57,7 @@ def save_litert(
         raise NotImplementedError("Export to LiteRT in a lone process, from a checkpoint.")
     if not isinstance(example, tuple | list):
         raise TypeError("example must be a tuple of the model's arguments.")
-    model, where = unwrapped(model), outputs.local_path(path)
+    model, where = unwrapped(model), outputs.locate(path)
     outputs.check_free(where, False, overwrite)
     check_supported(model)
     _check_size(model, quantize is not None)
@@ -70,7 +70,7 @@ def save_litert(
         if quantize:
             padded.quantize()
             expected = dict(zip(expected, padded(*inputs), strict=True))
-    with outputs.drafting(where, False) as draft:
+    with outputs.drafting_file(where) as draft:
         _write(draft, _convert(padded), [*padded.example], [*expected], config)
         _compare(_run(draft, padded.example), expected, "In LiteRT it")
     return {name: list(tensor.shape) for name, tensor in padded.example.items()}

@@ -1,33 +1,40 @@
-"""Writes an export under a hidden name, so that it appears whole or not at all."""
+"""Writes an export so that it appears whole or not at all.
+
+On a disk it is written under a hidden name. In a bucket its uploads stay open until all is sent.
+"""
 
 import contextlib
 import os
 import re
 import shutil
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
+from typing import BinaryIO
+
+from tpurec.buckets import AnyPath, BucketPath, as_path, can_rename
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 FORMAT_VERSION = 1
 
+_DRAFT = ".tpurec.partial"
 _WEIGHT_FILES = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
 
-def local_path(path: str | os.PathLike[str]) -> Path:
-    if not os.fspath(path) or re.match(r"\w+://|(gs|s3):/", os.fspath(path)):
-        raise ValueError(f"An export is on a local disk, not at {os.fspath(path)!r}. Copy it.")
-    return Path(path).expanduser().resolve()
+def locate(path: str | os.PathLike[str]) -> AnyPath:
+    return as_path(path, "An export's path").resolve()
 
 
-def check_free(path: Path, is_folder: bool, overwrite: bool) -> None:
+def check_free(path: AnyPath, is_folder: bool, overwrite: bool) -> None:
     if not path.exists():
         return
     if path.is_dir() != is_folder:
         kinds = ("file", "folder") if is_folder else ("folder", "file")
         raise FileExistsError("{} is a {}, and this export is a {}.".format(path, *kinds))
-    if not overwrite and (not is_folder or any(one != _draft(path) for one in path.iterdir())):
+    if not overwrite and (not is_folder or any(one.name != _DRAFT for one in path.iterdir())):
         raise FileExistsError(
             f"{path} already exists. Choose another path, or pass --overwrite (overwrite=True)."
         )
@@ -35,12 +42,45 @@ def check_free(path: Path, is_folder: bool, overwrite: bool) -> None:
 
 def _draft(path: Path) -> Path:
     """Inside a folder that exists, which may be a file system of its own."""
-    return path / ".tpurec.partial" if path.is_dir() else path.with_name(f".{path.name}.partial")
+    return path / _DRAFT if path.is_dir() else path.with_name(f".{path.name}.partial")
 
 
 @contextlib.contextmanager
-def drafting(path: Path, is_folder: bool) -> Iterator[Path]:
+def drafting_folder(path: AnyPath) -> Iterator[Callable[[str], BinaryIO]]:
+    """Yields a function that opens a file of the export by name."""
+    if not isinstance(path, BucketPath):
+        with _drafting(path, True) as draft, contextlib.ExitStack() as files:
+            yield lambda name: files.enter_context((draft / name).open("wb"))
+        return
+    with contextlib.ExitStack() as cancelled_on_error:
+        uploads: dict[str, contextlib.ExitStack] = {}
+
+        def begin(name: str) -> BinaryIO:
+            uploads[name] = cancelled_on_error.enter_context(contextlib.ExitStack())
+            return uploads[name].enter_context((path / name).uploading())
+
+        yield begin
+        _replace_files(path, {name: upload.close for name, upload in uploads.items()})
+
+
+@contextlib.contextmanager
+def drafting_file(path: AnyPath) -> Iterator[Path]:
+    """Yields a local file to write, which then takes the place of `path`."""
+    if not isinstance(path, BucketPath):
+        with _drafting(path, False) as draft:
+            yield draft
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        yield (draft := Path(scratch, path.name))
+        with draft.open("rb") as file, path.uploading() as stream:
+            shutil.copyfileobj(file, stream)
+
+
+@contextlib.contextmanager
+def _drafting(path: Path, is_folder: bool) -> Iterator[Path]:
     """Yields the file or the empty folder to write, and then gives it the name `path`."""
+    if is_folder and not can_rename(path):
+        path.mkdir(parents=True, exist_ok=True)  # so that files are renamed, and no folder
     draft = _draft(path)
     try:
         shutil.rmtree(draft, ignore_errors=True)
@@ -50,7 +90,8 @@ def drafting(path: Path, is_folder: bool) -> Iterator[Path]:
             with file.open("rb") as written:
                 os.fsync(written.fileno())
         if draft.parent == path:
-            _replace_files(draft, path)
+            moves = {new.name: partial(new.replace, path / new.name) for new in draft.iterdir()}
+            _replace_files(path, moves)
         else:
             (draft if is_folder else draft / path.name).replace(path)
     except OSError as error:
@@ -61,11 +102,11 @@ def drafting(path: Path, is_folder: bool) -> Iterator[Path]:
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def _replace_files(draft: Path, folder: Path) -> None:
+def _replace_files(folder: AnyPath, put_in_place: Mapping[str, Callable[[], object]]) -> None:
     """Other files stay. The config goes first and comes last, so no mixture can be loaded."""
     (folder / CONFIG).unlink(missing_ok=True)
     for old in folder.iterdir():
-        if _WEIGHT_FILES.fullmatch(old.name) and not (draft / old.name).exists():
+        if _WEIGHT_FILES.fullmatch(old.name) and old.name not in put_in_place:
             old.unlink()
-    for new in sorted(draft.iterdir(), key=lambda file: file.name == CONFIG):
-        new.replace(folder / new.name)
+    for name in sorted(put_in_place, key=lambda name: name == CONFIG):
+        put_in_place[name]()

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,18 +13,20 @@ import torchrec
 from safetensors import SafetensorError, safe_open
 from torch import nn
 
+from tpurec.buckets import REQUESTS_AT_ONCE, AnyPath, BucketPath
 from tpurec.checkpoints.contents import Contents, SavedArray, materialise, unwrapped
 from tpurec.checkpoints.loading import restore
 from tpurec.checkpoints.optimizers import Optimizers
 from tpurec.embeddings import processes
 from tpurec.export import runs, tables
-from tpurec.export.outputs import CONFIG, FORMAT_VERSION, INDEX, WEIGHTS, local_path
+from tpurec.export.outputs import CONFIG, FORMAT_VERSION, INDEX, WEIGHTS, locate
 from tpurec.export.writing import DTYPE_CODES
 from tpurec.modules.bags import EmbeddingBagCollection
 from tpurec.modules.sequences import EmbeddingCollection
 from tpurec.training.runs import build_from_config
 
 _DTYPES = {code: dtype for dtype, code in DTYPE_CODES.items()}
+_LONGEST_HEADER = 10**8  # the format's own limit
 
 
 def from_pretrained(
@@ -34,12 +37,13 @@ def from_pretrained(
     Tables in int8 are widened again. All processes call this together.
 
     Args:
+        path: a local path, or a gs:// URI.
         model: the module to load into. Without it, a lone collection or a model of `tpurec train`
             is rebuilt on the devices present, with all of config.json as its `config`.
         trust_code: allow importing the `module:function` that a run's config names.
     """
     with processes.together("read an export"):
-        folder = local_path(path)
+        folder = locate(path)
         config = _read_config(folder)
         weights = _open_weights(folder, set(config["tpurec"]["int8_tables"]))
         if model is None:
@@ -47,12 +51,13 @@ def from_pretrained(
             vars(model)["config"] = config
         inner = unwrapped(model)
         materialise(inner)
-    restore(folder, Contents(weights), inner, Optimizers(inner, None))
+    at_once = REQUESTS_AT_ONCE if isinstance(folder, BucketPath) else 1
+    restore(folder, Contents(weights, reads_at_once=at_once), inner, Optimizers(inner, None))
     return model.eval()
 
 
 @contextlib.contextmanager
-def _reading(file: Path) -> Iterator[None]:
+def _reading(file: AnyPath) -> Iterator[None]:
     if not file.is_file():
         raise FileNotFoundError(f"{file} is missing, so {file.parent} is not a whole export.")
     try:
@@ -61,7 +66,7 @@ def _reading(file: Path) -> Iterator[None]:
         raise ValueError(f"{file} is damaged, or is not from tpurec ({error!r}).") from None
 
 
-def _read_config(folder: Path) -> dict[str, Any]:
+def _read_config(folder: AnyPath) -> dict[str, Any]:
     with _reading(folder / CONFIG):
         config = json.loads((folder / CONFIG).read_bytes())
         version = config["tpurec"]["format_version"]
@@ -75,22 +80,60 @@ def _read_config(folder: Path) -> dict[str, Any]:
     return config
 
 
-class _Exported(SavedArray):
-    def __init__(self, file: Any, key: str, is_int8: bool) -> None:
-        self._file, self._key, self._is_int8 = file, key, is_int8
+class _Mapped(SavedArray):
+    def __init__(self, file: Any, key: str) -> None:
+        self._file, self._key = file, key
         saved = file.get_slice(key)
         self.shape, self.dtype = tuple(saved.get_shape()), _DTYPES[saved.get_dtype()]
-        if is_int8:
-            self.shape = self.shape[0], self.shape[1] - tables.SCALE_BYTES
-            self.dtype = torch.float32
 
     def __getitem__(self, rows: Any) -> torch.Tensor:
         file, key = self._file, self._key
-        values = file.get_tensor(key) if rows is ... else file.get_slice(key)[rows]
-        return tables.from_int8(*tables.split_int8(values)) if self._is_int8 else values
+        return file.get_tensor(key) if rows is ... else file.get_slice(key)[rows]
 
 
-def _open_weights(folder: Path, int8_tables: set[str]) -> dict[str, SavedArray]:
+class _Remote(SavedArray):
+    """The safetensors library maps a local file. From a bucket, only the rows asked for come."""
+
+    def __init__(self, file: BucketPath, start: int, entry: dict[str, Any]) -> None:
+        self._file, self._start = file, start + entry["data_offsets"][0]
+        self.shape, self.dtype = tuple(entry["shape"]), _DTYPES[entry["dtype"]]
+
+    def __getitem__(self, rows: Any) -> torch.Tensor:
+        shape = self.shape if rows is ... else (rows.stop - rows.start, *self.shape[1:])
+        skipped = 0 if rows is ... else rows.start * math.prod(shape[1:]) * self.dtype.itemsize
+        tensor = torch.empty(shape, dtype=self.dtype, device="cpu")
+        content = self._file.read_range(self._start + skipped, tensor.nbytes)
+        tensor.view(-1).view(torch.uint8).numpy()[:] = memoryview(content)
+        return tensor
+
+
+class _Int8(SavedArray):
+    def __init__(self, stored: SavedArray) -> None:
+        self._stored, self.dtype = stored, torch.float32
+        self.shape = stored.shape[0], stored.shape[1] - tables.SCALE_BYTES
+
+    def __getitem__(self, rows: Any) -> torch.Tensor:
+        return tables.from_int8(*tables.split_int8(self._stored[rows]))
+
+
+def _on_disk(path: Path) -> list[tuple[str, SavedArray]]:
+    file = safe_open(path, "pt")
+    return [(key, _Mapped(file, key)) for key in file.offset_keys()]
+
+
+def _in_bucket(path: BucketPath) -> list[tuple[str, SavedArray]]:
+    size = path.size() or 0
+    start = 8 + int.from_bytes(path.read_range(0, min(8, size)), "little")
+    if start > min(size, _LONGEST_HEADER):
+        raise ValueError("it has no header")
+    header = json.loads(path.read_range(8, start - 8))
+    header.pop("__metadata__", None)
+    if start + max((own["data_offsets"][1] for own in header.values()), default=0) != size:
+        raise ValueError("its size is not what its header says")
+    return [(key, _Remote(path, start, entry)) for key, entry in header.items()]
+
+
+def _open_weights(folder: AnyPath, int8_tables: set[str]) -> dict[str, SavedArray]:
     names = {WEIGHTS}
     if (folder / INDEX).exists():
         with _reading(folder / INDEX):
@@ -99,12 +142,13 @@ def _open_weights(folder: Path, int8_tables: set[str]) -> dict[str, SavedArray]:
     weights: dict[str, SavedArray] = {}
     for name in sorted(names):
         with _reading(folder / name):
-            file = safe_open(folder / name, "pt")
-            weights |= {key: _Exported(file, key, key in int8_tables) for key in file.offset_keys()}
+            path = folder / name
+            arrays = _in_bucket(path) if isinstance(path, BucketPath) else _on_disk(path)
+            weights |= {key: _Int8(own) if key in int8_tables else own for key, own in arrays}
     return weights
 
 
-def _build(folder: Path, config: dict[str, Any], trust_code: bool) -> nn.Module:
+def _build(folder: AnyPath, config: dict[str, Any], trust_code: bool) -> nn.Module:
     if config.get("model_type") == runs.MODEL_TYPE:
         with _reading(folder / CONFIG):
             names_code = config["model"] not in runs.BUILT_IN_MODELS

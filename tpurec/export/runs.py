@@ -1,6 +1,6 @@
 """Exports the model that `tpurec train` has left in a folder."""
 
-from pathlib import Path
+import os
 
 import torch
 from torch import nn
@@ -9,15 +9,18 @@ from torchrec import KeyedJaggedTensor
 from tpurec.export import outputs
 from tpurec.export.litert import check_installed, save_litert
 from tpurec.export.writing import save_pretrained
+from tpurec.training.folders import RunFolder
 from tpurec.training.runs import Run, open_run
 
 MODEL_TYPE = "tpurec-run"
 BUILT_IN_MODELS = ("dlrm", "dcn", "deepfm")
 
 
-def export_safetensors(directory: Path, path: str, quantize: str | None, overwrite: bool) -> None:
-    outputs.check_free(outputs.local_path(path), True, overwrite)
-    if outputs.local_path(path) == directory.resolve():
+def export_safetensors(
+    directory: str | os.PathLike[str], path: str, quantize: str | None, overwrite: bool
+) -> None:
+    outputs.check_free(outputs.locate(path), True, overwrite)
+    if outputs.locate(path) == RunFolder(directory).path.resolve():
         raise ValueError(f"{path} is the run's own folder. Export to another.")
     run = open_run(directory)
     config = {"model_type": MODEL_TYPE, **run.config}
@@ -25,7 +28,7 @@ def export_safetensors(directory: Path, path: str, quantize: str | None, overwri
 
 
 def export_litert(
-    directory: Path,
+    directory: str | os.PathLike[str],
     path: str,
     quantize: str | None,
     overwrite: bool,
@@ -34,7 +37,7 @@ def export_litert(
 ) -> dict[str, list[int]]:
     """Returns the shapes of the file's inputs."""
     check_installed()
-    outputs.check_free(outputs.local_path(path), False, overwrite)
+    outputs.check_free(outputs.locate(path), False, overwrite)
     run = open_run(directory)
     example = _example(run, batch_size, bag_size)
     return save_litert(

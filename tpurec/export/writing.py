@@ -8,9 +8,8 @@ import contextlib
 import json
 import math
 import os
-from collections.abc import Iterator, Mapping
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, BinaryIO, NamedTuple
 
 import torch
 from torch import nn
@@ -66,6 +65,7 @@ def save_pretrained(
     Tables pass through the host in blocks. All processes call this together, and the first writes.
 
     Args:
+        path: a local path, or a gs:// URI.
         config: anything that JSON can hold, to be kept in config.json.
         quantize: "int8" for tables in the row-wise layout of TorchRec's quantised collections.
         overwrite: replace the export in a folder that is not empty. Its other files stay.
@@ -74,23 +74,23 @@ def save_pretrained(
     with contextlib.ExitStack() as stack:
         with processes.together("export a model"):
             tables.check_quantize(quantize)
-            model, where, folder = unwrapped(model), outputs.local_path(path), None
+            model, where, open_file = unwrapped(model), outputs.locate(path), None
             entries = _entries(model, quantize is not None)
             text = json.dumps(_config(model, entries, config or {}), indent=2)
             files = _shards(entries, max_shard_bytes)
             if not processes.rank():
                 outputs.check_free(where, True, overwrite)
-                folder = stack.enter_context(outputs.drafting(where, True))
+                open_file = stack.enter_context(outputs.drafting_folder(where))
         for name, own in files.items():
-            _write(folder and folder / name, _pieces(own))
+            _write(open_file, name, _pieces(own))
         with processes.together("finish an export"), stack:
-            if folder:
-                (folder / CONFIG).write_text(text + "\n")
-            if folder and len(files) > 1:
+            if open_file:
+                open_file(CONFIG).write(f"{text}\n".encode())
+            if open_file and len(files) > 1:
                 places = {entry.key: name for name, own in files.items() for entry in own}
                 sizes = {"total_size": sum(entry.nbytes for entry in entries)}
                 index = {"metadata": sizes, "weight_map": places}
-                (folder / INDEX).write_text(json.dumps(index, indent=2) + "\n")
+                open_file(INDEX).write(f"{json.dumps(index, indent=2)}\n".encode())
 
 
 def _entries(model: nn.Module, in_int8: bool) -> list[_Entry]:
@@ -151,10 +151,11 @@ def _pieces(entries: list[_Entry]) -> Iterator[Any]:
             yield as_numpy(values).reshape(-1).view("uint8")
 
 
-def _write(file: Path | None, pieces: Iterator[Any]) -> None:
+def _write(open_file: Callable[[str], BinaryIO] | None, name: str, pieces: Iterator[Any]) -> None:
     """Every process takes part in reading the pieces, so all stop if writing one fails."""
+    file = None
     for piece in pieces:
         with processes.together("write an export"):
-            if file:
-                with file.open("ab") as stream:
-                    stream.write(piece)
+            if open_file:
+                file = file or open_file(name)
+                file.write(piece)

@@ -25,6 +25,7 @@ class Checkpointer:
         self._folder, self._model, self._optimizer = folder, model, optimizer
         self._keep, self._keeps_best = keep, keeps_best
         self._pending: checkpoints.PendingSave | None = None
+        self._passed_over: list[int] = []
         self.last_step = 0
 
     def __enter__(self) -> None:
@@ -36,20 +37,26 @@ class Checkpointer:
             self.finish()
 
     def resume(self) -> Progress:
-        if not processes.from_first("list checkpoints", self._folder.saved_steps()):
+        if not (steps := _saved_steps(self._folder)):
             say(f"{self._folder.path} has no checkpoint yet, so the run starts from the beginning.")
             return Progress()
         progress = Progress.restore(load_newest(self._folder, self._model, self._optimizer))
         self.last_step = progress.step
-        with processes.together("set damaged checkpoints aside"):
-            for step in [] if processes.rank() else self._folder.saved_steps():
-                if step > progress.step:
-                    self._folder.set_aside(step)
+        self._passed_over = [step for step in steps if step > progress.step]
         say(f"Resuming after step {progress.step:,}.")
         return progress
 
+    def set_damaged_aside(self) -> None:
+        """Those that `resume` has passed over."""
+        with processes.together("set damaged checkpoints aside"):
+            for step in self._passed_over if not processes.rank() else ():
+                self._folder.set_aside(step)
+
     def save(self, progress: Progress, wait: bool) -> None:
         self.finish()
+        with processes.together("check the run's folder"):
+            if not processes.rank():
+                self._folder.check_ownership()
         path, extra = self._folder.checkpoint(progress.step), progress.saved()
         self._pending = checkpoints.save(path, self._model, self._optimizer, extra=extra, wait=wait)
         self.last_step = progress.step
@@ -72,6 +79,7 @@ class Checkpointer:
         return step
 
     def _remove_old(self) -> None:
+        self._folder.check_ownership()
         steps = self._folder.saved_steps()
         kept = set(steps[-self._keep :])
         for step in list(kept) if self._keeps_best else ():
@@ -82,9 +90,15 @@ class Checkpointer:
             self._folder.remove_checkpoint(step)
 
 
+def _saved_steps(folder: RunFolder) -> list[int]:
+    return processes.from_first(
+        "list checkpoints", [] if processes.rank() else folder.saved_steps()
+    )
+
+
 def load_newest(folder: RunFolder, model: nn.Module, optimizer: Any) -> dict[str, Any]:
     """Returns its `extra`. Damaged checkpoints are reported, and passed over."""
-    *newer, oldest = reversed(processes.from_first("list checkpoints", folder.saved_steps()))
+    *newer, oldest = reversed(_saved_steps(folder))
     for step in newer:
         try:
             return checkpoints.load(folder.checkpoint(step), model, optimizer)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from tpurec.planners.topologies import host_memory_bytes
+from tpurec.planners.machine import host_memory_bytes
 from tpurec.training.clicks import ClickLog
 from tpurec.training.inputs.columns import Columns, Dense, Label, Sparse
 from tpurec.training.inputs.datasets import Dataset, open_dataset, open_head

@@ -1,16 +1,17 @@
 """The learning and calibration curves, as one picture."""
 
-from pathlib import Path
+import io
 from typing import Any
 
 from matplotlib.figure import Figure
 
-from tpurec.training.files import replacing
+from tpurec.buckets import AnyPath
+from tpurec.training.files import write_whole
 from tpurec.training.metrics import Scores
 from tpurec.training.progress import Progress
 
 
-def draw_curves(path: Path, progress: Progress, model_step: int, test: Scores) -> None:
+def draw_curves(path: AnyPath, progress: Progress, model_step: int, test: Scores) -> None:
     figure = Figure(figsize=(11, 4.5), layout="constrained")
     learning, calibration = figure.subplots(1, 2)
     summary = test.summary()
@@ -19,8 +20,8 @@ def draw_curves(path: Path, progress: Progress, model_step: int, test: Scores) -
     for axes in (learning, calibration):
         axes.grid(alpha=0.3)
         axes.legend()
-    with replacing(path) as file:
-        figure.savefig(file, format="png", dpi=110)
+    figure.savefig(picture := io.BytesIO(), format="png", dpi=110)
+    write_whole(path, picture.getvalue())
 
 
 def _draw_learning(axes: Any, progress: Progress, model_step: int, test_loss: float) -> None:

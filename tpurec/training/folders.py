@@ -1,31 +1,39 @@
-"""A run's folder. With several processes all read it, and only the first changes it."""
+"""A run's folder. With several processes all read it, and only the first changes it.
+
+On a disk a lock keeps a second job out, and folders are renamed into and out of place. A bucket has
+neither. There a checkpoint counts while it has its manifest, and the job that wrote run.json last
+owns the folder: an earlier one stops before it next saves.
+"""
 
 import contextlib
 import fcntl
 import json
 import os
 import re
-import shutil
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from tpurec.buckets import AnyPath, BucketPath, as_path, can_rename, remove_tree
 from tpurec.embeddings import processes
-from tpurec.training.files import PARTIAL, replacing, writing
+from tpurec.training.files import PARTIAL, write_whole, writing
 
 FORMAT_VERSION = 1
 
 _RUN, _RESULT, _LOCK = "run.json", "result.json", ".lock"
+_MANIFEST, _DAMAGED = "checkpoint.json", ".damaged"
 _STEP = re.compile(r"step-(\d+)")
 
 
 class RunFolder:
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).expanduser()
+    def __init__(self, path: str | os.PathLike[str] | AnyPath) -> None:
+        self.path = as_path(path, "A run's folder")
         self.checkpoints = self.path / "checkpoints"
         self.logs = self.path / "tensorboard"
         self.curves = self.path / "curves.png"
+        self._can_rename = can_rename(self.path)
+        self._generation = b""  # of run.json in a bucket, as this job has last seen it
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -35,27 +43,70 @@ class RunFolder:
                 if not processes.rank():
                     self._lock(held)
             with processes.together("find the run's folder"):
-                if not (self.path / _LOCK).exists():
-                    raise ValueError(f"--out must be shared by all processes; {self.path} is not.")
+                if isinstance(self.path, Path) and not (self.path / _LOCK).exists():
+                    raise ValueError(
+                        f"--out must be shared by all processes; {self.path} is not. On a pod, "
+                        "give a gs:// URI."
+                    )
             yield
 
     def _lock(self, held: contextlib.ExitStack) -> None:
         if self.path.exists() and not self.has_run():
-            names = os.listdir(self.path) if self.path.is_dir() else [self.path.name]
+            names = _names_in(self.path) if self.path.is_dir() else [self.path.name]
             if others := set(names) - {_LOCK, f".{_RUN}{PARTIAL}", "lost+found"}:
                 raise FileExistsError(
                     f"{self.path} holds {min(others)}, and no run of tpurec. Choose a new or empty "
                     "folder for --out."
                 )
+        if isinstance(self.path, BucketPath):
+            self._generation = (self.path / _RUN).generation()
+            return
         with writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
             file = held.enter_context((self.path / _LOCK).open("a"))
+            os.fsync(file.fileno())  # until then, a mounted bucket hides it from other hosts
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise FileExistsError(
                 f"Another job is running in {self.path}. Stop it, or choose another --out."
             ) from None
+
+    def take_over(self) -> None:
+        """Become the owner of any run that is there, and clear what a killed job has left."""
+        if isinstance(self.path, BucketPath) and self.has_run():
+            self.read_run()  # another program's run.json is not ours to write
+            self._write_run((self.path / _RUN).read_bytes())
+        if self._can_rename:
+            entries = [*_entries(self.checkpoints), *_entries(self.path)]
+            left = [own for own in entries if own.name.endswith(PARTIAL) and own.name[0] == "."]
+        else:
+            steps = map(self.checkpoint, self._listed_steps())
+            left = [own for own in steps if not any(_MANIFEST in n for n in _names_in(own))]
+        for folder in left:
+            with contextlib.suppress(OSError):
+                remove_tree(folder)
+
+    def check_ownership(self) -> None:
+        if (
+            isinstance(self.path, BucketPath)
+            and (self.path / _RUN).generation() != self._generation
+        ):
+            raise self._taken_over()
+
+    def _write_run(self, content: bytes) -> None:
+        if not isinstance(self.path, BucketPath):
+            write_whole(self.path / _RUN, content)
+        elif generation := (self.path / _RUN).write_bytes(content, self._generation):
+            self._generation = generation
+        else:
+            raise self._taken_over()
+
+    def _taken_over(self) -> FileExistsError:
+        return FileExistsError(
+            f"Another job has started in {self.path}, so this one stops without saving. Give each "
+            "job its own --out."
+        )
 
     def has_run(self) -> bool:
         return (self.path / _RUN).exists()
@@ -81,10 +132,12 @@ class RunFolder:
             self.read_run()  # another program's run.json is no licence to delete
             self.forget_result()
             self.curves.unlink(missing_ok=True)
+            for step in () if self._can_rename else self.saved_steps():
+                (self.checkpoint(step) / _MANIFEST).unlink()
             self._remove(self.checkpoints)
             self._remove(self.logs)
         head = {"format_version": FORMAT_VERSION, "checksum": _checksum(run["config"]["encoding"])}
-        _write(self.path / _RUN, head | run)
+        self._write_run(_as_json(head | run))
 
     def read_result(self) -> dict[str, Any] | None:
         """That of a finished run. `model_step` is the checkpoint that it scored."""
@@ -92,46 +145,61 @@ class RunFolder:
         return _read(path, "model_step") if path.exists() else None
 
     def write_result(self, result: dict[str, Any]) -> None:
-        _write(self.path / _RESULT, result)
+        self.check_ownership()
+        write_whole(self.path / _RESULT, _as_json(result))
 
     def forget_result(self) -> None:
         (self.path / _RESULT).unlink(missing_ok=True)
 
-    def checkpoint(self, step: int) -> Path:
+    def checkpoint(self, step: int) -> AnyPath:
         return self.checkpoints / f"step-{step:08d}"
 
     def saved_steps(self) -> list[int]:
         """In ascending order."""
-        names = os.listdir(self.checkpoints) if self.checkpoints.is_dir() else []
-        return sorted(int(found[1]) for found in map(_STEP.fullmatch, names) if found)
+        steps = self._listed_steps()
+        return [n for n in steps if self._can_rename or (self.checkpoint(n) / _MANIFEST).is_file()]
+
+    def _listed_steps(self) -> list[int]:
+        found = map(_STEP.fullmatch, _names_in(self.checkpoints))
+        return sorted(int(own[1]) for own in found if own)
 
     def remove_checkpoint(self, step: int) -> None:
+        if not self._can_rename:
+            (self.checkpoint(step) / _MANIFEST).unlink(missing_ok=True)
         self._remove(self.checkpoint(step))
 
     def set_aside(self, step: int) -> None:
         """Keep a damaged checkpoint for a look, out of the way of the one that replaces it."""
-        aside = self.checkpoint(step).with_suffix(".damaged")
-        self._remove(aside)
-        self.checkpoint(step).rename(aside)
+        folder = self.checkpoint(step)
+        if self._can_rename and isinstance(folder, Path):
+            self._remove(folder.with_suffix(_DAMAGED))
+            folder.rename(folder.with_suffix(_DAMAGED))
+        else:  # it stays until that step is saved again
+            write_whole(folder / f"{_MANIFEST}{_DAMAGED}", (folder / _MANIFEST).read_bytes())
+            (folder / _MANIFEST).unlink()
 
-    def clear_leftovers(self) -> None:
-        """What a killed job was writing or removing."""
-        for folder in [*self.checkpoints.glob(f".*{PARTIAL}"), *self.path.glob(f".*{PARTIAL}/")]:
-            shutil.rmtree(folder, ignore_errors=True)
-
-    def _remove(self, folder: Path) -> None:
+    def _remove(self, folder: AnyPath) -> None:
         """Renaming comes first, so that a kill leaves no half of a checkpoint under its name."""
-        if folder.exists():
+        if self._can_rename and isinstance(folder, Path) and folder.exists():
             doomed = folder.with_name(f".{folder.name}{PARTIAL}")
-            shutil.rmtree(doomed, ignore_errors=True)
-            shutil.rmtree(folder.rename(doomed))
+            remove_tree(doomed)
+            folder = folder.rename(doomed)
+        remove_tree(folder)
+
+
+def _entries(folder: AnyPath) -> list[AnyPath]:
+    return list(folder.iterdir()) if folder.is_dir() else []
+
+
+def _names_in(folder: AnyPath) -> list[str]:
+    return [entry.name for entry in _entries(folder)]
 
 
 def _checksum(value: Any) -> int:
     return zlib.crc32(json.dumps(value).encode())
 
 
-def _read(path: Path, key: str) -> dict[str, Any]:
+def _read(path: AnyPath, key: str) -> dict[str, Any]:
     with contextlib.suppress(ValueError):
         document = json.loads(path.read_bytes())
         if isinstance(document, dict) and key in document:
@@ -139,6 +207,5 @@ def _read(path: Path, key: str) -> dict[str, Any]:
     raise ValueError(f"{path} is damaged, or was not written by tpurec train.")
 
 
-def _write(path: Path, document: dict[str, Any]) -> None:
-    with replacing(path) as file:
-        file.write(json.dumps(document, indent=1).encode())
+def _as_json(document: dict[str, Any]) -> bytes:
+    return json.dumps(document, indent=1).encode()

@@ -74,21 +74,25 @@ def _train(
     track: Track,
 ) -> dict[str, Any]:
     quiet_torchrec()
+    from tpurec.dense.precision import commands_precision
     from tpurec.embeddings.mesh import devices_present, use_devices
     from tpurec.training.loop import Trainer
 
     devices = settings.devices * processes.count() if settings.devices else len(devices_present())
-    with use_devices(devices):
+    processes.check_equal("choose a precision", settings.precision, "--precision")
+    with use_devices(devices), commands_precision(settings.precision):
         trainer = Trainer(job["config"], splits, settings, folder)
         with processes.together("begin the run"):
             if folder is not None and not processes.rank():
-                folder.clear_leftovers()
+                folder.take_over()
                 if is_new:  # only now, so that a job that cannot start replaces nothing
                     folder.begin(job)
+        trainer.set_damaged_aside()
         model_step = trainer.train(track)
         scores = trainer.evaluator.score(splits.test, track, "Testing")
     summary, progress = scores.summary(), trainer.progress
     trainer.board.add(progress.step, "test", summary)
+    trainer.board.flush()
     result = {
         "train_rows": splits.train_rows,
         "test_rows": len(splits.test),

@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import math
 import statistics
-import threading
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -13,6 +12,7 @@ from typing import Any
 import torch
 
 from tpurec.embeddings import processes
+from tpurec.embeddings.processes import Notice
 from tpurec.modules.sharding import fused_optimizer
 from tpurec.step.compiled import compile
 from tpurec.training.checkpointing import Checkpointer
@@ -28,7 +28,7 @@ from tpurec.training.progress import Progress
 from tpurec.training.schedule import Schedule
 from tpurec.training.settings import JobSettings
 from tpurec.training.splits import Splits
-from tpurec.training.watching import Board, noting_sigterm, profiling
+from tpurec.training.watching import Board, announcing_sigterm, profiling
 
 VALIDATIONS_PER_EPOCH = 5
 
@@ -71,7 +71,11 @@ class Trainer:
             )
         self._table_groups = fused_optimizer(self.model).param_groups
         self._rates: deque[float] = deque(maxlen=1000)
-        self._last_rows = encoding.blank(0)
+        self._last_rows, self._is_stopping = encoding.blank(0), False
+
+    def set_damaged_aside(self) -> None:
+        if self._saver:
+            self._saver.set_damaged_aside()
 
     def train(self, track: Track) -> int:
         """Returns the step whose weights the model is left with."""
@@ -83,21 +87,24 @@ class Trainer:
         self.board.begin(steps.start + 1)
         traces = self._folder.logs if self._folder and self._settings.profile else None
         with (
-            noting_sigterm(bool(self._settings.out)) as sigterm,
+            self.board,
+            announcing_sigterm(bool(self._settings.out)),
             self._saver or contextlib.nullcontext(),
             profiling(traces, steps) as reach,
         ):
-            for _ in track(self._steps(steps, sigterm), len(steps), "Training"):
+            for _ in track(self._steps(steps), len(steps), "Training"):
                 reach(self.progress.step)
             self._save(wait=True)
-        if self._was_sent(sigterm):
+            self.board.flush()
+            is_stopped = self._is_asked_to_stop()
+        if is_stopped:
             raise Stopped(
                 f"Stopped by SIGTERM after step {self.progress.step:,}, which is saved. Run the "
                 "same command with --resume to go on."
             )
         return self._keep_best()
 
-    def _steps(self, steps: range, sigterm: threading.Event) -> Iterator[None]:
+    def _steps(self, steps: range) -> Iterator[None]:
         settings, progress, features = (
             self._settings,
             self.progress,
@@ -117,25 +124,30 @@ class Trainer:
         while progress.step < steps.stop and not progress.is_stalled(settings.patience):
             count = min([steps.stop - progress.step, *(n - progress.step % n for n in periods)])
             self._set_learning_rates()
-            started, is_stopping = time.perf_counter(), False
+            started, is_save_wanted = time.perf_counter(), False
             for loss, _ in self._step.run(map(tensors, itertools.islice(batches, count))):
                 self._record(loss.item(), time.perf_counter() - started)
                 started = time.perf_counter()
                 yield
-                if is_stopping := self._was_sent(sigterm):
+                is_save_wanted = processes.has_heard(Notice.SAVE)
+                if is_save_wanted or self._is_asked_to_stop():
                     break
                 self._set_learning_rates()
             if validates and progress.step % validates == 0:
                 progress.validations.append((progress.step, self._validate()))
-            if is_stopping:
+            if self._is_asked_to_stop():
                 return
+            if is_save_wanted:
+                self._save(wait=True)
+                batches = self._batches.read(range(progress.step, steps.stop))  # one was read ahead
             is_best = settings.patience and progress.best[0] == progress.step
             if is_best or (saves and progress.step % saves == 0):
                 self._save(wait=progress.step == steps.stop)
 
-    def _was_sent(self, sigterm: threading.Event) -> bool:
-        """To any process, so that all stop at the same step."""
-        return bool(self._settings.out) and any(processes.gather("go on", sigterm.is_set()))
+    def _is_asked_to_stop(self) -> bool:
+        """The notice travels with a step's exchange, so all processes stop at the same step."""
+        self._is_stopping |= processes.has_heard(Notice.STOP)
+        return self._is_stopping
 
     def _set_learning_rates(self) -> None:
         factor, settings = self._schedule.factor(self.progress.step), self._settings
@@ -174,6 +186,7 @@ class Trainer:
         if self._saver and self._saver.last_step != self.progress.step:
             self.evaluator.check_finite(self._last_rows)
             self._saver.save(self.progress, wait)
+            self.board.flush()
 
     def _keep_best(self) -> int:
         step, (best_step, best_loss) = self.progress.step, self.progress.best

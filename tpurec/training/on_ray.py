@@ -2,12 +2,13 @@
 
 import functools
 import os
-import socket
-from collections.abc import Callable, Iterable
+import time
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
 from tpurec.embeddings import processes
+from tpurec.embeddings.processes import Notice
 from tpurec.training.folders import RunFolder
 from tpurec.training.job import run_job
 from tpurec.training.settings import JobSettings
@@ -22,6 +23,8 @@ _FINAL = (
     FileNotFoundError,
 )
 """Errors that another attempt would only repeat."""
+
+_POLL_SECONDS = 1
 
 
 def train_on_ray(
@@ -94,11 +97,31 @@ def _work(job: JobSettings | Callable[[], Any], ledger: Any) -> None:
 def _run_job(settings: JobSettings, claim_folder: Callable[[], None]) -> dict[str, Any]:
     def track(items: Iterable[Any], total: int, description: str) -> Iterable[Any]:
         claim_folder()  # by now, `overwrite` has done its work
-        return items
+        return _saving_on_preemption(items) if description == "Training" else items
 
     if not RunFolder(settings.out or "").has_run():
         claim_folder()
     return run_job(settings, track)
+
+
+def _saving_on_preemption(steps: Iterable[Any]) -> Iterator[Any]:
+    """Ray's advice is to save and go on; once the node is gone, it starts the job again.
+
+    Asking is a barrier, so process 0's clock says when all do it.
+    """
+    import ray.train
+
+    asked_at, known = time.monotonic(), None
+    for step in steps:
+        yield step
+        if processes.has_heard(Notice.POLL):
+            info = ray.train.get_preemption_info()
+            if info is not None and info != known:
+                known = info
+                processes.announce(Notice.SAVE)
+        if not processes.rank() and time.monotonic() > asked_at + _POLL_SECONDS:
+            asked_at = time.monotonic()
+            processes.announce(Notice.POLL)
 
 
 def _join_workers() -> None:
@@ -107,16 +130,16 @@ def _join_workers() -> None:
     from ray.train import get_context
     from ray.train.collective import broadcast_from_rank_zero
 
-    from tpurec.cluster import init
+    from tpurec.cluster import TIMEOUT, init, network
 
     rank, count = get_context().get_world_rank(), get_context().get_world_size()
-    listener: Any = None if rank else socket.create_server((ray.util.get_node_ip_address(), 0))
-    address, port = broadcast_from_rank_zero(listener and listener.getsockname())
-    store = dist.TCPStore(
-        address, port, count, not rank, master_listen_fd=listener and listener.detach()
-    )
+    store: Any = None
+    if not rank:
+        listener = network.listen(ray.util.get_node_ip_address(), int(os.getenv("MASTER_PORT", 0)))
+        store = network.serve_store(listener, TIMEOUT)
+    address, port = broadcast_from_rank_zero(None if rank else (store.host, store.port))
     os.environ["MASTER_ADDR"] = address
-    if address == "127.0.0.1":
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=count)
+    with network.explaining_a_wait(rank, count, f"{address}:{port}"):
+        store = dist.TCPStore(address, port, timeout=TIMEOUT) if rank else store
+        network.start_gloo(store, rank, count, address, TIMEOUT)
     init()

@@ -1,7 +1,9 @@
 """Writes a trained model's click probability for each row of some files."""
 
 import os
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -9,61 +11,95 @@ import pyarrow as pa
 from pyarrow import csv
 from scipy.special import expit
 
+from tpurec.buckets import AnyPath, BucketPath, as_path
 from tpurec.embeddings import processes
 from tpurec.training.files import replacing
 from tpurec.training.folders import RunFolder
 from tpurec.training.inputs.datasets import open_dataset
 from tpurec.training.inputs.encodings import Encoding, check_sources
-from tpurec.training.inputs.locations import is_uri, locate
+from tpurec.training.inputs.locations import locate
 from tpurec.training.notes import Track, quiet_torchrec, untracked
+from tpurec.training.settings import check_precision
 
 BATCH_SIZE = 1024
 
+_ROWS_A_MESSAGE = 2**20
+
 
 def predict_files(
-    directory: Path,
+    directory: str | os.PathLike[str],
     patterns: Sequence[str],
-    output: Path,
+    output: str | os.PathLike[str],
     batch_size: int = BATCH_SIZE,
     devices: int | None = None,
     track: Track = untracked,
+    precision: str | None = None,
 ) -> int:
-    """Returns the number of rows. `output` appears only once it is whole."""
-    if max(processes.count(), int(os.environ.get("WORLD_SIZE", 1))) > 1:
-        raise ValueError(
-            "Prediction runs in one process, which loads a run from any number. To share the "
-            "work, start one for each part of the files, without torchrun."
-        )
-    _check_output(output, directory, patterns)
-    config = RunFolder(directory).read_run()["config"]
-    encoding = Encoding.from_json(config["encoding"]).without_labels()
+    """Returns the number of rows. `output` appears only once it is whole.
+
+    Several processes call this together, after `tpurec.init()`. The first writes `output`.
+    """
+    with processes.together("read a run"):
+        check_precision(precision)
+        folder, target = RunFolder(directory), as_path(output, "-o")
+        if not processes.rank():
+            _check_output(target, folder.path, patterns)
+        encoding = Encoding.from_json(folder.read_run()["config"]["encoding"]).without_labels()
     data = open_dataset(patterns, encoding.columns.names)
     check_sources(data, encoding.columns)
 
     quiet_torchrec()
-    from tpurec.embeddings.mesh import devices_present, use_devices
+    from tpurec.dense.precision import commands_precision
+    from tpurec.embeddings.mesh import use_devices_of_each
     from tpurec.step.compiled import compile
     from tpurec.training.evaluation import Evaluator
     from tpurec.training.models import click_loss
     from tpurec.training.runs import open_run
 
-    with use_devices(devices or devices_present()), replacing(output) as file:
-        step = compile(open_run(directory).model, loss_fn=click_loss)
-        file.write(b"probability\n")
+    with ExitStack() as stack:
+        stack.enter_context(use_devices_of_each(devices))
+        stack.enter_context(commands_precision(precision))
+        with processes.together("open the output"):
+            if file := None if processes.rank() else stack.enter_context(replacing(target)):
+                file.write(b"probability\n")
+        step = compile(open_run(folder.path).model, loss_fn=click_loss)
         evaluator = Evaluator(step, encoding, min(batch_size, len(data)))
-        for _, logits in evaluator.predict(data, track, "Predicting"):
+        for logits in _in_order(own for _, own in evaluator.predict(data, track, "Predicting")):
             if np.isnan(logits).any():
                 raise FloatingPointError("The model predicts NaN; look for a huge dense value.")
-            table = pa.table({"probability": expit(logits)})
-            csv.write_csv(table, file, csv.WriteOptions(include_header=False))
+            with processes.together("write predictions"):
+                if file:
+                    text, table = pa.BufferOutputStream(), pa.table({"probability": expit(logits)})
+                    csv.write_csv(table, text, csv.WriteOptions(include_header=False))
+                    file.write(text.getvalue())
+        with processes.together("finish the predictions"):
+            stack.close()
     return len(data)
 
 
-def _check_output(output: Path, directory: Path, patterns: Sequence[str]) -> None:
-    if is_uri(str(output).replace(":/", "://")) or not output.parent.is_dir():
+def _in_order(own: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+    """All logits, in every process. Each has a run of the rows, which waits in a scratch file."""
+    if processes.count() == 1:
+        yield from own
+        return
+    with tempfile.TemporaryFile() as scratch:
+        scratch.writelines(logits.tobytes() for logits in own)
+        scratch.seek(0)
+        for turn in range(processes.count()):
+            size = 4 * _ROWS_A_MESSAGE * (turn == processes.rank())
+            while block := processes.gather("collect predictions", scratch.read(size))[turn]:
+                yield np.frombuffer(block, np.float32)
+
+
+def _check_output(output: AnyPath, directory: AnyPath, patterns: Sequence[str]) -> None:
+    if isinstance(output, Path) and not output.parent.is_dir():
         raise ValueError(f"Cannot write {output}. Give a path in a folder that exists.")
     if output.exists() and (not output.is_file() or output.parent == Path("/dev")):
         raise ValueError(f"Cannot write {output}, which is not a plain file.")
-    read = [*(Path(own.path) for own in locate(patterns)), *directory.glob("*.json")]
+    read: list[AnyPath] = [
+        BucketPath(*own.path.split("/", 1)) if own.is_remote else Path(own.path)
+        for own in locate(patterns)
+    ]
+    read += [directory / "run.json", directory / "result.json"]
     if output.resolve() in {path.resolve() for path in read}:
         raise ValueError(f"-o would overwrite {output}, which is read. Choose another name.")

@@ -20,6 +20,7 @@ from typing import Any
 import torchrec
 from torch import nn
 
+from tpurec.buckets import AnyPath
 from tpurec.checkpoints import DamagedCheckpoint, load
 from tpurec.modules.bags import EmbeddingBagCollection
 from tpurec.training.checkpointing import load_newest
@@ -42,7 +43,7 @@ class Run:
         return Encoding.from_json(self.config["encoding"])
 
 
-def open_run(directory: str | os.PathLike[str]) -> Run:
+def open_run(directory: str | os.PathLike[str] | AnyPath) -> Run:
     """The model that the run scored or, if it has not finished, its newest whole checkpoint."""
     folder = RunFolder(directory)
     config, result = folder.read_run()["config"], folder.read_result()

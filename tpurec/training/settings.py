@@ -5,12 +5,13 @@ import re
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from tpurec.buckets import as_path
 from tpurec.planners.plans import Plan
 from tpurec.training.inputs.choices import Choices
-from tpurec.training.inputs.locations import is_uri
 from tpurec.training.inputs.shuffling import MAX_STREAMS, SHUFFLE_ROWS, STREAMS
 
 MODELS = ("dlrm", "dcn", "deepfm")
+PRECISIONS = ("highest", "high", "medium")
 DECAYS = ("none", "linear", "cosine")
 FUNCTION = re.compile(r"(.+\.py|[\w.]+):(\w+)")
 
@@ -69,6 +70,8 @@ class JobSettings:
     overwrite: bool = False
     profile: bool = False
 
+    precision: str | None = None
+
     def __post_init__(self) -> None:
         if self.model not in MODELS and not FUNCTION.fullmatch(self.model):
             raise ValueError(
@@ -76,6 +79,7 @@ class JobSettings:
             )
         if self.decay not in DECAYS:
             raise ValueError(f"--decay is {self.decay!r}; choose one of {', '.join(DECAYS)}.")
+        check_precision(self.precision)
         if self.decay_steps and self.decay == "none":
             raise ValueError("--decay-steps needs --decay linear or --decay cosine.")
         for name in _COUNTS:
@@ -105,10 +109,8 @@ class JobSettings:
                 raise ValueError(f"{flag(name)} needs --out, the folder of the run.")
         if self.resume and self.overwrite:
             raise ValueError("Give --resume or --overwrite, not both.")
-        if self.out is not None and (not str(self.out) or is_uri(str(self.out))):
-            raise ValueError(
-                f"--out is {self.out!r}, but must be the path of a folder. For a bucket, mount it."
-            )
+        if self.out is not None:
+            as_path(self.out, "--out")
 
     @property
     def validates(self) -> bool:
@@ -121,6 +123,11 @@ class JobSettings:
         if self.decay != "none" and not self.decay_steps:
             chosen["epochs"] = self.epochs  # the decay ends with them
         return {flag(name): value for name, value in chosen.items()}
+
+
+def check_precision(precision: str | None) -> None:
+    if precision not in (None, *PRECISIONS):
+        raise ValueError(f"--precision is {precision!r}; choose one of {', '.join(PRECISIONS)}.")
 
 
 def flag(name: str) -> str:

@@ -10,14 +10,13 @@ import threading
 from pathlib import Path
 
 import pytest
-import tensorstore as ts
 import torch
 from checkpointed import Ranker, assert_equal_weights, batches, files_limited_to
 from torch import nn
 from twins import eager_step, fuse, sharded_copy, table
 
 import tpurec
-from tpurec.checkpoints import DamagedCheckpoint, folders, read_extra
+from tpurec.checkpoints import DamagedCheckpoint, read_extra
 
 pytestmark = pytest.mark.usefixtures("quick_xla")
 
@@ -144,17 +143,6 @@ def test_other_files_are_never_overwritten(name, tmp_path):
     assert [file.read_text() for file in files(tmp_path)] == ["mine"]
 
 
-def test_a_bucket_needs_no_renaming_of_folders(monkeypatch, tmp_path):
-    spec = ts.KvStore.Spec(folders.kvstore_of(folders.locate("gs://bucket/run/c")))  # not opened
-    assert spec.url == "gs://bucket/run/c/"
-    monkeypatch.setattr(folders, "is_remote", lambda path: True)
-    monkeypatch.delattr("os.rename")
-    saved, loaded = nn.Linear(2, 2), nn.Linear(2, 2)
-    tpurec.save(tmp_path / "c", saved)
-    tpurec.load(tmp_path / "c", loaded)
-    assert_equal_weights(loaded, saved)
-
-
 def test_what_cannot_be_saved_is_named_and_nothing_is_written(tmp_path):
     model = nn.Linear(2, 2)
     with_function = torch.optim.SGD([{"params": model.parameters(), "hook": print}])
@@ -169,7 +157,7 @@ def test_what_cannot_be_saved_is_named_and_nothing_is_written(tmp_path):
     ]:
         with pytest.raises((TypeError, ValueError, NotImplementedError), match=message):
             tpurec.save(tmp_path / "c", *arguments, **options)
-    with pytest.raises(ValueError, match="local one or a gs:// URI"):
+    with pytest.raises(ValueError, match="local path, or a gs:// URI"):
         tpurec.save("ftp://", model)
     with pytest.raises(FileNotFoundError, match="no checkpoint at"):
         tpurec.load(tmp_path / "c", model)

@@ -1,6 +1,8 @@
 """A checkpoint holds logical rows, whatever the plan, the engine and the kernels."""
 
 import copy
+import os
+from unittest import mock
 
 import orbax.checkpoint as ocp
 import pytest
@@ -11,7 +13,6 @@ from torchrec import DataType
 from twins import bags, fuse, plan_as, sharded_copy, table
 
 import tpurec
-from tpurec.embeddings.storage import use_kernels
 
 pytestmark = pytest.mark.usefixtures("quick_xla")
 
@@ -53,7 +54,7 @@ def test_large_tables_pass_in_blocks(
 ):
     stock, optimizer = trained_stock(dtype)
     tpurec.save(tmp_path, stock, optimizer)
-    with tpurec.use_devices(devices), use_kernels(kernels):
+    with tpurec.use_devices(devices), mock.patch.dict(os.environ, TPUREC_KERNELS=kernels):
         ours = tpurec.shard(trained_stock(dtype)[0], plan_as(stock, sharding, **options))
         fuse(torchrec.optim.RowWiseAdagrad, ours)
         tpurec.load(tmp_path, ours)

@@ -156,7 +156,7 @@ def test_the_built_in_signal_is_learned_from_rows_in_memory():
         ("--decay-steps 5", "needs --decay"),
         ("--decay linear --decay-steps 5 --warmup-steps 5", "must be fewer"),
         ("--resume", "--resume needs --out"),
-        ("--out file:///run", "must be the path of a folder"),
+        ("--out file:///run", "must be a local path, or a gs:// URI"),
     ],
 )
 def test_bad_flags_give_a_message(cli, flags, message):

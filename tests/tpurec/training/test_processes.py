@@ -36,7 +36,7 @@ run("broken")
 train.track = track
 if is_second:
     writing.Writer.finish = lambda self: os.kill(os.getpid(), signal.SIGKILL)
-run("broken", "--resume", "--checkpoint-every", "3")
+run("broken", "--resume", "--checkpoint-every", "4")
 """
 
 
@@ -53,20 +53,14 @@ def test_two_processes_match_one_and_stop_together(cli, tmp_path, quick_xla):
     assert (first.returncode, second.returncode) == (1, -signal.SIGKILL), first.stderr
     result, *exits = first.stdout.splitlines()
     assert exits == second.stdout.splitlines() == ["exit 0", "exit 143"]
-    assert "Stopped by SIGTERM after step 2" in first.stderr
+    assert "Stopped by SIGTERM after step 3" in first.stderr
     assert "Columns:" not in second.stderr
     assert first.stderr.count("has lost another process") == 1
     assert "Traceback" not in first.stderr
 
     resumed = cli(*flags, "--devices", 4, "--out", "broken", "--resume")
-    assert "Resuming after step 2" in cli.stderr
+    assert "Resuming after step 3" in cli.stderr
     assert (expected["test_rows"], expected["devices"]) == (5, 4)
     del expected["samples_per_second"]
     for own in (json.loads(result), resumed):
         assert {name: own[name] for name in expected} == pytest.approx(expected, abs=1e-5)
-
-
-def test_predict_refuses_several_processes(cli, monkeypatch):
-    monkeypatch.setenv("WORLD_SIZE", "2")
-    with pytest.raises(SystemExit, match="runs in one process"):
-        cli("predict", "run", "--data", "a.csv", "-o", "b.csv")

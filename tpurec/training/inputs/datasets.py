@@ -7,12 +7,12 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from tpurec.embeddings import processes
+from tpurec.embeddings.threads import mapped
 from tpurec.training.inputs.dialect import HEAD_BYTES, read_dialect
 from tpurec.training.inputs.locations import Location, locate, reading
 from tpurec.training.inputs.names import spellings
-from tpurec.training.inputs.sources import ParquetSource, Piece, Source
-from tpurec.training.inputs.text import TextSource, open_bytes
-from tpurec.training.inputs.threads import mapped
+from tpurec.training.inputs.sources import ParquetIndex, ParquetSource, Piece, Source
+from tpurec.training.inputs.text import TextIndex, TextSource, open_bytes
 from tpurec.training.notes import say
 
 
@@ -64,16 +64,18 @@ def open_dataset(
     known = {own for name in expected for own in spellings(name)}
     with processes.before_exchange():
         locations = locate(patterns)
-    listings = processes.gather("list the data", [location.path for location in locations])
-    if len(set(map(len, listings))) > 1:
+    # By name alone, since hosts may have their copies in different folders.
+    listings = processes.gather("list the data", [os.path.basename(at.path) for at in locations])
+    if any(listing != listings[0] for listing in listings):
         raise ValueError(
-            f"The processes find {list(map(len, listings))} files. Give all the same files; each "
-            "takes its share of the rows."
+            f"The processes find {list(map(len, listings))} files, and not the same ones. Give all "
+            "the same files; each takes its share of the rows."
         )
     with processes.before_exchange():
         own = locations[slice(*own_range(len(locations)))]
-        opened = list(mapped(lambda location: _open(location, known), own))
-    found = list(itertools.chain(*processes.gather("count rows", opened)))
+        opened = list(mapped(lambda location: _scan(location, known), own))
+    indices = itertools.chain(*processes.gather("count rows", opened))
+    found = list(map(_source, locations, indices))
     sources = [source for source in found if source is not None and source.rows]
     empty = [at.name for at, own in zip(locations, found, strict=True) if not (own and own.rows)]
     if not sources:
@@ -88,17 +90,26 @@ def open_dataset(
 
 def open_head(path: str | os.PathLike[str], rows: int, expected: Collection[str] = ()) -> Dataset:
     """The first rows of a file, without a pass over the others."""
-    source = _open(locate([path])[0], expected, rows)
+    location = locate([path])[0]
+    source = _source(location, _scan(location, expected, rows))
     if source is None or not source.rows:
         raise ValueError(f"{path} has no rows of data.")
     return Dataset.of(source)[:rows]
 
 
-def _open(location: Location, expected: Collection[str], enough: float = math.inf) -> Source | None:
+def _source(location: Location, index: ParquetIndex | TextIndex | None) -> Source | None:
+    if isinstance(index, ParquetIndex):
+        return ParquetSource(location, index)
+    return index and TextSource(location, index)
+
+
+def _scan(
+    location: Location, expected: Collection[str], enough: float = math.inf
+) -> ParquetIndex | TextIndex | None:
     with reading(location.name):
         with open_bytes(location) as stream:
             head = stream.read(HEAD_BYTES)
         if head.startswith(ParquetSource.MAGIC):
-            return ParquetSource(location)
+            return ParquetSource.scan(location)
     dialect = read_dialect(head, location.name, expected)
-    return None if dialect is None else TextSource(location, dialect, enough)
+    return dialect and TextSource(location, TextIndex(dialect)).scan(enough)

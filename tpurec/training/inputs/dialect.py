@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tpurec.embeddings.messages import sendable
 from tpurec.training.inputs.names import (
     CRITEO,
     LABELS,
@@ -30,6 +31,7 @@ _SHOWN_BYTES = 2**16
 _VALUE = re.compile(r"[-+]?[\d.,]*\d[\d.,]*(e[-+]?\d+)?|[0-9a-f]{8}|true|false|yes|no")
 
 
+@sendable
 class Dialect(NamedTuple):
     """`titles` are empty where there is no header. A row has `fewest` to `len(titles)` cells."""
 

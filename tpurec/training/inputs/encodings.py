@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from tpurec.embeddings.threads import mapped
 from tpurec.training.inputs.columns import Columns
 from tpurec.training.inputs.datasets import Dataset
 from tpurec.training.inputs.keys import buckets_of
 from tpurec.training.inputs.parsing import parse
 from tpurec.training.inputs.rows import Rows, as_bags
 from tpurec.training.inputs.sources import Piece
-from tpurec.training.inputs.threads import mapped
 
 CONSTANT = "constant"
 """The sparse feature of data that has none."""

@@ -9,6 +9,7 @@ import numba
 import numpy as np
 import pyarrow.compute as pc
 
+from tpurec.embeddings.kernel_cache import cached_njit
 from tpurec.training.inputs.records import bytes_of
 
 MISSING = -1
@@ -20,7 +21,7 @@ _SPACE, _QUOTE, _MINUS, _POINT, _ZERO, _NINE, _A, _UPPER_A, _UPPER_Z = b' "-.09a
 _TO_LOWER = _A - _UPPER_A
 _DIGITS = np.array(["0123456789abcdef".find(chr(byte).lower()) for byte in range(256)], np.int8)
 
-_kernel = numba.njit(nogil=True, cache=True)
+_kernel = cached_njit()
 
 
 def keys_of(text: Any, spelling: str) -> np.ndarray:

@@ -10,6 +10,8 @@ import numba
 import numpy as np
 import pyarrow as pa
 
+from tpurec.embeddings.kernel_cache import cached_njit
+
 CHUNK_BYTES = 2**20
 MAX_ROW_BYTES = 2**24
 BAD_QUOTE = -1
@@ -79,12 +81,12 @@ def bytes_of(text: Any) -> tuple[np.ndarray, np.ndarray]:
     return bounds, np.frombuffer(data or b"", np.uint8)
 
 
-@numba.njit(nogil=True, cache=True)
+@cached_njit()
 def _is_mark(data: np.ndarray) -> np.ndarray:
     return (data == _QUOTE) | (data == _LINE_FEED) | (data == _RETURN)
 
 
-@numba.njit(nogil=True, cache=True)
+@cached_njit()
 def _scan(data: np.ndarray, marks: np.ndarray, separator: int, is_last: bool) -> tuple[Any, ...]:
     """For each row its first byte, the lines before it, and its cells: 0 if all are empty.
 
@@ -131,7 +133,7 @@ def _count(data: np.ndarray, start: int, stop: int, separator: int) -> tuple[int
     return int(separators), bool(highest > _SPACE)
 
 
-@numba.njit(nogil=True, cache=True)
+@cached_njit()
 def _pass_quoted(data: np.ndarray, at: int) -> tuple[int, int]:
     """The place after the closing quote, past the end if there is none, and the lines passed."""
     lines = 0
@@ -145,7 +147,7 @@ def _pass_quoted(data: np.ndarray, at: int) -> tuple[int, int]:
     return len(data) + 1, lines
 
 
-@numba.njit(nogil=True, cache=True)
+@cached_njit()
 def _ends_line(data: np.ndarray, at: int) -> bool:
     if data[at] == _RETURN:
         return at + 1 == len(data) or data[at + 1] != _LINE_FEED

@@ -12,10 +12,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tpurec.embeddings.threads import prefetched
 from tpurec.training.inputs.datasets import Dataset, own_range
 from tpurec.training.inputs.encodings import Encoding
 from tpurec.training.inputs.rows import Cursor, Rows
-from tpurec.training.inputs.threads import prefetched
 
 STREAMS = 8
 MAX_STREAMS = 512

@@ -4,12 +4,13 @@ import abc
 import functools
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from tpurec.embeddings.messages import sendable
 from tpurec.training.inputs.cells import Cells
 from tpurec.training.inputs.locations import Location, reading
 from tpurec.training.inputs.names import column_name, criteo_by_place, is_numbering, spellings
@@ -75,25 +76,39 @@ class TableSource(Source):
             yield _piece(self, {place: batch.column(place) for place in places}, first, len(batch))
 
 
+@sendable
+class ParquetIndex(NamedTuple):
+    """What opening a file finds. `bounds` are the rows at which its row groups begin and end."""
+
+    fields: list[str]
+    by_place: list[str]
+    bounds: np.ndarray
+    fingerprint: int
+
+
 class ParquetSource(Source):
     MAGIC = b"PAR1"
 
-    def __init__(self, location: Location) -> None:
-        self._location = location
+    def __init__(self, location: Location, index: ParquetIndex) -> None:
+        super().__init__(location.name, index.fields, index.by_place)
+        self._location, self._fields, self._bounds = location, index.fields, index.bounds
+        self.rows, self.fingerprint = int(index.bounds[-1]), index.fingerprint
+
+    @staticmethod
+    def scan(location: Location) -> ParquetIndex:
         with location.filesystem.open_input_file(location.path) as stream:
             file = pq.ParquetFile(stream)
-            self._fields, metadata = file.schema_arrow.names, file.metadata
+            fields, metadata = file.schema_arrow.names, file.metadata
             sizes = [metadata.row_group(n).num_rows for n in range(metadata.num_row_groups)]
-            self._bounds, self.rows = np.cumsum([0, *sizes]), metadata.num_rows
             # The footer has each column's size and range, and what precedes it some of the rows.
             tail = min(stream.size(), metadata.serialized_size + 2**16)
-            self.fingerprint = zlib.crc32(stream.read_at(tail, stream.size() - tail))
-            names, by_place = list(map(column_name, self._fields)), []
-            if self.rows and is_numbering(names):
+            fingerprint = zlib.crc32(stream.read_at(tail, stream.size() - tail))
+            names, by_place = list(map(column_name, fields)), []
+            if metadata.num_rows and is_numbering(names):
                 head = next(file.iter_batches(100)).to_pylist()
                 rows = [[str(cell or "").lower() for cell in row.values()] for row in head]
                 by_place = criteo_by_place([""] * len(names), rows)
-        super().__init__(location.name, self._fields, by_place)
+        return ParquetIndex(fields, by_place, np.cumsum([0, *sizes]), fingerprint)
 
     def read(self, places: Sequence[int], start: int, stop: int) -> Iterator[Piece]:
         low = int(np.searchsorted(self._bounds, start, "right")) - 1
@@ -101,8 +116,10 @@ class ParquetSource(Source):
         fields = {place: self._fields[place] for place in places}
         filesystem, path, name = self._location
         with reading(name), filesystem.open_input_file(path) as stream:
+            # In a bucket each request waits long, so a row group comes in few and large ones.
+            is_remote = self._location.is_remote
             file = pq.ParquetFile(
-                stream, buffer_size=2**18, pre_buffer=False, page_checksum_verification=True
+                stream, buffer_size=2**18, pre_buffer=is_remote, page_checksum_verification=True
             )
             # A reader holds on to the row groups that it has passed.
             for group in groups:

@@ -9,19 +9,21 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tpurec.embeddings import processes
+from tpurec.embeddings.messages import sendable
+from tpurec.embeddings.threads import mapped
 from tpurec.training.inputs.columns import Columns, Sparse
 from tpurec.training.inputs.datasets import Dataset
 from tpurec.training.inputs.encodings import Encoding, check_sources, compress
 from tpurec.training.inputs.parsing import parse
 from tpurec.training.inputs.rows import Rows
 from tpurec.training.inputs.tallies import Tally
-from tpurec.training.inputs.threads import mapped
 from tpurec.training.notes import say
 
 MAX_DISTINCT = 2_000_000
 """A column with more values is hashed into so many rows, which bounds the memory for counting."""
 
 
+@sendable
 class _Moments(NamedTuple):
     """Of each column. `squares` sums the squared distances from `mean`."""
 

@@ -5,13 +5,14 @@ import re
 import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import PurePosixPath
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv
 
+from tpurec.embeddings.messages import sendable
 from tpurec.training.inputs.cells import Cells
 from tpurec.training.inputs.dialect import Dialect, decode
 from tpurec.training.inputs.locations import Location, reading
@@ -25,7 +26,7 @@ _COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".bz2": "bz2", ".zst": "zstd", 
 def open_bytes(location: Location, start: int = 0) -> Any:
     """The unpacked bytes from `start` on. A compressed file is unpacked up to there."""
     compression = _COMPRESSIONS.get(PurePosixPath(location.path).suffix.lower())
-    if compression is None:
+    if compression is None and start:
         stream = location.filesystem.open_input_file(location.path)
         stream.seek(start)
         return stream
@@ -35,28 +36,43 @@ def open_bytes(location: Location, start: int = 0) -> Any:
     return stream
 
 
-class TextSource(Source):
-    """Making one reads up to `enough` rows, to count them and to note where some begin."""
+@sendable
+class TextIndex(NamedTuple):
+    """What reading through a file finds. `marks` has the number, byte and line of some rows."""
 
+    dialect: Dialect
+    rows: int = 0
+    hollow_rows: int = 0
+    fingerprint: int = 0
+    marks: Any = None
+
+
+class TextSource(Source):
     is_text = True
 
-    def __init__(self, location: Location, dialect: Dialect, enough: float) -> None:
-        super().__init__(location.name, dialect.titles, dialect.by_place)
-        self._location, self._dialect = location, dialect
-        self.rows, self.fingerprint, marks = 0, zlib.crc32(repr(self.names).encode()), []
-        for records in self._records(dialect.start, dialect.line):
-            self.hollow_rows += records.hollow
+    def __init__(self, location: Location, index: TextIndex) -> None:
+        super().__init__(location.name, index.dialect.titles, index.dialect.by_place)
+        self._location = location
+        self._dialect, self.rows, self.hollow_rows, self.fingerprint, self._marks = index
+
+    def scan(self, enough: float) -> TextIndex:
+        """Read up to `enough` rows, to check and count them, and to note where some begin."""
+        rows, hollow_rows, marks = 0, 0, []
+        fingerprint = zlib.crc32(repr(self.names).encode())
+        for records in self._records(self._dialect.start, self._dialect.line):
+            hollow_rows += records.hollow
             if not len(records.lines):
                 continue
             self._check(last := records)
-            marks.append((self.rows, records.starts[0], records.lines[0]))
-            self.rows += len(records.lines)
-            self.fingerprint = zlib.crc32(_joined(records.text), self.fingerprint)
-            if self.rows >= enough:
+            marks.append((rows, records.starts[0], records.lines[0]))
+            rows += len(records.lines)
+            fingerprint = zlib.crc32(_joined(records.text), fingerprint)
+            if rows >= enough:
                 break
         if marks and _TOTAL.match(last.text[-1].as_py()):
             raise ValueError(f"{self.name}, line {last.lines[-1]} holds totals; remove it.")
-        self._marks = np.array(marks, np.int64).reshape(-1, 3)
+        by_row = np.array(marks, np.int64).reshape(-1, 3)
+        return TextIndex(self._dialect, rows, hollow_rows, fingerprint, by_row)
 
     def read(self, places: Sequence[int], start: int, stop: int) -> Iterator[Piece]:
         at, byte, line = self._marks[
