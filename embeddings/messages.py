@@ -52,8 +52,8 @@ def encode(value: Any) -> bytes:
             return value
         if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
             buffers.append(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
-            is_text = value.dtype.kind in "SU"
-            dtype = value.dtype.str if is_text else value.dtype.name  # bfloat16 has only a name
+            is_numpys = value.dtype.isbuiltin != 2
+            dtype = value.dtype.str if is_numpys else value.dtype.name  # bfloat16 has only a name
             return ["array" if isinstance(value, np.ndarray) else "scalar", dtype, *value.shape]
         known = next((_writers[own] for own in type(value).__mro__ if own in _writers), None)
         if known:

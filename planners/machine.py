@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-_CGROUPS = Path("/sys/fs/cgroup")
+_CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 def host_memory_bytes() -> int:
@@ -24,7 +24,7 @@ def _cgroup_limits() -> Iterator[int]:
     """Those of the process's group and of each above it, under cgroups v2 and v1."""
     files = {"": "memory.max", "memory": "memory.limit_in_bytes"}
     with contextlib.suppress(OSError):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
+        for line in _MEMBERSHIP.read_text().splitlines():
             _, controller, path = line.split(":", 2)
             group = Path(path.lstrip("/"))
             for folder in (group, *group.parents) if controller in files else ():

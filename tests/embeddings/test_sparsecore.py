@@ -33,6 +33,7 @@ pytest.importorskip("jax_tpu_embedding")
 from jax_tpu_embedding.sparsecore.utils.utils import shard_emb_table
 
 from tpurec.embeddings.engines.sparsecore import emulation
+from tpurec.embeddings.kernels.operands import PADDING
 from tpurec.embeddings.mesh import on_each_device
 
 pytestmark = pytest.mark.usefixtures("quick_xla")
@@ -138,18 +139,21 @@ def test_limits_grow_and_split_when_every_id_falls_on_one_partition():
     assert sizes[2][1] <= 4096
 
 
-def test_the_emulation_rejects_a_call_beyond_its_limits():
+def test_the_emulation_rejects_a_call_beyond_its_limits_or_without_its_padding():
     _, ours = twins_on_sparsecore(torchrec.EmbeddingBagCollection([table(rows=64)]))
     call = first_buffers(ours, bags(f=[[0, 4, 8], [1]]))
 
-    def look_up(distinct_ids):
+    def look_up(distinct_ids, gap=PADDING):
         limits = type(call.limits)(**vars(call.limits) | {"distinct_ids": distinct_ids})
         own = jax.tree.map(jax.numpy.ravel, ours.store.layout().engines[0].deliver(call))
+        filled = jax.numpy.where(own.entries.bags == PADDING, gap, own.entries.bags)
+        own = own._replace(entries=own.entries._replace(bags=filled))
         program = jax.jit(on_each_device(emulation.lookup, ours.store.mesh))
         return program(own._replace(limits=limits), ours.store.arrays[0]["weight"])
 
     assert not np.isnan(look_up(3)).any()
     assert np.isnan(look_up(2)).any()
+    assert np.isnan(look_up(3, gap=0)).any()
 
 
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])

@@ -1,12 +1,15 @@
 """`tpurec export`."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from enum import StrEnum
 from typing import Annotated
 
 from typer import Argument, Option
 
 from tpurec.cli.flags import Devices, on_all_hosts, request_devices, show
+from tpurec.planners.plans import DoesNotFitError
 
 BAG_SIZE = 32
 MAX_IDS = 2**24
@@ -60,7 +63,7 @@ def export(
     from tpurec.embeddings.mesh import use_devices_of_each
     from tpurec.export import runs
 
-    with on_all_hosts(), use_devices_of_each(devices):
+    with on_all_hosts(), use_devices_of_each(devices), _pointing_to_the_chips():
         if is_litert:
             inputs = runs.export_litert(
                 directory, output, quantize, overwrite, batch_size, bag_size
@@ -70,3 +73,17 @@ def export(
         else:
             runs.export_safetensors(directory, output, quantize, overwrite)
             show(f"Wrote {output}.", err=True)
+
+
+@contextlib.contextmanager
+def _pointing_to_the_chips() -> Iterator[None]:
+    """The planner's own advice, to change the tables, is of no use for a trained model."""
+    try:
+        yield
+    except DoesNotFitError as error:
+        if os.environ["JAX_PLATFORMS"] != "cpu":
+            raise
+        raise DoesNotFitError(
+            "The model does not fit in this host's memory. Export on a larger host, or on the "
+            "chips: set JAX_PLATFORMS=tpu, and on a pod start this command on every host."
+        ) from error

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import stablehlo
 
 import tpurec
 from tpurec.cli.main import main
@@ -185,3 +186,23 @@ def test_planning_loads_neither_torch_nor_jax(cli):
         [sys.executable, "-c", code], capture_output=True, text=True, check=True
     )
     assert output.stdout.endswith("set()\n")
+
+
+@pytest.mark.lowered
+@pytest.mark.parametrize(
+    ("name", "call"), [("v5p-32", stablehlo.UPDATE), ("v4-8", stablehlo.PALLAS)]
+)
+def test_the_plan_s_programs_are_lowered_without_libtpu(name, call, cli, tmp_path):
+    plan = json.loads(cli("plan", "tables.json", "--topology", name, "--json", "--stablehlo", "a"))
+    program = stablehlo.Program((tmp_path / "a").read_text())
+    assert f"mhlo.num_partitions = {plan['topology']['num_devices']} " in program.text
+    assert program.counts[call]
+    assert sum(np.prod(own.shape) for own in program.donated) >= 40_000_000 * 128
+
+
+def test_only_a_slice_is_lowered_for_and_no_input_is_overwritten(cli):
+    files = {"mine_json": '{"num_devices": 2, "hbm_bytes": "64 GiB"}'}
+    with pytest.raises(ValueError, match="--stablehlo lowers for a TPU slice"):
+        cli("plan", "tables.json", "--topology", "mine.json", "--stablehlo", "a", **files)
+    with pytest.raises(ValueError, match=r"tables\.json"):
+        cli("plan", "tables.json", "--topology", "v4-8", "--stablehlo", "tables.json")

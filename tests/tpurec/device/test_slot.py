@@ -89,3 +89,19 @@ def test_the_entry_point_names_the_device_and_loads_no_jax():
         "print(torch.device('tpu'), 'jax' in sys.modules)"
     )
     assert output_of(program, TPUREC_EMULATE="1").split() == ["tpu", "False"]
+
+
+PINNING = """
+import sys, torch
+from torch.utils.data import DataLoader
+rows = torch.arange(6.0).view(3, 2)
+assert torch.accelerator.is_available() and torch.equal(rows.pin_memory(), rows)
+for workers in (0, 1):
+    batches = list(DataLoader(rows, batch_size=2, num_workers=workers, pin_memory=True))
+    assert torch.equal(torch.cat(batches), rows)
+print("jax" in sys.modules, (rows.to("tpu") + 1).sum().item())
+"""
+
+
+def test_a_cpu_model_s_batches_are_pinned_without_starting_jax():
+    assert output_of(PINNING, TPUREC_EMULATE="1").split() == ["False", "21.0"]

@@ -35,6 +35,7 @@ from torchrec.optim.optimizers import in_backward_optimizer_filter
 from twins import assert_close, dlrm, dlrm_batch, joined_bags, tables_of
 
 import tpurec
+from tpurec.embeddings import processes
 
 CPU = torch.device("cpu")
 TABLES = "model.sparse_arch.embedding_bag_collection"
@@ -166,6 +167,10 @@ def main():
             torch.save(ours.state_dict(), io.BytesIO())
     dist.barrier()
     dist.destroy_process_group()
+    ours.zero_grad()
+    ours(batches[0])[0].backward()  # the program's own group may also be one of NCCL alone
+    dense = [p.grad for name, p in ours.named_parameters() if "embedding" not in name]
+    assert_close(*processes.gather("compare", dense))
     print("all passed")
 
 

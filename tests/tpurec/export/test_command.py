@@ -113,3 +113,14 @@ def test_bad_flags_are_named(run, tmp_path):
         with pytest.raises((ValueError, OSError), match=message):
             command("export", *flags)
     assert not list(tmp_path.iterdir())
+
+
+def test_an_export_keeps_off_a_pod_s_chips(run, tmp_path, monkeypatch):
+    """There it would wait for all the other hosts."""
+    monkeypatch.delenv("JAX_PLATFORMS")
+    monkeypatch.setattr("tpurec.cluster.init", lambda: pytest.fail("It would join the pod."))
+    command("export", run, "-o", tmp_path / "model")
+    assert os.environ["JAX_PLATFORMS"] == "cpu"
+    monkeypatch.setattr("tpurec.embeddings.mesh.host_memory_bytes", lambda: 64)
+    with pytest.raises(ValueError, match=r"this host's memory.* JAX_PLATFORMS=tpu"):
+        command("export", run, "-o", tmp_path / "other")

@@ -28,6 +28,7 @@ from twins import (
 )
 
 import tpurec
+from tpurec.embeddings.engines import row_access
 from tpurec.planners.placements import SHARDINGS
 
 
@@ -187,3 +188,17 @@ def test_unshard_keeps_bfloat16():
     plain = tpurec.unshard(ours)
     assert weight_of(plain).dtype == torch.bfloat16
     assert plain(bags(f=[[2, 3]])).values().tolist() == [[5.0] * 4]
+
+
+def test_fill_programs_are_launched_in_one_order(large_tables, monkeypatch):
+    """A pod halts if its hosts differ in it, and each process hashes strings differently."""
+    launched, program = [], row_access._program
+
+    def noting(function, *arguments):
+        launched.extend(arguments[1:] if function is row_access._fill else ())
+        return program(function, *arguments)
+
+    monkeypatch.setattr(row_access, "_program", noting)
+    tables = tpurec.EmbeddingBagCollection([table("a"), table("b", init_fn=nn.init.normal_)])
+    tables(bags(f=[[1]]))
+    assert launched == ["normal", "uniform"]

@@ -220,6 +220,16 @@ def the_tpu_device_is_each_process_s_own():
 
 
 @case
+def a_pod_is_refused_a_part_of_each_hosts_chips():
+    with (
+        mock.patch.dict(os.environ, TPUREC_EMULATE="v5e"),
+        pytest.raises(ValueError, match="all of its 4 devices, not 2"),
+        tpurec.use_devices(2),
+    ):
+        pass
+
+
+@case
 def all_raise_together_and_go_on():
     stock, ours = twins()
     with pytest.raises(IndexError, match="Feature 'f' has id 8, but table 't'"):

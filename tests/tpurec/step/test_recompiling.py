@@ -155,3 +155,20 @@ def test_the_cache_is_on_by_default_and_never_serves_another_kernel(cache_events
         loss_of(stock, features).backward()
         assert_same_weights(ours, stock)
     assert len(list((tmp_path / "tpurec" / "xla").glob("*step*cache"))) == 1
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_damaged_program_in_the_cache_is_compiled_once_more(cache_events, tmp_path):
+    model, x = nn.Linear(2, 1).eval(), torch.randn(4, 2)
+
+    def start():
+        jax.clear_caches()
+        jax.config.update("jax_compilation_cache_dir", None)
+        cache.use_persistent_cache.cache_clear()
+        assert_close(tpurec.compile(model)(x), model(x))
+        return cache_events[-1]
+
+    assert start() == "cache_misses"
+    for entry in (tmp_path / "tpurec" / "xla").glob("*-cache"):
+        entry.write_bytes(entry.read_bytes()[:100])
+    assert [start(), start()] == ["cache_misses", "cache_hits"]

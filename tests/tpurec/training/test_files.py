@@ -141,6 +141,9 @@ def test_folders_globs_and_uris(clean, tmp_path, capsys):
     assert "part-4.csv" in capsys.readouterr().err
     with pytest.raises(ValueError, match=r"Cannot read logs\*/\*.tsv: No such file"):
         read("logs*/*.tsv")
+    (root / "day=1" / "part-5.csv").symlink_to("gone.csv")
+    with pytest.raises(ValueError, match=r"part-5\.csv is a broken link"):
+        read(root)
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import json
 import math
 from pathlib import Path
 
+import jax
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -162,3 +163,25 @@ def test_the_built_in_signal_is_learned_from_rows_in_memory():
 def test_bad_flags_give_a_message(cli, flags, message):
     with pytest.raises(SystemExit, match=message):
         cli("train", "--json", *flags.split())
+
+
+@pytest.mark.parametrize(
+    ("chip", "flags", "expected"),
+    [("0", [], "highest"), ("v5e", [], "medium"), ("v5e", ["--precision", "HIGH"], "high")],
+)
+def test_the_precision_is_medium_on_a_tpu_unless_it_is_given(
+    chip, flags, expected, cli, tmp_path, monkeypatch, quick_xla
+):
+    variables = {"TPUREC_EMULATE": chip, "TPUREC_KERNELS": "xla", "TPUREC_EXCHANGE": "padded"}
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    used, choose = [], jax.default_matmul_precision
+    monkeypatch.setattr(jax, "default_matmul_precision", lambda x: used.append(x) or choose(x))
+    flags = ["--data", write_csv(tmp_path / "a.csv", impressions(20)), "--devices", 1, *flags]
+    for command in (["train", "--out", "run"], ["predict", "run", "-o", "p.csv"]):
+        used.clear()
+        cli(*command, *flags)
+        assert set(used) == {expected.replace("medium", "default")}
+        assert torch.get_float32_matmul_precision() == "highest"
+        with pytest.raises(SystemExit, match=r"--precision .*'bf16'"):
+            cli(*command, *flags, "--precision", "bf16")

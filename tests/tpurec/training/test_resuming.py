@@ -8,13 +8,16 @@ import shutil
 import signal
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import pytest
 import torch
 from logs import impressions, write_csv
+from safetensors.torch import load_file
 
 import tpurec
+from tpurec.embeddings import processes
 from tpurec.training.folders import RunFolder
 from tpurec.training.job import JobSettings, run_job
 from tpurec.training.notes import Stopped
@@ -116,6 +119,39 @@ def test_a_run_resumes_exactly_after_whatever_stops_it(unbroken, settings, capsy
     assert not list(folder.checkpoints.glob(".*"))
     weights = [open_run(own.out).model.state_dict() for own in (settings, unbroken[0])]
     torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+
+def test_a_save_that_is_asked_for_changes_nothing(unbroken, settings):
+    """As under Ray, on the notice of a preemption."""
+    settings = replace(settings, keep_checkpoints=99)
+    result = run_job(settings, after_steps(7, lambda: processes.announce(processes.Notice.SAVE)))
+    assert 7 in RunFolder(settings.out).saved_steps()
+    assert metrics(result) == metrics(unbroken[1])
+
+
+def test_a_mounted_bucket_has_no_folder_renamed(unbroken, settings, tmp_path, monkeypatch):
+    mount = SimpleNamespace(fstype="fuse.gcsfuse", mountpoint=str(tmp_path))
+    monkeypatch.setattr("psutil.disk_partitions", lambda all: [mount])
+
+    def rename(source, target, rename=os.rename):
+        if os.path.isdir(source):
+            raise OSError(errno.EMFILE, "Too many open files")  # as gcsfuse does
+        rename(source, target)
+
+    monkeypatch.setattr(os, "rename", rename)
+    monkeypatch.setattr(os, "replace", rename)
+    folder = RunFolder(settings.out)
+    run_job(replace(settings, max_steps=3))
+    run_job(replace(settings, max_steps=7, overwrite=True))
+    (folder.checkpoint(7) / "checkpoint.json").write_text("{")
+    (folder.checkpoint(99) / "arrays-0123456789ab").mkdir(parents=True)  # of a killed save
+    assert metrics(run_job(replace(settings, resume=True))) == metrics(unbroken[1])
+    assert folder.saved_steps() == RunFolder(unbroken[0].out).saved_steps()
+    assert not folder.checkpoint(99).exists()
+    model = open_run(settings.out).model
+    tpurec.save_pretrained(model, tmp_path / "export")
+    exported = load_file(tmp_path / "export" / "model.safetensors")
+    torch.testing.assert_close(exported, dict(tpurec.unshard(model).state_dict()))
 
 
 def test_a_short_run_goes_on_with_other_devices(unbroken, settings, finished):
