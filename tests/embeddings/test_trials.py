@@ -34,7 +34,8 @@ def test_selftest_reports_a_broken_engine_and_passes_the_others(monkeypatch):
     assert (result.exit_code, report["passed"]) == (1, False)
     assert [own["engine"] for own in report["checks"] if own["status"] == "FAILED"] == ["host"]
     passed = {own["kernels"] for own in report["checks"] if own["status"] == "ok" and own["error"]}
-    assert passed == {"emulated", "numba", "pallas, interpreted", "xla"}
+    ragged = "xla, ragged exchange emulated"
+    assert passed == {"emulated", "numba", "pallas, interpreted", "xla", ragged}
 
 
 def test_the_fit_finds_the_prices_that_made_the_times():

@@ -6,6 +6,7 @@ import os
 import signal
 import socket
 import sys
+from pathlib import Path
 from unittest import mock
 
 import jax
@@ -31,6 +32,7 @@ from twins import (
 import tpurec
 from tpurec.embeddings import processes
 from tpurec.embeddings.trials import selftest
+from tpurec.training.inputs.datasets import open_dataset
 from tpurec.training.job import JobSettings, run_job
 
 CASES = []
@@ -122,6 +124,15 @@ def the_job_needs_no_more_with_dropout_logs_and_a_signal_handler():
                 yield item
 
         run_job(settings, track)
+
+
+@case
+def files_of_one_name_must_be_of_one_size():
+    path = Path(sys.argv[2], str(processes.rank()), "a.csv")
+    path.parent.mkdir()
+    path.write_text("label,x\n" + "1,2\n" * (2 + (processes.rank() == 3)))
+    with pytest.raises(ValueError, match="differ in name or size"):
+        open_dataset([path])
 
 
 @case

@@ -20,6 +20,7 @@ from twins import eager_step, fuse, table
 import tpurec
 from tpurec import buckets
 from tpurec.checkpoints import DamagedCheckpoint
+from tpurec.checkpoints.writing import Writer
 from tpurec.training.folders import RunFolder
 from tpurec.training.inputs.datasets import open_dataset
 from tpurec.training.inputs.locations import locate
@@ -66,6 +67,14 @@ def test_a_folder_of_many_pages_is_read_whole_or_refused(cloud):
         open_dataset(["gs://bkt/logs"])
     cloud.put({"bkt/logs": b"label,x\n1,2\n"})
     with pytest.raises(ValueError, match="both a file and a folder"):
+        open_dataset(["gs://bkt/logs"])
+
+
+def test_one_object_needs_no_right_to_list(cloud):
+    cloud.put({"bkt/logs/a.csv": b"label,x\n1,2\n"})
+    cloud.set(refused=("list", ""))
+    assert len(open_dataset(["gs://bkt/logs/a.csv"])) == 1
+    with pytest.raises(ValueError, match="Cannot read gs://bkt/logs"):
         open_dataset(["gs://bkt/logs"])
 
 
@@ -117,6 +126,11 @@ def test_what_is_wrong_in_a_bucket_is_named(cloud):
     with pytest.raises(FileNotFoundError, match="gs://other/c"):
         tpurec.save("gs://other/c", model)
     tpurec.save("gs://bkt/c", model)
+    for name in ("checkpoint.json", "_METADATA"):
+        cloud.set(refused=("read", name))
+        with pytest.raises(PermissionError, match=f"{name}: .* Check the credentials"):
+            tpurec.load("gs://bkt/c", model)
+    cloud.set(refused=None)
     cloud.put({next(name for name in cloud.get() if name.endswith("t.weight/c/0/0")): None})
     with pytest.raises(DamagedCheckpoint, match="missing or damaged"):
         tpurec.load("gs://bkt/c", model)
@@ -157,9 +171,14 @@ def test_an_export_is_whole_or_the_old_one_stays(cloud):
         tpurec.save_pretrained(
             model, "gs://bkt/m", overwrite=True, quantize="int8", max_shard_bytes=1
         )
+    cloud.set(refused=("write", ""))
+    with pytest.raises(PermissionError):
+        tpurec.save_pretrained(other, "gs://bkt/m", overwrite=True)
     assert cloud.get() == before
 
-    tpurec.save_pretrained(other, "gs://bkt/m", overwrite=True)
+    cloud.set(refused=None)
+    cloud.put({"bkt/m/config.json": None, "bkt/m/.tpurec.partial": b""})  # as a kill leaves it
+    tpurec.save_pretrained(other, "gs://bkt/m")
     assert cloud.names("bkt/m/") == ["config.json", "model.safetensors"]
     stock = Ranker()
     stock.load_state_dict(load_safetensors(cloud.get("bkt/m/model.safetensors")))
@@ -237,6 +256,21 @@ def test_a_job_stops_once_another_has_taken_its_folder(cloud, settings):
         run_job(replace(settings, checkpoint_every=2), with_a_rival)
     assert not [name for name in cloud.requests("write") if "step-00000004" in name]
     assert "result.json" not in cloud.names("bkt/run/")
+
+
+def test_a_save_under_way_is_not_committed_in_another_job_s_folder(cloud, settings, monkeypatch):
+    finish = Writer.finish
+
+    def with_a_rival(writer):
+        rival = RunFolder(settings.out)
+        with rival.locked():
+            rival.take_over()
+        finish(writer)
+
+    monkeypatch.setattr(Writer, "finish", with_a_rival)
+    with pytest.raises(FileExistsError, match="Another job has started"):
+        run_job(replace(settings, checkpoint_every=2))
+    assert not cloud.names("bkt/run/checkpoints/")
 
 
 def test_a_litert_file_is_uploaded(cloud):

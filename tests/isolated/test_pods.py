@@ -174,6 +174,21 @@ def test_a_firewall_is_named_in_every_process(monkeypatch):
             probe.result()
 
 
+def test_a_restart_finds_none_of_the_keys_of_the_attempt_before():
+    store = dist.HashStore()
+
+    def join(rank):
+        time.sleep(0.2 * (rank == 2))  # so that process 0 first sees its earlier request
+        return network.unused_keys(store, rank, 3, timedelta(seconds=60))
+
+    for attempt in ("first", "second"):
+        with ThreadPoolExecutor(3) as threads:
+            parts = list(threads.map(join, range(3)))
+        assert not parts[2].check(["port"])
+        parts[0].set("port", attempt)
+        assert [part.get("port").decode() for part in parts] == [attempt] * 3
+
+
 SHARING = """
 import jax, tpurec
 from tpurec.cluster import hosts

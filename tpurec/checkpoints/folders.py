@@ -36,15 +36,25 @@ def _digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
+def _naming_errors(path: AnyPath) -> contextlib.AbstractContextManager[None]:
+    return path.naming_errors() if isinstance(path, BucketPath) else contextlib.nullcontext()
+
+
+def _read(folder: AnyPath, name: str) -> bytes | None:
+    with _naming_errors(folder / name):
+        found = files_in(folder).read(name).result()
+    return None if found.state == "missing" else found.value
+
+
 def read_manifest(path: AnyPath) -> dict[str, Any]:
     if not path.exists():
         raise FileNotFoundError(f"There is no checkpoint at {path}.")
-    found, file = files_in(path).read(MANIFEST).result(), path / MANIFEST
-    if found.state == "missing":
+    file = path / MANIFEST
+    if (content := _read(path, MANIFEST)) is None:
         raise DamagedCheckpoint(f"{file} is missing, so {path} is not a whole checkpoint.")
     damaged = DamagedCheckpoint(f"{file} is damaged; load an earlier checkpoint.")
     try:
-        manifest = json.loads(found.value)
+        manifest = json.loads(content)
         is_newer = manifest["format_version"] > FORMAT_VERSION
     except (ValueError, KeyError, TypeError):
         raise damaged from None
@@ -60,7 +70,7 @@ def read_manifest(path: AnyPath) -> dict[str, Any]:
 
 def check_tree(path: AnyPath, manifest: dict[str, Any]) -> None:
     folder = path / manifest["arrays"]
-    if _digest(files_in(folder).read(TREE).result().value) != manifest["tree_checksum"]:
+    if _digest(_read(folder, TREE) or b"") != manifest["tree_checksum"]:
         raise DamagedCheckpoint(
             f"{folder / TREE} is missing or damaged; load an earlier checkpoint."
         )
@@ -70,7 +80,7 @@ def check_tree(path: AnyPath, manifest: dict[str, Any]) -> None:
 def naming_write_errors(path: AnyPath) -> Iterator[None]:
     """Python's errors may name no file, and TensorStore's are `ValueError`s with a code."""
     try:
-        with path.naming_errors() if isinstance(path, BucketPath) else contextlib.nullcontext():
+        with _naming_errors(path):
             yield
     except (OSError, ValueError) as error:
         from_tensorstore = re.match(r"[A-Z_]{7,}: ", str(error))

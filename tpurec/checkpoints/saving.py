@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -49,6 +49,18 @@ def save(
         extra: a dict that JSON can hold, which `load` returns. Process 0's is kept.
         wait: if False, return once a copy is in host memory, and write it while training goes on.
     """
+    return save_unless(lambda: None, path, model, optimizer, extra, wait)
+
+
+def save_unless(
+    veto: Callable[[], None],
+    path: str | os.PathLike[str] | AnyPath,
+    model: nn.Module,
+    optimizer: Any,
+    extra: Mapping[str, Any] | None,
+    wait: bool,
+) -> PendingSave:
+    """`save`, which is given up if `veto` raises in process 0 just before the commit."""
     finish_pending()
     encoder = Encoder()
     with processes.together("save a checkpoint"):
@@ -60,7 +72,7 @@ def save(
             draft = Draft.begin(where)
             root, name = str(draft.root), draft.name
     root, name = processes.from_first("begin a checkpoint", (root, name))
-    writer = Writer(Draft(where, locate(root), name), document, deferred=not wait)
+    writer = Writer(Draft(where, locate(root), name), document, not wait, veto)
     with _discarded_on_error(writer):
         _hand_over(encoder.arrays, writer)
     pending = PendingSave(writer)

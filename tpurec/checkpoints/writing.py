@@ -4,6 +4,7 @@ import atexit
 import collections
 import logging
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -28,7 +29,10 @@ class Writer:
     mark among the files, and the first commits when it sees them all.
     """
 
-    def __init__(self, draft: Draft, document: dict[str, Any], deferred: bool) -> None:
+    def __init__(
+        self, draft: Draft, document: dict[str, Any], deferred: bool, veto: Callable[[], None]
+    ) -> None:
+        self._veto = veto
         self.draft, self._document, self._deferred = draft, document, deferred
         self._waiting: collections.deque[Any] = collections.deque()
         self._in_flight: collections.deque[tuple[Any, int]] = collections.deque()
@@ -73,6 +77,7 @@ class Writer:
                     if is_last_try:
                         return False
                     is_last_try = self.stop_polling.wait(_POLL_SECONDS)
+            self._veto()
             self.draft.commit(self._document)
         return True
 

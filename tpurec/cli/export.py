@@ -56,7 +56,8 @@ def export(
         raise ValueError(f"--batch-size times --bag-size may be at most {MAX_IDS:,}.")
     request_devices(devices)
     # It needs no chip, and on a pod's chips it would wait for all the other hosts.
-    os.environ["JAX_PLATFORMS"] = os.environ.get("JAX_PLATFORMS") or "cpu"
+    if "cpu" in (os.environ.get("JAX_PLATFORMS") or "cpu").split(","):  # TPU images set "tpu,cpu"
+        os.environ["JAX_PLATFORMS"] = "cpu"
     from tpurec.training.notes import quiet_torchrec
 
     quiet_torchrec()

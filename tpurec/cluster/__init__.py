@@ -40,7 +40,7 @@ def init(timeout: timedelta = TIMEOUT) -> None:
         return
     rank, size = dist.get_rank(), dist.get_world_size()
     network.allow_many_sockets()
-    store = network.unused_keys(dist.distributed_c10d._get_default_store())
+    store = network.unused_keys(dist.distributed_c10d._get_default_store(), rank, size, timeout)
     if not rank:
         store.set("host", network.resolve(_first_host(store), timeout))
     address = network.own_address(store.get("host").decode())

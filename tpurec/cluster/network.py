@@ -1,9 +1,9 @@
 """Starts torch's store and gloo on one address of each host, and explains what blocks them."""
 
 import contextlib
-import itertools
 import os
 import resource
+import secrets
 import socket
 import sys
 import threading
@@ -17,8 +17,6 @@ import torch.distributed as dist
 
 PROBE_SECONDS = 10
 PATIENCE_SECONDS = 60
-
-_attempts = itertools.count()
 
 
 def resolve(host: str, timeout: timedelta) -> str:
@@ -70,16 +68,32 @@ def open_store(rank: int, host: str, port: int, timeout: timedelta) -> Any:
     return serve_store(listen(address, port), timeout)
 
 
-def unused_keys(store: Any) -> Any:
-    """A part of `store` that no earlier attempt to join has left its keys in."""
-    restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    return dist.PrefixStore(f"tpurec {restarts} {next(_attempts)}", store)
+def unused_keys(store: Any, rank: int, size: int, timeout: timedelta) -> Any:
+    """A part of `store` that no earlier attempt to join has left its keys in.
+
+    Torchrun's store outlives restarts, which its agents count differently. So process 0 names the
+    part, and tells each process under a key that this process has just made up.
+    """
+    name = secrets.token_hex(8)
+    if rank:
+        store.set(f"tpurec asks {rank}", name)
+        keys = dist.PrefixStore(store.get(name).decode(), store)
+        keys.add("joined", 1)
+        return keys
+    keys, deadline = dist.PrefixStore(name, store), time.monotonic() + timeout.total_seconds()
+    while keys.add("joined", 0) < size - 1:
+        if time.monotonic() > deadline:
+            raise dist.DistStoreError(f"Not all processes have come within {timeout}.")
+        asked = store.multi_get([f"tpurec asks {other}" for other in range(1, size)])
+        store.multi_set([key.decode() for key in asked], [name] * len(asked))
+        time.sleep(0.05)
+    return keys
 
 
 def start_gloo(store: Any, rank: int, size: int, host: str, timeout: timedelta) -> None:
     """Make torch's default process group. `host` is process 0's."""
     allow_many_sockets()
-    store = unused_keys(store)
+    store = unused_keys(store, rank, size, timeout)
     probe_ports(store, rank, size, own_address(resolve(host, timeout)))
     dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timeout)
 

@@ -25,8 +25,6 @@ def use_persistent_cache() -> None:
         return
     if (folder := cache_folder("xla")) is None:
         return
-    with contextlib.suppress(OSError):
-        _drop_damaged(folder)
     jax.config.update("jax_compilation_cache_dir", str(folder))
     for option, value in {
         "jax_compilation_cache_max_size": _MAX_BYTES,
@@ -34,6 +32,8 @@ def use_persistent_cache() -> None:
     }.items():
         if option.upper() not in os.environ:
             jax.config.update(option, value)
+    with contextlib.suppress(OSError):
+        _drop_damaged(folder)
     compilation_cache.reset_cache()  # JAX reads these at its first compilation, which may be past
 
 
@@ -50,6 +50,7 @@ def _drop_damaged(folder: Path) -> None:
     for entry in (own for own in folder.glob("*-cache") if own.stat().st_mtime >= since):
         try:
             decompress_executable(entry.read_bytes())[0]
-            entry.with_name(entry.name.replace("-cache", "-atime")).stat()  # eviction reads it
+            if jax.config.jax_compilation_cache_max_size != -1:  # eviction reads this file
+                entry.with_name(entry.name.replace("-cache", "-atime")).stat()
         except Exception:  # zlib and zstandard each have their own
             entry.unlink()

@@ -34,10 +34,18 @@ def check_free(path: AnyPath, is_folder: bool, overwrite: bool) -> None:
     if path.is_dir() != is_folder:
         kinds = ("file", "folder") if is_folder else ("folder", "file")
         raise FileExistsError("{} is a {}, and this export is a {}.".format(path, *kinds))
-    if not overwrite and (not is_folder or any(one.name != _DRAFT for one in path.iterdir())):
+    if not overwrite and (not is_folder or _is_in_use(path)):
         raise FileExistsError(
             f"{path} already exists. Choose another path, or pass --overwrite (overwrite=True)."
         )
+
+
+def _is_in_use(folder: AnyPath) -> bool:
+    """Weights beside a draft, with no config, are what a killed export has left."""
+    names = {entry.name for entry in folder.iterdir()}
+    if _DRAFT in names:
+        return not all(map(_WEIGHT_FILES.fullmatch, names - {_DRAFT}))
+    return bool(names)
 
 
 def _draft(path: Path) -> Path:
@@ -52,7 +60,9 @@ def drafting_folder(path: AnyPath) -> Iterator[Callable[[str], BinaryIO]]:
         with _drafting(path, True) as draft, contextlib.ExitStack() as files:
             yield lambda name: files.enter_context((draft / name).open("wb"))
         return
+    (path / _DRAFT).write_bytes(b"")  # a refusal must come before the old export is touched
     with contextlib.ExitStack() as cancelled_on_error:
+        cancelled_on_error.callback((path / _DRAFT).unlink)
         uploads: dict[str, contextlib.ExitStack] = {}
 
         def begin(name: str) -> BinaryIO:
@@ -105,8 +115,9 @@ def _drafting(path: Path, is_folder: bool) -> Iterator[Path]:
 def _replace_files(folder: AnyPath, put_in_place: Mapping[str, Callable[[], object]]) -> None:
     """Other files stay. The config goes first and comes last, so no mixture can be loaded."""
     (folder / CONFIG).unlink(missing_ok=True)
+    for name in sorted(set(put_in_place) - {CONFIG}):
+        put_in_place[name]()
     for old in folder.iterdir():
         if _WEIGHT_FILES.fullmatch(old.name) and old.name not in put_in_place:
             old.unlink()
-    for name in sorted(put_in_place, key=lambda name: name == CONFIG):
-        put_in_place[name]()
+    put_in_place[CONFIG]()

@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from tpurec import checkpoints
+from tpurec.checkpoints.saving import save_unless
 from tpurec.embeddings import processes
 from tpurec.training.folders import RunFolder
 from tpurec.training.notes import say
@@ -58,7 +59,9 @@ class Checkpointer:
             if not processes.rank():
                 self._folder.check_ownership()
         path, extra = self._folder.checkpoint(progress.step), progress.saved()
-        self._pending = checkpoints.save(path, self._model, self._optimizer, extra=extra, wait=wait)
+        self._pending = save_unless(
+            self._folder.check_ownership, path, self._model, self._optimizer, extra, wait
+        )
         self.last_step = progress.step
 
     def finish(self) -> None:
@@ -80,7 +83,8 @@ class Checkpointer:
 
     def _remove_old(self) -> None:
         self._folder.check_ownership()
-        steps = self._folder.saved_steps()
+        # A later one is not this job's, and must not push this job's newest out.
+        steps = [step for step in self._folder.saved_steps() if step <= self.last_step]
         kept = set(steps[-self._keep :])
         for step in list(kept) if self._keeps_best else ():
             with contextlib.suppress(checkpoints.DamagedCheckpoint):

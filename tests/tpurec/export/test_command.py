@@ -115,9 +115,10 @@ def test_bad_flags_are_named(run, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_an_export_keeps_off_a_pod_s_chips(run, tmp_path, monkeypatch):
+@pytest.mark.parametrize("platforms", ["", "tpu,cpu"])
+def test_an_export_keeps_off_a_pod_s_chips(platforms, run, tmp_path, monkeypatch, large_tables):
     """There it would wait for all the other hosts."""
-    monkeypatch.delenv("JAX_PLATFORMS")
+    monkeypatch.setenv("JAX_PLATFORMS", platforms)
     monkeypatch.setattr("tpurec.cluster.init", lambda: pytest.fail("It would join the pod."))
     command("export", run, "-o", tmp_path / "model")
     assert os.environ["JAX_PLATFORMS"] == "cpu"

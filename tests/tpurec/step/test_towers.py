@@ -105,7 +105,7 @@ class Mixed(nn.Module):
 def test_autocast_and_precision_reach_the_program_for_tpu(setting, precision):
     torch.set_float32_matmul_precision(setting)
     try:
-        program = lower_for_v5p(Mixed(), dlrm()[1]()).as_text()
+        program = lower_for_v5p(Mixed(), dlrm()[1](), lower_only=True).as_text()
     finally:
         torch.set_float32_matmul_precision("highest")
     products = re.findall(r"dot_general.*precision = \[(\w+).*: \(tensor<[\dx]*(\w+)>", program)

@@ -144,6 +144,23 @@ def test_folders_globs_and_uris(clean, tmp_path, capsys):
     (root / "day=1" / "part-5.csv").symlink_to("gone.csv")
     with pytest.raises(ValueError, match=r"part-5\.csv is a broken link"):
         read(root)
+    (root / "day=1" / "part-5.csv").rename(root / "day=2")
+    for pattern in (f"{root}/*/*.csv", f"{root}/**/*.csv"):
+        with pytest.raises(ValueError, match="day=2 is a broken link"):
+            read(pattern)
+
+
+def test_the_working_folder_is_no_pattern(clean, tmp_path, monkeypatch):
+    for name, columns in {"exp[1]": LOG, "exp1": {k: v[:5] for k, v in LOG.items()}}.items():
+        (tmp_path / name / "logs").mkdir(parents=True)
+        write_csv(tmp_path / name / "logs" / "a.csv", columns)
+    expected = read(clean)
+    monkeypatch.chdir(tmp_path / "exp[1]")
+    for pattern in ("logs/*.csv", "*/a.csv", "./l?gs", "logs/../logs/[a].csv"):
+        assert read(pattern) == expected
+    (tmp_path / "exp[1]" / "logs" / "a.csv").unlink()
+    with pytest.raises(ValueError, match="No such file"):
+        read("logs/a.csv")
 
 
 @pytest.mark.parametrize(

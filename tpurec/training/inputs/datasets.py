@@ -64,12 +64,13 @@ def open_dataset(
     known = {own for name in expected for own in spellings(name)}
     with processes.before_exchange():
         locations = locate(patterns)
-    # By name alone, since hosts may have their copies in different folders.
-    listings = processes.gather("list the data", [os.path.basename(at.path) for at in locations])
-    if any(listing != listings[0] for listing in listings):
+    # Without their folders, since hosts may have their copies in different ones.
+    listing = [(os.path.basename(at.path), at.size) for at in locations]
+    listings = processes.gather("list the data", listing)
+    if any(other != listings[0] for other in listings):
         raise ValueError(
-            f"The processes find {list(map(len, listings))} files, and not the same ones. Give all "
-            "the same files; each takes its share of the rows."
+            f"The processes find {list(map(len, listings))} files, which differ in name or size. "
+            "Give all the same files; each takes its share of the rows."
         )
     with processes.before_exchange():
         own = locations[slice(*own_range(len(locations)))]

@@ -29,6 +29,7 @@ class Location(NamedTuple):
     filesystem: Any
     path: str
     name: str
+    size: int
 
     @property
     def is_remote(self) -> bool:
@@ -60,17 +61,20 @@ def reading(name: str) -> Iterator[None]:
 def _expand(pattern: str) -> list[Location]:
     with reading(pattern):
         filesystem, path = _split(pattern)
-        paths, problem = _find(filesystem, path), "No such file or directory."
-        if not paths and is_uri(pattern) and unquote(path) != path:  # as Spark's, names may have %
-            paths = _find(filesystem, path := unquote(path))
-        if not paths and filesystem.get_file_info(path).type == fs.FileType.Directory:
+        # The name of the working folder is no pattern, whatever is in it.
+        before = _WILDCARD.split(pattern, maxsplit=1)[0]
+        plain = 0 if is_uri(pattern) else len(os.path.commonpath([_split(before)[1], path]))
+        sizes, problem = _find(filesystem, path, plain), "No such file or directory."
+        if not sizes and is_uri(pattern) and unquote(path) != path:  # as Spark's, names may have %
+            sizes = _find(filesystem, path := unquote(path), plain)
+        if not sizes and filesystem.get_file_info(path).type == fs.FileType.Directory:
             problem = "Is a directory without files."
-        if not paths:
+        if not sizes:
             raise OSError(problem)
-    if paths == [path]:
-        return [Location(filesystem, path, pattern)]
-    scheme = _URI.match(pattern)
-    return [Location(filesystem, own, f"{scheme[0] if scheme else ''}{own}") for own in paths]
+    if list(sizes) == [path]:
+        return [Location(filesystem, path, pattern, sizes[path])]
+    scheme = found[0] if (found := _URI.match(pattern)) else ""
+    return [Location(filesystem, file, f"{scheme}{file}", size) for file, size in sizes.items()]
 
 
 def _split(pattern: str) -> tuple[Any, str]:
@@ -81,20 +85,23 @@ def _split(pattern: str) -> tuple[Any, str]:
     return filesystem, posixpath.normpath(f"{root.rstrip('/')}/{(parts['path'] or '').lstrip('/')}")
 
 
-def _find(filesystem: Any, path: str) -> list[str]:
-    """A file, all files below a folder, or those that a glob matches."""
+def _find(filesystem: Any, path: str, plain: int) -> dict[str, int]:
+    """The sizes of a file, of all files below a folder, or of those that a glob matches.
+
+    The first `plain` characters of `path` hold no wildcard.
+    """
     info, tree = filesystem.get_file_info(path), _Tree(filesystem)
     if info.type == fs.FileType.Unknown:
         raise OSError("It is a pipe or a device, and the data is read more than once.")
     if info.type == fs.FileType.File and not tree.has_objects_below(info):
-        return [path]
+        return {path: info.size}
     if info.type != fs.FileType.NotFound:
-        return tree.match([fs.FileInfo(path, fs.FileType.Directory)], [])
-    if not (wildcard := _WILDCARD.search(path)):
-        return []
+        return dict(tree.match([fs.FileInfo(path, fs.FileType.Directory)], []))
+    if not (wildcard := _WILDCARD.search(path, plain)):
+        return {}
     cut = path.rfind("/", 0, wildcard.start())
     top = fs.FileInfo(path[:cut] or "/", fs.FileType.Directory)
-    return sorted(set(tree.match([top], path[cut + 1 :].split("/"))))
+    return dict(sorted(tree.match([top], path[cut + 1 :].split("/"))))
 
 
 class _Tree:
@@ -108,8 +115,8 @@ class _Tree:
         self._filesystem, self._is_local = filesystem, filesystem.type_name == "local"
         self._listed: dict[str, dict[str, Any]] = {}
 
-    def match(self, infos: list[Any], parts: list[str]) -> list[str]:
-        """The files that the `parts` of a glob lead to from each of `infos`."""
+    def match(self, infos: list[Any], parts: list[str]) -> list[tuple[str, int]]:
+        """The files, with their sizes, that the `parts` of a glob lead to from each of `infos`."""
         paths = []
         for info in infos:
             if info.type == fs.FileType.Directory:
@@ -121,15 +128,20 @@ class _Tree:
                     chosen = [own for own in children if fnmatch.fnmatchcase(own.base_name, name)]
                     paths += self.match(chosen, parts[1:])
             elif info.type == fs.FileType.File and not parts:
-                paths.append(info.path)
-            elif not parts:
+                paths.append((info.path, info.size))
+            elif not parts or info.type == fs.FileType.NotFound:  # it may have led to a folder
                 raise OSError(f"{info.path} is a broken link, a pipe or a device. Remove it.")
         return paths
 
     def has_objects_below(self, file: Any) -> bool:
         """Some tools mark a folder with an empty object of its very name."""
-        if self._is_local or not self._children(file.path):
-            return False
+        try:
+            if self._is_local or not self._children(file.path):
+                return False
+        except OSError:
+            if file.size:  # whoever names one object needs no right to list the bucket
+                return False
+            raise
         if file.size:
             raise OSError(f"{file.path} is both a file and a folder. Rename one of them.")
         return True

@@ -114,7 +114,7 @@ class ParquetSource(Source):
         low = int(np.searchsorted(self._bounds, start, "right")) - 1
         groups = range(low, int(np.searchsorted(self._bounds, stop)))
         fields = {place: self._fields[place] for place in places}
-        filesystem, path, name = self._location
+        filesystem, path, name, _ = self._location
         with reading(name), filesystem.open_input_file(path) as stream:
             # In a bucket each request waits long, so a row group comes in few and large ones.
             is_remote = self._location.is_remote
