@@ -3,11 +3,13 @@
 import importlib.util
 import math
 import os
+import warnings
 
 import jax
 from jax.experimental import topologies
 from jax.sharding import AbstractDevice
 
+from tpurec.chips import has_tpu
 from tpurec.embeddings.mesh import Devices
 from tpurec.planners.topologies import parse_slice
 
@@ -25,9 +27,16 @@ def describe_tpu(name: str, *, lower_only: bool = False) -> Devices:
             "Compiling for TPU needs libtpu; install tpurec with its [tpu] extra. Lowering does "
             "not: use `tpurec plan --stablehlo`, or describe_tpu(name, lower_only=True)."
         )
-    os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+    if not (lower_only and jax.config.jax_platforms):  # a pod that is to be used needs the server
+        os.environ["TPU_SKIP_MDS_QUERY"] = "1"
     if not jax.config.jax_platforms:  # jax has read JAX_PLATFORMS already
         jax.config.update("jax_platforms", "cpu")
+        if has_tpu():
+            warnings.warn(
+                "describe_tpu keeps JAX off this host's TPU, unless JAX has been used already. To "
+                "train on it in this process too, set JAX_PLATFORMS=tpu,cpu.",
+                stacklevel=2,
+            )
     if lower_only:
         cores = generation.name_count_per_chip // generation.devices_per_chip
         device = AbstractDevice(generation.device_kinds[0], cores, "tpu")

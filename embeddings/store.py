@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from tpurec.embeddings import messages, processes
+from tpurec.embeddings import messages, processes, targets
 from tpurec.embeddings.fills import Fill
 from tpurec.embeddings.formulas import Settings
 from tpurec.embeddings.kernels.operands import Arrays
@@ -24,9 +24,7 @@ from tpurec.embeddings.mesh import (
     topology_of,
 )
 from tpurec.embeddings.routing import PackedBatch
-from tpurec.embeddings.targets import choose_backend, is_attached
 from tpurec.embeddings.trials.first_use import checked_layout
-from tpurec.planners import sparsecore
 from tpurec.planners.memory import Memory
 from tpurec.planners.placements import Placement, Shard
 from tpurec.planners.plans import DeviceMemory, DoesNotFitError, Plan, check_plan
@@ -109,7 +107,7 @@ class TableStore:
         if self._layout is None:
             with processes.before_exchange():
                 plan, mesh = self.plan(batch_size), self.mesh
-                switches = choose_backend(mesh), sparsecore.is_switched_off()
+                switches = targets.switches()
             processes.check_equal("place tables", self.tables, "their tables or optimizers")
             processes.check_equal("choose kernels", switches, "their TPUREC_ variables")
             plan = processes.from_first("share a plan", plan)  # since hosts and shares may differ
@@ -295,8 +293,7 @@ def _check_same_rows(verb: str, name: str, slot: Slot, ids: np.ndarray | range) 
 
 def _check_room(layout: Layout, reusable: Container[object]) -> None:
     """A plan may have been made for larger devices, or for an optimizer with less state."""
-    if not is_attached(layout.mesh):
-        raise ValueError("These devices are only described, so nothing can run. Use step.lower.")
+    targets.check_attached(layout.mesh)
     sizes: Counter[str] = Counter()
     for engine in layout.engines:
         largest = max(engine.stack.pieces, key=lambda piece: piece.rows).table

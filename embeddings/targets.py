@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.sharding import AbstractMesh, Mesh
 
+from tpurec.planners import sparsecore
 from tpurec.planners.topologies import GENERATIONS, Generation
 
 _MOST_RAGGED_V5E_CHIPS = 16
@@ -63,6 +64,19 @@ def is_attached(mesh: Mesh | AbstractMesh) -> bool:
     """Whether programs can run on it, and not only be lowered or compiled."""
     device = first_device(mesh)
     return isinstance(mesh, Mesh) and (device.platform != "tpu" or device in jax.devices())
+
+
+def check_attached(mesh: Mesh | AbstractMesh) -> None:
+    if not is_attached(mesh):
+        raise ValueError(
+            "These devices are only described, so they hold no values and run nothing. Build the "
+            "tables on the meta device, and call step.lower in place of the step."
+        )
+
+
+def switches() -> tuple[str, str, bool]:
+    """Those that all processes must set alike."""
+    return kernels_switch(), exchange_switch(), sparsecore.is_switched_off()
 
 
 @contextlib.contextmanager

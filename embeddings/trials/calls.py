@@ -46,7 +46,9 @@ def ragged_exchange(mesh: Mesh, dtype: str) -> Pairs:
             ids = (counts[0][:, None] + places + np.arange(peers)[:, None]) % 251 * is_used
             (both,) = wire.both_ways(counts[0])
             rows = ids.reshape(-1, 1) * np.array([1, -2, 4], np.float32)
-            return wire.send(ids, both), wire.rows_to_owners(rows, both)
+            # Where nothing arrives the padding must stay, which zeros would not show.
+            sent = jax.numpy.where(is_used, ids, 255)
+            return wire.send(sent, both, 255), wire.rows_to_owners(rows, both)
 
         return on_device
 

@@ -10,7 +10,6 @@ import importlib.metadata
 import json
 import logging
 import os
-import re
 import warnings
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
@@ -19,6 +18,7 @@ from typing import Any, NamedTuple
 
 from jax.sharding import Mesh
 
+from tpurec import embeddings, planners
 from tpurec.embeddings import processes, targets
 from tpurec.embeddings.layout import Layout
 from tpurec.embeddings.targets import Backend
@@ -32,11 +32,12 @@ from tpurec.planners.stacks import Stack
 from tpurec.planners.tables import Table
 
 _LIBRARIES = ("jax", "jaxlib", "libtpu", "jax-tpu-embedding")
-_MAY_PASS_LATER = re.compile("RESOURCE_EXHAUSTED|UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED|MemoryError")
+_DIFFERS = "the results differ from plain XLA's"
 
 _log = logging.getLogger("tpurec")
 
-_verdicts: dict[str, str] = {}
+_unwritten: dict[str, str] = {}
+"""Verdicts by key, where the disk takes none."""
 
 
 class _Check(NamedTuple):
@@ -61,8 +62,10 @@ def checked_layout(
     if not is_on_tpu or targets.forced_backend():
         return plan, layout
 
+    verdict = functools.cache(lambda check: _verdict(check, mesh))
+
     def passes(check: _Check, instead: str, may_change: bool = is_automatic) -> bool:
-        failure = _verdict(check, mesh)
+        failure = verdict(check)
         if failure and not may_change:
             again = ", and plan again" * (check.case is calls.sparsecore_calls)
             raise NotImplementedError(f"{failure} To do without, set {check.switch}{again}.")
@@ -139,15 +142,17 @@ def _verdict(check: _Check, mesh: Mesh) -> str:
     key = hashlib.sha256(json.dumps(about).encode()).hexdigest()[:24]
     folder = cache_folder("checks")
     file = folder and folder / f"{key}.json"
-    known = processes.gather("check a TPU's calls", _verdicts.get(f"{file} {key}", _read(file)))
+    known = processes.gather("check a TPU's calls", _unwritten.get(key, _read(file)))
     failure = known[0]
     if failure is None or len(set(known)) > 1:
         _log.info("Checking %s against plain XLA, once for these chips and versions.", check.name)
         failure = next(filter(None, processes.gather("report a check", _run(check, mesh))), "")
-        if file and not _MAY_PASS_LATER.search(failure):
+        if not failure or failure.startswith(_DIFFERS):  # an exception may be this process's own
             with contextlib.suppress(OSError):  # a half-written file reads as none
-                file.write_text(json.dumps(about | {"failure": failure}, indent=1))
-    _verdicts[f"{file} {key}"] = failure
+                if file:
+                    file.write_text(json.dumps(about | {"failure": failure}, indent=1))
+            if _read(file) is None:
+                _unwritten[key] = failure
     again = f" To check again, delete {file}." if file and file.exists() else ""
     return failure and f"On {chips}, the check of {check.name} failed: {failure}.{again}"
 
@@ -159,7 +164,7 @@ def _run(check: _Check, mesh: Mesh) -> str:
         raise
     except Exception as failure:  # of any kind: JAX, Mosaic and libtpu each have their own
         return " ".join(f"{type(failure).__name__}: {failure}".split())[:400].rstrip(".")
-    return "" if error <= TOLERANCE else f"the results differ from plain XLA's by {error:.2g}"
+    return "" if error <= TOLERANCE else f"{_DIFFERS} by {error:.2g}"
 
 
 def _read(file: Path | None) -> str | None:
@@ -177,7 +182,8 @@ def _software(mesh: Mesh) -> dict[str, str]:
 @functools.cache
 def _installed() -> dict[str, str]:
     """tpurec goes by its source, since a clone's version number stays as the code changes."""
-    files = sorted(Path(__file__).parents[1].rglob("*.py"))
+    folders = (Path(package.__path__[0]) for package in (embeddings, planners))
+    files = [file for folder in folders for file in sorted(folder.rglob("*.py"))]
     source = hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()[:12]
     return {name: version_of(name) for name in _LIBRARIES} | {"tpurec": source}
 

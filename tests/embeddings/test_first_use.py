@@ -74,7 +74,6 @@ def break_sparsecore(monkeypatch):
 
 def test_sound_calls_are_checked_once_for_a_chip_and_its_versions(log, monkeypatch, tmp_path):
     def checked():
-        first_use._verdicts.clear()  # as in a new process
         log.clear()
         ours = tpurec.EmbeddingBagCollection([table(rows=ROWS, width=8)])
         ours.store.layout()
@@ -94,6 +93,13 @@ def test_sound_calls_are_checked_once_for_a_chip_and_its_versions(log, monkeypat
     assert checked() == 2
     monkeypatch.setattr(first_use, "_installed", lambda: {"libtpu": "newer"})
     assert checked() == 2
+
+
+def test_an_automatic_plan_moves_tables_that_are_laid_out_as_they_are_sharded(monkeypatch):
+    monkeypatch.setattr("tpurec.embeddings.store.SMALL_ELEMENTS", 0)
+    monkeypatch.setattr(emulation, "lookup", refuse_to_compile)
+    with pytest.warns(UserWarning, match="move to the tensorcore engine"):
+        assert train(tpurec.DistributedModelParallel)[0] == "tensorcore"
 
 
 def test_a_wrong_sparsecore_call_moves_an_automatic_plan_and_refuses_a_given_one(monkeypatch):
@@ -132,14 +138,20 @@ def test_plain_xla_is_left_when_every_call_fails(monkeypatch):
     assert (engine, backend, len(warned)) == ("tensorcore", Backend("xla", False), 3)
 
 
-def test_a_lack_of_memory_is_not_remembered(monkeypatch, tmp_path):
-    def exhausted(*_):
-        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: no room")
-
-    monkeypatch.setattr(emulation, "lookup", exhausted)
-    with pytest.raises(NotImplementedError, match="RESOURCE_EXHAUSTED"):
+def test_an_exception_is_not_remembered(monkeypatch, tmp_path):
+    with monkeypatch.context() as patch, pytest.raises(NotImplementedError, match="not compile"):
+        patch.setattr(emulation, "lookup", refuse_to_compile)
         train(with_own_plan)
     assert not list(tmp_path.rglob("*.json"))
+    assert train(with_own_plan)[0] == "sparsecore"
+
+
+def test_a_ragged_exchange_that_loses_the_padding_fails(monkeypatch):
+    sound = exchange._emulated_ragged
+    monkeypatch.setattr(
+        exchange, "_emulated_ragged", lambda x, out, *rest, **axis: sound(x, 0 * out, *rest, **axis)
+    )
+    assert largest_error(calls.ragged_exchange(mesh.make_mesh(), "float32")) > 0.5
 
 
 @pytest.mark.parametrize(

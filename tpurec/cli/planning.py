@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from tpurec.cli.flags import Json, on_all_hosts
+from tpurec.cli.flags import Json, on_all_hosts, show
 from tpurec.cli.sources import load_tables, load_topology
 from tpurec.embeddings import processes
 from tpurec.planners.page import render_page
@@ -129,6 +129,8 @@ def _lowered(result: Plan, on_devices_present: bool) -> str:
     from tpurec.embeddings.verification import lower_tables
 
     if on_devices_present:
+        if (platform := devices_present()[0].platform) != "tpu":
+            show(f"Lowering for the {platform} devices present. For a TPU, give --topology.", True)
         return lower_tables(result, devices_present()).as_text()
     return lower_tables(result, describe_tpu(result.topology.name, lower_only=True)).as_text()
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import torch
 
-from tpurec.device import has_tpu
+from tpurec.chips import has_tpu
 from tpurec.embeddings.mesh import check_one_slice
 
 POD_PORT = "8476"

@@ -12,6 +12,18 @@ from tpurec.device import is_available, is_emulated
 
 _initialized = False  # by this name, activation checkpointing knows to replay random numbers
 
+aten = torch.ops.aten
+
+FACTORIES = [
+    *(aten.empty.memory_format, aten.empty_strided.default, aten._efficientzerotensor.default),
+    *(aten.arange.start_step, aten.full.default, aten.scalar_tensor.default),
+    *(aten.tril_indices.default, aten.triu_indices.default, aten.normal.float_float),
+    *(aten.randint.low, aten.randint.low_generator),
+    *(op.default for op in (aten.rand, aten.randn, aten.randint, aten.randperm)),
+    *(op.generator for op in (aten.rand, aten.randn, aten.randint, aten.randperm)),
+]
+"""The operators that may make the first tensor. Each gets a kernel of its own in `start`."""
+
 _library = torch.library.Library("aten", "IMPL")
 
 generator = torch.Generator().manual_seed(torch.initial_seed())
@@ -46,7 +58,7 @@ def _lazy_init() -> None:
     torch._C._acc.register_python_privateuseone_device_guard(
         backend_registration._DummyDeviceGuard()
     )
-    for op in (torch.ops.aten.empty.memory_format, torch.ops.aten.empty_strided.default):
+    for op in FACTORIES:
         first_tensor = torch.compiler.disable(functools.partial(_start_and_call, op))
         _library.impl(op, first_tensor, "PrivateUse1")
 

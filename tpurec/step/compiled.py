@@ -9,6 +9,7 @@ from torch import nn
 
 from tpurec.embeddings import processes
 from tpurec.embeddings.mesh import lower
+from tpurec.embeddings.targets import check_attached
 from tpurec.optim.wrappers import clippers, plain_optimizers
 from tpurec.step.accumulation import Accumulation
 from tpurec.step.agreement import Agreement
@@ -169,6 +170,7 @@ class CompiledStep:
             delayed.apply_now()  # its gradients are for the rows' old ids
         with request.remaps.applied(self.optimizer):
             invocation = self._invocation(request, self._accumulation, delayed)
+            check_attached(invocation.program.mesh)
             program = self._programs.get(
                 invocation.program, invocation.buffer_shapes, request.reason
             )

@@ -17,7 +17,8 @@ import torch
 from jax.sharding import Sharding
 from torch._C import DispatchKey
 
-from tpurec.embeddings.mesh import chosen_devices, make_mesh, own_mesh, replicated
+from tpurec.embeddings.mesh import Devices, chosen_devices, make_mesh, own_mesh, replicated
+from tpurec.embeddings.targets import check_attached
 from tpurec.tensors.conversion import to_numpy, to_torch
 from tpurec.tensors.strides import Layout
 
@@ -37,7 +38,10 @@ def everywhere() -> Sharding:
     return _replicated_on(chosen_devices())
 
 
-_replicated_on = functools.cache(lambda devices: replicated(own_mesh(make_mesh(devices))))
+@functools.cache
+def _replicated_on(devices: Devices | None) -> Sharding:
+    check_attached(mesh := make_mesh(devices))
+    return replicated(own_mesh(mesh))
 
 
 class Memory:

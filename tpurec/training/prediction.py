@@ -100,6 +100,7 @@ def _check_output(output: AnyPath, directory: AnyPath, patterns: Sequence[str]) 
         BucketPath(*own.path.split("/", 1)) if own.is_remote else Path(own.path)
         for own in locate(patterns)
     ]
-    read += [directory / "run.json", directory / "result.json"]
+    beside_the_run = directory.iterdir() if directory.is_dir() else []
+    read += [file for file in beside_the_run if file.name.endswith(".json")]
     if output.resolve() in {path.resolve() for path in read}:
         raise ValueError(f"-o would overwrite {output}, which is read. Choose another name.")

@@ -6,6 +6,8 @@ import sys
 import tomllib
 from pathlib import Path
 
+import torch
+
 PROJECT = tomllib.loads((Path(__file__).parents[3] / "pyproject.toml").read_text())["project"]
 
 WITHOUT_A_TPU = """
@@ -99,9 +101,19 @@ assert torch.accelerator.is_available() and torch.equal(rows.pin_memory(), rows)
 for workers in (0, 1):
     batches = list(DataLoader(rows, batch_size=2, num_workers=workers, pin_memory=True))
     assert torch.equal(torch.cat(batches), rows)
-print("jax" in sys.modules, (rows.to("tpu") + 1).sum().item())
+print("jax" in sys.modules, torch.randperm(7, device="tpu").sum().item())
 """
 
 
 def test_a_cpu_model_s_batches_are_pinned_without_starting_jax():
-    assert output_of(PINNING, TPUREC_EMULATE="1").split() == ["False", "21.0"]
+    assert output_of(PINNING, TPUREC_EMULATE="1").split() == ["False", "21"]
+
+
+def test_every_factory_starts_the_device(emulated_tpu):
+    torch.tpu.start()
+    from tpurec.device.kernels import _registered
+
+    key, aten = torch._C.DispatchKey.BackendSelect, torch.ops.aten
+    factories = {op for op in _registered if op.has_kernel_for_dispatch_key(key)}
+    through_empty = {aten._to_copy.default, aten.empty_permuted.default}
+    assert factories - through_empty == set(torch.tpu.FACTORIES)
