@@ -36,7 +36,7 @@ def measure(task: str, rows: int, size: argparse.Namespace, folder: Path) -> tup
         configs = [torchrec.EmbeddingBagConfig(rows, WIDTH, n, feature_names=[n]) for n in names]
         model = tpurec.EmbeddingBagCollection(configs)
         if task != "load":
-            jax.block_until_ready(model.store.arrays)
+            jax.block_until_ready(model.store.materialize())
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     start, pending = time.perf_counter(), None
     if task in PEERS.values():

@@ -50,7 +50,7 @@ def read_blocks(
                 take(block, values)
         return
     for route, held in _rounds(store, parts):
-        _read_round(route, store.arrays[route.number][route.slot], held, take)
+        _read_round(route, store.materialize()[route.number][route.slot], held, take)
 
 
 def write_blocks(
@@ -78,7 +78,7 @@ def write_blocks(
     rounds = list(_rounds(store, parts))
     in_order = given(block for route, held in rounds for block in route.own(held))
     for route, held in rounds:
-        _write_round(route, store.arrays[route.number], held, in_order)
+        _write_round(route, store.materialize()[route.number], held, in_order)
 
 
 def _blocks(store: TableStore, parts: Iterable[Part]) -> Iterator[Block]:

@@ -154,8 +154,7 @@ def topology_of(mesh: Mesh) -> Topology:
     target, count = target_of(mesh), mesh.size
     if target.generation and not is_attached(mesh):
         return _with_usable_sparsecores(target.generation.topology(count))
-    on_host = count // processes.count() * processes.group().size_on_this_host
-    memory, ram = device_memory_bytes(mesh), host_memory_bytes() // on_host
+    memory, ram = device_memory_bytes(mesh), host_bytes_per_device(mesh)
     if target.generation:
         listed = target.generation.topology(count)
         own = replace(listed, host_bytes=min(listed.host_bytes, int(HOST_SHARE * ram)))
@@ -166,7 +165,7 @@ def topology_of(mesh: Mesh) -> Topology:
         f"{target.platform}-{count}",
         count,
         memory,
-        on_host,
+        _devices_on_this_host(mesh),
         host_bytes=0 if target.platform == "cpu" else ram // 2,
         generation=target.platform,
     )
@@ -184,8 +183,15 @@ def device_memory_bytes(mesh: Mesh) -> int:
     """Of one attached device. CPU devices share their host's."""
     if platform(mesh) != "cpu":
         return mesh.local_devices[0].memory_stats()["bytes_limit"]
-    on_host = mesh.size // processes.count() * processes.group().size_on_this_host
-    return host_memory_bytes() // on_host
+    return host_bytes_per_device(mesh)
+
+
+def host_bytes_per_device(mesh: Mesh) -> int:
+    return host_memory_bytes() // _devices_on_this_host(mesh)
+
+
+def _devices_on_this_host(mesh: Mesh) -> int:
+    return mesh.size // processes.count() * processes.group().size_on_this_host
 
 
 def _with_usable_sparsecores(topology: Topology) -> Topology:

@@ -2,8 +2,8 @@
 
 import copy
 import zlib
-from collections import Counter, defaultdict
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,19 +17,16 @@ from tpurec.embeddings.kernels.operands import Arrays
 from tpurec.embeddings.layout import Layout
 from tpurec.embeddings.mesh import (
     chosen_devices,
-    device_memory_bytes,
     devices_of,
     make_mesh,
     platform,
-    topology_of,
 )
+from tpurec.embeddings.model_plan import ModelPlan
 from tpurec.embeddings.routing import PackedBatch
 from tpurec.embeddings.trials.first_use import checked_layout
 from tpurec.planners.memory import Memory
 from tpurec.planners.placements import Placement, Shard
-from tpurec.planners.plans import DeviceMemory, DoesNotFitError, Plan, check_plan
-from tpurec.planners.report import format_bytes
-from tpurec.planners.search import DEFAULT_BATCH_SIZE, search
+from tpurec.planners.plans import DeviceMemory, Plan, check_plan
 from tpurec.planners.tables import OPTIMIZER_STATE, Slot, Table
 from tpurec.planners.topologies import Topology
 
@@ -53,10 +50,15 @@ def row_blocks(rows: int, width: int) -> Iterator[slice]:
 
 
 class TableStore:
-    """Tables are planned and allocated at first use, and restacked if their optimizer changes.
+    """The tables of one collection, and the arrays that hold them.
 
-    Until then, what is written to them waits in `_pending`, which overrides the arrays. With
-    several processes all make the same calls, and where their values differ, process 0's count.
+    They pass through three stages. At first what is written to them waits in `_pending`. `layout`
+    stacks them by the model's plan, and `materialize` allocates the stacks and writes what is
+    pending. A change of plan, optimizer or dtype drops the layout; the arrays stay as they are
+    until the next `materialize` restacks them.
+
+    With several processes all make the same calls, and where their values differ, process 0's
+    count.
     """
 
     def __init__(self, tables: Sequence[Table], plan: Plan | None = None) -> None:
@@ -64,78 +66,84 @@ class TableStore:
         self.is_small = is_small(tables)
         self.gathers_when_all_read = False
         """Whether whole tables may be read across processes, if all ask at the same time."""
-        self.is_planned_by_user = False
-        """If so, a call that fails its check on a TPU is refused, and not replaced."""
         self._devices = chosen_devices()
-        self._given_plan: Plan | None = None
-        self._plan: Plan | None = None
         self._layout: Layout | None = None
         self._allocated: Layout | None = None
         self._arrays: list[Arrays] = []
         self._pending: dict[tuple[str, Slot], Fill | np.ndarray] = {}
         if plan is not None:
-            self.use_plan(plan)
+            check_plan(plan).placements_for(tables)
+        self.model_plan = ModelPlan(tables, plan)
 
-    def use_plan(self, plan: Plan, collection: str | None = None) -> None:
-        """Move to `plan`, in which this collection may go by a module path."""
-        tables = self.tables
-        if collection is not None:
-            tables = {name: replace(t, collection=collection) for name, t in tables.items()}
-        check_plan(plan).placements_for(tables.values())
-        self.tables, self._layout = tables, None
-        self._given_plan = self._plan = plan
-        self.is_planned_by_user = True
+    def join(self, model_plan: ModelPlan, collection: str) -> None:
+        """Move to a model's plan, in which this collection goes by its module path."""
+        self.tables = {name: replace(t, collection=collection) for name, t in self.tables.items()}
+        self.model_plan, self._layout = model_plan, None
+        for table in self.tables.values():
+            if OPTIMIZER_STATE[table.optimizer]:  # the model shows fused optimizers only
+                model_plan.change(table, optimizer=table.optimizer)
+
+    @property
+    def collection(self) -> str:
+        return next(iter(self.tables.values())).collection
 
     @property
     def mesh(self) -> jax.sharding.Mesh:
         return self._layout.mesh if self._layout else make_mesh(self._devices)
 
-    def plan(self, batch_size: int = DEFAULT_BATCH_SIZE) -> Plan:
-        if self._plan is not None:
-            return self._plan
-        tables = list(self.tables.values())
-        # A sequence lookup has a result row for each id, and the planner expects one a feature.
-        features = sum(len(table.pooling_factors) for table in tables if not table.pooled)
-        return search(tables, topology_of(self.mesh), None, max(1, batch_size // max(1, features)))
+    def plan(self) -> Plan:
+        return self.model_plan.propose(self.collection, self.mesh)
 
     @property
     def current_layout(self) -> Layout | None:
         """`layout()`, if that would not have to ask the other processes."""
         return self._layout
 
-    def layout(self, batch_size: int = DEFAULT_BATCH_SIZE) -> Layout:
+    def layout(self, results: int | None = None) -> Layout:
+        """Plan and stack the tables, if that is still to do. All processes call this together.
+
+        Args:
+            results: the rows of a lookup's result, over all processes.
+        """
         if self._layout is None:
             with processes.before_exchange():
-                plan, mesh = self.plan(batch_size), self.mesh
-                switches = targets.switches()
+                mesh, switches = self.mesh, targets.switches()
             processes.check_equal("place tables", self.tables, "their tables or optimizers")
             processes.check_equal("choose kernels", switches, "their TPUREC_ variables")
-            plan = processes.from_first("share a plan", plan)  # since hosts and shares may differ
-            if plan.topology.num_devices != mesh.size:
-                raise ValueError(
-                    f"The plan is for {plan.topology.num_devices} devices ({plan.topology.name}), "
-                    f"but the mesh has {mesh.size}. Plan again for the devices present."
-                )
+            batch_size = None if results is None else max(1, results // self.results_per_sample)
+            plan = self.model_plan.agree(self.collection, mesh, batch_size)
             plan, self._layout = checked_layout(
-                plan, self.tables.values(), mesh, not self.is_planned_by_user
+                plan, self.tables.values(), mesh, not self.model_plan.is_planned_by_user
             )
-            self._plan, self._devices = plan, devices_of(mesh)
+            self.model_plan.adopt(plan, self.collection, batch_size)
+            self._devices = devices_of(mesh)
         return self._layout
 
     @property
-    def arrays(self) -> list[Arrays]:
-        """The arrays of `layout()`, with everything pending written to them."""
-        self._settle()
+    def results_per_sample(self) -> int:
+        """A sequence lookup has a result row for each id, and the planner expects one a feature."""
+        return max(1, sum(len(t.pooling_factors) for t in self.tables.values() if not t.pooled))
+
+    def materialize(self) -> list[Arrays]:
+        """The arrays of `layout()`, with all that is pending written to them. All call this."""
+        layout = self.layout()
+        if self._pending or self._allocated is not layout:
+            if self._pending:
+                self._pending = processes.from_first("share new weights", self._pending)
+            if self._allocated is not layout:
+                self._restack(layout)
+            self._allocate_the_rest(layout)
+            self._write_pending(layout)
         return self._arrays
 
-    @arrays.setter
-    def arrays(self, updated: list[Arrays]) -> None:
+    def replace_arrays(self, updated: list[Arrays]) -> None:
+        """Take the results of a program that has consumed those of `materialize`."""
         self._arrays = updated
 
     def update(
         self, lookups: Sequence[tuple[PackedBatch, np.ndarray]], settings: Mapping[str, Settings]
     ) -> None:
-        self._arrays = self.layout().update(self.arrays, lookups, settings)
+        self._arrays = self.layout().update(self.materialize(), lookups, settings)
         jax.block_until_ready(self._arrays)  # the gradients are read in place, and are the caller's
 
     def set_optimizer(self, name: str, optimizer: str) -> None:
@@ -147,15 +155,14 @@ class TableStore:
 
     def set_dtype(self, name: str, dtype: str) -> None:
         if self.tables[name].dtype not in (dtype, "float32") and (name, "weight") in self._pending:
-            self._settle()  # so that the values are rounded to the format that they leave
+            self.materialize()  # so that the values are rounded to the format that they leave
         self._change(name, dtype=dtype)
 
-    def _change(self, name: str, **fields: Any) -> None:
-        changed = replace(self.tables[name], **fields)
+    def _change(self, name: str, **fields: str) -> None:
+        changed = replace(self.tables[name], **fields)  # type: ignore[arg-type]
         if changed != self.tables[name]:
             self.tables[name], self._layout = changed, None
-            if self._given_plan is None and self._plan and not self._plan.suits(changed):
-                self._plan = None
+            self.model_plan.change(changed, **fields)
 
     def shape(self, name: str, slot: Slot) -> tuple[int, int]:
         table = self.tables[name]
@@ -168,9 +175,15 @@ class TableStore:
     def read(self, name: str, slot: Slot, ids: np.ndarray | range) -> np.ndarray:
         """A float32 copy of some rows."""
         _check_same_rows("read", name, slot, ids)
-        if not self._is_on_host(name, slot):
-            return _read(self.layout(), self.arrays, name, slot, _as_array(ids))
-        return processes.from_first("share rows", self._read_pending(name, slot, ids))
+        if self._is_on_host(name, slot):
+            return processes.from_first("share rows", self._read_pending(name, slot, ids))
+        # Rows are read where they are, so that a change which does not fit loses none.
+        layout = self._allocated
+        dtype = layout and layout.engines[layout.stack_of[name]].stack.kind.dtype
+        if not layout or (name, slot) in self._pending or dtype != self.tables[name].dtype:
+            self.materialize()
+            layout = self.layout()
+        return _read(layout, self._arrays, name, slot, _as_array(ids))
 
     def _read_pending(self, name: str, slot: Slot, ids: np.ndarray | range) -> np.ndarray:
         held = self._pending[name, slot]
@@ -196,55 +209,52 @@ class TableStore:
             layout = self.layout()
             if layout.engines[layout.stack_of[name]].stack.kind.replicated:
                 values = processes.from_first("share rows", values)  # so that copies stay equal
-            _write(layout, self.arrays, name, slot, _as_array(ids), values)
-
-    def _settle(self) -> None:
-        layout = self.layout()
-        if self._pending:
-            self._pending = processes.from_first("share new weights", self._pending)
-        if self._allocated is not layout:
-            self._restack(layout)
-        if self._pending:
-            self._write_pending(layout)
+            _write(layout, self.materialize(), name, slot, _as_array(ids), values)
 
     def _restack(self, layout: Layout) -> None:
-        """Allocate `layout`, keeping the arrays that do not change and moving the other rows."""
-        old = self._allocated
+        """Carry the rows over to `layout`, in the same arrays where those do not change."""
+        with processes.together("allocate tables"):
+            targets.check_attached(layout.mesh)
+            self.model_plan.claim_memory(self.collection, layout.mesh, *_bytes_of(layout))
+        old, new = self._allocated, [Arrays() for _ in layout.engines]
         reusable = {
             _identity(engine, slot): array
             for engine, arrays in zip(old.engines if old else (), self._arrays, strict=True)
             for slot, array in arrays.items()
         }
-        with processes.together("allocate tables"):
-            _check_room(layout, reusable)
-        new: list[Arrays] = [{} for _ in layout.engines]
-        loaded = []
         for engine, arrays in zip(layout.engines, new, strict=True):
-            names = engine.stack.pieces_by_table
             for slot in engine.stack.slots:
+                names = [n for n in engine.stack.pieces_by_table if (n, slot) not in self._pending]
                 if _identity(engine, slot) in reusable:
                     arrays[slot] = reusable[_identity(engine, slot)]
-                elif self.is_small and all(self._is_on_host(name, slot) for name in names):
-                    every_row = {name: range(self.shape(name, slot)[0]) for name in names}
-                    whole = {n: self._read_pending(n, slot, ids) for n, ids in every_row.items()}
-                    arrays[slot] = engine.load(slot, whole)  # which compiles nothing
-                    loaded += [(name, slot) for name in names]
-                else:
+                elif old and names:
                     arrays[slot] = engine.allocate(slot)
                     for name in names:
-                        held = self._pending.get((name, slot))
-                        if isinstance(held, Fill) and held == Fill():
-                            loaded.append((name, slot))  # zeros already
-                        elif held is None and old is not None:
-                            self._move(old, layout, new, name, slot)
-        for key in loaded:
-            del self._pending[key]
+                        self._move(old, layout, new, name, slot)
         self._allocated, self._arrays = layout, new
 
     def _move(self, old: Layout, layout: Layout, new: list[Arrays], name: str, slot: Slot) -> None:
         for block in row_blocks(*self.shape(name, slot)):
             ids = np.arange(block.start, block.stop)
             _write(layout, new, name, slot, ids, _read(old, self._arrays, name, slot, ids))
+
+    def _allocate_the_rest(self, layout: Layout) -> None:
+        """Those with no rows to carry over, such as a new optimizer's, once the old are freed."""
+        for engine, arrays in zip(layout.engines, self._arrays, strict=True):
+            names = engine.stack.pieces_by_table
+            for slot in (slot for slot in engine.stack.slots if slot not in arrays):
+                if self.is_small and all(self._is_on_host(name, slot) for name in names):
+                    every_row = {name: range(self.shape(name, slot)[0]) for name in names}
+                    whole = {n: self._read_pending(n, slot, ids) for n, ids in every_row.items()}
+                    arrays[slot], written = (
+                        engine.load(slot, whole),
+                        list(names),
+                    )  # compiles nothing
+                else:
+                    arrays[slot] = engine.allocate(slot)
+                    written = [name for name in names if _is_zeros(self._pending.get((name, slot)))]
+                for name in written:
+                    del self._pending[name, slot]
 
     def _write_pending(self, layout: Layout) -> None:
         fills: dict[tuple[int, Slot], dict[str, Fill]] = defaultdict(dict)
@@ -266,18 +276,25 @@ class TableStore:
             every_row = range(table.num_embeddings)
             weights[name] = held if isinstance(held, Fill) else self.read(name, "weight", every_row)
         tables = [replace(table, optimizer="sgd") for table in self.tables.values()]
-        plan = {"plan": self._given_plan, "is_planned_by_user": self.is_planned_by_user}
-        return {"tables": tables, "weights": weights} | plan
+        return {"tables": tables, "weights": weights, "model_plan": self.model_plan}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        TableStore.__init__(self, state["tables"], state["plan"])
-        self.is_planned_by_user = state.get("is_planned_by_user", self.is_planned_by_user)
+        TableStore.__init__(self, state["tables"], state.get("plan"))  # as release 0.1 has it
+        self.model_plan = state.get("model_plan", self.model_plan)
+        self.model_plan.tables |= {table.path: table for table in state["tables"]}
         self._pending = {(name, "weight"): held for name, held in state["weights"].items()}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "TableStore":
-        twin = copy.copy(self)  # through `__getstate__`, which copies the weights
+        twin = TableStore.__new__(TableStore)
+        twin.__setstate__(
+            self.__getstate__() | {"model_plan": copy.deepcopy(self.model_plan, memo)}
+        )
         twin._devices = self._devices
         return twin
+
+
+def _is_zeros(held: Fill | np.ndarray | None) -> bool:
+    return isinstance(held, Fill) and held == Fill()
 
 
 def _as_array(ids: np.ndarray | range) -> np.ndarray:
@@ -291,22 +308,15 @@ def _check_same_rows(verb: str, name: str, slot: Slot, ids: np.ndarray | range) 
         processes.check_equal(purpose, (slot, digest), f"the rows that they {verb}")
 
 
-def _check_room(layout: Layout, reusable: Container[object]) -> None:
-    """A plan may have been made for larger devices, or for an optimizer with less state."""
-    targets.check_attached(layout.mesh)
-    sizes: Counter[str] = Counter()
-    for engine in layout.engines:
-        largest = max(engine.stack.pieces, key=lambda piece: piece.rows).table
-        for slot, storage in engine.storages.items():
-            takes_room = not storage.on_host or platform(layout.mesh) == "cpu"
-            if takes_room and _identity(engine, slot) not in reusable:
-                sizes[largest] += storage.on_device().size * storage.on_device().dtype.itemsize
-    if sizes.total() > (room := device_memory_bytes(layout.mesh)):
-        raise DoesNotFitError(
-            f"The tables need {format_bytes(sizes.total())} on each device with their optimizer "
-            f"state, but one has {format_bytes(room)}. The largest is "
-            f"{sizes.most_common()[0][0]!r}. Plan again for the devices present and this optimizer."
+def _bytes_of(layout: Layout) -> tuple[int, int]:
+    """What one device's arrays take of its own memory, and of its host's."""
+    sizes = [0, 0]
+    for storage in (storage for engine in layout.engines for storage in engine.storages.values()):
+        block = storage.on_device()
+        sizes[storage.on_host and platform(layout.mesh) != "cpu"] += (
+            block.size * block.dtype.itemsize
         )
+    return sizes[0], sizes[1]
 
 
 def _identity(engine: Any, slot: Slot) -> tuple[object, ...]:

@@ -89,21 +89,17 @@ class Plan:
 
     def placements_for(self, tables: Iterable[Table]) -> list[Placement]:
         """The placements of `tables`, which keep their own dtype and optimizer."""
-        by_name = defaultdict(list)
-        for placement in self.tables:
-            by_name[placement.table.name].append(placement)
-        placements = [_match(table, by_name) for table in tables]
+        placements = [replace(entry, table=table) for table, entry in self.entries_for(tables)]
         for placement in placements:
             placement.check(self.topology.num_devices)
         return placements
 
-    def suits(self, table: Table) -> bool:
-        """Whether `table` can stay where it is planned, with its present dtype and optimizer."""
-        try:
-            self.placements_for([table])
-        except ValueError:
-            return False
-        return True
+    def entries_for(self, tables: Iterable[Table]) -> list[tuple[Table, Placement]]:
+        """Each table with its placement as it was planned."""
+        by_name = defaultdict(list)
+        for placement in self.tables:
+            by_name[placement.table.name].append(placement)
+        return [(table, _match(table, by_name)) for table in tables]
 
     def to_dict(self) -> dict[str, Any]:
         verified = {} if self.verified_bytes is None else {"hbm_bytes": self.verified_bytes}
@@ -174,7 +170,7 @@ def _match(table: Table, by_name: dict[str, list[Placement]]) -> Placement:
             f"Table {table.path!r} has shape {shape}, but {planned_shape} in the plan. "
             "Make one for this model with tpurec.plan(model)."
         )
-    return replace(named[0], table=table)
+    return named[0]
 
 
 def _placement_to_dict(placement: Placement) -> dict[str, Any]:

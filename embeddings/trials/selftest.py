@@ -216,12 +216,12 @@ def _largest_error(topology: Topology, engine: str, check: Check) -> float:
         gradients = generator.standard_normal((check.lookups, size, query.width), np.float32)
         for batch, own, gradient in zip(batches, packed, gradients, strict=True):
             # Each host compares the rows of its own devices, which shows a mesh in the wrong order.
-            result = shares.own_share(layout.lookup(store.arrays, own))
+            result = shares.own_share(layout.lookup(store.materialize(), own))
             expected = reference.lookup(query, batch)[processes.rank() * len(result) :]
             if len(expected):
                 pairs.append((result[: len(expected)], expected[: len(result)]))
             if check.weighted:
-                share = layout.weight_gradients(store.arrays, batch, own, gradient)
+                share = layout.weight_gradients(store.materialize(), batch, own, gradient)
                 whole = np.sum(processes.gather("add up gradients", share), axis=0)
                 pairs.append((whole, reference.weight_gradients(query, batch, gradient)))
         store.update(list(zip(packed, gradients, strict=True)), settings)

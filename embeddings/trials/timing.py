@@ -37,7 +37,7 @@ def step_milliseconds(plan: Plan) -> float:
     seconds = []
     for _ in range(1 + _REPEATS):
         started = time.perf_counter()
-        result: Any = layout.lookup(store.arrays, packed).block_until_ready()
+        result: Any = layout.lookup(store.materialize(), packed).block_until_ready()
         store.update([(packed, result)], settings)
         seconds.append(time.perf_counter() - started)
     own = 1e3 * statistics.median(seconds[1:])  # the first one compiles

@@ -82,6 +82,6 @@ def test_host_tables_are_in_host_memory():
     eager = torch.optim.Adagrad(ours.parameters())
     loss_of(ours, bags(f=[[1]])).backward()
     eager.step()
-    assert {array.sharding.memory_kind for array in ours.store.arrays[0].values()} == {
+    assert {array.sharding.memory_kind for array in ours.store.materialize()[0].values()} == {
         "pinned_host"
     }

@@ -47,7 +47,7 @@ def test_eager_steps_keep_the_same_buffers():
     for _ in range(3):
         loss_of(ours, bags(f=[[1, 2], [3]])).backward()
         ours.state_dict()["embedding_bags.t.weight"].sum()
-        (arrays,) = ours.store.arrays
+        (arrays,) = ours.store.materialize()
         addresses |= {
             s.data.unsafe_buffer_pointer() for a in arrays.values() for s in a.addressable_shards
         }

@@ -83,7 +83,7 @@ class TestValuesStatedByTheLibrary:
         torch.testing.assert_close(weight_of(ours), rows - change * (rows < 16), rtol=0, atol=2e-6)
 
     def test_rows_lie_where_the_library_puts_them(self):
-        (arrays,) = self.tables().store.arrays
+        (arrays,) = self.tables().store.materialize()
         padded = np.zeros(arrays["weight"].shape)
         padded[:32] = np.arange(32)[:, None]
         expected = shard_emb_table(padded, num_devices=2, num_sc_per_device=2)
@@ -100,7 +100,7 @@ def test_row_wise_adagrad_keeps_one_float_a_row():
     _, ours = twins_on_sparsecore(torchrec.EmbeddingBagCollection([table(rows=2048, width=16)]))
     fuse(optim.RowWiseAdagrad, ours)
     loss_of(ours, bags(f=[[1]])).backward()
-    shapes = {slot: array.shape for slot, array in ours.store.arrays[0].items()}
+    shapes = {slot: array.shape for slot, array in ours.store.materialize()[0].items()}
     assert shapes == {"weight": (2048, 16), "second": (2048,)}
 
 
@@ -149,7 +149,7 @@ def test_the_emulation_rejects_a_call_beyond_its_limits_or_without_its_padding()
         filled = jax.numpy.where(own.entries.bags == PADDING, gap, own.entries.bags)
         own = own._replace(entries=own.entries._replace(bags=filled))
         program = jax.jit(on_each_device(emulation.lookup, ours.store.mesh))
-        return program(own._replace(limits=limits), ours.store.arrays[0]["weight"])
+        return program(own._replace(limits=limits), ours.store.materialize()[0]["weight"])
 
     assert not np.isnan(look_up(3)).any()
     assert np.isnan(look_up(2)).any()

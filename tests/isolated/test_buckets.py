@@ -258,16 +258,17 @@ def test_a_job_stops_once_another_has_taken_its_folder(cloud, settings):
     assert "result.json" not in cloud.names("bkt/run/")
 
 
-def test_a_save_under_way_is_not_committed_in_another_job_s_folder(cloud, settings, monkeypatch):
-    finish = Writer.finish
+@pytest.mark.parametrize("stage", ["finish", "commit"])
+def test_a_save_under_way_stops_once_the_folder_is_taken(stage, cloud, settings, monkeypatch):
+    go_on = getattr(Writer, stage)
 
     def with_a_rival(writer):
         rival = RunFolder(settings.out)
         with rival.locked():
             rival.take_over()
-        finish(writer)
+        return go_on(writer)
 
-    monkeypatch.setattr(Writer, "finish", with_a_rival)
+    monkeypatch.setattr(Writer, stage, with_a_rival)
     with pytest.raises(FileExistsError, match="Another job has started"):
         run_job(replace(settings, checkpoint_every=2))
     assert not cloud.names("bkt/run/checkpoints/")

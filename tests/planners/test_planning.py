@@ -63,7 +63,9 @@ def test_engines_allocate_what_the_planner_counts():
     ours = tpurec.EmbeddingBagCollection(configs, plan=plan_as(configs, SHARDINGS[1:4]))
     fuse(torch.optim.Adam, ours)
     ours(bags(f=[[1]]))
-    allocated = sum(array.nbytes for arrays in ours.store.arrays for array in arrays.values())
+    allocated = sum(
+        array.nbytes for arrays in ours.store.materialize() for array in arrays.values()
+    )
     stacks = build_stacks(plan_as(ours, SHARDINGS[1:4]).tables, 2)
     assert allocated == 2 * sum(stack.bytes_per_device for stack in stacks)
 

@@ -121,9 +121,7 @@ class Restorer:
             store = collection.store
             if not store.is_small and path in self._contents.batch_sizes:
                 # No batch has come yet to be planned for, so the saved run's stands in.
-                sequences = [table for table in store.tables.values() if not table.pooled]
-                features = max(1, sum(len(table.pooling_factors) for table in sequences))
-                store.layout(self._contents.batch_sizes[path] * features)
+                store.layout(self._contents.batch_sizes[path] * store.results_per_sample)
         for store, parts in self._parts.items():
             _write_parts(store, parts, self._contents.reads_at_once)
 

@@ -96,7 +96,11 @@ def _contents(model: nn.Module, optimizer: Any, extra: Mapping[str, Any] | None)
         optimizers.trained(),
         optimizers.warmup_states(),
         {path: module.checkpoint_state() for path, module in id_mappings(model).items()},
-        {path: store.plan().batch_size for path, store in stores.items() if not store.is_small},
+        {
+            path: store.model_plan.batch_size(store.collection)
+            for path, store in stores.items()
+            if not store.is_small
+        },
         plain_extra,
     )
 

@@ -32,7 +32,7 @@ class Writer:
     def __init__(
         self, draft: Draft, document: dict[str, Any], deferred: bool, veto: Callable[[], None]
     ) -> None:
-        self._veto = veto
+        self.veto = veto
         self.draft, self._document, self._deferred = draft, document, deferred
         self._waiting: collections.deque[Any] = collections.deque()
         self._in_flight: collections.deque[tuple[Any, int]] = collections.deque()
@@ -77,7 +77,7 @@ class Writer:
                     if is_last_try:
                         return False
                     is_last_try = self.stop_polling.wait(_POLL_SECONDS)
-            self._veto()
+            self.veto()
             self.draft.commit(self._document)
         return True
 
@@ -110,6 +110,11 @@ class PendingSave:
         except Exception as error:
             self._writer.abandon()
             self._error = error
+            try:
+                if not processes.rank():
+                    self._writer.veto()  # whoever has taken the folder over has removed the draft
+            except Exception as cause:
+                self._error = cause
         finally:
             self._written.set()
 

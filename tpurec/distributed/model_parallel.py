@@ -3,7 +3,6 @@
 import contextlib
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -19,7 +18,7 @@ from tpurec.distributed.planner import EmbeddingShardingPlanner, check_group
 from tpurec.distributed.sharders import attach_fused_params, exchange_dtype, tables_with_sharders
 from tpurec.embeddings import processes
 from tpurec.modules.discovery import our_collections
-from tpurec.modules.sharding import fused_optimizer, shard
+from tpurec.modules.sharding import fused_optimizer, shard_by
 from tpurec.planners.plans import Plan
 
 
@@ -63,15 +62,13 @@ class DistributedModelParallel(nn.Module, FusedOptimizerModule):
             unfused = unfused_tables(module, plan)
             tables = [table for table in tables if table.path not in unfused]
             plan = translate(module, plan, exchange_dtype(sharders))
-        self._plan: Plan = plan
-        shard(module, plan)
+        shard_by(module, plan, is_planned_by_user=not is_automatic)
         attach_fused_params(tables)
         _warn_if_not_fused(
             [t.path for t in tables if t.weight.requires_grad and not t.has_own_optimizer]
         )
         for collection in our_collections(module).values():
             collection.store.gathers_when_all_read = True
-            collection.store.is_planned_by_user = not is_automatic
         # Sharing these, in place of holding a submodule, keeps a prefix out of the names.
         shared = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")
         self.__dict__.update({name: vars(module)[name] for name in shared})
@@ -96,15 +93,7 @@ class DistributedModelParallel(nn.Module, FusedOptimizerModule):
     @property
     def plan(self) -> Plan:
         """With any table that has left SparseCore, after a failed check, where it is now."""
-        moved = {
-            (path, own.table.name): own
-            for path, collection in our_collections(self.module).items()
-            for own in collection.plan.tables
-            if own.table.collection == path
-        }
-        now = [moved.get((own.table.collection, own.table.name), own) for own in self._plan.tables]
-        is_same = [own.engine for own in now] == [own.engine for own in self._plan.tables]
-        return self._plan if is_same else replace(self._plan, tables=tuple(now))
+        return next(iter(our_collections(self.module).values())).plan
 
     @property
     def fused_optimizer(self) -> CombinedOptimizer:

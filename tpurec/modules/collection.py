@@ -180,7 +180,7 @@ class Collection(abc.ABC, nn.Module):
 
     @property
     def plan(self) -> Plan:
-        """The plan in use or, before the first lookup, the one that would be made now."""
+        """The whole model's plan. Before the first lookup, the one that would be made now."""
         return self.store.plan()
 
     @property

@@ -68,7 +68,7 @@ class _Lookup(torch.autograd.Function):
         # Saved so that autograd objects if they change before backward.
         read_again = call.tables.values() if ctx.needs_input_grad[3] else ()
         ctx.save_for_backward(ids, weights, *read_again)
-        layout, arrays = call.store.layout(), call.store.arrays
+        layout, arrays = call.store.layout(), call.store.materialize()
         if layout.runs_inline and anchor.is_cpu:
             return torch.from_numpy(inline.look_up(layout.engines, arrays, call.packed))
         result = layout.lookup(arrays, call.packed)
@@ -91,7 +91,7 @@ class _Lookup(torch.autograd.Function):
             values = gradient.cpu().float().contiguous().numpy()
         weight_gradient = None
         if ctx.needs_input_grad[3]:
-            layout, arrays = call.store.layout(), call.store.arrays
+            layout, arrays = call.store.layout(), call.store.materialize()
             by_id = layout.weight_gradients(arrays, call.batch, call.packed, values)
             weight_gradient = torch.from_numpy(by_id).to(weights)
         if not is_alone:

@@ -9,8 +9,9 @@ from torch.nn.parameter import is_lazy
 from torchrec.distributed.planner.types import ParameterConstraints
 
 from tpurec.embeddings.mesh import make_mesh, topology_of
+from tpurec.embeddings.model_plan import ModelPlan
 from tpurec.modules.configs import table_of
-from tpurec.modules.discovery import find_collections
+from tpurec.modules.discovery import find_collections, our_collections
 from tpurec.optim.rules import FBGEMM_DEFAULTS, next_rule
 from tpurec.planners.constraints import Constraint, read_constraint
 from tpurec.planners.plans import Plan
@@ -74,6 +75,27 @@ def plan(
             listed[index] = replace(table, pooling_factors=_pooling_factors(table, given))
     topology = topology or topology_of(make_mesh())
     return search(listed, topology, by_path, batch_size, reserved_bytes, exchange_dtype)
+
+
+def plan_together(model: nn.Module) -> None:
+    """Give the model's collections one automatic plan, with a reserve for its dense part.
+
+    One that was given a plan keeps it, and so does one on other devices than the first.
+    """
+    stores = {path: collection.store for path, collection in our_collections(model).items()}
+    mesh = next(iter(stores.values())).mesh
+    joining = {p: s for p, s in stores.items() if not s.model_plan.given and s.mesh == mesh}
+    listed = list_tables(model)
+    tables = [table for table in listed.tables if table.collection in joining]
+    paths = {table.path for table in tables}
+    plans = {store.model_plan for store in joining.values()}
+    if len(plans) == 1 and next(iter(plans)).is_in_use and next(iter(plans)).tables.keys() == paths:
+        return
+    others = [store for path, store in stores.items() if path not in joining]
+    taken = sum(table.nbytes for store in others for table in store.tables.values()) // mesh.size
+    model_plan = ModelPlan(tables, reserved_bytes=listed.reserved_bytes + taken)
+    for path, store in joining.items():
+        store.join(model_plan, path)
 
 
 def list_tables(source: Iterable[Any] | nn.Module) -> TableList:

@@ -11,6 +11,7 @@ from torchrec.modules.mc_modules import ManagedCollisionCollection
 from torchrec.optim.keyed import CombinedOptimizer
 
 from tpurec.embeddings.batches import OutOfRange
+from tpurec.embeddings.model_plan import ModelPlan
 from tpurec.modules import planning
 from tpurec.modules.collection import Collection, check_policy
 from tpurec.modules.collisions import OnEviction, find_wrappers, our_collisions, take_over
@@ -38,19 +39,36 @@ def shard(
         on_eviction: what becomes of a row that managed collision gives to another id. "reset",
             the default, is what sharded TorchRec does, and "keep" what unsharded TorchRec does.
     """
+    return shard_by(model, plan, plan is not None, out_of_range, on_eviction)
+
+
+def shard_by(
+    model: Model,
+    plan: Plan | None,
+    is_planned_by_user: bool,
+    out_of_range: OutOfRange | None = None,
+    on_eviction: OnEviction | None = None,
+) -> Model:
+    """`shard`, where `plan` may be one that tpurec has made."""
     if on_eviction not in (None, *get_args(OnEviction)):
         raise ValueError(f"on_eviction is {on_eviction!r}; choose from {get_args(OnEviction)}.")
     found = find_collections(model)
     _check_shardable(model, found, plan, out_of_range)
-    for path, (module, ours) in found.items():
+    for module, ours in found.values():
         collection: Any = module
         if not isinstance(module, Collection):
             module.__class__ = ours
             collection.take_over(None, "raise")
         if out_of_range is not None:
             collection.query = replace(collection.query, out_of_range=out_of_range)
-        if plan is not None:
-            collection.store.use_plan(plan, path)
+    if plan is None:
+        planning.plan_together(model)
+    else:
+        model_plan = ModelPlan(planning.list_tables(model).tables, plan)
+        model_plan.is_planned_by_user = is_planned_by_user
+        for path, collection in our_collections(model).items():
+            collection.store.join(model_plan, path)
+    for collection in our_collections(model).values():
         collection.table_parameters()
     for wrapper in find_wrappers(model).values():
         collisions = take_over(wrapper, wrapper._embedding_module)
@@ -65,7 +83,7 @@ def _check_shardable(
     """Raise whatever there is to raise before the model changes."""
     check_policy(out_of_range or "raise")
     if plan is None:
-        planning.plan(model)  # that all fit together; each is placed at its first use
+        planning.plan(model)  # the plan itself waits for the first batch
     holders = Counter(id(p) for m in model.modules() for p in m.parameters(recurse=False))
     for path, (module, ours) in found.items():
         if plan is not None:

@@ -128,6 +128,8 @@ class Binding:
                     f"The optimizer's {key!r} for table {table!r} has shape {tuple(held.shape)}, "
                     f"not {rows.shape}. Load state that was saved for this table and optimizer."
                 )
+            elif type(held) is torch.Tensor and (held == (first := held[0, 0].item())).all():
+                store.fill(table, slot, Fill(first))  # a new optimizer's, which allocates nothing
             else:
                 rows.copy_from(held.source if isinstance(held, TableTensor) else held)
             source = _StateRows(rows)

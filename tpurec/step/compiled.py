@@ -10,6 +10,8 @@ from torch import nn
 from tpurec.embeddings import processes
 from tpurec.embeddings.mesh import lower
 from tpurec.embeddings.targets import check_attached
+from tpurec.modules.discovery import our_collections
+from tpurec.modules.planning import plan_together
 from tpurec.optim.wrappers import clippers, plain_optimizers
 from tpurec.step.accumulation import Accumulation
 from tpurec.step.agreement import Agreement
@@ -68,6 +70,9 @@ class CompiledStep:
                 "A fused optimizer takes max_gradient instead."
             )
         list(plain_optimizers(optimizer))  # refuses now what it could not run
+        plans = [collection.store.model_plan for collection in our_collections(model).values()]
+        if plans and not any(plan.is_in_use for plan in plans):
+            plan_together(model)  # collections that were built as ours have met no `shard`
         self.model, self.optimizer, self.max_grad_norm = model, optimizer, max_grad_norm
         self._towers = Towers(model, loss_fn)
         self._agreement = Agreement(self._towers)

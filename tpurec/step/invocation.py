@@ -151,13 +151,13 @@ class Invocation:
     def launch(self, compiled: Any) -> None:
         """Start the program. The old state is consumed, so the new takes its place at once."""
         everywhere = replicated(self.program.mesh)
-        tables = [store.arrays for store in self._stores]
+        tables = [store.materialize() for store in self._stores]
         seed = draw_seed(self.program.graph)
         operands = self._operands(tables, lambda x: device_value(x, everywhere), seed)
         with scratch_on_the_heap(self.program.mesh):
             state, self._outputs, self._gathered = compiled(*operands)
         for store, arrays in zip(self._stores, state.tables, strict=True):
-            store.arrays = arrays
+            store.replace_arrays(arrays)
         if delayed := self._delayed:
             program, (_, delayed.learned, delayed.settings) = self.program, self._gathered
             delayed.update = TableUpdate(program.layouts, program.table_updates, (*self._learners,))

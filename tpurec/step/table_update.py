@@ -72,6 +72,6 @@ class DelayedUpdate:
             placements = [layout.placements() for layout in update.layouts]
             program = jax.jit(update.trace, out_shardings=placements, donate_argnums=0)
             self._programs[update] = program
-        tables = self._programs[update]([store.arrays for store in stores], *operands)
+        tables = self._programs[update]([store.materialize() for store in stores], *operands)
         for store, arrays in zip(stores, tables, strict=True):
-            store.arrays = arrays
+            store.replace_arrays(arrays)

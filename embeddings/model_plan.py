@@ -1,0 +1,162 @@
+"""The one plan that all collections of a model share."""
+
+import contextlib
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from jax.sharding import Mesh
+
+from tpurec.embeddings import processes
+from tpurec.embeddings.mesh import device_memory_bytes, host_bytes_per_device, topology_of
+from tpurec.planners.estimates import estimated_plan, make_problem
+from tpurec.planners.placements import Placement
+from tpurec.planners.plans import DEFAULT_BATCH_SIZE, DoesNotFitError, Plan
+from tpurec.planners.report import format_bytes
+from tpurec.planners.search import fits, search
+from tpurec.planners.tables import MAX_POOLING_FACTOR, Table
+
+
+class ModelPlan:
+    """A model's plan, with the tables that it must hold as they are now.
+
+    Unless a plan is `given`, it is made at the first lookup, for all tables and that batch size.
+    When a table's optimizer or dtype changes, the memory is estimated again. If it no longer fits,
+    a given plan is refused, and any other is made anew around the collections that are unchanged.
+
+    Args:
+        reserved_bytes: what an automatic plan leaves on each device, for the dense tower.
+    """
+
+    def __init__(
+        self, tables: Iterable[Table] = (), given: Plan | None = None, reserved_bytes: int = 0
+    ) -> None:
+        self.given, self.reserved_bytes = given, reserved_bytes
+        self.is_planned_by_user = given is not None
+        """If so, a call that fails its check on a TPU is refused, and not replaced."""
+        self.tables = {table.path: table for table in tables}
+        self._plan = given
+        self._batch_sizes: dict[str, int] = {}
+        self._unchanged: set[str] = set()
+        self._allocated_bytes: dict[str, tuple[int, int]] = {}
+
+    @property
+    def is_in_use(self) -> bool:
+        return bool(self._batch_sizes)
+
+    def change(self, table: Table, **fields: str) -> None:
+        self.tables[table.path] = replace(self.tables[table.path], **fields)
+        self._unchanged.discard(table.collection)
+
+    def batch_size(self, collection: str) -> int:
+        """That of its first lookup. For sequences, it is the number of ids of one feature."""
+        return self._batch_sizes.get(collection, DEFAULT_BATCH_SIZE)
+
+    def propose(self, collection: str, mesh: Mesh, batch_size: int | None = None) -> Plan:
+        """The plan by which `collection` would be laid out now. Nothing changes."""
+        plan = self._plan
+        if plan is None:
+            topology, size = topology_of(mesh), batch_size or DEFAULT_BATCH_SIZE
+            return search(list(self.tables.values()), topology, None, size, self.reserved_bytes)
+        if self.given:
+            return plan
+        sizes = {collection: batch_size or plan.batch_size} | self._batch_sizes
+        placements = [
+            replace(placement, table=self._expected(placement.table.path, sizes, plan.batch_size))
+            for placement in plan.tables
+        ]
+        if placements == list(plan.tables):
+            return plan
+        if collection in self._batch_sizes:  # moving rows takes time, and room for two copies
+            with contextlib.suppress(ValueError):
+                if fits(in_place := _estimated(placements, plan)):
+                    return in_place
+        return _plan_around(placements, self._unchanged, plan)
+
+    def _expected(self, path: str, batch_sizes: dict[str, int], batch_size: int) -> Table:
+        """A sequence collection's first lookup tells how many ids a sample has."""
+        table = self.tables[path]
+        if table.pooled or table.collection not in batch_sizes:
+            return table
+        length = min(batch_sizes[table.collection] / batch_size, MAX_POOLING_FACTOR)
+        return replace(table, pooling_factors=(length,) * len(table.pooling_factors))
+
+    def agree(self, collection: str, mesh: Mesh, batch_size: int | None) -> Plan:
+        """Process 0's proposal, since hosts and their batches may differ. All call this."""
+        with processes.before_exchange():
+            plan = self.propose(collection, mesh, batch_size)
+            if plan.topology.num_devices != mesh.size:
+                raise ValueError(
+                    f"The plan is for {plan.topology.num_devices} devices ({plan.topology.name}), "
+                    f"but the mesh has {mesh.size}. Plan again for the devices present."
+                )
+            if self.given:
+                self._check_growth(plan)
+        return processes.from_first("share a plan", plan)
+
+    def _check_growth(self, plan: Plan) -> None:
+        grown = {
+            entry.table.path: replace(entry.table, dtype=table.dtype, optimizer=table.optimizer)
+            for table, entry in plan.entries_for(self.tables.values())
+            if table.nbytes > entry.table.nbytes
+        }
+        now = [replace(one, table=grown.get(one.table.path, one.table)) for one in plan.tables]
+        if grown and not fits(estimate := _estimated(now, plan)):
+            table = max(grown.values(), key=lambda table: table.nbytes)
+            planned = plan.entries_for([table])[0][1].table
+            raise DoesNotFitError(
+                f"Table {table.path!r} was planned for {planned.optimizer} in {planned.dtype}, and "
+                f"now has {table.optimizer} in {table.dtype}. The plan then needs "
+                f"{format_bytes(estimate.hbm_bytes)} of memory on each device, and may take "
+                f"{format_bytes(plan.topology.usable_bytes)}. Shard by tpurec.plan(model, "
+                f"optimizer={table.optimizer!r}), or choose an optimizer with less state."
+            )
+
+    def adopt(self, plan: Plan, collection: str, batch_size: int | None) -> None:
+        """Record that `collection` has been laid out by `plan`."""
+        self._plan = plan
+        self._batch_sizes.setdefault(collection, batch_size or plan.batch_size)
+        self._unchanged.add(collection)
+
+    def claim_memory(self, collection: str, mesh: Mesh, device_bytes: int, host_bytes: int) -> None:
+        """Refuse arrays that the machine cannot hold. A plan may be for a larger one."""
+        claims = self._allocated_bytes | {collection: (device_bytes, host_bytes)}
+        needs = map(sum, zip(*claims.values(), strict=True))
+        rooms = {"on": device_memory_bytes(mesh), "in host memory for": host_bytes_per_device(mesh)}
+        for need, (where, room) in zip(needs, rooms.items(), strict=True):
+            if need > room:
+                largest = max(self.tables.values(), key=lambda table: table.nbytes)
+                raise DoesNotFitError(
+                    f"The tables need {format_bytes(need)} {where} each device with their "
+                    f"optimizer state, but one has {format_bytes(room)}. The largest is "
+                    f"{largest.path!r}. Plan again for the devices present and this optimizer."
+                )
+        self._allocated_bytes = claims
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy starts afresh, and holds the tables of the stores that were copied with it."""
+        kept = ("given", "reserved_bytes", "is_planned_by_user")
+        return {name: getattr(self, name) for name in kept}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        ModelPlan.__init__(self, (), state["given"], state["reserved_bytes"])
+        self.is_planned_by_user = state["is_planned_by_user"]
+
+
+def _estimated(placements: Sequence[Placement], like: Plan) -> Plan:
+    problem = make_problem(like.topology, like.batch_size, like.exchange_dtype)
+    return estimated_plan(placements, problem, like.memory.reserved)
+
+
+def _plan_around(placements: Sequence[Placement], staying: Collection[str], old: Plan) -> Plan:
+    """Place all tables anew, apart from those of the collections in `staying`."""
+    fixed = [one for one in placements if one.table.collection in staying]
+    movable = [one.table for one in placements if one.table.collection not in staying]
+    if not fixed:
+        return search(movable, old.topology, None, old.batch_size, old.memory.reserved)
+    taken, topology = _estimated(fixed, old).devices[0], old.topology
+    if topology.host_bytes:  # of which 0 would mean that the devices share the host's
+        topology = replace(topology, host_bytes=max(1, topology.host_bytes - taken.host_bytes))
+    moved = search(movable, topology, None, old.batch_size, taken.hbm_bytes).tables
+    by_path = {one.table.path: one for one in moved}
+    return _estimated([by_path.get(one.table.path, one) for one in placements], old)

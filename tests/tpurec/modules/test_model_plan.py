@@ -1,0 +1,141 @@
+"""One plan for all collections, on an emulated v5e whose devices have 8 MiB."""
+
+import copy
+import pickle
+from dataclasses import replace
+
+import pytest
+import torch
+import torchrec
+from torch import nn
+from twins import assert_same_weights, bags, fuse, table
+
+import tpurec
+from tpurec.embeddings import model_plan, processes
+from tpurec.embeddings.engines.base import Engine
+from tpurec.planners.plans import DoesNotFitError
+from tpurec.planners.topologies import slice_topology
+
+pytestmark = pytest.mark.usefixtures("quick_xla")
+
+HBM = 2**23
+TOPOLOGY = replace(
+    slice_topology("v5e-4"), num_devices=2, devices_per_host=2, hbm_bytes=HBM, headroom_bytes=0
+)
+BATCH = {"f": [[1, 2], [3]]}
+
+
+@pytest.fixture(autouse=True)
+def small_devices(monkeypatch):
+    for module in ("embeddings.model_plan", "modules.planning"):
+        monkeypatch.setattr(f"tpurec.{module}.topology_of", lambda mesh: TOPOLOGY)
+
+
+class Towers(nn.Module):
+    """Each collection takes this share of the devices' memory."""
+
+    def __init__(self, *shares, kind=torchrec.EmbeddingBagCollection):
+        super().__init__()
+        configs = (table(rows=int(share * 2 * HBM / 512), width=128) for share in shares)
+        self.towers = nn.ModuleList(kind([config]) for config in configs)
+        self.head = nn.Linear(128, 1)
+
+    def forward(self, features):
+        return self.head(sum(tower(features).values() for tower in self.towers)).square().sum()
+
+
+def engines(model):
+    return [tower.store.layout().engines[0].stack.kind.engine for tower in model.towers]
+
+
+def train_both(ours, stock, make_optimizer):
+    for model in (ours, stock):
+        optimizer = make_optimizer(model.parameters(), lr=0.01)
+        for _ in range(2):
+            optimizer.zero_grad()
+            model(bags(**BATCH)).backward()
+            optimizer.step()
+    assert_same_weights(ours, stock)
+
+
+@pytest.mark.parametrize("is_large", [False, True])
+def test_collections_that_fit_only_apart_share_the_memory(is_large, monkeypatch):
+    if is_large:  # then each is placed as its weights arrive, inside `shard`
+        monkeypatch.setattr("tpurec.embeddings.store.SMALL_ELEMENTS", 0)
+    stock = Towers(0.55, 0.55)
+    ours = tpurec.shard(copy.deepcopy(stock))
+    train_both(ours, stock, torch.optim.SGD)
+    assert sorted(engines(ours)) == ["host", "tensorcore"]
+    plan = ours.towers[0].plan
+    assert plan is ours.towers[1].plan and plan.hbm_bytes <= HBM
+    assert [one.table.path for one in plan.tables] == ["towers.0.t", "towers.1.t"]
+    assert plan.memory.reserved == 4 * 129 * 4
+    assert tpurec.shard(ours).towers[0].plan is plan
+
+
+def test_compile_joins_collections_that_were_built_as_ours():
+    model = Towers(0.55, 0.55, kind=tpurec.EmbeddingBagCollection)
+    tpurec.compile(model, torch.optim.SGD(model.parameters()))
+    assert sorted(engines(model)) == ["host", "tensorcore"]
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_plans_for_the_collections_that_it_has(duplicate):
+    model = tpurec.shard(Towers(0.55, 0.55))
+    twin = duplicate(model)
+    assert sorted(engines(twin)) == ["host", "tensorcore"]
+    assert not model.towers[0].store.model_plan.is_in_use
+    assert [one.engine for one in duplicate(model.towers[1]).plan.tables] == ["tensorcore"]
+
+
+def test_a_later_optimizer_moves_only_the_collection_that_no_longer_fits():
+    stock = Towers(0.1, 0.3)
+    ours = tpurec.shard(copy.deepcopy(stock))
+    train_both(ours, stock, torch.optim.SGD)
+    assert engines(ours) == ["tensorcore", "tensorcore"]
+    train_both(ours, stock, torch.optim.Adam)
+    assert engines(ours) == ["tensorcore", "host"]
+    plan = ours.towers[0].plan
+    assert plan.hbm_bytes <= HBM and {one.table.optimizer for one in plan.tables} == {"adam"}
+
+
+def test_a_given_plan_refuses_an_optimizer_that_does_not_fit_and_keeps_the_weights():
+    stock = Towers(0.4)
+    ours = tpurec.shard(copy.deepcopy(stock), tpurec.plan(stock, batch_size=2))
+    train_both(ours, stock, torch.optim.SGD)
+    with pytest.raises(DoesNotFitError, match=r"planned for sgd .* optimizer='adam'"):
+        train_both(ours, stock, torch.optim.Adam)
+    assert_same_weights(ours, stock)
+    tpurec.shard(ours, tpurec.plan(ours, batch_size=2, optimizer="adam"))
+    train_both(ours, stock, torch.optim.Adam)
+    assert engines(ours) == ["host"]
+
+
+def test_a_sequence_collection_is_planned_for_the_ids_that_it_gets():
+    history = torchrec.EmbeddingCollection([table("seen", config=torchrec.EmbeddingConfig)])
+    model = tpurec.shard(nn.ModuleList([torchrec.EmbeddingBagCollection([table()]), history]))
+    for collection in model:
+        collection(bags(f=[[1] * 30, [2] * 10]))
+    assert [one.table.pooling_factors for one in history.plan.tables] == [(1,), (20,)]
+
+
+def test_all_collections_count_against_the_memory_that_is_there(monkeypatch):
+    stock = Towers(0.3, 0.3)
+    model = tpurec.shard(stock, tpurec.plan(stock))
+    monkeypatch.setattr(model_plan, "device_memory_bytes", lambda mesh: HBM // 2)
+    with pytest.raises(DoesNotFitError, match=r"need 4\.8 MiB on each device"):
+        model(bags(**BATCH))
+
+
+def test_properties_allocate_nothing_and_ask_no_process(monkeypatch):
+    monkeypatch.setattr("tpurec.embeddings.store.SMALL_ELEMENTS", 0)
+    stock = Towers(0.1)
+    fuse(torchrec.optim.RowWiseAdagrad, stock.towers, lr=0.1)
+    (collection,) = tpurec.shard(stock).towers
+    for owner, name in [(Engine, "allocate"), (Engine, "write_rows"), (processes, "gather")]:
+        monkeypatch.setattr(owner, name, lambda *_, name=name: pytest.fail(f"It called {name}."))
+    for owner in (collection, collection.store):
+        for name in dir(type(owner)):
+            if isinstance(getattr(type(owner), name), property):
+                getattr(owner, name)
+    assert collection.plan.tables[0].table.optimizer == "rowwise_adagrad"
