@@ -44,7 +44,7 @@ class ModelPlan:
     def is_in_use(self) -> bool:
         return bool(self._batch_sizes)
 
-    def change(self, table: Table, **fields: str) -> None:
+    def change(self, table: Table, **fields: Any) -> None:
         self.tables[table.path] = replace(self.tables[table.path], **fields)
         self._unchanged.discard(table.collection)
 

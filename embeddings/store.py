@@ -158,8 +158,8 @@ class TableStore:
             self.materialize()  # so that the values are rounded to the format that they leave
         self._change(name, dtype=dtype)
 
-    def _change(self, name: str, **fields: str) -> None:
-        changed = replace(self.tables[name], **fields)  # type: ignore[arg-type]
+    def _change(self, name: str, **fields: Any) -> None:
+        changed = replace(self.tables[name], **fields)
         if changed != self.tables[name]:
             self.tables[name], self._layout = changed, None
             self.model_plan.change(changed, **fields)
