@@ -17,8 +17,8 @@ from typing import Any
 
 import reading
 
-from tpurec.training.folders import RunFolder
 from tpurec.training.job import JobSettings, run_job
+from tpurec.training.run_folder.folder import RunFolder
 
 METRICS = ("steps", "model_step", "auc", "logloss", "calibration")
 
@@ -61,7 +61,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     os.environ["JAX_NUM_CPU_DEVICES"] = "2"
-    multiprocessing.set_forkserver_preload(["tpurec.training.loop"])
+    multiprocessing.set_forkserver_preload(["tpurec.training.loop.trainer"])
     with tempfile.TemporaryDirectory() as folder:
         data = reading.write_rows(Path(folder, "rows.tsv"), 200 * options.kills)
         job = JobSettings(epochs=2, batch_size=32, data=(str(data),), out=f"{folder}/whole")

@@ -16,7 +16,7 @@ from torchrec.optim import RowWiseAdagrad
 from workload import MLPERF_TOWER, NUM_DENSE
 
 import tpurec
-from tpurec.embeddings.verification import device_bytes
+from tpurec.embeddings.diagnostics.verification import device_bytes
 
 
 def read_tables(path):

@@ -10,11 +10,11 @@ from pathlib import Path
 
 from rules_of_thumb import rules_of_thumb
 
-from tpurec.planners.constraints import Constraint
+from tpurec.planners.files.table_lists import read_table_list
 from tpurec.planners.search import search
-from tpurec.planners.table_lists import read_table_list
-from tpurec.planners.tables import Table
-from tpurec.planners.topologies import slice_topology
+from tpurec.planners.spec.constraints import Constraint
+from tpurec.planners.spec.tables import Table
+from tpurec.planners.spec.topologies import slice_topology
 
 BATCH_SIZE = 65_536
 MLPERF = "mlperf_dlrm_dcnv2"
@@ -32,7 +32,7 @@ def tables_in(folder, name):
 
 def memory(folder):
     """The estimate for a device beside the TPU compiler's figure."""
-    from tpurec.embeddings.verification import verify
+    from tpurec.embeddings.diagnostics.verification import verify
 
     for name, slices in SLICES.items():
         for topology in slices:
@@ -104,8 +104,8 @@ def ranking(folder):
 
     from scipy.stats import spearmanr
 
-    from tpurec.embeddings.mesh import make_mesh, topology_of
-    from tpurec.embeddings.trials.timing import step_milliseconds
+    from tpurec.embeddings.diagnostics.timing import step_milliseconds
+    from tpurec.embeddings.runtime.mesh import make_mesh, topology_of
 
     shapes = zip((30, 20, 10, 5, 2, 1, 1, 1), itertools.cycle((200_000, 2000)))
     tables = [

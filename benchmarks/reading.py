@@ -15,12 +15,12 @@ from pathlib import Path
 
 import numpy as np
 
-from tpurec.training.inputs.choices import Choices
-from tpurec.training.inputs.datasets import open_dataset
-from tpurec.training.inputs.encodings import Encoding
-from tpurec.training.inputs.inference import infer_columns
+from tpurec.training.inputs.columns.choices import Choices
+from tpurec.training.inputs.columns.encodings import Encoding
+from tpurec.training.inputs.columns.inference import infer_columns
+from tpurec.training.inputs.columns.survey import fit_encoding
+from tpurec.training.inputs.files.datasets import open_dataset
 from tpurec.training.inputs.shuffling import ShuffledBatches
-from tpurec.training.inputs.survey import fit_encoding
 
 DISTINCT_ROWS, BATCH_SIZE, BUCKETS = 50_000, 2048, 1_000_000
 

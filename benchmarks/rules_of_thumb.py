@@ -3,7 +3,7 @@
 import numpy as np
 
 from tpurec.planners.estimates import estimated_plan, make_problem
-from tpurec.planners.placements import Placement, Shard
+from tpurec.planners.spec.placements import Placement, Shard
 
 
 def rules_of_thumb(tables, topology, batch_size):

@@ -14,8 +14,8 @@ from plain_sparsecore import PlainSparseCore, as_matrices
 from turns import print_header, print_row
 
 import tpurec
-from tpurec.embeddings.mesh import make_mesh
-from tpurec.embeddings.verification import lower_tables
+from tpurec.embeddings.diagnostics.verification import lower_tables
+from tpurec.embeddings.runtime.mesh import make_mesh
 
 
 def costs(compiled) -> dict[str, float]:

@@ -7,8 +7,8 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from tpurec.embeddings.kernel_cache import cached_njit
-from tpurec.planners.tables import Table
+from tpurec.embeddings.runtime.kernel_cache import cached_njit
+from tpurec.planners.spec.tables import Table
 
 OutOfRange = Literal["raise", "wrap", "skip"]
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.extend.random import threefry2x32_p
 from jax.scipy.special import ndtri
 
-from tpurec.embeddings.messages import sendable
+from tpurec.embeddings.runtime.messages import sendable
 
 
 @sendable

@@ -7,14 +7,14 @@ from typing import Any
 
 from jax.sharding import Mesh
 
-from tpurec.embeddings import processes
-from tpurec.embeddings.mesh import device_memory_bytes, host_bytes_per_device, topology_of
+from tpurec.embeddings.runtime import processes
+from tpurec.embeddings.runtime.mesh import device_memory_bytes, host_bytes_per_device, topology_of
 from tpurec.planners.estimates import estimated_plan, make_problem
-from tpurec.planners.placements import Placement
-from tpurec.planners.plans import DEFAULT_BATCH_SIZE, DoesNotFitError, Plan
-from tpurec.planners.report import format_bytes
 from tpurec.planners.search import fits, search
-from tpurec.planners.tables import MAX_POOLING_FACTOR, Table
+from tpurec.planners.spec.placements import Placement
+from tpurec.planners.spec.plans import DEFAULT_BATCH_SIZE, DoesNotFitError, Plan
+from tpurec.planners.spec.report import format_bytes
+from tpurec.planners.spec.tables import MAX_POOLING_FACTOR, Table
 
 
 class ModelPlan:

@@ -10,25 +10,19 @@ from typing import Any
 import jax
 import numpy as np
 
-from tpurec.embeddings import messages, processes, targets
+from tpurec.embeddings.diagnostics.first_use import checked_layout
 from tpurec.embeddings.fills import Fill
-from tpurec.embeddings.formulas import Settings
 from tpurec.embeddings.kernels.operands import Arrays
-from tpurec.embeddings.layout import Layout
-from tpurec.embeddings.mesh import (
-    chosen_devices,
-    devices_of,
-    make_mesh,
-    platform,
-)
+from tpurec.embeddings.lookup.layout import Layout
+from tpurec.embeddings.lookup.router import PackedBatch
 from tpurec.embeddings.model_plan import ModelPlan
-from tpurec.embeddings.routing import PackedBatch
-from tpurec.embeddings.trials.first_use import checked_layout
-from tpurec.planners.memory import Memory
-from tpurec.planners.placements import Placement, Shard
-from tpurec.planners.plans import DeviceMemory, Plan, check_plan
-from tpurec.planners.tables import OPTIMIZER_STATE, Slot, Table
-from tpurec.planners.topologies import Topology
+from tpurec.embeddings.optimizers import Settings
+from tpurec.embeddings.runtime import messages, processes, targets
+from tpurec.embeddings.runtime.mesh import chosen_devices, devices_of, make_mesh, platform
+from tpurec.planners.spec.placements import Placement, Shard
+from tpurec.planners.spec.plans import DeviceMemory, Memory, Plan, check_plan
+from tpurec.planners.spec.tables import OPTIMIZER_STATE, Slot, Table
+from tpurec.planners.spec.topologies import Topology
 
 SMALL_ELEMENTS = 2**24
 """A collection of at most this many weights may be held whole on the host for a while."""

@@ -13,9 +13,9 @@ import torchrec
 from twins import bags, loss_of, table
 
 import tpurec
-from tpurec.embeddings.kernel_cache import cached_njit
-from tpurec.planners import machine
-from tpurec.planners.plans import DoesNotFitError
+from tpurec import machine
+from tpurec.embeddings.runtime.kernel_cache import cached_njit
+from tpurec.planners.spec.plans import DoesNotFitError
 
 ROOT = Path(__file__).parents[1]
 

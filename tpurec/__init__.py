@@ -14,15 +14,15 @@ if TYPE_CHECKING:
     from tpurec.distributed.model_parallel import DistributedModelParallel
     from tpurec.distributed.pipeline import TrainPipelineSparseDist
     from tpurec.distributed.planner import EmbeddingShardingPlanner
-    from tpurec.embeddings.mesh import use_devices
-    from tpurec.embeddings.offline import describe_tpu
+    from tpurec.embeddings.runtime.mesh import use_devices
+    from tpurec.embeddings.runtime.offline import describe_tpu
     from tpurec.export import from_pretrained, save_litert, save_pretrained
     from tpurec.modules.bags import EmbeddingBagCollection
-    from tpurec.modules.planning import plan
     from tpurec.modules.sequences import EmbeddingCollection
-    from tpurec.modules.sharding import fused_optimizer, shard, unshard
-    from tpurec.planners.plans import Plan
-    from tpurec.planners.topologies import Topology
+    from tpurec.modules.sharding.planning import plan
+    from tpurec.modules.sharding.shard import fused_optimizer, shard, unshard
+    from tpurec.planners.spec.plans import Plan
+    from tpurec.planners.spec.topologies import Topology
     from tpurec.step.compiled import compile
     from tpurec.training.on_ray import train_on_ray
     from tpurec.training.settings import JobSettings
@@ -59,24 +59,24 @@ _MODULES = {
     "EmbeddingCollection": "modules.sequences",
     "EmbeddingShardingPlanner": "distributed.planner",
     "JobSettings": "training.settings",
-    "Plan": "planners.plans",
-    "Topology": "planners.topologies",
+    "Plan": "planners.spec.plans",
+    "Topology": "planners.spec.topologies",
     "TrainPipelineSparseDist": "distributed.pipeline",
     "compile": "step.compiled",
-    "describe_tpu": "embeddings.offline",
+    "describe_tpu": "embeddings.runtime.offline",
     "from_pretrained": "export",
-    "fused_optimizer": "modules.sharding",
+    "fused_optimizer": "modules.sharding.shard",
     "init": "cluster",
     "load": "checkpoints",
-    "plan": "modules.planning",
+    "plan": "modules.sharding.planning",
     "register_lowering": "dense.lowerings",
     "save": "checkpoints",
     "save_litert": "export",
     "save_pretrained": "export",
-    "shard": "modules.sharding",
+    "shard": "modules.sharding.shard",
     "train_on_ray": "training.on_ray",
-    "unshard": "modules.sharding",
-    "use_devices": "embeddings.mesh",
+    "unshard": "modules.sharding.shard",
+    "use_devices": "embeddings.runtime.mesh",
 }
 
 

@@ -13,15 +13,15 @@ from jax.sharding import Mesh
 from tpurec.embeddings.batches import Query
 from tpurec.embeddings.engines import row_access
 from tpurec.embeddings.fills import Fill
-from tpurec.embeddings.formulas import Settings
 from tpurec.embeddings.kernels.operands import Arrays, PieceSettings
-from tpurec.embeddings.mesh import platform
+from tpurec.embeddings.optimizers import Settings
 from tpurec.embeddings.packing.flattening import Packer
+from tpurec.embeddings.runtime.mesh import platform
+from tpurec.embeddings.runtime.targets import Backend
 from tpurec.embeddings.storage import choose_storage
-from tpurec.embeddings.targets import Backend
-from tpurec.planners.loads import Load
-from tpurec.planners.stacks import Stack
-from tpurec.planners.tables import Slot
+from tpurec.planners.sizing.loads import Load
+from tpurec.planners.sizing.stacks import Stack
+from tpurec.planners.spec.tables import Slot
 
 _DEVICE = jax.memory.Space.Device
 

@@ -8,15 +8,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tpurec.embeddings import processes, shares
 from tpurec.embeddings.fills import Fill, draw
 from tpurec.embeddings.kernels import xla
 from tpurec.embeddings.kernels.operands import PADDING, Arrays
-from tpurec.embeddings.mesh import on_each_device, replicated
-from tpurec.embeddings.precision import encode, storage_dtype
+from tpurec.embeddings.kernels.rounding import encode, storage_dtype
+from tpurec.embeddings.runtime import global_arrays, processes
+from tpurec.embeddings.runtime.mesh import on_each_device, replicated
 from tpurec.embeddings.storage import Storage
-from tpurec.planners.buffers import power_of_two
-from tpurec.planners.stacks import Piece, Stack
+from tpurec.planners.sizing.stacks import Piece, Stack
+from tpurec.planners.spec.buffers import power_of_two
 
 
 class Runs(NamedTuple):
@@ -70,7 +70,7 @@ def load(stack: Stack, storage: Storage, tables: Mapping[str, np.ndarray]) -> ja
             own = values[rank % owners :: owners]
             whole[device, start : start + len(own), : len(columns)] = own
     arranged = storage.arrange(whole.view(storage_dtype(storage.dtype)))
-    return shares.place(arranged, storage.placement())
+    return global_arrays.place(arranged, storage.placement())
 
 
 def read(
@@ -81,7 +81,7 @@ def read(
     for piece in pieces if storage.row_shape else pieces[:1]:  # each shard has a row's state
         columns = _columns(storage, piece)
         for block, rows, where in _blocks(stack, piece, ids):
-            gathered = np.asarray(_gather(storage, array, shares.split(rows, storage.mesh)))
+            gathered = np.asarray(_gather(storage, array, global_arrays.split(rows, storage.mesh)))
             values[block, columns.start : columns.stop] = gathered[where][:, : len(columns)]
     return values
 
@@ -104,7 +104,7 @@ def write(
             spread[*where, : len(columns)] = values[block, columns.start : columns.stop]
             if stack.kind.replicated:
                 rows[1:], spread[1:] = rows[0], spread[0]
-            operands = shares.split((rows, spread), storage.mesh)
+            operands = global_arrays.split((rows, spread), storage.mesh)
             # Waiting keeps blocks from piling up in the queue.
             array = _program(_scatter, storage)(array, *operands).block_until_ready()
     return array
@@ -175,7 +175,7 @@ def fill(stack: Stack, storage: Storage, array: jax.Array, fills: Mapping[str, F
             )
         by_run = _RunFill(*(np.array(field)[runs.pieces] for field in zip(*by_piece, strict=True)))
         random = distribution if by_run.scale.any() else None
-        operands = shares.split((runs, by_run), storage.mesh)
+        operands = global_arrays.split((runs, by_run), storage.mesh)
         array = _program(_fill, storage, random)(array, *operands)
     return array
 

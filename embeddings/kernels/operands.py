@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from tpurec.planners.tables import Slot
+from tpurec.planners.spec.tables import Slot
 
 PADDING = np.int32(2**31 - 1)
 """The row and the bag of an unused entry. It is out of range for every array."""

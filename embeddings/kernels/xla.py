@@ -6,13 +6,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from tpurec.embeddings.formulas import Settings, apply_formula
 from tpurec.embeddings.kernels.operands import PADDING, Arrays, Entries, PieceSettings, scaled, take
-from tpurec.embeddings.precision import GRIDS, decode, encode, round_randomly
+from tpurec.embeddings.kernels.rounding import GRIDS, decode, encode, round_randomly
+from tpurec.embeddings.optimizers import Settings, apply_formula
 from tpurec.embeddings.storage import Storage
-from tpurec.planners.buffers import round_up
-from tpurec.planners.stacks import StackKind
-from tpurec.planners.tables import Slot
+from tpurec.planners.sizing.stacks import StackKind
+from tpurec.planners.spec.buffers import round_up
+from tpurec.planners.spec.tables import Slot
 
 BLOCK_ELEMENTS = 2**18
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Mapping
 
-from tpurec.planners.buffers import MAX_BUFFER_ENTRIES, capacity_for
+from tpurec.planners.spec.buffers import MAX_BUFFER_ENTRIES, capacity_for
 
 
 class Capacities:

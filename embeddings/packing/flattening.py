@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba.extending import register_jitable
 
-from tpurec.embeddings import processes
 from tpurec.embeddings.batches import IdBatch, Query
-from tpurec.embeddings.kernel_cache import cached_njit
 from tpurec.embeddings.kernels.cpu.threads import run_on_ranges, thread_scratch
 from tpurec.embeddings.kernels.operands import PADDING, Entries, aligned_array
 from tpurec.embeddings.packing.capacities import Capacities
-from tpurec.planners.stacks import Piece, Stack
+from tpurec.embeddings.runtime import processes
+from tpurec.embeddings.runtime.kernel_cache import cached_njit
+from tpurec.planners.sizing.stacks import Piece, Stack
 
 host_kernel = cached_njit(error_model="numpy")
 

@@ -2,13 +2,13 @@
 
 from jax.sharding import Mesh
 
+from tpurec.embeddings.runtime.targets import target_of
 from tpurec.embeddings.storage.host import HostStorage
 from tpurec.embeddings.storage.packed import PackedStorage, PallasStorage
 from tpurec.embeddings.storage.plain import NativeStorage, Storage
-from tpurec.embeddings.targets import target_of
-from tpurec.planners.buffers import LANES, round_up
-from tpurec.planners.stacks import Stack
-from tpurec.planners.tables import Slot
+from tpurec.planners.sizing.stacks import Stack
+from tpurec.planners.spec.buffers import LANES, round_up
+from tpurec.planners.spec.tables import Slot
 
 __all__ = ["NativeStorage", "Storage", "choose_storage"]
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.experimental import compute_on
 
 from tpurec.embeddings.kernels.operands import PADDING
-from tpurec.embeddings.mesh import by_rows, platform, sharded
+from tpurec.embeddings.runtime.mesh import by_rows, platform, sharded
 from tpurec.embeddings.storage.plain import Storage
 
 _HOST, _DEVICE = jax.memory.Space.Host, jax.memory.Space.Device

@@ -13,9 +13,9 @@ from tpurec.embeddings.kernels.operands import PADDING, Entries
 from tpurec.embeddings.kernels.pallas.lines import Lines
 from tpurec.embeddings.kernels.pallas.reading import gather_rows, pool_rows
 from tpurec.embeddings.kernels.pallas.writing import update_rows
-from tpurec.embeddings.mesh import platform
+from tpurec.embeddings.runtime.mesh import platform
 from tpurec.embeddings.storage.plain import Storage
-from tpurec.planners.buffers import LANES
+from tpurec.planners.spec.buffers import LANES
 
 
 class PackedStorage(Storage):

@@ -11,8 +11,8 @@ from jax.sharding import Mesh
 
 from tpurec.embeddings.kernels import cpu
 from tpurec.embeddings.kernels.operands import Entries, scaled, take
-from tpurec.embeddings.mesh import sharded
-from tpurec.embeddings.precision import decode, storage_dtype
+from tpurec.embeddings.kernels.rounding import decode, storage_dtype
+from tpurec.embeddings.runtime.mesh import sharded
 
 
 @dataclass(frozen=True)

@@ -7,17 +7,17 @@ import pytest
 
 import tpurec
 from tpurec.embeddings.batches import query_of
+from tpurec.embeddings.diagnostics.reference import random_batch
+from tpurec.embeddings.diagnostics.verification import device_bytes, lower_tables, verify
 from tpurec.embeddings.engines import row_access
-from tpurec.embeddings.formulas import Settings
-from tpurec.embeddings.layout import Layout
-from tpurec.embeddings.mesh import make_mesh
-from tpurec.embeddings.trials.reference import random_batch
-from tpurec.embeddings.verification import device_bytes, lower_tables, verify
-from tpurec.planners.constraints import Constraint
+from tpurec.embeddings.lookup.layout import Layout
+from tpurec.embeddings.optimizers import Settings
+from tpurec.embeddings.runtime.mesh import make_mesh
+from tpurec.planners.files.table_lists import read_table_list
 from tpurec.planners.search import search
-from tpurec.planners.table_lists import read_table_list
-from tpurec.planners.tables import Table
-from tpurec.planners.topologies import slice_topology
+from tpurec.planners.spec.constraints import Constraint
+from tpurec.planners.spec.tables import Table
+from tpurec.planners.spec.topologies import slice_topology
 
 pytestmark = pytest.mark.libtpu
 

@@ -20,7 +20,7 @@ from twins import (
 )
 
 import tpurec
-from tpurec.embeddings.deliveries import DistinctRows, PartialSums
+from tpurec.embeddings.engines.tensorcore.strategies import DistinctRows, PartialSums
 from tpurec.embeddings.kernels.operands import PADDING
 
 pytestmark = pytest.mark.usefixtures("quick_xla")

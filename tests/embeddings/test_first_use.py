@@ -14,13 +14,14 @@ from parity import ADAPTIVE
 from twins import assert_close, assert_same_weights, fuse, loss_of, random_bags, table
 
 import tpurec
-from tpurec.embeddings import exchange, mesh
+from tpurec.embeddings.diagnostics import calls, first_use
+from tpurec.embeddings.diagnostics.reference import TOLERANCE, largest_error
 from tpurec.embeddings.engines.sparsecore import emulation
+from tpurec.embeddings.engines.tensorcore import exchange
+from tpurec.embeddings.runtime import mesh
+from tpurec.embeddings.runtime.targets import Backend
 from tpurec.embeddings.storage import packed
-from tpurec.embeddings.targets import Backend
-from tpurec.embeddings.trials import calls, first_use
-from tpurec.embeddings.trials.reference import TOLERANCE, largest_error
-from tpurec.planners.tables import OPTIMIZER_STATE
+from tpurec.planners.spec.tables import OPTIMIZER_STATE
 
 pytestmark = pytest.mark.usefixtures("quick_xla")
 

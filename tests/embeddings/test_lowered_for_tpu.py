@@ -9,15 +9,15 @@ from stablehlo import LOOKUP, PALLAS, RAGGED, UPDATE, Program, Type
 
 import tpurec
 from tpurec.embeddings.batches import query_of
-from tpurec.embeddings.formulas import Settings
-from tpurec.embeddings.layout import Layout
-from tpurec.embeddings.mesh import lower, make_mesh, on_each_device
-from tpurec.embeddings.trials.reference import random_batch
-from tpurec.embeddings.verification import lower_tables
-from tpurec.planners.constraints import Constraint
+from tpurec.embeddings.diagnostics.reference import random_batch
+from tpurec.embeddings.diagnostics.verification import lower_tables
+from tpurec.embeddings.lookup.layout import Layout
+from tpurec.embeddings.optimizers import Settings
+from tpurec.embeddings.runtime.mesh import lower, make_mesh, on_each_device
 from tpurec.planners.search import search
-from tpurec.planners.tables import OPTIMIZER_STATE, Table
-from tpurec.planners.topologies import slice_topology
+from tpurec.planners.spec.constraints import Constraint
+from tpurec.planners.spec.tables import OPTIMIZER_STATE, Table
+from tpurec.planners.spec.topologies import slice_topology
 
 pytestmark = pytest.mark.lowered
 

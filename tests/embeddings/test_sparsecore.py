@@ -34,7 +34,7 @@ from jax_tpu_embedding.sparsecore.utils.utils import shard_emb_table
 
 from tpurec.embeddings.engines.sparsecore import emulation
 from tpurec.embeddings.kernels.operands import PADDING
-from tpurec.embeddings.mesh import on_each_device
+from tpurec.embeddings.runtime.mesh import on_each_device
 
 pytestmark = pytest.mark.usefixtures("quick_xla")
 
@@ -49,7 +49,7 @@ def twins_on_sparsecore(stock):
 
 @pytest.fixture
 def small_limit(monkeypatch):
-    monkeypatch.setattr("tpurec.planners.sparsecore.MAX_DISTINCT_IDS", 32)
+    monkeypatch.setattr("tpurec.planners.spec.sparsecore.MAX_DISTINCT_IDS", 32)
 
 
 class TestValuesStatedByTheLibrary:

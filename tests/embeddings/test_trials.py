@@ -10,11 +10,10 @@ from typer.testing import CliRunner
 
 import tpurec
 from tpurec.cli.main import app
-from tpurec.embeddings.mesh import make_mesh, topology_of
+from tpurec.embeddings.diagnostics import calibrate, selftest
+from tpurec.embeddings.runtime.mesh import make_mesh, topology_of
 from tpurec.embeddings.storage.host import HostStorage
-from tpurec.embeddings.trials import fitting, selftest
-from tpurec.planners import costs
-from tpurec.planners.estimates import make_problem, work_by_device
+from tpurec.planners.estimates import costs, make_problem, work_by_device
 
 pytestmark = pytest.mark.usefixtures("quick_xla")
 
@@ -27,7 +26,7 @@ def own_environment(monkeypatch, tmp_path):
 
 def test_selftest_reports_a_broken_engine_and_passes_the_others(monkeypatch):
     monkeypatch.setattr(selftest, "_CHECKS", selftest._CHECKS[:1])
-    monkeypatch.setattr("tpurec.embeddings.trials.timing._REPEATS", 1)
+    monkeypatch.setattr("tpurec.embeddings.diagnostics.timing._REPEATS", 1)
     monkeypatch.setattr(HostStorage, "put", lambda self, array, rows, values: array)
     result = CliRunner().invoke(app, ["selftest", "--devices", "1", "--json"])
     report = json.loads(result.stdout)
@@ -40,16 +39,16 @@ def test_selftest_reports_a_broken_engine_and_passes_the_others(monkeypatch):
 
 def test_the_fit_finds_the_prices_that_made_the_times():
     topology, generator = topology_of(make_mesh()), random.Random(0)
-    plans = [fitting._trial_plan(topology, number, generator) for number in range(24)]
+    plans = [calibrate._trial_plan(topology, number, generator) for number in range(24)]
     true = {"stacks": 4, "rows": 0.3, "wire_bytes": 2.5}
     work = [work_by_device(plan.tables, make_problem(topology, plan.batch_size)) for plan in plans]
-    fit = fitting.fit(plans, 1e3 * np.max(np.array(work) @ costs.prices(topology, true), axis=1))
+    fit = calibrate.fit(plans, 1e3 * np.max(np.array(work) @ costs.prices(topology, true), axis=1))
     assert fit.error_after < 0.02 < 0.2 < fit.error_before
     assert fit.factors["wire_bytes"] == pytest.approx(2.5, rel=0.2)
 
 
 def test_later_plans_use_the_calibration(monkeypatch, tmp_path):
-    monkeypatch.setattr(fitting, "NUM_PLANS", 1)
+    monkeypatch.setattr(calibrate, "NUM_PLANS", 1)
     before = tpurec.plan([table()])
     assert CliRunner().invoke(app, ["calibrate", "--devices", "2"]).exit_code == 0
     after = tpurec.plan([table()])

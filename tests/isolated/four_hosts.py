@@ -30,9 +30,9 @@ from twins import (
 )
 
 import tpurec
-from tpurec.embeddings import processes
-from tpurec.embeddings.trials import selftest
-from tpurec.training.inputs.datasets import open_dataset
+from tpurec.embeddings.diagnostics import selftest
+from tpurec.embeddings.runtime import processes
+from tpurec.training.inputs.files.datasets import open_dataset
 from tpurec.training.job import JobSettings, run_job
 
 CASES = []

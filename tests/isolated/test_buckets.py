@@ -21,10 +21,10 @@ import tpurec
 from tpurec import buckets
 from tpurec.checkpoints import DamagedCheckpoint
 from tpurec.checkpoints.writing import Writer
-from tpurec.training.folders import RunFolder
-from tpurec.training.inputs.datasets import open_dataset
-from tpurec.training.inputs.locations import locate
+from tpurec.training.inputs.files.datasets import open_dataset
+from tpurec.training.inputs.files.locations import locate
 from tpurec.training.job import JobSettings, run_job
+from tpurec.training.run_folder.folder import RunFolder
 
 pytestmark = pytest.mark.usefixtures("quick_xla")
 

@@ -20,7 +20,7 @@ from logs import impressions, write_csv
 
 import tpurec
 from tpurec.cluster import hosts, network
-from tpurec.embeddings import processes
+from tpurec.embeddings.runtime import processes
 
 FOUR_HOSTS = Path(__file__).with_name("four_hosts.py")
 
@@ -48,7 +48,7 @@ def test_four_hosts_work_together_until_one_is_killed(cloud, tmp_path):
 COMMANDS = """
 import sys, jax
 from tpurec.cli import main
-from tpurec.embeddings.trials import fitting, selftest
+from tpurec.embeddings.diagnostics import fitting, selftest
 
 jax.config.update("jax_disable_most_optimizations", True)
 subjects, selftest._CHECKS, fitting.NUM_PLANS = selftest._subjects, selftest._CHECKS[:1], 1

@@ -22,11 +22,11 @@ from torchrec.optim import RowWiseAdagrad
 from twins import dlrm, dlrm_batch, fuse, tables_of
 
 import tpurec
-from tpurec.embeddings.verification import lower_tables
-from tpurec.planners.constraints import Constraint
+from tpurec.embeddings.diagnostics.verification import lower_tables
 from tpurec.planners.search import search
-from tpurec.planners.tables import Table
-from tpurec.planners.topologies import slice_topology
+from tpurec.planners.spec.constraints import Constraint
+from tpurec.planners.spec.tables import Table
+from tpurec.planners.spec.topologies import slice_topology
 
 CURVES, PINNED = Path(__file__).with_name("curves.py"), Path(__file__).with_name("pinned.json")
 

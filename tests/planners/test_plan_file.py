@@ -4,7 +4,7 @@ import pytest
 from twins import bags, numbered, plan_as, table
 
 import tpurec
-from tpurec.planners.placements import SHARDINGS
+from tpurec.planners.spec.placements import SHARDINGS
 
 # Only the fields that format 1 promises. Every later release must open it.
 FORMAT_1 = {

@@ -8,10 +8,10 @@ from torchrec.optim import RowWiseAdagrad
 from twins import bags, fuse, plan_as, table
 
 import tpurec
-from tpurec.planners.buffers import capacity_for
-from tpurec.planners.placements import SHARDINGS
-from tpurec.planners.stacks import MAX_ARRAY_BYTES, build_stacks
-from tpurec.planners.topologies import GIB, Topology, slice_topology
+from tpurec.planners.sizing.stacks import MAX_ARRAY_BYTES, build_stacks
+from tpurec.planners.spec.buffers import capacity_for
+from tpurec.planners.spec.placements import SHARDINGS
+from tpurec.planners.spec.topologies import GIB, Topology, slice_topology
 
 
 @pytest.mark.parametrize(

@@ -10,13 +10,13 @@ import pytest
 from rules_of_thumb import rules_of_thumb
 from scipy.optimize import Bounds, LinearConstraint, milp
 
-from tpurec.planners.constraints import Constraint
 from tpurec.planners.estimates import make_problem
-from tpurec.planners.options import options_for
+from tpurec.planners.files.table_lists import read_table_list
 from tpurec.planners.search import search
-from tpurec.planners.table_lists import read_table_list
-from tpurec.planners.tables import Table
-from tpurec.planners.topologies import GIB, slice_topology
+from tpurec.planners.search.options import options_for
+from tpurec.planners.spec.constraints import Constraint
+from tpurec.planners.spec.tables import Table
+from tpurec.planners.spec.topologies import GIB, slice_topology
 
 
 def small_case(seed):

@@ -13,9 +13,9 @@ from torchrec import EmbeddingBagConfig, KeyedJaggedTensor, optim
 from twins import assert_close, assert_same_weights
 
 import tpurec
-from tpurec.planners.placements import Placement, Shard, cut_columns
-from tpurec.planners.tables import Table
-from tpurec.planners.topologies import Topology
+from tpurec.planners.spec.placements import Placement, Shard, cut_columns
+from tpurec.planners.spec.tables import Table
+from tpurec.planners.spec.topologies import Topology
 
 # A large eps keeps Adagrad and Adam from magnifying the rounding of gradients near zero.
 ADAPTIVE = {"lr": 0.05, "eps": 1e-3}

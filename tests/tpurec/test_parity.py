@@ -12,7 +12,7 @@ from parity import ADAPTIVE, FEATURES, FUSED, ORDINARY, Case, check, placement
 from torchrec import EmbeddingConfig, PoolingType, optim
 from twins import table
 
-from tpurec.planners.placements import ENGINES, SHARDINGS
+from tpurec.planners.spec.placements import ENGINES, SHARDINGS
 
 
 @st.composite

@@ -14,7 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from tpurec.backend.stages import Stages
 from tpurec.dense.cache import use_persistent_cache
 from tpurec.dense.capture import decompositions
-from tpurec.embeddings.mesh import make_mesh, own_mesh
+from tpurec.embeddings.runtime.mesh import make_mesh, own_mesh
 
 
 def compile_graph(module: GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:

@@ -19,7 +19,7 @@ from tpurec.dense.lowerings.registry import missing_lowering
 from tpurec.dense.markers import outside_capture
 from tpurec.dense.precision import matmul_precision
 from tpurec.dense.randomness import draw_seed, key_of
-from tpurec.embeddings.mesh import replicated, sharded
+from tpurec.embeddings.runtime.mesh import replicated, sharded
 from tpurec.tensors.conversion import to_numpy, to_torch
 from tpurec.tensors.memory import array_of, from_array, is_on_device
 

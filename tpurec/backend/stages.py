@@ -20,7 +20,7 @@ from torch.fx.experimental.symbolic_shapes import (
 from torch.utils._pytree import tree_leaves
 
 from tpurec.backend.segment import Segment, call_node
-from tpurec.modules.traced import OPERATORS
+from tpurec.modules.lookup.custom_op import OPERATORS
 
 _log = logging.getLogger("tpurec")
 

@@ -24,7 +24,7 @@ import torch
 from tpurec.buckets import AnyPath, BucketPath, files_in, kvstore_of, tensorstore_context
 from tpurec.checkpoints.contents import DamagedCheckpoint, SavedArray, as_tensor, dtype_name
 from tpurec.checkpoints.folders import TREE
-from tpurec.embeddings.blocks import even_blocks
+from tpurec.embeddings.transfer import even_blocks
 
 _CODECS = [{"name": "bytes", "configuration": {"endian": "little"}}, {"name": "crc32c"}]
 

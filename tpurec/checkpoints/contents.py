@@ -11,8 +11,8 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from tpurec.modules.collisions import ManagedCollisions
-from tpurec.modules.discovery import our_collections
+from tpurec.modules.managed_collision.collection import ManagedCollisions
+from tpurec.modules.sharding.discovery import our_collections
 from tpurec.tensors.handle import TableTensor
 
 

@@ -21,7 +21,7 @@ from tpurec.checkpoints.optimizers import Optimizers
 from tpurec.checkpoints.restoring import Restorer
 from tpurec.checkpoints.torch_files import DCP_METADATA
 from tpurec.checkpoints.writing import finish_pending
-from tpurec.embeddings import processes
+from tpurec.embeddings.runtime import processes
 
 _CHECKS_AT_ONCE = 4
 

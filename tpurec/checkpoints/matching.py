@@ -11,7 +11,7 @@ from torch.nn.parameter import is_lazy
 from tpurec.checkpoints.contents import Contents
 from tpurec.checkpoints.optimizers import Holder, Optimizers
 from tpurec.optim.rules import UnsupportedOptimizerError, next_rule
-from tpurec.planners.tables import OPTIMIZER_STATE, Slot
+from tpurec.planners.spec.tables import OPTIMIZER_STATE, Slot
 from tpurec.tensors.parameter import TableParameter
 
 logger = logging.getLogger("tpurec")

@@ -13,11 +13,10 @@ from torch.utils._pytree import tree_map_only
 from tpurec.checkpoints.contents import Contents, SavedArray, Trained, as_numpy, id_mappings
 from tpurec.checkpoints.matching import name_faults, slots_of
 from tpurec.checkpoints.optimizers import Holder, Optimizers, stored_rows
-from tpurec.embeddings.blocks import Part, write_blocks
 from tpurec.embeddings.fills import Fill
-from tpurec.embeddings.lanes import Block
 from tpurec.embeddings.store import TableStore
-from tpurec.modules.discovery import our_collections
+from tpurec.embeddings.transfer import Block, Part, write_blocks
+from tpurec.modules.sharding.discovery import our_collections
 from tpurec.optim.binding import Binding
 from tpurec.tensors.handle import TableTensor
 from tpurec.tensors.parameter import TableParameter

@@ -24,11 +24,10 @@ from tpurec.checkpoints.encoding import Encoder
 from tpurec.checkpoints.folders import TREE, Draft, locate, naming_write_errors
 from tpurec.checkpoints.optimizers import Optimizers, stored_rows
 from tpurec.checkpoints.writing import PendingSave, Writer, finish_pending
-from tpurec.embeddings import processes
-from tpurec.embeddings.blocks import Part, read_blocks
-from tpurec.embeddings.lanes import Block
+from tpurec.embeddings.runtime import processes
 from tpurec.embeddings.store import TableStore
-from tpurec.modules.discovery import our_collections
+from tpurec.embeddings.transfer import Block, Part, read_blocks
+from tpurec.modules.sharding.discovery import our_collections
 
 
 def save(

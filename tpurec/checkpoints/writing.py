@@ -12,7 +12,7 @@ import numpy as np
 from tpurec.buckets import BucketPath, files_in
 from tpurec.checkpoints.arrays import ChunkedArray
 from tpurec.checkpoints.folders import Draft, naming_write_errors
-from tpurec.embeddings import processes
+from tpurec.embeddings.runtime import processes
 
 _BYTES_IN_FLIGHT = 2**26
 _BYTES_IN_FLIGHT_TO_A_BUCKET = 2**30

@@ -5,23 +5,16 @@ from dataclasses import asdict
 
 import typer
 
-from tpurec.cli.flags import (
-    Devices,
-    Json,
-    on_all_hosts,
-    request_devices,
-    show,
-    track,
-)
-from tpurec.planners.calibration import save_factors
-from tpurec.planners.report import format_columns
+from tpurec.cli.flags import Devices, Json, on_all_hosts, request_devices, show, track
+from tpurec.planners.estimates.calibration import save_factors
+from tpurec.planners.spec.report import format_columns
 
 
 def selftest(devices: Devices = None, as_json: Json = False) -> None:
     """Check every engine against the reference and time it. Paste the report into a bug."""
     request_devices(devices)
-    from tpurec.embeddings.mesh import use_devices_of_each
-    from tpurec.embeddings.trials.selftest import environment, run_checks
+    from tpurec.embeddings.diagnostics.selftest import environment, run_checks
+    from tpurec.embeddings.runtime.mesh import use_devices_of_each
 
     with on_all_hosts(), use_devices_of_each(devices):
         about, results = environment(), run_checks(track)
@@ -46,8 +39,8 @@ def selftest(devices: Devices = None, as_json: Json = False) -> None:
 def calibrate(devices: Devices = None, as_json: Json = False) -> None:
     """Fit the planner's time model to the devices present, and save the fit for later plans."""
     request_devices(devices)
-    from tpurec.embeddings.mesh import use_devices_of_each
-    from tpurec.embeddings.trials.fitting import fit_time_model
+    from tpurec.embeddings.diagnostics.calibrate import fit_time_model
+    from tpurec.embeddings.runtime.mesh import use_devices_of_each
 
     with on_all_hosts(), use_devices_of_each(devices):
         fit = fit_time_model(track)

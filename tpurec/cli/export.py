@@ -9,7 +9,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from tpurec.cli.flags import Devices, on_all_hosts, request_devices, show
-from tpurec.planners.plans import DoesNotFitError
+from tpurec.planners.spec.plans import DoesNotFitError
 
 BAG_SIZE = 32
 MAX_IDS = 2**24
@@ -61,7 +61,7 @@ def export(
     from tpurec.training.notes import quiet_torchrec
 
     quiet_torchrec()
-    from tpurec.embeddings.mesh import use_devices_of_each
+    from tpurec.embeddings.runtime.mesh import use_devices_of_each
     from tpurec.export import runs
 
     with on_all_hosts(), use_devices_of_each(devices), _pointing_to_the_chips():

@@ -11,7 +11,7 @@ from rich.console import Console
 from typer import Argument, Option, echo
 from typer.core import TyperCommand
 
-from tpurec.embeddings import processes
+from tpurec.embeddings.runtime import processes
 
 MAX_CPU_DEVICES = 64
 

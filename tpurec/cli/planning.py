@@ -12,14 +12,14 @@ from typer import Argument, Option
 
 from tpurec.cli.flags import Json, on_all_hosts, show
 from tpurec.cli.sources import load_tables, load_topology
-from tpurec.embeddings import processes
-from tpurec.planners.page import render_page
-from tpurec.planners.plans import DEFAULT_BATCH_SIZE, Plan
-from tpurec.planners.report import format_bytes, format_columns
+from tpurec.embeddings.runtime import processes
+from tpurec.planners.files.page import render_page
 from tpurec.planners.search import search
-from tpurec.planners.slices import smallest_slice
-from tpurec.planners.tables import OPTIMIZER_STATE
-from tpurec.planners.topologies import GENERATIONS, parse_slice
+from tpurec.planners.search.slices import smallest_slice
+from tpurec.planners.spec.plans import DEFAULT_BATCH_SIZE, Plan
+from tpurec.planners.spec.report import format_bytes, format_columns
+from tpurec.planners.spec.tables import OPTIMIZER_STATE
+from tpurec.planners.spec.topologies import GENERATIONS, parse_slice
 
 OptimizerName = enum.StrEnum("OptimizerName", list(OPTIMIZER_STATE))  # type: ignore[misc]
 
@@ -117,16 +117,16 @@ def _check_outputs(outputs: list[Path | None], inputs: list[Path | None]) -> Non
 
 
 def _verified(result: Plan, on_devices_present: bool) -> Plan:
-    from tpurec.embeddings.mesh import devices_present
-    from tpurec.embeddings.verification import verify
+    from tpurec.embeddings.diagnostics.verification import verify
+    from tpurec.embeddings.runtime.mesh import devices_present
 
     return verify(result, devices_present() if on_devices_present else None)
 
 
 def _lowered(result: Plan, on_devices_present: bool) -> str:
-    from tpurec.embeddings.mesh import devices_present
-    from tpurec.embeddings.offline import describe_tpu
-    from tpurec.embeddings.verification import lower_tables
+    from tpurec.embeddings.diagnostics.verification import lower_tables
+    from tpurec.embeddings.runtime.mesh import devices_present
+    from tpurec.embeddings.runtime.offline import describe_tpu
 
     if on_devices_present:
         if (platform := devices_present()[0].platform) != "tpu":

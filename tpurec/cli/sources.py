@@ -9,10 +9,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tpurec.planners.documents import as_bytes, is_structured
-from tpurec.planners.table_lists import TableList, read_table_list
-from tpurec.planners.topologies import Topology, slice_topology
-from tpurec.planners.topology_files import read_topology
+from tpurec.planners.files.documents import as_bytes, is_structured
+from tpurec.planners.files.table_lists import TableList, read_table_list
+from tpurec.planners.files.topology_files import read_topology
+from tpurec.planners.spec.topologies import Topology, slice_topology
 
 _FUNCTION = re.compile(r"(.+\.py|[\w.]+):(\w+)")
 
@@ -27,7 +27,7 @@ def load_tables(
     if reserve is not None:
         listed = replace(listed, reserved_bytes=as_bytes(reserve, "--reserve"))
     if sample is not None:
-        from tpurec.training.samples import measure_tables
+        from tpurec.training.click_logs.samples import measure_tables
 
         listed, note = measure_tables(listed, sample)
         print(note, file=sys.stderr)
@@ -36,7 +36,7 @@ def load_tables(
 
 def load_topology(name: str | None) -> Topology:
     if name is None:
-        from tpurec.embeddings.mesh import make_mesh, topology_of
+        from tpurec.embeddings.runtime.mesh import make_mesh, topology_of
 
         return topology_of(make_mesh())
     return read_topology(Path(name)) if is_structured(Path(name)) else slice_topology(name)
@@ -46,7 +46,7 @@ def _from_function(module: str, name: str) -> TableList:
     """The function runs on the meta device, so that its tables take no memory."""
     import torch
 
-    from tpurec.modules.planning import list_tables
+    from tpurec.modules.sharding.planning import list_tables
 
     sys.path.insert(0, str(Path(module).parent if module.endswith(".py") else Path.cwd()))
     try:

@@ -22,7 +22,7 @@ from tpurec.cli.flags import (
     show,
     track,
 )
-from tpurec.planners.plans import Plan
+from tpurec.planners.spec.plans import Plan
 from tpurec.training.notes import Stopped, quiet_torchrec, say
 
 _METRICS = {
@@ -100,7 +100,7 @@ def train(
 ) -> None:
     """Train a click model in one compiled step, and report its metrics on held-out rows."""
     request_devices(devices)
-    from tpurec.training.inputs.choices import read_choices
+    from tpurec.training.inputs.columns.choices import read_choices
     from tpurec.training.job import JobSettings, run_job
 
     choices = read_choices(

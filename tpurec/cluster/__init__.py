@@ -14,8 +14,8 @@ import torch.distributed as dist
 from tpurec.cluster import hosts, network
 from tpurec.cluster.channel import Channel
 from tpurec.cluster.tensors import register_tensors
-from tpurec.embeddings import processes, shares
-from tpurec.embeddings.mesh import devices_present, make_mesh, replicated
+from tpurec.embeddings.runtime import global_arrays, processes
+from tpurec.embeddings.runtime.mesh import devices_present, make_mesh, replicated
 
 TIMEOUT = timedelta(minutes=30)
 
@@ -137,7 +137,7 @@ def _prepare_cpu_collectives() -> None:
     with open(os.dup(1), "w") as stdout, open(os.devnull, "w") as nowhere:
         os.dup2(nowhere.fileno(), 1)
         try:
-            ones = shares.split(np.ones(mesh.size, np.float32), mesh)
+            ones = global_arrays.split(np.ones(mesh.size, np.float32), mesh)
             jax.jit(jax.numpy.sum, out_shardings=replicated(mesh))(ones).block_until_ready()
         finally:
             os.dup2(stdout.fileno(), 1)

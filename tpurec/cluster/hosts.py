@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import jax
 import torch
 
-from tpurec.chips import has_tpu
-from tpurec.embeddings.mesh import check_one_slice
+from tpurec.embeddings.runtime.mesh import check_one_slice
+from tpurec.machine import has_tpu
 
 POD_PORT = "8476"
 """One of the few that the firewall rule made for a TPU opens."""

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from tpurec.embeddings import messages
+from tpurec.embeddings.runtime import messages
 
 
 def _fields_of(tensor: torch.Tensor) -> tuple[Any, ...]:

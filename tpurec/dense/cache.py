@@ -12,7 +12,7 @@ from pathlib import Path
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
-from tpurec.planners.machine import cache_folder
+from tpurec.machine import cache_folder
 
 _MAX_BYTES = 2**31
 _MIN_COMPILE_SECONDS = 0.2

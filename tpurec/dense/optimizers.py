@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import torch
 
-from tpurec.embeddings.formulas import Settings, apply_formula, effective_gradient
+from tpurec.embeddings.optimizers import Settings, apply_formula, effective_gradient
 from tpurec.optim.rules import Rule, count_step, next_rule, start_counting
-from tpurec.planners.tables import OPTIMIZER_STATE
+from tpurec.planners.spec.tables import OPTIMIZER_STATE
 
 Slots = dict[str, Any]
 

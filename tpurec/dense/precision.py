@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import torch
 
-from tpurec.embeddings.mesh import make_mesh
-from tpurec.embeddings.targets import target_of
+from tpurec.embeddings.runtime.mesh import make_mesh
+from tpurec.embeddings.runtime.targets import target_of
 
 _PRECISIONS = {"highest": "highest", "high": "high", "medium": "default"}
 

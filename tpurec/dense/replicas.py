@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch.nn.parameter import is_lazy
 
-from tpurec.embeddings import processes
+from tpurec.embeddings.runtime import processes
 
 
 def copy_from_first_process(tensors: Iterable[torch.Tensor]) -> None:

@@ -14,8 +14,8 @@ from jax.sharding import NamedSharding
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
-from tpurec.embeddings import shares
-from tpurec.embeddings.mesh import own_mesh, replicated
+from tpurec.embeddings.runtime import global_arrays
+from tpurec.embeddings.runtime.mesh import own_mesh, replicated
 from tpurec.tensors.conversion import to_numpy, to_torch
 from tpurec.tensors.memory import is_on_device, lend, take_back
 
@@ -79,11 +79,13 @@ def bring_home(tensor: Any) -> Any:
 
 def device_value(tensor: torch.Tensor, sharding: NamedSharding) -> jax.Array:
     if is_on_device(tensor):
-        return shares.as_copies_on(lend(tensor, replicated(own_mesh(sharding.mesh))), sharding)  # type: ignore[arg-type]
+        return global_arrays.as_copies_on(
+            lend(tensor, replicated(own_mesh(sharding.mesh))), sharding
+        )  # type: ignore[arg-type]
     loan = vars(tensor).get("_loan")
     if loan is not None and loan.array.sharding == sharding:
         return loan.array
-    array = shares.place(to_numpy(bring_home(tensor)), sharding)
+    array = global_arrays.place(to_numpy(bring_home(tensor)), sharding)
     # Another tensor on the same memory, as in a held state_dict, could not be watched.
     is_alone = torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) <= 2
     if type(tensor) in _LENT and is_alone:
@@ -94,7 +96,7 @@ def device_value(tensor: torch.Tensor, sharding: NamedSharding) -> jax.Array:
 
 def set_device_value(tensor: torch.Tensor, array: jax.Array) -> None:
     if is_on_device(tensor):
-        take_back(tensor, shares.as_own_copies(array))
+        take_back(tensor, global_arrays.as_own_copies(array))
         torch.autograd.graph.increment_version(tensor)
         return
     loan = vars(tensor).get("_loan")

@@ -5,22 +5,13 @@ accelerator. Claiming it here is cheap and loads no JAX; the kernels come at the
 """
 
 import importlib.util
-import os
 
-from tpurec.chips import has_tpu
-
-
-def is_emulated() -> bool:
-    return os.environ.get("TPUREC_EMULATE", "") not in ("", "0")
-
-
-def is_available() -> bool:
-    return is_emulated() or has_tpu()
+from tpurec.machine import tpu_is_available
 
 
 def autoload() -> None:
     """`import torch` calls this by entry point, in programs that may never use tpurec."""
-    if is_available():
+    if tpu_is_available():
         claim()
 
 
@@ -32,7 +23,7 @@ def claim() -> None:
         return
     if importlib.util.find_spec("torch_tpu") is not None:
         return
-    if is_available() or not torch.accelerator.is_available():
+    if tpu_is_available() or not torch.accelerator.is_available():
         from tpurec.device import torch_module
 
         torch.utils.rename_privateuse1_backend("tpu")

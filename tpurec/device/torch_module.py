@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch.utils import backend_registration
 
-from tpurec.device import is_available, is_emulated
+from tpurec.machine import is_emulated
+from tpurec.machine import tpu_is_available as is_available
 
 _initialized = False  # by this name, activation checkpointing knows to replay random numbers
 

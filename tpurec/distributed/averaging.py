@@ -11,7 +11,7 @@ from torch import nn
 from torchrec.modules.mc_modules import ManagedCollisionCollection
 
 from tpurec.dense.replicas import copy_from_first_process
-from tpurec.embeddings import processes
+from tpurec.embeddings.runtime import processes
 from tpurec.tensors.parameter import TableParameter
 
 

@@ -6,13 +6,13 @@ from typing import Any
 
 from torch import nn
 
-from tpurec.embeddings import processes
-from tpurec.embeddings.mesh import make_mesh, topology_of
-from tpurec.modules.planning import list_tables
-from tpurec.planners.constraints import read_constraint
-from tpurec.planners.placements import Placement, Shard
-from tpurec.planners.plans import Plan
-from tpurec.planners.tables import Table
+from tpurec.embeddings.runtime import processes
+from tpurec.embeddings.runtime.mesh import make_mesh, topology_of
+from tpurec.modules.sharding.planning import list_tables
+from tpurec.planners.spec.constraints import read_constraint
+from tpurec.planners.spec.placements import Placement, Shard
+from tpurec.planners.spec.plans import Plan
+from tpurec.planners.spec.tables import Table
 
 
 def translate(model: nn.Module, theirs: Any, exchange_dtype: str) -> Plan:

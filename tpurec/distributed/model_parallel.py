@@ -16,10 +16,10 @@ from tpurec.distributed.averaging import GradientAverager
 from tpurec.distributed.foreign_plans import translate, unfused_tables
 from tpurec.distributed.planner import EmbeddingShardingPlanner, check_group
 from tpurec.distributed.sharders import attach_fused_params, exchange_dtype, tables_with_sharders
-from tpurec.embeddings import processes
-from tpurec.modules.discovery import our_collections
-from tpurec.modules.sharding import fused_optimizer, shard_by
-from tpurec.planners.plans import Plan
+from tpurec.embeddings.runtime import processes
+from tpurec.modules.sharding.discovery import our_collections
+from tpurec.modules.sharding.shard import fused_optimizer, shard_by
+from tpurec.planners.spec.plans import Plan
 
 
 class DistributedModelParallel(nn.Module, FusedOptimizerModule):

@@ -10,11 +10,11 @@ from torchrec.distributed.planner.types import ParameterConstraints
 
 from tpurec.cluster import init
 from tpurec.distributed.sharders import exchange_dtype, tables_with_sharders
-from tpurec.embeddings import processes
-from tpurec.embeddings.mesh import make_mesh, topology_of
-from tpurec.modules import planning
-from tpurec.planners.plans import DEFAULT_BATCH_SIZE, Plan
-from tpurec.planners.topologies import Topology, slice_topology
+from tpurec.embeddings.runtime import processes
+from tpurec.embeddings.runtime.mesh import make_mesh, topology_of
+from tpurec.modules.sharding import planning
+from tpurec.planners.spec.plans import DEFAULT_BATCH_SIZE, Plan
+from tpurec.planners.spec.topologies import Topology, slice_topology
 
 
 class EmbeddingShardingPlanner:

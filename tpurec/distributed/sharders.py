@@ -8,7 +8,7 @@ from torch.distributed.optim import _apply_optimizer_in_backward
 from torchrec import optim
 from torchrec.distributed.utils import emb_opt_type_to_optimizer_class
 
-from tpurec.modules.discovery import find_collections
+from tpurec.modules.sharding.discovery import find_collections
 from tpurec.optim.fused import add_fused_options
 from tpurec.optim.rules import UnsupportedOptimizerError, check_supported
 

@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from tpurec.checkpoints.contents import materialise, unwrapped
-from tpurec.embeddings import processes
+from tpurec.embeddings.runtime import processes
 from tpurec.export import outputs, tables
 from tpurec.export.padded import PaddedModel, check_supported, named_results
 

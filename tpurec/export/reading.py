@@ -17,7 +17,7 @@ from tpurec.buckets import REQUESTS_AT_ONCE, AnyPath, BucketPath
 from tpurec.checkpoints.contents import Contents, SavedArray, materialise, unwrapped
 from tpurec.checkpoints.loading import restore
 from tpurec.checkpoints.optimizers import Optimizers
-from tpurec.embeddings import processes
+from tpurec.embeddings.runtime import processes
 from tpurec.export import runs, tables
 from tpurec.export.outputs import CONFIG, FORMAT_VERSION, INDEX, WEIGHTS, locate
 from tpurec.export.writing import DTYPE_CODES

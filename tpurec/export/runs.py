@@ -9,7 +9,7 @@ from torchrec import KeyedJaggedTensor
 from tpurec.export import outputs
 from tpurec.export.litert import check_installed, save_litert
 from tpurec.export.writing import save_pretrained
-from tpurec.training.folders import RunFolder
+from tpurec.training.run_folder.folder import RunFolder
 from tpurec.training.runs import Run, open_run
 
 MODEL_TYPE = "tpurec-run"

@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from tpurec.checkpoints.contents import as_numpy, materialise, unwrapped
-from tpurec.embeddings import processes
+from tpurec.embeddings.runtime import processes
 from tpurec.export import outputs, tables
 from tpurec.export.outputs import CONFIG, FORMAT_VERSION, INDEX, WEIGHTS
 

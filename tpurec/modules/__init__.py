@@ -1,3 +1,12 @@
-"""Collections that look like TorchRec's."""
+"""Collections that look like TorchRec's.
 
-from tpurec.modules import collisions  # noqa: F401  # watches for TorchRec's wrappers around ours
+TorchRec's configs or modules come in, and modules go out whose tables live in a `TableStore`. They
+take a `KeyedJaggedTensor`, and return what TorchRec's return.
+"""
+
+import sys
+
+# Importing this starts the watch for TorchRec's wrappers around our collections.
+from tpurec.modules.managed_collision import collection as _collisions
+
+sys.modules[f"{__name__}.collisions"] = _collisions  # as the pickles of release 0.1 name it

@@ -8,7 +8,7 @@ import torchrec
 
 from tpurec.embeddings.batches import OutOfRange
 from tpurec.modules.collection import Collection
-from tpurec.planners.plans import Plan
+from tpurec.planners.spec.plans import Plan
 
 
 class EmbeddingBagCollection(Collection, torchrec.EmbeddingBagCollection):

@@ -12,32 +12,53 @@ from typing import Any, ClassVar, get_args
 
 import torch
 from torch import nn
-from torchrec import DataType, KeyedJaggedTensor, PoolingType
+from torchrec import DataType, EmbeddingConfig, KeyedJaggedTensor, PoolingType
 from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
-from tpurec.embeddings import processes
 from tpurec.embeddings.batches import IdBatch, OutOfRange, Query, Read, check_ids
+from tpurec.embeddings.runtime import processes
 from tpurec.embeddings.store import TableStore, is_small
-from tpurec.modules.configs import table_of
-from tpurec.modules.features import read_features
-from tpurec.modules.lookup import look_up
+from tpurec.modules.lookup.autograd import look_up
+from tpurec.modules.lookup.custom_op import traced_look_up
+from tpurec.modules.lookup.features import read_features
 from tpurec.modules.table_modules import (
     SHARDED_CLASSES,
     UNSUPPORTED_OPTIONS,
     check_option,
     dtype_name,
 )
-from tpurec.modules.traced import traced_look_up
 from tpurec.optim.fused import FusedTableOptimizer, fused_binding
 from tpurec.optim.ordinary import watch_optimizer_steps
-from tpurec.planners.plans import Plan
-from tpurec.planners.tables import Table
+from tpurec.planners.spec.plans import Plan
+from tpurec.planners.spec.tables import Table
 from tpurec.tensors.memory import is_on_device
 from tpurec.tensors.parameter import TableParameter, become_table
 from tpurec.tensors.sources import gathering
 from tpurec.tensors.torchtpu import check_chips_are_free
 
 _SHARDED = tuple(SHARDED_CLASSES.values())
+_DTYPES = {DataType.FP32: "float32", DataType.FP16: "float16", DataType.BF16: "bfloat16"}
+
+
+def table_of(config: Any) -> Table:
+    if config.data_type not in _DTYPES:
+        raise TypeError(
+            f"Table {config.name!r} has data_type {config.data_type.name}; train in FP32, FP16 or "
+            "BF16, and quantise tpurec.unshard(model) afterwards."
+        )
+    if config.use_virtual_table:
+        raise NotImplementedError(
+            f"Table {config.name!r} has use_virtual_table=True, which tpurec does not offer. "
+            "Hash its ids into num_embeddings rows."
+        )
+    return Table(
+        config.name,
+        int(config.num_embeddings),
+        int(config.embedding_dim),
+        pooling_factors=(1.0,) * max(1, len(config.feature_names)),
+        dtype=_DTYPES[config.data_type],
+        pooled=not isinstance(config, EmbeddingConfig),
+    )
 
 
 class Collection(abc.ABC, nn.Module):

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from tpurec.planners.tables import DTYPE_BYTES
+from tpurec.planners.spec.tables import DTYPE_BYTES
 from tpurec.tensors.memory import is_on_device
 from tpurec.tensors.parameter import TableParameter, become_table
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from tpurec.embeddings.fills import Fill
-from tpurec.embeddings.formulas import Settings
+from tpurec.embeddings.optimizers import Settings
 from tpurec.optim.rules import (
     Rule,
     UnsupportedOptimizerError,
@@ -17,7 +17,7 @@ from tpurec.optim.rules import (
     start_counting,
     steps_taken,
 )
-from tpurec.planners.tables import OPTIMIZER_STATE, Slot
+from tpurec.planners.spec.tables import OPTIMIZER_STATE, Slot
 from tpurec.tensors.handle import TableTensor
 from tpurec.tensors.parameter import TableParameter
 from tpurec.tensors.sources import Source, gathering

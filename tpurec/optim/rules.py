@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torchrec import optim as torchrec_optim
 
-from tpurec.embeddings.formulas import Settings
+from tpurec.embeddings.optimizers import Settings
 
 Options = Mapping[str, Any]
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tpurec.embeddings import processes
 from tpurec.embeddings.batches import IdBatch, Query, Read
-from tpurec.embeddings.routing import PackedBatch
+from tpurec.embeddings.lookup.router import PackedBatch
+from tpurec.embeddings.runtime import processes
 from tpurec.embeddings.store import TableStore
 from tpurec.optim.binding import Binding
 from tpurec.tensors.gradient import RowGradient

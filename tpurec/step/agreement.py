@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 
 from tpurec.dense.padding import length_of
 from tpurec.dense.replicas import copy_from_first_process
-from tpurec.embeddings import processes
-from tpurec.embeddings.mesh import make_mesh
-from tpurec.embeddings.messages import sendable
-from tpurec.modules.collisions import our_collisions
+from tpurec.embeddings.runtime import processes
+from tpurec.embeddings.runtime.mesh import make_mesh
+from tpurec.embeddings.runtime.messages import sendable
+from tpurec.modules.managed_collision.collection import our_collisions
 from tpurec.step.request import Request
 from tpurec.step.shares import Share, gather_batch
 from tpurec.step.tower import Tower

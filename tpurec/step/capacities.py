@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Mapping
 from typing import Any
 
-from tpurec.planners.buffers import capacity_for
+from tpurec.planners.spec.buffers import capacity_for
 
 
 class Capacities:

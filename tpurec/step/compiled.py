@@ -7,11 +7,11 @@ import jax
 import torch
 from torch import nn
 
-from tpurec.embeddings import processes
-from tpurec.embeddings.mesh import lower
-from tpurec.embeddings.targets import check_attached
-from tpurec.modules.discovery import our_collections
-from tpurec.modules.planning import plan_together
+from tpurec.embeddings.runtime import processes
+from tpurec.embeddings.runtime.mesh import lower
+from tpurec.embeddings.runtime.targets import check_attached
+from tpurec.modules.sharding.discovery import our_collections
+from tpurec.modules.sharding.planning import plan_together
 from tpurec.optim.wrappers import clippers, plain_optimizers
 from tpurec.step.accumulation import Accumulation
 from tpurec.step.agreement import Agreement

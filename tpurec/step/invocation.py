@@ -12,10 +12,10 @@ import torch
 from tpurec.dense.padding import length_of
 from tpurec.dense.randomness import draw_seed
 from tpurec.dense.residence import device_value, set_device_value
-from tpurec.embeddings import processes, shares
-from tpurec.embeddings.formulas import Settings
-from tpurec.embeddings.heap import scratch_on_the_heap
-from tpurec.embeddings.mesh import make_mesh, replicated
+from tpurec.embeddings.optimizers import Settings
+from tpurec.embeddings.runtime import global_arrays, processes
+from tpurec.embeddings.runtime.malloc import scratch_on_the_heap
+from tpurec.embeddings.runtime.mesh import make_mesh, replicated
 from tpurec.step.accumulation import Accumulation
 from tpurec.step.arguments import unflatten
 from tpurec.step.clipping import Norm, norm_inputs
@@ -134,7 +134,7 @@ class Invocation:
         if not self.program.has_seed_by_device:
             return seed
         mesh = self.program.mesh
-        return shares.join(np.tile(seed, (mesh.size // processes.count(), 1)), mesh)
+        return global_arrays.join(np.tile(seed, (mesh.size // processes.count(), 1)), mesh)
 
     def settings_digest(self) -> int:
         """Of the learning rates and the like, for processes to compare."""
@@ -199,7 +199,7 @@ class Invocation:
             collection.device.type == "tpu" for collection in self._collections[:1]
         )
         if is_away:
-            tensor = from_array(shares.as_own_copies(array), like.dtype)
+            tensor = from_array(global_arrays.as_own_copies(array), like.dtype)
         else:
             tensor = to_torch(array).to(like.dtype)
         length, rows = length_of(like), self._request.rows

@@ -12,12 +12,12 @@ from tpurec.dense.graph import Graph
 from tpurec.dense.optimizers import Slots, step_dense
 from tpurec.dense.precision import matmul_precision
 from tpurec.dense.randomness import key_of
-from tpurec.embeddings import processes
-from tpurec.embeddings.formulas import Settings
 from tpurec.embeddings.kernels.operands import Arrays
-from tpurec.embeddings.layout import Layout, UpdatePlan
-from tpurec.embeddings.mesh import replicated, sharded
-from tpurec.embeddings.routing import ByStack
+from tpurec.embeddings.lookup.layout import Layout, UpdatePlan
+from tpurec.embeddings.lookup.router import ByStack
+from tpurec.embeddings.optimizers import Settings
+from tpurec.embeddings.runtime import processes
+from tpurec.embeddings.runtime.mesh import replicated, sharded
 from tpurec.step.clipping import Learned, Norm, NormInputs, clip
 from tpurec.step.sites import FIXED_GAINS
 from tpurec.step.table_update import Lookup, TableUpdate

@@ -6,8 +6,8 @@ from collections.abc import Hashable
 from typing import Any
 
 from tpurec.dense.cache import use_persistent_cache
-from tpurec.embeddings import processes
-from tpurec.embeddings.targets import target_of
+from tpurec.embeddings.runtime import processes
+from tpurec.embeddings.runtime.targets import target_of
 from tpurec.step.program import Program
 
 MAX_PROGRAMS = 32

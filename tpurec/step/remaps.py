@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tpurec.modules.collisions import ManagedCollisions
-from tpurec.modules.evictions import note_optimizer
-from tpurec.modules.remapping import Remapping
+from tpurec.modules.managed_collision.collection import ManagedCollisions
+from tpurec.modules.managed_collision.eviction import note_optimizer
+from tpurec.modules.managed_collision.remap import Remapping
 from tpurec.optim.wrappers import plain_optimizers
 from tpurec.step.features import Features
 from tpurec.step.host import Host, Read

@@ -9,8 +9,8 @@ import torch
 from jax.sharding import Mesh
 
 from tpurec.dense.padding import count_name
-from tpurec.embeddings import processes, shares
-from tpurec.embeddings.routing import PackedBatch
+from tpurec.embeddings.lookup.router import PackedBatch
+from tpurec.embeddings.runtime import global_arrays, processes
 from tpurec.step.host import Host
 from tpurec.step.program import is_split, start_name
 from tpurec.step.remaps import Remaps
@@ -73,9 +73,9 @@ class Request:
         placed = []
         for array, shape in zip(self._arguments, self.tower.argument_shapes, strict=True):
             if array is not None and array.shape != shape:
-                array = shares.join(array, mesh)
+                array = global_arrays.join(array, mesh)
             elif is_split(shape, mesh):
-                array = shares.split(array, mesh)
+                array = global_arrays.split(array, mesh)
             placed.append(array)
         return placed
 

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torchrec import KeyedJaggedTensor
 
-from tpurec.embeddings import processes
-from tpurec.modules.features import check_features
+from tpurec.embeddings.runtime import processes
+from tpurec.modules.lookup.features import check_features
 from tpurec.step.arguments import named, resolved
 
 

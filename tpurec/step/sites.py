@@ -18,7 +18,7 @@ from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCo
 
 from tpurec.embeddings.batches import IdBatch
 from tpurec.modules.collection import Collection
-from tpurec.modules.features import read_features
+from tpurec.modules.lookup.features import read_features
 from tpurec.step.host import Host, Read
 
 FIXED_GAINS = (0.0, 1.0)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
-from tpurec.modules.collisions import our_collisions
+from tpurec.modules.managed_collision.collection import our_collisions
 from tpurec.step.arguments import CONSTANTS
 from tpurec.tensors.parameter import TableParameter
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import jax
 
 from tpurec.embeddings.kernels.operands import Arrays
-from tpurec.embeddings.layout import Layout, UpdatePlan
-from tpurec.embeddings.routing import ByStack, Router
+from tpurec.embeddings.lookup.layout import Layout, UpdatePlan
+from tpurec.embeddings.lookup.router import ByStack, Router
 from tpurec.embeddings.store import TableStore
 from tpurec.step.clipping import Learned
 

@@ -19,7 +19,7 @@ from tpurec.dense.graph import Graph, live_nodes, source_line
 from tpurec.dense.markers import external
 from tpurec.dense.padding import Sizes, find_obstacle, length_of, with_sizes
 from tpurec.modules.collection import Collection
-from tpurec.modules.collisions import ManagedCollisions
+from tpurec.modules.managed_collision.collection import ManagedCollisions
 from tpurec.step import snapshot
 from tpurec.step.arguments import flatten, unflatten
 from tpurec.step.capacities import Capacities

@@ -9,7 +9,7 @@ from torch import nn
 
 from tpurec.dense.graph import source_line
 from tpurec.modules.collection import Collection
-from tpurec.modules.collisions import ManagedCollisions
+from tpurec.modules.managed_collision.collection import ManagedCollisions
 from tpurec.step import snapshot
 from tpurec.step.prelude import Lengths, Prelude
 from tpurec.step.programs import MAX_PROGRAMS

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from tpurec.dense.optimizers import DenseUpdate
-from tpurec.embeddings.formulas import Settings
+from tpurec.embeddings.optimizers import Settings
 from tpurec.modules.collection import Collection
 from tpurec.optim.binding import Binding
 from tpurec.optim.fused import fused_binding

@@ -17,8 +17,8 @@ import torch
 from jax.sharding import Sharding
 from torch._C import DispatchKey
 
-from tpurec.embeddings.mesh import Devices, chosen_devices, make_mesh, own_mesh, replicated
-from tpurec.embeddings.targets import check_attached
+from tpurec.embeddings.runtime.mesh import Devices, chosen_devices, make_mesh, own_mesh, replicated
+from tpurec.embeddings.runtime.targets import check_attached
 from tpurec.tensors.conversion import to_numpy, to_torch
 from tpurec.tensors.strides import Layout
 

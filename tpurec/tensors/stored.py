@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from tpurec.embeddings import processes
 from tpurec.embeddings.fills import Fill
+from tpurec.embeddings.runtime import processes
 from tpurec.embeddings.store import SMALL_ELEMENTS, TableStore, row_blocks
-from tpurec.planners.tables import Slot
+from tpurec.planners.spec.tables import Slot
 from tpurec.tensors.sources import Source, View, gathering, may_gather
 
 aten = torch.ops.aten

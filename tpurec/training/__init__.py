@@ -1,1 +1,4 @@
-"""The job behind `tpurec train`."""
+"""The job behind `tpurec train` and `tpurec predict`.
+
+`JobSettings` and files of clicks come in. Scores and a run's folder go out. Start at `job.run_job`.
+"""

@@ -8,15 +8,14 @@ import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from tpurec.embeddings import processes
-from tpurec.training.clicks import ClickLog, as_dataset
-from tpurec.training.configs import make_config
-from tpurec.training.folders import RunFolder
-from tpurec.training.inputs.columns import Columns
+from tpurec.embeddings.runtime import processes
+from tpurec.training.click_logs.clicks import ClickLog, as_dataset
+from tpurec.training.click_logs.splits import Splits, learn_encoding, open_splits, split
+from tpurec.training.inputs.columns.roles import Columns
+from tpurec.training.model.models import make_config
 from tpurec.training.notes import Track, quiet_torchrec, say, untracked
-from tpurec.training.resuming import check_same_job
+from tpurec.training.run_folder.folder import RunFolder, check_same_job
 from tpurec.training.settings import JobSettings
-from tpurec.training.splits import Splits, learn_encoding, open_splits, split
 
 __all__ = ["JobSettings", "Track", "run_job", "train_and_score"]
 
@@ -75,8 +74,8 @@ def _train(
 ) -> dict[str, Any]:
     quiet_torchrec()
     from tpurec.dense.precision import commands_precision
-    from tpurec.embeddings.mesh import devices_present, use_devices
-    from tpurec.training.loop import Trainer
+    from tpurec.embeddings.runtime.mesh import devices_present, use_devices
+    from tpurec.training.loop.trainer import Trainer
 
     devices = settings.devices * processes.count() if settings.devices else len(devices_present())
     processes.check_equal("choose a precision", settings.precision, "--precision")
@@ -104,7 +103,7 @@ def _train(
     }
     with processes.together("write the result"):
         if folder is not None and settings.out and not processes.rank():
-            from tpurec.training.curves import draw_curves
+            from tpurec.training.run_folder.curves import draw_curves
 
             folder.write_result(result)
             draw_curves(folder.curves, progress, model_step, scores)

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from tpurec.embeddings import processes
+from tpurec.embeddings.runtime import processes
 
 Track = Callable[[Iterable[Any], int, str], Iterable[Any]]
 """Shows progress through items, given their number and a description."""

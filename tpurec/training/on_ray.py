@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from tpurec.embeddings import processes
-from tpurec.embeddings.processes import Notice
-from tpurec.training.folders import RunFolder
+from tpurec.embeddings.runtime import processes
+from tpurec.embeddings.runtime.processes import Notice
 from tpurec.training.job import run_job
+from tpurec.training.run_folder.folder import RunFolder
 from tpurec.training.settings import JobSettings
 
 _FINAL = (

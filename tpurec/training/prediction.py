@@ -12,13 +12,13 @@ from pyarrow import csv
 from scipy.special import expit
 
 from tpurec.buckets import AnyPath, BucketPath, as_path
-from tpurec.embeddings import processes
-from tpurec.training.files import replacing
-from tpurec.training.folders import RunFolder
-from tpurec.training.inputs.datasets import open_dataset
-from tpurec.training.inputs.encodings import Encoding, check_sources
-from tpurec.training.inputs.locations import locate
+from tpurec.embeddings.runtime import processes
+from tpurec.files import replacing
+from tpurec.training.inputs.columns.encodings import Encoding, check_sources
+from tpurec.training.inputs.files.datasets import open_dataset
+from tpurec.training.inputs.files.locations import locate
 from tpurec.training.notes import Track, quiet_torchrec, untracked
+from tpurec.training.run_folder.folder import RunFolder
 from tpurec.training.settings import check_precision
 
 BATCH_SIZE = 1024
@@ -50,11 +50,11 @@ def predict_files(
 
     quiet_torchrec()
     from tpurec.dense.precision import commands_precision
-    from tpurec.embeddings.mesh import use_devices_of_each
+    from tpurec.embeddings.runtime.mesh import use_devices_of_each
     from tpurec.step.compiled import compile
-    from tpurec.training.evaluation import Evaluator
-    from tpurec.training.models import click_loss
+    from tpurec.training.model.models import click_loss
     from tpurec.training.runs import open_run
+    from tpurec.training.scoring.evaluation import Evaluator
 
     with ExitStack() as stack:
         stack.enter_context(use_devices_of_each(devices))

@@ -23,11 +23,11 @@ from torch import nn
 from tpurec.buckets import AnyPath
 from tpurec.checkpoints import DamagedCheckpoint, load
 from tpurec.modules.bags import EmbeddingBagCollection
-from tpurec.training.checkpointing import load_newest
-from tpurec.training.folders import RunFolder
-from tpurec.training.inputs.encodings import Encoding
-from tpurec.training.models import build_network, build_trainable, table_configs
+from tpurec.training.inputs.columns.encodings import Encoding
+from tpurec.training.model.models import build_network, build_trainable, table_configs
 from tpurec.training.notes import say
+from tpurec.training.run_folder.checkpointing import load_newest
+from tpurec.training.run_folder.folder import RunFolder
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from tpurec.buckets import as_path
-from tpurec.planners.plans import Plan
-from tpurec.training.inputs.choices import Choices
+from tpurec.planners.spec.plans import Plan
+from tpurec.training.inputs.columns.choices import Choices
 from tpurec.training.inputs.shuffling import MAX_STREAMS, SHUFFLE_ROWS, STREAMS
 
 MODELS = ("dlrm", "dcn", "deepfm")

@@ -13,9 +13,9 @@ import jax
 import jax.numpy as jnp
 
 from tpurec.embeddings.kernels.operands import PADDING, Entries
-from tpurec.embeddings.mesh import AXIS
-from tpurec.planners.buffers import round_up
-from tpurec.planners.sparsecore import ALIGNMENT
+from tpurec.embeddings.runtime.mesh import AXIS
+from tpurec.planners.spec.buffers import round_up
+from tpurec.planners.spec.sparsecore import ALIGNMENT
 
 GAPS: tuple[Any, ...] = (PADDING, PADDING, jnp.nan)
 """The row, bag and gain between partitions, as the preprocessor leaves them."""

@@ -11,10 +11,10 @@ import jax.numpy as jnp
 from tpurec.embeddings.engines.sparsecore import calls, hardware
 from tpurec.embeddings.engines.sparsecore.calls import Call
 from tpurec.embeddings.engines.sparsecore.optimizer import RowStep
-from tpurec.embeddings.exchange import one_bag_each
+from tpurec.embeddings.engines.tensorcore.exchange import one_bag_each
 from tpurec.embeddings.kernels.operands import PADDING, Entries, scaled, take
 from tpurec.embeddings.kernels.xla import sum_by_distinct_row
-from tpurec.embeddings.mesh import AXIS
+from tpurec.embeddings.runtime.mesh import AXIS
 
 
 def lookup(call: Call, weight: jax.Array) -> jax.Array:

@@ -18,16 +18,16 @@ from tpurec.embeddings.engines.sparsecore import calls, emulation, hardware, reg
 from tpurec.embeddings.engines.sparsecore.calls import GAPS, Call
 from tpurec.embeddings.engines.sparsecore.optimizer import row_step
 from tpurec.embeddings.engines.sparsecore.packer import SparseCorePacker
-from tpurec.embeddings.formulas import Settings
 from tpurec.embeddings.kernels import xla
 from tpurec.embeddings.kernels.operands import PADDING, Arrays, Entries, take
-from tpurec.embeddings.mesh import on_each_device, platform
-from tpurec.embeddings.targets import Backend
-from tpurec.planners.buffers import LANES, round_up
-from tpurec.planners.loads import Load
-from tpurec.planners.sparsecore import distinct_ids_limit
-from tpurec.planners.stacks import Stack
-from tpurec.planners.tables import SUMS_OVER_ROW, Slot
+from tpurec.embeddings.optimizers import Settings
+from tpurec.embeddings.runtime.mesh import on_each_device, platform
+from tpurec.embeddings.runtime.targets import Backend
+from tpurec.planners.sizing.loads import Load
+from tpurec.planners.sizing.stacks import Stack
+from tpurec.planners.spec.buffers import LANES, round_up
+from tpurec.planners.spec.sparsecore import distinct_ids_limit
+from tpurec.planners.spec.tables import SUMS_OVER_ROW, Slot
 
 
 class SparseCoreEngine(Engine):

@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from tpurec.embeddings.formulas import FORMULAS, Settings, effective_gradient
-from tpurec.planners.tables import OPTIMIZER_STATE
+from tpurec.embeddings.optimizers import FORMULAS, Settings, effective_gradient
+from tpurec.planners.spec.tables import OPTIMIZER_STATE
 
 RowStep = Callable[..., tuple[jax.Array, ...]]
 

@@ -11,8 +11,8 @@ from tpurec.embeddings.kernels.cpu.threads import run_on_ranges, thread_scratch
 from tpurec.embeddings.kernels.operands import PADDING, Entries
 from tpurec.embeddings.packing.capacities import Capacities
 from tpurec.embeddings.packing.flattening import Flat, Packer, host_kernel
-from tpurec.planners.sparsecore import ALIGNMENT, MAX_CALL_ROWS, distinct_ids_limit, passes_for
-from tpurec.planners.stacks import Stack
+from tpurec.planners.sizing.stacks import Stack
+from tpurec.planners.spec.sparsecore import ALIGNMENT, MAX_CALL_ROWS, distinct_ids_limit, passes_for
 
 _GOLDEN_RATIO = np.uint64(0x9E3779B9)
 _LOW_WORD, _WORD_BITS = np.uint64(0xFFFFFFFF), np.uint64(32)

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax_tpu_embedding.sparsecore.lib.nn import embedding, embedding_spec
 
-from tpurec.planners.sparsecore import ALIGNMENT
-from tpurec.planners.stacks import MAX_ROWS, Stack
+from tpurec.planners.sizing.stacks import MAX_ROWS, Stack
+from tpurec.planners.spec.sparsecore import ALIGNMENT
 
 
 class Sorted(NamedTuple):

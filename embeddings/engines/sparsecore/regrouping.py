@@ -14,8 +14,8 @@ import jax.numpy as jnp
 from tpurec.embeddings.engines.sparsecore import calls
 from tpurec.embeddings.engines.sparsecore.calls import Call, Limits
 from tpurec.embeddings.kernels.operands import PADDING, Entries
-from tpurec.embeddings.mesh import AXIS
-from tpurec.planners.sparsecore import ALIGNMENT
+from tpurec.embeddings.runtime.mesh import AXIS
+from tpurec.planners.spec.sparsecore import ALIGNMENT
 
 State = TypeVar("State")
 

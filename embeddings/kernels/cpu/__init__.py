@@ -22,8 +22,8 @@ from tpurec.embeddings.kernels.cpu.threads import (
 )
 from tpurec.embeddings.kernels.cpu.updating import update_kernel
 from tpurec.embeddings.kernels.operands import Arrays, Entries, PieceSettings, aligned_array
-from tpurec.planners.stacks import StackKind
-from tpurec.planners.tables import Slot
+from tpurec.planners.sizing.stacks import StackKind
+from tpurec.planners.spec.tables import Slot
 
 LARGE_ELEMENTS = 2**20
 

@@ -12,8 +12,9 @@ from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic, overload, register_jitable
 
-from tpurec.embeddings import formulas, precision
-from tpurec.embeddings.kernel_cache import cached_njit
+from tpurec.embeddings import optimizers
+from tpurec.embeddings.kernels import rounding
+from tpurec.embeddings.runtime.kernel_cache import cached_njit
 
 # Reordered sums vectorise; infinities and NaNs keep their meaning.
 OPTIONS = {"fastmath": {"reassoc", "contract", "nsz", "arcp"}, "error_model": "numpy"}
@@ -23,7 +24,7 @@ CACHE_LINE = 64
 kernel = cached_njit(**OPTIONS)
 inlined = register_jitable(forceinline=True, **OPTIONS)
 
-_FILES = [*Path(__file__).parent.glob("*.py"), Path(formulas.__file__), Path(precision.__file__)]
+_FILES = [*Path(__file__).parent.glob("*.py"), Path(optimizers.__file__), Path(rounding.__file__)]
 _SOURCES = hashlib.sha256(b"".join(sorted(map(Path.read_bytes, _FILES)))).hexdigest()[:12]
 
 
@@ -148,14 +149,12 @@ CODECS = {
 """How to load a stored weight as float32, and how to store it."""
 
 _SCALAR_FORMS: dict[Callable[..., Any], Callable[..., Any]] = {
-    formulas.sqrt: lambda x: _sqrt(x),
-    formulas.where: lambda condition, x, y: x if condition else y,
-    precision.as_uint32: lambda x: np.uint32(x),
-    precision.as_float32: lambda x: np.float32(x),
-    precision.floor: lambda x: _floor(x),
-    precision.power_of_two_below: lambda x: _from_bits(
-        np.uint32(_bits(x) & precision.EXPONENT_BITS)
-    ),
+    optimizers.sqrt: lambda x: _sqrt(x),
+    optimizers.where: lambda condition, x, y: x if condition else y,
+    rounding.as_uint32: lambda x: np.uint32(x),
+    rounding.as_float32: lambda x: np.float32(x),
+    rounding.floor: lambda x: _floor(x),
+    rounding.power_of_two_below: lambda x: _from_bits(np.uint32(_bits(x) & rounding.EXPONENT_BITS)),
 }
 
 
@@ -165,7 +164,7 @@ def _register(function: Callable[..., Any]) -> None:
     overload(function, jit_options=options, strict=False)(lambda *args: scalar_form)
 
 
-for _module in (formulas, precision):
+for _module in (optimizers, rounding):
     for _, _function in inspect.getmembers(_module, inspect.isfunction):
         if _function.__module__ == _module.__name__:
             _register(_function)

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numba
 import numpy as np
 
-from tpurec.embeddings import processes
+from tpurec.embeddings.runtime import processes
 
 ELEMENTS_PER_PART = 2**19
 """Less work than this takes about as long as waking a thread."""

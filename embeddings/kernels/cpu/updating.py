@@ -6,12 +6,12 @@ from collections.abc import Callable
 import numpy as np
 from numba.np.unsafe.ndarray import to_fixed_tuple
 
-from tpurec.embeddings.formulas import FORMULAS, ONE, ZERO, Settings, effective_gradient
 from tpurec.embeddings.kernels.cpu import scalars
 from tpurec.embeddings.kernels.cpu.row_sums import sum_rows
 from tpurec.embeddings.kernels.cpu.scalars import prefetch_row
-from tpurec.embeddings.precision import GRIDS, round_randomly
-from tpurec.planners.tables import OPTIMIZER_STATE
+from tpurec.embeddings.kernels.rounding import GRIDS, round_randomly
+from tpurec.embeddings.optimizers import FORMULAS, ONE, ZERO, Settings, effective_gradient
+from tpurec.planners.spec.tables import OPTIMIZER_STATE
 
 _NUM_SETTINGS = len(Settings._fields)
 _BYTES_AHEAD = 8192

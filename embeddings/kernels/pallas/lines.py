@@ -16,7 +16,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from tpurec.embeddings.kernels.operands import PADDING
-from tpurec.planners.buffers import LANES
+from tpurec.planners.spec.buffers import LANES
 
 Ref = Any
 

@@ -9,7 +9,7 @@ from jax.experimental.pallas import tpu as pltpu
 
 from tpurec.embeddings.kernels.operands import PADDING, Entries
 from tpurec.embeddings.kernels.pallas.lines import COUNT, IN_HBM, Lines, Ref, start, wait
-from tpurec.planners.buffers import LANES, round_up
+from tpurec.planners.spec.buffers import LANES, round_up
 
 _BAG, _ENDS_BAG = 3, 4
 

@@ -18,7 +18,7 @@ from tpurec.embeddings.kernels.pallas.lines import (
     start,
     wait,
 )
-from tpurec.planners.buffers import LANES
+from tpurec.planners.spec.buffers import LANES
 
 _TAKES_OVER, _HANDS_ON = 3, 4
 

@@ -14,7 +14,7 @@ from twins import assert_close, eager_step, fuse, random_bags, sharded_copy, twi
 
 import tpurec
 from tpurec.backend import segment
-from tpurec.embeddings.mesh import lower, make_mesh
+from tpurec.embeddings.runtime.mesh import lower, make_mesh
 from tpurec.tensors.conversion import to_numpy
 
 

@@ -16,7 +16,8 @@ from twins import bags, fuse, plan_as, table
 
 import tpurec
 from tpurec.checkpoints import DamagedCheckpoint, writing
-from tpurec.embeddings import processes, store
+from tpurec.embeddings import store
+from tpurec.embeddings.runtime import processes
 
 CONFIGS = [table("t", 70, 8), table("u", 11, 8, "g"), table("v", 33, 8, "h")]
 

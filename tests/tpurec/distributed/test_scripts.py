@@ -35,7 +35,7 @@ from torchrec.optim.optimizers import in_backward_optimizer_filter
 from twins import assert_close, dlrm, dlrm_batch, joined_bags, tables_of
 
 import tpurec
-from tpurec.embeddings import processes
+from tpurec.embeddings.runtime import processes
 
 CPU = torch.device("cpu")
 TABLES = "model.sparse_arch.embedding_bag_collection"

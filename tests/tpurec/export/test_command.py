@@ -17,7 +17,7 @@ from typer.testing import CliRunner
 
 import tpurec
 from tpurec.cli.main import app
-from tpurec.training.inputs.encodings import Encoding
+from tpurec.training.inputs.columns.encodings import Encoding
 from tpurec.training.runs import open_run
 
 pytestmark = pytest.mark.usefixtures("quick_xla")
@@ -122,6 +122,6 @@ def test_an_export_keeps_off_a_pod_s_chips(platforms, run, tmp_path, monkeypatch
     monkeypatch.setattr("tpurec.cluster.init", lambda: pytest.fail("It would join the pod."))
     command("export", run, "-o", tmp_path / "model")
     assert os.environ["JAX_PLATFORMS"] == "cpu"
-    monkeypatch.setattr("tpurec.embeddings.mesh.host_memory_bytes", lambda: 64)
+    monkeypatch.setattr("tpurec.embeddings.runtime.mesh.host_memory_bytes", lambda: 64)
     with pytest.raises(ValueError, match=r"this host's memory.* JAX_PLATFORMS=tpu"):
         command("export", run, "-o", tmp_path / "other")

@@ -11,10 +11,11 @@ from torch import nn
 from twins import assert_same_weights, bags, fuse, table
 
 import tpurec
-from tpurec.embeddings import model_plan, processes
+from tpurec.embeddings import model_plan
 from tpurec.embeddings.engines.base import Engine
-from tpurec.planners.plans import DoesNotFitError
-from tpurec.planners.topologies import slice_topology
+from tpurec.embeddings.runtime import processes
+from tpurec.planners.spec.plans import DoesNotFitError
+from tpurec.planners.spec.topologies import slice_topology
 
 pytestmark = pytest.mark.usefixtures("quick_xla")
 

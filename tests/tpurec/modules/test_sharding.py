@@ -29,7 +29,7 @@ from twins import (
 
 import tpurec
 from tpurec.embeddings.engines import row_access
-from tpurec.planners.placements import SHARDINGS
+from tpurec.planners.spec.placements import SHARDINGS
 
 
 def test_shard_in_mid_training_keeps_weights_and_every_optimizer():

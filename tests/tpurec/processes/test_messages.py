@@ -15,7 +15,7 @@ from twins import dlrm, dlrm_batch
 import tpurec
 import tpurec.embeddings.store  # which registers plans
 from tpurec.cluster.tensors import register_tensors
-from tpurec.embeddings.messages import decode, encode
+from tpurec.embeddings.runtime.messages import decode, encode
 from tpurec.step.arguments import flatten, named, resolved
 
 Pair = collections.namedtuple("Pair", "left right")

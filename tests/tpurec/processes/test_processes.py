@@ -4,7 +4,7 @@ from pathlib import Path
 from cluster import Cluster
 
 import tpurec
-from tpurec.embeddings import processes
+from tpurec.embeddings.runtime import processes
 
 CASES = Path(__file__).with_name("cases.py")
 

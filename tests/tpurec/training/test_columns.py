@@ -7,16 +7,16 @@ import pyarrow as pa
 import pytest
 from logs import impressions, write_csv
 
-from tpurec.training.inputs.choices import Choices, read_choices
-from tpurec.training.inputs.datasets import Dataset, open_dataset
-from tpurec.training.inputs.encodings import Encoding, check_sources
-from tpurec.training.inputs.inference import infer_columns
-from tpurec.training.inputs.keys import MISSING, buckets_of, keys_of
+from tpurec.training.click_logs.splits import learn_encoding, open_splits
+from tpurec.training.inputs.columns.choices import Choices, read_choices
+from tpurec.training.inputs.columns.encodings import Encoding, check_sources
+from tpurec.training.inputs.columns.inference import infer_columns
+from tpurec.training.inputs.columns.keys import MISSING, buckets_of, keys_of
+from tpurec.training.inputs.columns.survey import fit_encoding
+from tpurec.training.inputs.files.datasets import Dataset, open_dataset
+from tpurec.training.inputs.files.sources import TableSource
 from tpurec.training.inputs.rows import Rows
-from tpurec.training.inputs.sources import TableSource
-from tpurec.training.inputs.survey import fit_encoding
 from tpurec.training.settings import JobSettings
-from tpurec.training.splits import learn_encoding, open_splits
 
 LOG = impressions(120)
 
@@ -119,9 +119,9 @@ def test_rare_values_share_a_row_and_numbers_are_standardised():
 
 
 def test_a_column_with_too_many_values_is_hashed_and_says_so(monkeypatch, capsys):
-    monkeypatch.setattr("tpurec.training.inputs.survey.MAX_DISTINCT", 5)
-    monkeypatch.setattr("tpurec.training.inputs.tallies._MIN_PENDING", 1)
-    monkeypatch.setattr("tpurec.training.inputs.sources.BATCH_ROWS", 7)
+    monkeypatch.setattr("tpurec.training.inputs.columns.survey.MAX_DISTINCT", 5)
+    monkeypatch.setattr("tpurec.training.inputs.columns.tallies._MIN_PENDING", 1)
+    monkeypatch.setattr("tpurec.training.inputs.files.sources.BATCH_ROWS", 7)
     encoding, _ = encode(LOG)
     assert [own.buckets for own in encoding.columns.sparse] == [None, 5, None]
     assert encoding.table_sizes == [4, 5, 5]

@@ -3,7 +3,7 @@ import gzip
 import numpy as np
 import pytest
 
-from tpurec.training.criteo import MISSING, read_criteo
+from tpurec.training.click_logs.criteo import MISSING, read_criteo
 
 ROWS = [
     ["1", "5", "-1", "", *["7"] * 10, "abc01e23", "", "00000e12", *["ffffffff"] * 23],
@@ -77,7 +77,7 @@ def test_bad_files_are_named_with_line_and_column(tmp_path, content, message):
 
 
 def test_line_numbers_carry_across_blocks(tmp_path, monkeypatch):
-    monkeypatch.setattr("tpurec.training.inputs.records.CHUNK_BYTES", 100)
+    monkeypatch.setattr("tpurec.training.inputs.files.records.CHUNK_BYTES", 100)
     assert len(read(tmp_path, text() * 5)) == 10
     with pytest.raises(ValueError, match="line 11"):
         read(tmp_path, text() * 5 + "oops\n")

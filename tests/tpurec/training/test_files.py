@@ -14,12 +14,12 @@ import pyarrow.parquet as pq
 import pytest
 from logs import impressions, write_csv
 
-from tpurec.training.inputs.choices import Choices
-from tpurec.training.inputs.datasets import open_dataset
-from tpurec.training.inputs.inference import infer_columns
-from tpurec.training.inputs.records import read_records
+from tpurec.training.inputs.columns.choices import Choices
+from tpurec.training.inputs.columns.inference import infer_columns
+from tpurec.training.inputs.columns.survey import parsed
+from tpurec.training.inputs.files.datasets import open_dataset
+from tpurec.training.inputs.files.records import read_records
 from tpurec.training.inputs.rows import Rows
-from tpurec.training.inputs.survey import parsed
 
 LOG = impressions(40)
 
@@ -27,8 +27,8 @@ LOG = impressions(40)
 @pytest.fixture(autouse=True)
 def in_a_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("tpurec.training.inputs.records.CHUNK_BYTES", 700)
-    monkeypatch.setattr("tpurec.training.inputs.sources.BATCH_ROWS", 7)
+    monkeypatch.setattr("tpurec.training.inputs.files.records.CHUNK_BYTES", 700)
+    monkeypatch.setattr("tpurec.training.inputs.files.sources.BATCH_ROWS", 7)
 
 
 @pytest.fixture
@@ -216,7 +216,7 @@ def test_damaged_and_unlike_files_are_named(clean, tmp_path):
 def test_rows_and_lines_are_found_as_pythons_csv_finds_them(monkeypatch):
     draw = random.Random(0)
     for _ in range(200):
-        monkeypatch.setattr("tpurec.training.inputs.records.CHUNK_BYTES", draw.randint(1, 30))
+        monkeypatch.setattr("tpurec.training.inputs.files.records.CHUNK_BYTES", draw.randint(1, 30))
         cells = ["x" + "".join(draw.choices('ab,"\r\n ', k=draw.randint(0, 5))) for _ in range(9)]
         text = io.StringIO(newline="")
         for _ in range(6):

@@ -17,14 +17,14 @@ from torchmetrics.functional.classification import binary_auroc
 from torchrec.optim import RowWiseAdagrad
 from twins import plan_as, table
 
-from tpurec.training.encoding import Encoder, as_tensors
-from tpurec.training.generated import generate_clicks
-from tpurec.training.inputs.datasets import open_dataset
-from tpurec.training.inputs.encodings import Encoding
+from tpurec.training.click_logs.clicks import generate_clicks
+from tpurec.training.inputs.columns.encodings import Encoding
+from tpurec.training.inputs.files.datasets import open_dataset
 from tpurec.training.inputs.rows import Rows
 from tpurec.training.inputs.shuffling import ShuffledBatches
 from tpurec.training.job import JobSettings, train_and_score
-from tpurec.training.models import build_model
+from tpurec.training.model.batches import Encoder, as_tensors
+from tpurec.training.model.models import build_model
 from tpurec.training.notes import untracked
 from tpurec.training.runs import build_from_config
 

@@ -5,7 +5,7 @@ import torch
 from torch.nn.functional import binary_cross_entropy
 from torchmetrics.functional.classification import binary_auroc
 
-from tpurec.training.metrics import Scores, score
+from tpurec.training.scoring.metrics import Scores, score
 
 
 def test_scores_worked_out_by_hand():
@@ -21,8 +21,8 @@ def test_labels_that_are_all_alike_have_no_auc():
 
 @pytest.mark.parametrize(("distinct", "tolerance"), [(2**20, 1e-6), (2000, 2e-4)])
 def test_a_weight_counts_as_so_many_rows(monkeypatch, distinct, tolerance):
-    monkeypatch.setattr("tpurec.training.metrics.MAX_DISTINCT", distinct)
-    monkeypatch.setattr("tpurec.training.inputs.tallies._MIN_PENDING", 100)
+    monkeypatch.setattr("tpurec.training.scoring.metrics.MAX_DISTINCT", distinct)
+    monkeypatch.setattr("tpurec.training.inputs.columns.tallies._MIN_PENDING", 100)
     logits, weights = (torch.randn(9000) * 3).round(decimals=3), torch.randint(4, (9000,))
     labels, scores = torch.bernoulli((logits - 1).sigmoid()), Scores()
     for part in zip(*(x.split(700) for x in (logits, labels, weights)), strict=True):

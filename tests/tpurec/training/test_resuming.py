@@ -17,10 +17,10 @@ from logs import impressions, write_csv
 from safetensors.torch import load_file
 
 import tpurec
-from tpurec.embeddings import processes
-from tpurec.training.folders import RunFolder
+from tpurec.embeddings.runtime import processes
 from tpurec.training.job import JobSettings, run_job
 from tpurec.training.notes import Stopped
+from tpurec.training.run_folder.folder import RunFolder
 from tpurec.training.runs import open_run
 
 

@@ -2,13 +2,13 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from tpurec.embeddings import processes
-from tpurec.training.inputs.choices import Choices
-from tpurec.training.inputs.datasets import Dataset
-from tpurec.training.inputs.inference import infer_columns
+from tpurec.embeddings.runtime import processes
+from tpurec.training.inputs.columns.choices import Choices
+from tpurec.training.inputs.columns.inference import infer_columns
+from tpurec.training.inputs.columns.survey import fit_encoding
+from tpurec.training.inputs.files.datasets import Dataset
+from tpurec.training.inputs.files.sources import TableSource
 from tpurec.training.inputs.shuffling import ShuffledBatches
-from tpurec.training.inputs.sources import TableSource
-from tpurec.training.inputs.survey import fit_encoding
 
 
 def shuffled(rows, batch_size, seed=0):

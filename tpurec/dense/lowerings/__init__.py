@@ -1,6 +1,6 @@
 """ATen operators as JAX functions, by family. JAX differentiates them."""
 
-from tpurec.dense.lowerings import (  # noqa: F401 (importing a family registers it)
+from tpurec.dense.lowerings import (  # noqa: F401  # they register themselves
     activations,
     bags,
     convolution,

@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections.abc import Sequence
 
-from tpurec.planners.documents import field_name
+from tpurec.planners.files.documents import field_name
 
 NUM_DENSE, NUM_SPARSE = 13, 26
 CRITEO_DENSE = [f"int_{column}" for column in range(NUM_DENSE)]

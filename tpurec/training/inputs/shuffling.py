@@ -12,9 +12,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tpurec.embeddings.threads import prefetched
-from tpurec.training.inputs.datasets import Dataset, own_range
-from tpurec.training.inputs.encodings import Encoding
+from tpurec.embeddings.runtime.threads import prefetched
+from tpurec.training.inputs.columns.encodings import Encoding
+from tpurec.training.inputs.files.datasets import Dataset, own_range
 from tpurec.training.inputs.rows import Cursor, Rows
 
 STREAMS = 8

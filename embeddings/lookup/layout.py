@@ -1,0 +1,201 @@
+"""A collection's stacks on a mesh, and the programs that look them up and update them."""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from tpurec.embeddings.batches import IdBatch, Query
+from tpurec.embeddings.engines.base import Engine, StackUpdate
+from tpurec.embeddings.engines.tensorcore.engine import TensorCoreEngine
+from tpurec.embeddings.kernels.operands import PADDING, Arrays
+from tpurec.embeddings.lookup import inline
+from tpurec.embeddings.lookup.router import ByStack, PackedBatch, Router
+from tpurec.embeddings.optimizers import Settings
+from tpurec.embeddings.runtime import global_arrays
+from tpurec.embeddings.runtime.malloc import scratch_on_the_heap
+from tpurec.embeddings.runtime.mesh import sharded, sparsecores_for
+from tpurec.embeddings.runtime.targets import Backend, choose_backend, target_of
+from tpurec.planners.sizing.stacks import Stack, build_stacks
+from tpurec.planners.spec.plans import Plan
+from tpurec.planners.spec.tables import Table
+
+
+class UpdatePlan(NamedTuple):
+    """The static side of an update: the stacks that train, by number, and how each does."""
+
+    stacks: tuple[int, ...]
+    updates: tuple[StackUpdate, ...]
+
+
+def _make_engine(stack: Stack, mesh: Mesh, backend: Backend, exchange_dtype: str) -> Engine:
+    if not stack.kind.on_sparsecore:
+        return TensorCoreEngine(stack, mesh, backend, exchange_dtype)
+    from tpurec.embeddings.engines.sparsecore.engine import SparseCoreEngine
+
+    return SparseCoreEngine(stack, mesh, backend)
+
+
+class Layout:
+    """It holds no arrays, so it can be built for devices that are only described.
+
+    Args:
+        backend_of: each stack's backend. By default, all have the one that suits the mesh.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        tables: Iterable[Table],
+        mesh: Mesh,
+        backend_of: Callable[[Stack], Backend] | None = None,
+    ) -> None:
+        self.mesh = mesh
+        placements, usual = plan.placements_for(tables), choose_backend(mesh)
+        stacks = build_stacks(placements, mesh.size, sparsecores_for(plan, placements, mesh))
+        self.engines = [
+            _make_engine(own, mesh, backend_of(own) if backend_of else usual, plan.exchange_dtype)
+            for own in stacks
+        ]
+        self.stack_of = {
+            table: number
+            for number, engine in enumerate(self.engines)
+            for table in engine.stack.pieces_by_table
+        }
+        self.runs_inline = inline.suits(self.engines)
+        self.router = functools.cache(self._router)
+        # Jitted for each layout, so that its programs are freed with it.
+        jit = functools.partial(jax.jit, out_shardings=sharded(mesh))
+        self._run_lookup = jit(self._lookup, static_argnums=(0, 1))
+        self._run_gain_gradients = jit(self._gain_gradients, static_argnums=0)
+        self._run_update = jit(
+            self._update, static_argnums=(0, 1), donate_argnums=2, out_shardings=self.placements()
+        )
+
+    def _router(self, query: Query) -> Router:
+        return Router(query, self.engines)
+
+    def repack(
+        self, batch: IdBatch, packed: PackedBatch, with_origins: bool = False
+    ) -> PackedBatch:
+        """`packed`, or `batch` packed anew if the tables have been restacked since."""
+        router = self.router(packed.router.query)
+        return packed if packed.router is router else router.pack(batch, with_origins)
+
+    def describe(self) -> list[dict[Any, jax.ShapeDtypeStruct]]:
+        return [{slot: own.describe() for slot, own in e.storages.items()} for e in self.engines]
+
+    def placements(self) -> list[dict[Any, Any]]:
+        """The arrays' shardings, for `jit`."""
+        return [{slot: own.placement() for slot, own in e.storages.items()} for e in self.engines]
+
+    def plan_update(self, settings: Mapping[str, Settings]) -> tuple[UpdatePlan, ByStack]:
+        """Lay out the settings of the tables that train; the others stay as they are."""
+        stacks = sorted({self.stack_of[table] for table in settings})
+        for table, own in settings.items():
+            kind = self.engines[self.stack_of[table]].stack.kind
+            if own.every_row and kind.sums_across_shards:
+                raise NotImplementedError(
+                    f"Table {table!r} is split by columns, and its row-wise optimizer decays "
+                    "rows that were not looked up. Shard it by rows, or attach the optimizer "
+                    "with apply_optimizer_in_backward, which decays touched rows only."
+                )
+            if own.every_row and kind.engine == "host" and target_of(self.mesh).tpu_kind:
+                raise NotImplementedError(
+                    f"Table {table!r} is on the host, and its optimizer moves every row in each "
+                    "step, which would bring the whole table into HBM. Attach the optimizer with "
+                    "apply_optimizer_in_backward, which moves touched rows only."
+                )
+        by_stack = {
+            number: [settings.get(p.table, Settings()) for p in self.engines[number].stack.pieces]
+            for number in stacks
+        }
+        updates = tuple(self.engines[n].plan_update(own) for n, own in by_stack.items())
+        rows = {number: np.array(own, np.float32) for number, own in by_stack.items()}
+        return UpdatePlan(tuple(stacks), updates), rows
+
+    def trace_update(
+        self,
+        plan: UpdatePlan,
+        arrays: Sequence[Arrays],
+        lookups: Sequence[tuple[ByStack, ByStack]],
+        settings: ByStack,
+        after: Sequence[ByStack] = (),
+    ) -> list[Arrays]:
+        """Step each stack once, over all `lookups`: pairs of delivered ids and gradients."""
+        updated: ByStack = {}
+        for number, update in zip(*plan, strict=True):
+            engine = self.engines[number]
+            own_ids = engine.in_turn([ids[number] for ids, _ in lookups if number in ids], updated)
+            own_gradients = [gradients[number] for ids, gradients in lookups if number in ids]
+            updated[number] = engine.update(
+                arrays[number],
+                list(zip(own_ids, own_gradients, strict=True)),
+                settings[number],
+                update,
+                [results[number] for results in after if number in results],
+            )
+        return [updated.get(number, own) for number, own in enumerate(arrays)]
+
+    def lookup(self, arrays: Sequence[Arrays], batch: PackedBatch) -> jax.Array:
+        with scratch_on_the_heap(self.mesh):
+            result, delivered = self._run_lookup(batch.router, batch.samples, arrays, batch.buffers)
+        batch.delivered.update(delivered)
+        return result
+
+    def weight_gradients(
+        self, arrays: Sequence[Arrays], batch: IdBatch, packed: PackedBatch, gradient: np.ndarray
+    ) -> np.ndarray:
+        """The gradient of each id's weight, over the samples on this process's devices."""
+        packed, total = self.repack(batch, packed, with_origins=True), np.zeros(len(batch.ids))
+        operands = packed.router, arrays, packed.buffers, _pad(gradient, packed)
+        for number, array in self._run_gain_gradients(*operands).items():
+            used, by_entry = packed.origins[number] != PADDING, global_arrays.own_share(array)
+            total += np.bincount(packed.origins[number][used], by_entry[used], len(total))
+        return total
+
+    def update(
+        self,
+        arrays: Sequence[Arrays],
+        lookups: Sequence[tuple[PackedBatch, np.ndarray]],
+        settings: Mapping[str, Settings],
+    ) -> list[Arrays]:
+        """Run one update. `arrays` are consumed."""
+        plan, by_stack = self.plan_update(settings)
+        if self.runs_inline and inline.can_update(lookups, plan.updates):
+            inline.update(self.engines, arrays, *lookups[0], by_stack)
+            return list(arrays)
+        routers = tuple(batch.router for batch, _ in lookups)
+        data = [(b.buffers, b.delivered, _pad(gradient, b)) for b, gradient in lookups]
+        with scratch_on_the_heap(self.mesh):
+            return self._run_update(routers, plan, arrays, data, by_stack)
+
+    def _lookup(self, router: Router, samples: int, arrays: Any, buffers: ByStack) -> Any:
+        delivered = router.deliver(buffers)
+        exchanged = {n: ids for n, ids in delivered.items() if self.engines[n].stack.deals_ids}
+        return router.assemble(router.lookup(arrays, delivered, samples), samples), exchanged
+
+    def _gain_gradients(self, router: Router, arrays: Any, buffers: Any, gradient: Any) -> ByStack:
+        return router.gain_gradients(arrays, router.deliver(buffers), router.split(gradient))
+
+    def _update(
+        self, routers: Sequence[Router], plan: UpdatePlan, arrays: Any, data: Any, settings: Any
+    ) -> list[Arrays]:
+        lookups = [
+            (router.deliver(buffers, delivered), router.split(gradient))
+            for router, (buffers, delivered, gradient) in zip(routers, data, strict=True)
+        ]
+        return self.trace_update(plan, arrays, lookups, settings)
+
+
+def _pad(gradient: np.ndarray, batch: PackedBatch) -> Any:
+    missing = batch.samples * batch.router.devices_for(batch) - len(gradient)
+    padded = np.pad(gradient, ((0, missing), (0, 0))) if missing else gradient
+    if isinstance(padded, jax.Array):  # on the devices already
+        return padded
+    return (global_arrays.split if batch.is_global else global_arrays.join)(
+        padded, batch.router.mesh
+    )

@@ -1,0 +1,205 @@
+"""One query over all the stacks that it reads."""
+
+import functools
+import operator
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from tpurec.embeddings.batches import IdBatch, Query
+from tpurec.embeddings.engines.base import Engine
+from tpurec.embeddings.kernels.operands import Arrays
+from tpurec.embeddings.packing.capacities import Capacities
+from tpurec.embeddings.runtime import global_arrays, processes
+from tpurec.planners.spec.buffers import capacity_for, power_of_two
+from tpurec.planners.spec.buffers import samples_per_device as even_share
+
+_MAX_SLICES = 64
+"""Beyond these, one gather compiles much faster."""
+
+
+class Columns:
+    """`matrix[:, columns]` as slices, which are free where the order is kept. -1 gives zeros."""
+
+    def __init__(self, columns: np.ndarray) -> None:
+        left, right = columns[:-1], columns[1:]
+        continues = np.where(left < 0, right < 0, right == left + 1)
+        runs = np.split(columns, np.flatnonzero(~continues) + 1)
+        self._columns, self._runs = columns, [(int(run[0]), len(run)) for run in runs]
+
+    def of(self, matrix: Any) -> Any:
+        if len(self._runs) > _MAX_SLICES and not isinstance(matrix, np.ndarray):
+            indices = np.where(self._columns < 0, matrix.shape[1], self._columns)
+            return jnp.take(matrix, indices, axis=1, mode="fill", fill_value=0)
+        zeros = matrix.__array_namespace__().zeros
+        return side_by_side(
+            [
+                zeros((len(matrix), size), "float32")
+                if first < 0
+                else matrix[:, first : first + size]
+                for first, size in self._runs
+            ]
+        )
+
+
+def side_by_side(blocks: Sequence[Any]) -> Any:
+    return blocks[0] if len(blocks) == 1 else blocks[0].__array_namespace__().concat(blocks, axis=1)
+
+
+ByStack = dict[int, Any]
+"""Something for each stack that a query reads, keyed by the stack's number."""
+
+
+@dataclass(frozen=True)
+class PackedBatch:
+    """`samples` is the padded number of result rows on each device, of which `size` are real.
+
+    With several processes, `size` counts the rows of the batch that was packed, and `origins` are
+    those of this process's devices. An eager lookup leaves the ids that it has exchanged in
+    `delivered`, for backward. `sizes` are those of the buffers, which must be equal in all.
+    """
+
+    router: "Router"
+    size: int
+    samples: int
+    buffers: ByStack
+    origins: ByStack
+    is_global: bool = False
+    sizes: Any = None
+    delivered: ByStack = field(default_factory=dict)
+
+
+class Router:
+    """Packs a query's batches on the host, and maps its result to and from the stacks' rows."""
+
+    def __init__(self, query: Query, engines: Sequence[Engine]) -> None:
+        self.query, self._engines = query, engines
+        self.mesh, self.num_devices = engines[0].mesh, engines[0].mesh.size
+        packers = (engine.packer(query) for engine in engines)
+        self._packers = {number: packer for number, packer in enumerate(packers) if packer.lanes}
+        self._capacities: dict[int, dict[int, Capacities]] = defaultdict(
+            lambda: {number: Capacities() for number in self._packers}
+        )
+        self._sequence_samples = 0
+
+        first_columns, by_stack = query.first_columns, {}
+        for number, packer in self._packers.items():
+            columns = np.full((len(packer.lanes), packer.stack.kind.width), -1)
+            for lane, (read, piece) in packer.lanes.items():
+                columns[lane, : len(piece.columns)] = first_columns[read] + np.array(piece.columns)
+            by_stack[number] = columns.ravel()
+        self.lanes = {number: len(packer.lanes) for number, packer in self._packers.items()}
+        self._from_result = {number: Columns(columns) for number, columns in by_stack.items()}
+        blocks = [np.concatenate([*by_stack.values()])] if query.pooled else by_stack.values()
+        self._to_result = [
+            Columns(np.argsort(own, kind="stable")[-query.width :]) for own in blocks
+        ]
+
+    def pack(self, batch: IdBatch, with_origins: bool = False, exact: bool = False) -> PackedBatch:
+        """Pack checked ids. Unless `exact`, batches of similar size get one padded size."""
+        samples = even_share(batch.num_results(self.query), self.devices_for(batch))
+        if not exact and self.query.pooled:
+            samples = power_of_two(samples)
+        elif not exact:
+            samples = capacity_for(samples, self._sequence_samples)
+        purpose = f"look up table {self.query.reads[0].table!r}"
+        while True:
+            with processes.before_exchange():
+                packed = self._pack_at(batch, samples, with_origins)
+            offers = processes.gather(purpose, packed.sizes)
+            if all(offer == offers[0] for offer in offers):
+                break
+            samples = self._grow_to(offers)
+        if not exact and not self.query.pooled:
+            self._sequence_samples = samples
+        return packed
+
+    def pack_alone(self, batch: IdBatch) -> PackedBatch:
+        """`pack`, exact if pooled, with no exchange. It serves only if all get the same `sizes`."""
+        samples = even_share(batch.num_results(self.query), self.devices_for(batch))
+        if not self.query.pooled:
+            samples = self._sequence_samples = capacity_for(samples, self._sequence_samples)
+        return self._pack_at(batch, samples, with_origins=False)
+
+    def _pack_at(self, batch: IdBatch, samples: int, with_origins: bool) -> PackedBatch:
+        size = batch.num_results(self.query)
+        packed = self._pack_own(batch, size, samples, with_origins)
+        buffers = global_arrays.join(
+            {number: own for number, (own, _) in packed.items()}, self.mesh
+        )
+        origins = {number: own for number, (_, own) in packed.items()}
+        sizes = None
+        if processes.count() > 1:  # in one order, so that equal sizes make equal messages
+            by_stack = self._capacities[samples].items()
+            sizes = samples, {n: sorted(own.sizes.items(), key=repr) for n, own in by_stack}
+        return PackedBatch(self, size, samples, buffers, origins, batch.is_global, sizes)
+
+    def devices_for(self, batch: IdBatch | PackedBatch) -> int:
+        """How many devices the batch is spread over."""
+        return self.num_devices // (1 if batch.is_global else processes.count())
+
+    def _pack_own(self, batch: IdBatch, size: int, samples: int, with_origins: bool) -> ByStack:
+        capacities = self._capacities[samples]
+        while True:
+            for own in capacities.values():
+                own.begin(filled=max(1, min(size, samples)) / samples)
+            packed = {
+                number: packer.pack(batch, samples, capacities[number], with_origins)
+                for number, packer in self._packers.items()
+            }
+            if not any(own.outgrown for own in capacities.values()):
+                return packed
+            for own in capacities.values():
+                own.make_room()
+
+    def _grow_to(self, offers: Sequence[Any]) -> int:
+        """Take on the largest `sizes` of any process. Returns their `samples`."""
+        samples = max(theirs for theirs, _ in offers)
+        for by_stack in (sizes for theirs, sizes in offers if theirs == samples):
+            for number, own in self._capacities[samples].items():
+                own.adopt(dict(by_stack[number]))
+        return samples
+
+    def deliver(self, buffers: ByStack, known: ByStack | None = None) -> ByStack:
+        """`known` are the stacks whose ids have been delivered already."""
+        known = known or {}
+        return {n: known.get(n) or self._engines[n].deliver(one) for n, one in buffers.items()}
+
+    def lookup(self, arrays: Sequence[Arrays], delivered: ByStack, samples: int) -> ByStack:
+        pooled: ByStack = {}
+        for number, packer in self._packers.items():
+            engine, weight = self._engines[number], arrays[number]["weight"]
+            buffers = engine.in_turn(delivered[number], pooled)
+            by_bag = engine.lookup(weight, buffers, samples * len(packer.lanes))
+            # A TPU would pad narrow rows to 128 columns, so a sample's lanes go side by side.
+            pooled[number] = by_bag.reshape(self.num_devices * samples, -1)
+        return pooled
+
+    def assemble(self, pooled: ByStack, samples: int) -> Any:
+        """The stacks' pooled rows as the query's result, padded to `samples` rows a device."""
+        blocks = [pooled[number] for number in self._packers]
+        if self.query.pooled:
+            return self._to_result[0].of(side_by_side(blocks))
+        # Each id is zero in all stacks but its own.
+        return functools.reduce(operator.add, map(Columns.of, self._to_result, blocks))
+
+    def split(self, gradient: Any) -> ByStack:
+        """The transpose of `assemble`."""
+        return {
+            number: columns.of(gradient).reshape(-1, self._engines[number].stack.kind.width)
+            for number, columns in self._from_result.items()
+        }
+
+    def gain_gradients(
+        self, arrays: Sequence[Arrays], delivered: ByStack, gradients: ByStack
+    ) -> ByStack:
+        return {
+            number: self._engines[number].gain_gradients(
+                arrays[number]["weight"], delivered[number], gradients[number]
+            )
+            for number in self._packers
+        }

@@ -1,0 +1,47 @@
+"""Keeps the scratch memory of XLA's CPU programs from one step to the next.
+
+XLA allocates it anew for each call, and past 32 MiB glibc maps fresh pages for that. Faulting them
+in takes a fifth of a DLRM's step.
+"""
+
+import contextlib
+import ctypes
+import functools
+import os
+from collections.abc import Iterator
+from platform import libc_ver
+from typing import Any
+
+from jax.sharding import Mesh
+
+from tpurec.embeddings.runtime import processes
+from tpurec.embeddings.runtime.mesh import platform
+
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # mallopt's names
+_DEFAULT_MMAP_MAX = 65_536
+_KEPT_BYTES = 2**29
+
+
+@contextlib.contextmanager
+def scratch_on_the_heap(mesh: Mesh) -> Iterator[None]:
+    """For a call of a program. Several devices would allocate in threads whose heaps are small."""
+    libc = _tuned_glibc() if platform(mesh) == "cpu" and mesh.size == processes.count() else None
+    if libc is not None:
+        libc.mallopt(_MMAP_MAX, 0)
+    try:
+        yield
+    finally:
+        if libc is not None:
+            libc.mallopt(_MMAP_MAX, _DEFAULT_MMAP_MAX)
+
+
+@functools.cache
+def _tuned_glibc() -> Any:
+    """None with another C library, or if the user has tuned its allocator."""
+    is_tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
+    if is_tuned or libc_ver()[0] != "glibc":
+        return None
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_TRIM_THRESHOLD, _KEPT_BYTES)
+    libc.mallopt(_MMAP_THRESHOLD, 2**25)  # where it would have risen by itself, but for the above
+    return libc

@@ -1,1 +1,0 @@
-"""Runs made-up workloads on the devices present, to check the engines and to time them."""

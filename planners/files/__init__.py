@@ -1,0 +1,4 @@
+"""The files of `tpurec plan`.
+
+Table lists and topologies come in as JSON, YAML or CSV, and a plan goes out as a web page.
+"""

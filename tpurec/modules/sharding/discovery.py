@@ -1,0 +1,55 @@
+"""Finds the embedding collections in a model."""
+
+from torch import nn
+from torchrec.distributed.types import ShardedModule
+from torchrec.modules.embedding_modules import (
+    EmbeddingBagCollectionInterface,
+    EmbeddingCollectionInterface,
+)
+from torchrec.modules.itep_modules import GenericITEPModule
+from torchrec.modules.mc_modules import ManagedCollisionCollection
+
+from tpurec.modules.bags import EmbeddingBagCollection
+from tpurec.modules.collection import Collection
+from tpurec.modules.managed_collision.collection import find_wrappers
+from tpurec.modules.sequences import EmbeddingCollection
+
+_OURS = {ours.stock_class: ours for ours in (EmbeddingBagCollection, EmbeddingCollection)}
+_SPARSE = (
+    EmbeddingBagCollectionInterface,
+    EmbeddingCollectionInterface,
+    GenericITEPModule,
+    ShardedModule,
+)
+
+
+def find_collections(model: nn.Module) -> dict[str, tuple[nn.Module, type[Collection]]]:
+    """Each collection, ours or TorchRec's, by its path, with the class that it has when sharded."""
+    found: dict[str, tuple[nn.Module, type[Collection]]] = {}
+    wrapped = [wrapper._managed_collision_collection for wrapper in find_wrappers(model).values()]
+    for path, module in model.named_modules():
+        if isinstance(module, Collection):
+            found[path] = module, type(module)
+        elif type(module) in _OURS:
+            found[path] = module, _OURS[type(module)]
+        elif isinstance(module, ManagedCollisionCollection) and module not in wrapped:
+            raise NotImplementedError(
+                f"{path or 'The model'} is a ManagedCollisionCollection on its own, so tpurec "
+                "cannot tell whose rows it evicts. Put it and its tables in a "
+                "ManagedCollisionEmbeddingBagCollection or ManagedCollisionEmbeddingCollection."
+            )
+        elif isinstance(module, _SPARSE):
+            raise NotImplementedError(
+                f"{path or 'The model'} is a {type(module).__name__}, which tpurec cannot shard. "
+                "Use TorchRec's plain EmbeddingBagCollection or EmbeddingCollection, or derive "
+                "your class from tpurec's."
+            )
+    if not found:
+        raise ValueError(
+            f"The {type(model).__name__} has no EmbeddingBagCollection or EmbeddingCollection."
+        )
+    return found
+
+
+def our_collections(model: nn.Module) -> dict[str, Collection]:
+    return {path: m for path, m in model.named_modules() if isinstance(m, Collection)}

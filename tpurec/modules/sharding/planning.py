@@ -1,0 +1,154 @@
+"""`tpurec.plan`: TorchRec's configs, models and constraints, handed to the planner."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import fields, replace
+from typing import Any
+
+from torch import nn
+from torch.nn.parameter import is_lazy
+from torchrec.distributed.planner.types import ParameterConstraints
+
+from tpurec.embeddings.model_plan import ModelPlan
+from tpurec.embeddings.runtime.mesh import make_mesh, topology_of
+from tpurec.modules.collection import table_of
+from tpurec.modules.sharding.discovery import find_collections, our_collections
+from tpurec.optim.rules import FBGEMM_DEFAULTS, next_rule
+from tpurec.planners.files.table_lists import TableList
+from tpurec.planners.search import DEFAULT_BATCH_SIZE, search
+from tpurec.planners.spec.constraints import Constraint, read_constraint
+from tpurec.planners.spec.plans import Plan
+from tpurec.planners.spec.tables import Table
+from tpurec.planners.spec.topologies import Topology, slice_topology
+
+_PLACING = ("sharding_types", "compute_kernels", "min_partition", "enforce_hbm")
+_HONOURED = {*_PLACING, "pooling_factors"}
+_HOLD_ANYWAY = {"is_weighted", "feature_names"}
+
+_COPIES_OF_DENSE = 4
+"""A dense parameter, its gradient, and Adam's two moments."""
+
+
+def plan(
+    tables: Iterable[Any] | nn.Module | TableList,
+    topology: str | Topology | None = None,
+    constraints: Mapping[str, ParameterConstraints] | None = None,
+    *,
+    batch_size: int = DEFAULT_BATCH_SIZE,
+    optimizer: str | type | None = None,
+    reserved_bytes: int | None = None,
+    exchange_dtype: str = "float32",
+) -> Plan:
+    """Place tables on devices.
+
+    Args:
+        tables: TorchRec's configs, or a module that holds collections.
+        topology: a slice such as "v5p-32", or a `Topology`. By default, the devices present.
+        constraints: by table name, or by `path.name` where collections share a name.
+        batch_size: the global one, which sizes the buffers.
+        optimizer: a name such as "rowwise_adagrad", or an optimizer class, whose state is to be
+            counted. By default, each table's in-backward optimizer, or else SGD.
+        reserved_bytes: memory to leave on each device, for the dense tower. By default, four
+            times the size of a module's other parameters.
+        exchange_dtype: "bfloat16" halves the rows and gradients that the tensorcore and host
+            engines exchange, and rounds them.
+    """
+    found = tables if isinstance(tables, TableList) else list_tables(tables)
+    listed = list(found.tables)
+    reserved_bytes = found.reserved_bytes if reserved_bytes is None else reserved_bytes
+    if optimizer is not None:
+        name = optimizer if isinstance(optimizer, str) else formula_of(optimizer)
+        listed = [replace(table, optimizer=name) for table in listed]
+    if isinstance(topology, str):
+        topology = slice_topology(topology)
+
+    constraints = constraints or {}
+    if unknown := constraints.keys() - {name for t in listed for name in (t.name, t.path)}:
+        raise ValueError(
+            f"There are constraints for {sorted(unknown)}, but the tables are "
+            f"{[table.name for table in listed][:30]}."
+        )
+    by_path = {}
+    for index, table in enumerate(listed):
+        given = constraints.get(table.path, constraints.get(table.name))
+        if given is not None:
+            by_path[table.path] = _constraint(table, given)
+            listed[index] = replace(table, pooling_factors=_pooling_factors(table, given))
+    topology = topology or topology_of(make_mesh())
+    return search(listed, topology, by_path, batch_size, reserved_bytes, exchange_dtype)
+
+
+def plan_together(model: nn.Module) -> None:
+    """Give the model's collections one automatic plan, with a reserve for its dense part.
+
+    One that was given a plan keeps it, and so does one on other devices than the first.
+    """
+    stores = {path: collection.store for path, collection in our_collections(model).items()}
+    mesh = next(iter(stores.values())).mesh
+    joining = {p: s for p, s in stores.items() if not s.model_plan.given and s.mesh == mesh}
+    listed = list_tables(model)
+    tables = [table for table in listed.tables if table.collection in joining]
+    paths = {table.path for table in tables}
+    plans = {store.model_plan for store in joining.values()}
+    if len(plans) == 1 and next(iter(plans)).is_in_use and next(iter(plans)).tables.keys() == paths:
+        return
+    others = [store for path, store in stores.items() if path not in joining]
+    taken = sum(table.nbytes for store in others for table in store.tables.values()) // mesh.size
+    model_plan = ModelPlan(tables, reserved_bytes=listed.reserved_bytes + taken)
+    for path, store in joining.items():
+        store.join(model_plan, path)
+
+
+def list_tables(source: Iterable[Any] | nn.Module) -> TableList:
+    """The tables of a model, with a reserve for its other parameters, or those of some configs."""
+    tables, configs, weights = [], [], set()
+    if not isinstance(source, nn.Module):
+        configs = list(source)
+        return _table_list(list(map(table_of, configs)), configs, 0)
+    for path, (module, ours) in find_collections(source).items():
+        configs += getattr(module, ours.configs_attribute)
+        for table in ours.describe_tables(module):
+            weight = getattr(module, ours.tables_attribute)[table.name].weight
+            weights.add(id(weight))
+            optimizer = table.optimizer
+            if hasattr(weight, "_optimizer_classes"):
+                optimizer = formula_of(weight._optimizer_classes[-1], weight._optimizer_kwargs[-1])
+            tables.append(replace(table, collection=path, optimizer=optimizer))
+    dense = (p for p in source.parameters() if id(p) not in weights and not is_lazy(p))
+    dense_bytes = sum(p.numel() * p.element_size() for p in dense)
+    return _table_list(tables, configs, _COPIES_OF_DENSE * dense_bytes)
+
+
+def _table_list(tables: list[Table], configs: list[Any], reserved_bytes: int) -> TableList:
+    features = {
+        table.path: list(config.feature_names or [config.name])
+        for table, config in zip(tables, configs, strict=True)
+    }
+    return TableList(tables, features, reserved_bytes=reserved_bytes)
+
+
+def formula_of(optimizer_class: type, options: Mapping[str, Any] | None = None) -> str:
+    """Only the state's shape matters here, so any defaults will do."""
+    any_defaults = {k: v for defaults in FBGEMM_DEFAULTS.values() for k, v in defaults.items()}
+    return next_rule(optimizer_class, any_defaults | dict(options or {}), {}).formula
+
+
+def _constraint(table: Table, given: ParameterConstraints) -> Constraint:
+    subject = f"The constraints of table {table.path!r}"
+    defaults = ParameterConstraints()
+    for name in sorted({field.name for field in fields(defaults)} - _HONOURED - _HOLD_ANYWAY):
+        if getattr(given, name) != getattr(defaults, name):
+            raise NotImplementedError(
+                f"{subject} set {name}, which tpurec would not apply. It honours "
+                f"{', '.join(sorted(_HONOURED))}."
+            )
+    return read_constraint(table.path, *(getattr(given, name) for name in _PLACING))
+
+
+def _pooling_factors(table: Table, given: ParameterConstraints) -> tuple[float, ...]:
+    factors, features = tuple(map(float, given.pooling_factors)), len(table.pooling_factors)
+    if len(factors) not in (1, features) or min(factors) < 0:
+        raise ValueError(
+            f"Table {table.path!r} has {features} feature(s), but pooling_factors={factors}. Give "
+            "one for all or one for each, none negative."
+        )
+    return factors * (features // len(factors))

@@ -1,0 +1,93 @@
+"""Measures the pooling factors and the skew of tables on a sample of their data."""
+
+import itertools
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from tpurec.planners.files.documents import as_list, field_name, read_delimited
+from tpurec.planners.files.table_lists import TableList
+from tpurec.planners.sizing.traffic import fit_skew
+from tpurec.training.click_logs.clicks import FEATURES
+from tpurec.training.click_logs.criteo import read_first_rows
+
+MAX_ROWS = 100_000
+"""Rows after these are not read."""
+
+
+class _Sample(NamedTuple):
+    """All ids of each feature, as text, by its `field_name`."""
+
+    rows: int
+    ids: dict[str, Any]
+
+
+def measure_tables(listed: TableList, path: Path) -> tuple[TableList, str]:
+    """The tables with what was measured, and a note that says what was."""
+    wanted = {field_name(feature) for own in listed.features.values() for feature in own}
+    is_parquet = path.suffix.lower() in (".parquet", ".pq")
+    sample = _read_parquet(path, wanted) if is_parquet else _read_text(path, wanted)
+    if not sample.rows or not sample.ids:
+        raise ValueError(
+            f"{path} has no rows under a column named after a feature, such as {min(wanted)!r}."
+        )
+    tables, unmeasured = [], []
+    for table in listed.tables:
+        features = list(map(field_name, listed.features[table.path]))
+        unmeasured += [feature for feature in features if feature not in sample.ids]
+        factors = tuple(
+            round(len(sample.ids[feature]) / sample.rows, 3) if feature in sample.ids else given
+            for feature, given in zip(features, table.pooling_factors, strict=True)
+        )
+        ids = pa.chunked_array([sample.ids[f] for f in features if f in sample.ids], pa.string())
+        counts = pc.value_counts(ids).field("counts").to_numpy()
+        skew = fit_skew(counts, table.num_embeddings) if len(ids) else table.skew
+        tables.append(replace(table, pooling_factors=factors, skew=skew))
+    note = f"Measured {len(sample.ids)} feature(s) on the first {sample.rows:,} rows of {path}."
+    if unmeasured:
+        note += (
+            f" It has no column for {len(unmeasured)}, which keep their figures: "
+            f"{str(unmeasured)[1:-1][:200]}."
+        )
+    return replace(listed, tables=tables), note
+
+
+def _read_parquet(path: Path, wanted: set[str]) -> _Sample:
+    try:
+        file = pq.ParquetFile(path)
+        names = [name for name in file.schema_arrow.names if field_name(name) in wanted]
+        batch = next(file.iter_batches(MAX_ROWS, columns=names), None)
+        if batch is None:
+            return _Sample(0, {})
+        flat = (pc.list_flatten(c) if pa.types.is_nested(c.type) else c for c in batch.columns)
+        ids = (column.drop_null().cast(pa.string()) for column in flat)
+        return _Sample(len(batch), dict(zip(map(field_name, names), ids, strict=True)))
+    except pa.ArrowException as error:
+        raise ValueError(f"Cannot read ids from {path}: {error}") from None
+
+
+def _read_text(path: Path, wanted: set[str]) -> _Sample:
+    """A cell holds one id or several. A file that names no feature may have Criteo's layout."""
+    found: dict[str, list[str]] = {}
+
+    def is_header(names: Any) -> bool:
+        found.update({name: [] for name in names if name in wanted})
+        return bool(found)
+
+    rows = 0
+    for _, cells in itertools.islice(read_delimited(path, is_header), MAX_ROWS):
+        rows += bool(cells)
+        for name, ids in found.items():
+            ids += as_list(cells.get(name, ""))
+    if found or not wanted & set(FEATURES):
+        return _Sample(rows, {name: pa.array(ids, pa.string()) for name, ids in found.items()})
+    log = read_first_rows(path, MAX_ROWS)
+    # A missing value is looked up too, in a row of its own.
+    columns = (pa.array(column).cast(pa.string()) for column in log.sparse.T)
+    return _Sample(
+        len(log), {n: own for n, own in zip(FEATURES, columns, strict=True) if n in wanted}
+    )

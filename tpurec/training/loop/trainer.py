@@ -1,0 +1,199 @@
+"""The training loop."""
+
+import contextlib
+import itertools
+import math
+import statistics
+import time
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from tpurec.embeddings.runtime import processes
+from tpurec.embeddings.runtime.processes import Notice
+from tpurec.modules.sharding.shard import fused_optimizer
+from tpurec.step.compiled import compile
+from tpurec.training.click_logs.splits import Splits
+from tpurec.training.inputs.columns.encodings import Encoding
+from tpurec.training.inputs.rows import Rows
+from tpurec.training.inputs.shuffling import ShuffledBatches
+from tpurec.training.loop.schedule import Schedule
+from tpurec.training.loop.watching import Board, announcing_sigterm, profiling
+from tpurec.training.model.batches import Tensors, as_tensors
+from tpurec.training.model.models import build_trainable, click_loss
+from tpurec.training.notes import Stopped, Track, say
+from tpurec.training.run_folder.checkpointing import Checkpointer
+from tpurec.training.run_folder.folder import RunFolder
+from tpurec.training.run_folder.progress import Progress
+from tpurec.training.scoring.evaluation import Evaluator
+from tpurec.training.settings import JobSettings
+
+VALIDATIONS_PER_EPOCH = 5
+
+
+class Trainer:
+    def __init__(
+        self,
+        config: dict[str, Any],
+        splits: Splits,
+        settings: JobSettings,
+        folder: RunFolder | None,
+    ) -> None:
+        self._splits, self._settings, self._folder = splits, settings, folder
+        encoding, size = Encoding.from_json(config["encoding"]), settings.batch_size
+        self._batches = ShuffledBatches(
+            splits.train, encoding, size, settings.seed, settings.streams, settings.shuffle_rows
+        )
+        epoch = self._batches.steps_per_epoch
+        planned = settings.epochs * epoch
+        self._last_step = min(planned, settings.max_steps or planned)
+        # It does not follow --max-steps, so that a run cut short is the start of a longer one.
+        end = settings.decay_steps or planned
+        self._schedule = Schedule(settings.warmup_steps, settings.decay, end)
+        self._log_every = min(max(1, epoch // 50), 100)
+        self._validate_every = settings.validate_every or math.ceil(epoch / VALIDATIONS_PER_EPOCH)
+
+        torch.manual_seed(settings.seed)
+        self.model, self._optimizer = build_trainable(config, settings.plan)
+        self._step = compile(self.model, self._optimizer, loss_fn=click_loss)
+        most_rows = max(len(splits.train), len(splits.test))
+        self.evaluator = Evaluator(self._step, encoding, min(size, most_rows))
+        self.board = Board(folder.logs if folder else None)
+        keep, keeps_best = settings.keep_checkpoints, bool(settings.patience)
+        self._saver = folder and Checkpointer(folder, self.model, self._optimizer, keep, keeps_best)
+        self.progress = self._saver.resume() if self._saver and settings.resume else Progress()
+        if self.progress.step > self._last_step:
+            raise ValueError(
+                f"The run has made {self.progress.step:,} steps, but --epochs and --max-steps "
+                f"allow {self._last_step:,}. Raise them."
+            )
+        self._table_groups = fused_optimizer(self.model).param_groups
+        self._rates: deque[float] = deque(maxlen=1000)
+        self._last_rows, self._is_stopping = encoding.blank(0), False
+
+    def set_damaged_aside(self) -> None:
+        if self._saver:
+            self._saver.set_damaged_aside()
+
+    def train(self, track: Track) -> int:
+        """Returns the step whose weights the model is left with."""
+        is_over = self.progress.is_stalled(self._settings.patience)
+        steps = range(self.progress.step, 0 if is_over else self._last_step)
+        with processes.together("begin training"):
+            if steps and self._folder and not processes.rank():
+                self._folder.forget_result()
+        self.board.begin(steps.start + 1)
+        traces = self._folder.logs if self._folder and self._settings.profile else None
+        with (
+            self.board,
+            announcing_sigterm(bool(self._settings.out)),
+            self._saver or contextlib.nullcontext(),
+            profiling(traces, steps) as reach,
+        ):
+            for _ in track(self._steps(steps), len(steps), "Training"):
+                reach(self.progress.step)
+            self._save(wait=True)
+            self.board.flush()
+            is_stopped = self._is_asked_to_stop()
+        if is_stopped:
+            raise Stopped(
+                f"Stopped by SIGTERM after step {self.progress.step:,}, which is saved. Run the "
+                "same command with --resume to go on."
+            )
+        return self._keep_best()
+
+    def _steps(self, steps: range) -> Iterator[None]:
+        settings, progress, features = (
+            self._settings,
+            self.progress,
+            self._batches.encoding.features,
+        )
+        validates, saves = (
+            self._splits.validation and self._validate_every,
+            settings.checkpoint_every,
+        )
+        periods = [period for period in (validates, saves) if period]
+        batches = self._batches.read(steps)
+
+        def tensors(rows: Rows) -> Tensors:
+            self._last_rows = rows
+            return as_tensors(rows, features)
+
+        while progress.step < steps.stop and not progress.is_stalled(settings.patience):
+            count = min([steps.stop - progress.step, *(n - progress.step % n for n in periods)])
+            self._set_learning_rates()
+            started, is_save_wanted = time.perf_counter(), False
+            for loss, _ in self._step.run(map(tensors, itertools.islice(batches, count))):
+                self._record(loss.item(), time.perf_counter() - started)
+                started = time.perf_counter()
+                yield
+                is_save_wanted = processes.has_heard(Notice.SAVE)
+                if is_save_wanted or self._is_asked_to_stop():
+                    break
+                self._set_learning_rates()
+            if validates and progress.step % validates == 0:
+                progress.validations.append((progress.step, self._validate()))
+            if self._is_asked_to_stop():
+                return
+            if is_save_wanted:
+                self._save(wait=True)
+                batches = self._batches.read(range(progress.step, steps.stop))  # one was read ahead
+            is_best = settings.patience and progress.best[0] == progress.step
+            if is_best or (saves and progress.step % saves == 0):
+                self._save(wait=progress.step == steps.stop)
+
+    def _is_asked_to_stop(self) -> bool:
+        """The notice travels with a step's exchange, so all processes stop at the same step."""
+        self._is_stopping |= processes.has_heard(Notice.STOP)
+        return self._is_stopping
+
+    def _set_learning_rates(self) -> None:
+        factor, settings = self._schedule.factor(self.progress.step), self._settings
+        for group in self._optimizer.param_groups:
+            group["lr"] = factor * settings.learning_rate
+        for group in self._table_groups:
+            group["lr"] = factor * settings.table_learning_rate
+
+    def _record(self, loss: float, seconds: float) -> None:
+        progress = self.progress
+        if not math.isfinite(loss):
+            raise FloatingPointError(
+                f"The loss is {loss} at step {progress.step + 1:,}, so the run stops, and no "
+                "checkpoint holds that step. Lower the learning rates, or check the data."
+            )
+        self._rates.append(self._batches.size_of(progress.step) / seconds)
+        progress.step += 1
+        progress.recent.append(loss)
+        if progress.step % self._log_every == 0:
+            progress.losses.append((progress.step, statistics.fmean(progress.recent)))
+            progress.recent.clear()
+            scalars = {"logloss": progress.losses[-1][1], "samples_per_second": self._rates[-1]}
+            scalars["learning_rate"] = self._optimizer.param_groups[0]["lr"]
+            self.board.add(progress.step, "train", scalars)
+
+    def _validate(self) -> float:
+        assert self._splits.validation is not None
+        summary = self.evaluator.score(self._splits.validation).summary()
+        self.board.add(self.progress.step, "validation", summary)
+        say(f"Step {self.progress.step:,}: validation log loss {summary['logloss']:.4f}")
+        return summary["logloss"]
+
+    def _save(self, wait: bool) -> None:
+        if self._rates:
+            self.progress.rate = statistics.median(self._rates)  # not the steps that compiled
+        if self._saver and self._saver.last_step != self.progress.step:
+            self.evaluator.check_finite(self._last_rows)
+            self._saver.save(self.progress, wait)
+            self.board.flush()
+
+    def _keep_best(self) -> int:
+        step, (best_step, best_loss) = self.progress.step, self.progress.best
+        # A last step between validations is not recorded, since a longer run would not have it.
+        is_between = self._splits.validation is not None and step % self._validate_every != 0
+        is_better = is_between and self._validate() < best_loss
+        if not self._settings.patience or not self._saver or is_better or best_step == step:
+            return step
+        say(f"Going back to step {best_step:,}, which had the lowest validation log loss.")
+        return self._saver.go_back_to(best_step)

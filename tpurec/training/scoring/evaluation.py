@@ -1,0 +1,79 @@
+"""Runs a model over rows without training it."""
+
+import math
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from tpurec.embeddings.runtime import processes
+from tpurec.step.compiled import CompiledStep
+from tpurec.training.inputs.columns.encodings import Encoding
+from tpurec.training.inputs.files.datasets import Dataset
+from tpurec.training.inputs.rows import Cursor, Rows
+from tpurec.training.model.batches import Tensors, as_tensors
+from tpurec.training.notes import Track, untracked
+from tpurec.training.scoring.metrics import Scores
+
+
+@dataclass(frozen=True)
+class Evaluator:
+    """Every batch is filled up to one size, so that one program serves all."""
+
+    step: CompiledStep
+    encoding: Encoding
+    batch_size: int
+
+    @property
+    def _own_size(self) -> int:
+        return math.ceil(self.batch_size / processes.count())
+
+    def logits(self, batches: Iterable[Rows]) -> Iterator[tuple[Rows, np.ndarray]]:
+        """All processes must give equally many batches."""
+        model, features, waiting = self.step.model, self.encoding.features, deque[Rows]()
+
+        def filled_up() -> Iterator[Tensors]:
+            for rows in batches:
+                waiting.append(rows)
+                filling = self.encoding.blank(self._own_size - len(rows))
+                yield as_tensors(Rows.join([rows, filling]), features)
+
+        was_training = model.training
+        model.eval()
+        try:
+            for _, logits in self.step.run(filled_up()):
+                rows = waiting.popleft()
+                yield rows, logits[: len(rows)].float().numpy()
+        finally:
+            model.train(was_training)
+
+    def predict(self, data: Dataset, track: Track, title: str) -> Iterator[tuple[Rows, np.ndarray]]:
+        """This process's share of `data`, in order."""
+        share, size = data.own_share(), self._own_size
+        steps = math.ceil(math.ceil(len(data) / processes.count()) / size)
+        runs = Cursor(self.encoding.read(share)).runs(len(share), size)
+        batches = (next(runs, None) or self.encoding.blank(0) for _ in range(steps))
+        return iter(track(self.logits(batches), steps, title))
+
+    def score(self, data: Dataset, track: Track = untracked, title: str = "") -> Scores:
+        scores, is_finite = Scores(), True
+        for rows, logits in self.predict(data, track, title):
+            is_finite &= bool(np.isfinite(logits).all())
+            if is_finite:
+                scores.add(logits, rows.labels, rows.weights)
+        _refuse_unless(is_finite)
+        return scores.of_all_processes()
+
+    def check_finite(self, rows: Rows) -> None:
+        """A step's loss comes before its update, so it does not vouch for the new weights."""
+        ((_, logits),) = self.logits([rows[: self._own_size]])
+        _refuse_unless(bool(np.isfinite(logits).all()))
+
+
+def _refuse_unless(is_finite: bool) -> None:
+    if not all(processes.gather("check predictions", is_finite)):
+        raise FloatingPointError(
+            "The model's predictions are not finite, so it is not saved. Lower the learning rates, "
+            "or check the data."
+        )
