@@ -63,6 +63,7 @@ def digest(lowered):
             return module.operation.get_asm(enable_debug_info=False)
 
     text = re.sub(r"\\22body\\22: \\22([\w+/=]+)\\22", kernel, lowered.as_text())
+    text = re.sub(r"debug_locations\\22: \\22[\w+/=]+", "", text)
     text = re.sub(r'(jax.result_info|kernel_name|sym_name) = "[^"]*"', "", text)
     numbers = {}
     for name in re.findall(r"(?:module|func.func \w+) (@[\w.]+)", text):
