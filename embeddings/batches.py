@@ -13,14 +13,17 @@ from tpurec.planners.spec.tables import Table
 OutOfRange = Literal["raise", "wrap", "skip"]
 
 
-class Read(NamedTuple):
+class FeatureSpec(NamedTuple):
     """One feature looked up in one table."""
 
-    feature: str
+    name: str
     table: str
     num_embeddings: int
     embedding_dim: int
     mean: bool = False
+
+
+Read = FeatureSpec  # as the pickles of release 0.1 name it
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,28 +34,32 @@ class Query:
     row for each id, read after read, and all reads have one width.
     """
 
-    reads: tuple[Read, ...]
+    features: tuple[FeatureSpec, ...]
     pooled: bool
     out_of_range: OutOfRange = "raise"
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        features = state.get("features") or state["reads"]  # as release 0.1 has it
+        Query.__init__(self, features, state["pooled"], state["out_of_range"])
 
     @cached_property
     def first_columns(self) -> np.ndarray:
         """Where each read's columns start in the result."""
-        widths = np.array([read.embedding_dim for read in self.reads])
+        widths = np.array([read.embedding_dim for read in self.features])
         return np.cumsum(widths) - widths if self.pooled else np.zeros_like(widths)
 
     @cached_property
     def limits(self) -> np.ndarray:
-        return np.array([read.num_embeddings for read in self.reads], np.int64)
+        return np.array([read.num_embeddings for read in self.features], np.int64)
 
     @property
     def width(self) -> int:
-        return int(self.first_columns[-1]) + self.reads[-1].embedding_dim
+        return int(self.first_columns[-1]) + self.features[-1].embedding_dim
 
     @cached_property
-    def reads_by_table(self) -> dict[str, list[int]]:
+    def features_by_table(self) -> dict[str, list[int]]:
         indices: dict[str, list[int]] = {}
-        for index, read in enumerate(self.reads):
+        for index, read in enumerate(self.features):
             indices.setdefault(read.table, []).append(index)
         return indices
 
@@ -65,7 +72,7 @@ def query_of(tables: Sequence[Table]) -> Query:
             "a collection of their own."
         )
     reads = tuple(
-        Read(f"{table.name}/{number}", table.name, table.num_embeddings, table.embedding_dim)
+        FeatureSpec(f"{table.name}/{number}", table.name, table.num_embeddings, table.embedding_dim)
         for table in tables
         for number in range(len(table.pooling_factors))
     )
@@ -110,7 +117,7 @@ def terms_of(query: Query, batch: IdBatch, index: int) -> tuple[np.ndarray, np.n
 
     The gains are None if all are one. The packers' kernel applies the same rules.
     """
-    read, own = query.reads[index], slice(*batch.id_spans[index])
+    read, own = query.features[index], slice(*batch.id_spans[index])
     ids = batch.ids[own] % read.num_embeddings if query.out_of_range == "wrap" else batch.ids[own]
     if query.pooled:
         lengths = np.diff(batch.offsets[batch.spans[index, 0] : batch.spans[index, 1] + 1])
@@ -119,25 +126,25 @@ def terms_of(query: Query, batch: IdBatch, index: int) -> tuple[np.ndarray, np.n
         results = batch.first_rows(query)[index] + np.arange(len(ids))
     is_kept = (ids >= 0) & (ids < read.num_embeddings)
     results, ids = results[is_kept], ids[is_kept]
-    gains = None if batch.weights is None else batch.weights[own][is_kept]
+    per_sample_weights = None if batch.weights is None else batch.weights[own][is_kept]
     if read.mean:
         sizes = np.bincount(results)[results].astype(np.float32)
-        gains = (1 if gains is None else gains) / sizes
-    return results, ids, gains
+        per_sample_weights = (1 if per_sample_weights is None else per_sample_weights) / sizes
+    return results, ids, per_sample_weights
 
 
-def check_ids(query: Query, batch: IdBatch) -> dict[Read, int]:
+def check_ids(query: Query, batch: IdBatch) -> dict[FeatureSpec, int]:
     """Refuse an id out of range or, where the query allows those, count them for each read."""
     id_spans = batch.id_spans
     counts = _count_out_of_range(batch.ids, id_spans, query.limits)
     found = {}
     for index in counts.nonzero()[0]:
-        read = query.reads[index]
+        read = query.features[index]
         if query.out_of_range == "raise":
             ids = batch.ids[slice(*id_spans[index])]
             bad = ids[(ids < 0) | (ids >= read.num_embeddings)][0]
             raise IndexError(
-                f"Feature {read.feature!r} has id {bad}, but table {read.table!r} has rows 0 to "
+                f"Feature {read.name!r} has id {bad}, but table {read.table!r} has rows 0 to "
                 f"{read.num_embeddings - 1}. Hash the ids into that range, enlarge the table, or "
                 "pass out_of_range='wrap' or 'skip'."
             )

@@ -13,7 +13,7 @@ import numpy as np
 from tpurec.embeddings.diagnostics.first_use import checked_layout
 from tpurec.embeddings.fills import Fill
 from tpurec.embeddings.kernels.operands import Arrays
-from tpurec.embeddings.lookup.layout import Layout
+from tpurec.embeddings.lookup.layout import TableLayout
 from tpurec.embeddings.lookup.router import PackedBatch
 from tpurec.embeddings.model_plan import ModelPlan
 from tpurec.embeddings.optimizers import Settings
@@ -61,8 +61,8 @@ class TableStore:
         self.gathers_when_all_read = False
         """Whether whole tables may be read across processes, if all ask at the same time."""
         self._devices = chosen_devices()
-        self._layout: Layout | None = None
-        self._allocated: Layout | None = None
+        self._layout: TableLayout | None = None
+        self._allocated: TableLayout | None = None
         self._arrays: list[Arrays] = []
         self._pending: dict[tuple[str, Slot], Fill | np.ndarray] = {}
         if plan is not None:
@@ -89,11 +89,11 @@ class TableStore:
         return self.model_plan.propose(self.collection, self.mesh)
 
     @property
-    def current_layout(self) -> Layout | None:
+    def current_layout(self) -> TableLayout | None:
         """`layout()`, if that would not have to ask the other processes."""
         return self._layout
 
-    def layout(self, results: int | None = None) -> Layout:
+    def layout(self, results: int | None = None) -> TableLayout:
         """Plan and stack the tables, if that is still to do. All processes call this together.
 
         Args:
@@ -205,7 +205,7 @@ class TableStore:
                 values = processes.from_first("share rows", values)  # so that copies stay equal
             _write(layout, self.materialize(), name, slot, _as_array(ids), values)
 
-    def _restack(self, layout: Layout) -> None:
+    def _restack(self, layout: TableLayout) -> None:
         """Carry the rows over to `layout`, in the same arrays where those do not change."""
         with processes.together("allocate tables"):
             targets.check_attached(layout.mesh)
@@ -227,12 +227,14 @@ class TableStore:
                         self._move(old, layout, new, name, slot)
         self._allocated, self._arrays = layout, new
 
-    def _move(self, old: Layout, layout: Layout, new: list[Arrays], name: str, slot: Slot) -> None:
+    def _move(
+        self, old: TableLayout, layout: TableLayout, new: list[Arrays], name: str, slot: Slot
+    ) -> None:
         for block in row_blocks(*self.shape(name, slot)):
             ids = np.arange(block.start, block.stop)
             _write(layout, new, name, slot, ids, _read(old, self._arrays, name, slot, ids))
 
-    def _allocate_the_rest(self, layout: Layout) -> None:
+    def _allocate_the_rest(self, layout: TableLayout) -> None:
         """Those with no rows to carry over, such as a new optimizer's, once the old are freed."""
         for engine, arrays in zip(layout.engines, self._arrays, strict=True):
             names = engine.stack.pieces_by_table
@@ -250,7 +252,7 @@ class TableStore:
                 for name in written:
                     del self._pending[name, slot]
 
-    def _write_pending(self, layout: Layout) -> None:
+    def _write_pending(self, layout: TableLayout) -> None:
         fills: dict[tuple[int, Slot], dict[str, Fill]] = defaultdict(dict)
         for (name, slot), held in self._pending.items():
             if isinstance(held, Fill):
@@ -302,7 +304,7 @@ def _check_same_rows(verb: str, name: str, slot: Slot, ids: np.ndarray | range) 
         processes.check_equal(purpose, (slot, digest), f"the rows that they {verb}")
 
 
-def _bytes_of(layout: Layout) -> tuple[int, int]:
+def _bytes_of(layout: TableLayout) -> tuple[int, int]:
     """What one device's arrays take of its own memory, and of its host's."""
     sizes = [0, 0]
     for storage in (storage for engine in layout.engines for storage in engine.storages.values()):
@@ -317,13 +319,13 @@ def _identity(engine: Any, slot: Slot) -> tuple[object, ...]:
     return slot, engine.storages[slot], engine.stack.cores, engine.stack.pieces
 
 
-def _read(layout: Layout, arrays: list[Arrays], name: str, slot: Slot, ids: Any) -> np.ndarray:
+def _read(layout: TableLayout, arrays: list[Arrays], name: str, slot: Slot, ids: Any) -> np.ndarray:
     number = layout.stack_of[name]
     return layout.engines[number].read_rows(arrays[number][slot], slot, name, ids)
 
 
 def _write(
-    layout: Layout, arrays: list[Arrays], name: str, slot: Slot, ids: Any, values: np.ndarray
+    layout: TableLayout, arrays: list[Arrays], name: str, slot: Slot, ids: Any, values: np.ndarray
 ) -> None:
     own = arrays[layout.stack_of[name]]
     own[slot] = layout.engines[layout.stack_of[name]].write_rows(own[slot], slot, name, ids, values)

@@ -40,11 +40,11 @@ class Transfer(NamedTuple):
     holder: int
     block: Block
     on_owner: tuple[int, int]
-    in_lane: slice
+    in_channel: slice
     in_block: tuple[slice, slice]
 
 
-class Lanes(NamedTuple):
+class TransferSchedule(NamedTuple):
     """A lane carries `capacity` rows in a turn. `local` numbers this process's devices."""
 
     stack: Stack
@@ -160,25 +160,25 @@ class _Route(NamedTuple):
     number: int
     slot: Slot
     storage: Storage
-    lanes: Lanes
+    channels: TransferSchedule
 
     def own(self, held: Mapping[Block, int]) -> list[Block]:
         """The blocks whose holders are this process's devices."""
-        return [block for block, holder in held.items() if holder in self.lanes.local]
+        return [block for block, holder in held.items() if holder in self.channels.local]
 
     def zeros(self) -> dict[int, np.ndarray]:
         return self.filled(0, storage_dtype(self.storage.dtype), self.storage.width)
 
     def filled(self, value: Any, dtype: Any, *row_shape: int) -> dict[int, np.ndarray]:
         """For each device of this process, an array with a lane for every device."""
-        shape = (self.storage.mesh.size, self.lanes.capacity, *row_shape)
-        return {device: np.full(shape, value, dtype) for device in self.lanes.local}
+        shape = (self.storage.mesh.size, self.channels.capacity, *row_shape)
+        return {device: np.full(shape, value, dtype) for device in self.channels.local}
 
     def rows_of(self, turn: Iterable[Transfer]) -> dict[int, np.ndarray]:
         rows = self.filled(PADDING, np.int32)
         for one in turn:
             if one.owner in rows:
-                rows[one.owner][one.holder, one.in_lane] = np.arange(*one.on_owner)
+                rows[one.owner][one.holder, one.in_channel] = np.arange(*one.on_owner)
         return rows
 
     def upload(self, by_device: Mapping[int, np.ndarray]) -> jax.Array:
@@ -202,7 +202,7 @@ def _rounds(store: TableStore, parts: Iterable[Part]) -> Iterator[tuple[_Route, 
         stack, storage = layout.engines[number].stack, layout.engines[number].storages[slot]
         rows = max(1, 4 * xla.BLOCK_ELEMENTS // max(stack.kind.width, _NARROWEST))
         capacity = min(storage.rows, -(-rows // len(devices)))
-        route = _Route(store, number, slot, storage, Lanes(stack, capacity, local))
+        route = _Route(store, number, slot, storage, TransferSchedule(stack, capacity, local))
         held: dict[Block, int] = {}
         holder = used = 0
         for block in blocks:
@@ -223,13 +223,15 @@ def _read_round(
         block: np.empty((len(block.rows), route.store.shape(*block[:2])[1]), array.dtype)
         for block in route.own(held)
     }
-    for turn in route.lanes.turns(held, writing=False):
+    for turn in route.channels.turns(held, writing=False):
         collected = _collect(route.storage, array, route.upload(route.rows_of(turn)))
-        lanes = {s.index[0].start or 0: np.asarray(s.data)[0] for s in collected.addressable_shards}
+        channels = {
+            s.index[0].start or 0: np.asarray(s.data)[0] for s in collected.addressable_shards
+        }
         for one in turn:
-            if one.holder in lanes:
+            if one.holder in channels:
                 values = blocks[one.block][one.in_block]
-                values[:] = lanes[one.holder][one.owner, one.in_lane, : values.shape[1]]
+                values[:] = channels[one.holder][one.owner, one.in_channel, : values.shape[1]]
     with processes.together("read tables"):
         for block, bits in blocks.items():
             take(block, bits.view(jnp.dtype(route.storage.dtype)))
@@ -247,14 +249,14 @@ def _write_round(
             block: np.asarray(next(values_in_order), jnp.dtype(dtype)).view(storage_dtype(dtype))
             for block in route.own(held)
         }
-    for turn in route.lanes.turns(held, writing=True):
-        lanes, rows = route.zeros(), route.rows_of(turn)
+    for turn in route.channels.turns(held, writing=True):
+        channels, rows = route.zeros(), route.rows_of(turn)
         for one in turn:
-            if one.holder in lanes:
+            if one.holder in channels:
                 values = blocks[one.block][one.in_block]
-                lanes[one.holder][one.owner, one.in_lane, : values.shape[1]] = values
+                channels[one.holder][one.owner, one.in_channel, : values.shape[1]] = values
         orders = {d: np.argsort(own, None, "stable").astype(np.int32) for d, own in rows.items()}
-        operands = map(route.upload, (lanes, rows, orders))
+        operands = map(route.upload, (channels, rows, orders))
         arrays[route.slot] = _hand_out(route.storage)(arrays[route.slot], *operands)
         arrays[route.slot].block_until_ready()  # or turns would pile up in the queue
 
@@ -262,16 +264,16 @@ def _write_round(
 @functools.partial(jax.jit, static_argnums=0)
 def _collect(storage: Storage, array: jax.Array, rows: jax.Array) -> jax.Array:
     def on_device(array: jax.Array, rows: jax.Array) -> jax.Array:
-        lanes = storage.take(array, rows.ravel()).reshape(*rows.shape, -1)
-        return jax.lax.all_to_all(lanes, AXIS, 1, 1)
+        channels = storage.take(array, rows.ravel()).reshape(*rows.shape, -1)
+        return jax.lax.all_to_all(channels, AXIS, 1, 1)
 
     return on_each_device(on_device, storage.mesh)(array, rows)
 
 
 @functools.lru_cache(maxsize=256)
 def _hand_out(storage: Storage) -> Any:
-    def on_device(array: jax.Array, lanes: jax.Array, rows: jax.Array, order: Any) -> jax.Array:
-        values = jax.lax.all_to_all(lanes, AXIS, 1, 1).reshape(-1, *storage.row_shape)
+    def on_device(array: jax.Array, channels: jax.Array, rows: jax.Array, order: Any) -> jax.Array:
+        values = jax.lax.all_to_all(channels, AXIS, 1, 1).reshape(-1, *storage.row_shape)
         return storage.put(array, rows.ravel()[order[0]], values[order[0]])
 
     program = on_each_device(on_device, storage.mesh)

@@ -14,10 +14,10 @@ from jax.sharding import Mesh
 
 from tpurec.embeddings.batches import query_of
 from tpurec.embeddings.diagnostics.reference import MOMENTS, random_batch
-from tpurec.embeddings.engines.tensorcore.exchange import Wire
+from tpurec.embeddings.engines.tensorcore.exchange import AllToAll
 from tpurec.embeddings.kernels.operands import PADDING, Entries
 from tpurec.embeddings.kernels.rounding import storage_dtype
-from tpurec.embeddings.lookup.layout import Layout
+from tpurec.embeddings.lookup.layout import TableLayout
 from tpurec.embeddings.optimizers import Settings
 from tpurec.embeddings.runtime import global_arrays
 from tpurec.embeddings.runtime.mesh import on_each_device, platform
@@ -39,21 +39,21 @@ def ragged_exchange(mesh: Mesh, dtype: str) -> Pairs:
     counts = generator.integers(size + 1, size=(peers, peers), dtype=np.int32)
     counts[0, 0], counts[-1, 0] = 0, size
 
-    def exchange(wire: Wire) -> Callable[[jax.Array], Any]:
+    def exchange(comm: AllToAll) -> Callable[[jax.Array], Any]:
         def on_device(counts: jax.Array) -> Any:
             places = np.arange(size)
             is_used = places < counts[0][:, None]
             ids = (counts[0][:, None] + places + np.arange(peers)[:, None]) % 251 * is_used
-            (both,) = wire.both_ways(counts[0])
+            (both,) = comm.both_ways(counts[0])
             rows = ids.reshape(-1, 1) * np.array([1, -2, 4], np.float32)
             # Where nothing arrives the padding must stay, which zeros would not show.
             sent = jax.numpy.where(is_used, ids, 255)
-            return wire.send(sent, both, 255), wire.rows_to_owners(rows, both)
+            return comm.send(sent, both, 255), comm.rows_to_owners(rows, both)
 
         return on_device
 
-    wires = Wire(True, dtype, platform(mesh) == "cpu"), Wire(False, dtype)
-    return list(zip(*(_run(exchange(wire), mesh, counts) for wire in wires), strict=True))
+    comms = AllToAll(True, dtype, platform(mesh) == "cpu"), AllToAll(False, dtype)
+    return list(zip(*(_run(exchange(comm), mesh, counts) for comm in comms), strict=True))
 
 
 def pallas_kernels(mesh: Mesh, width: int, dtype: str) -> Pairs:
@@ -112,11 +112,11 @@ def sparsecore_calls(mesh: Mesh, width: int, optimizer: str, cores: int) -> Pair
         shards = (Shard(range(width), devices),)
         placements = tuple(Placement(table, "row_wise", shards, engine_name) for table in tables)
         plan = Plan(Topology("check", mesh.size, 1, sparsecores=cores), placements)
-        layout = Layout(plan, tables, mesh, lambda stack: PLAIN_XLA)
+        layout = TableLayout(plan, tables, mesh, lambda stack: PLAIN_XLA)
         (engine,), router = layout.engines, layout.router(query)
         arrays = [{slot: engine.load(slot, own) for slot, own in start.items()}]
-        weighted, plain = router.pack(first, with_origins=True), router.pack(second)
-        results = [global_arrays.own_share(layout.lookup(arrays, weighted))]
+        weighted, plain = router.pack(first, with_positions=True), router.pack(second)
+        results = [global_arrays.local_part(layout.lookup(arrays, weighted))]
         results.append(layout.weight_gradients(arrays, first, weighted, gradient))
         arrays = layout.update(arrays, [(plain, gradient)], {"a": usual, "b": usual})
         lookups = [(weighted, gradient), (plain, gradient)]
@@ -132,4 +132,4 @@ def sparsecore_calls(mesh: Mesh, width: int, optimizer: str, cores: int) -> Pair
 
 def _run(on_device: Callable[..., Any], mesh: Mesh, *operands: Any) -> list[np.ndarray]:
     results = jax.jit(on_each_device(on_device, mesh))(*global_arrays.split(operands, mesh))
-    return list(map(global_arrays.own_share, results))
+    return list(map(global_arrays.local_part, results))

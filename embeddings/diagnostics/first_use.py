@@ -21,7 +21,7 @@ from jax.sharding import Mesh
 from tpurec import embeddings, planners
 from tpurec.embeddings.diagnostics import calls
 from tpurec.embeddings.diagnostics.reference import TOLERANCE, largest_error
-from tpurec.embeddings.lookup.layout import Layout
+from tpurec.embeddings.lookup.layout import TableLayout
 from tpurec.embeddings.runtime import processes, targets
 from tpurec.embeddings.runtime.targets import Backend
 from tpurec.machine import cache_folder
@@ -51,13 +51,13 @@ class _Check(NamedTuple):
 
 def checked_layout(
     plan: Plan, tables: Collection[Table], mesh: Mesh, is_automatic: bool
-) -> tuple[Plan, Layout]:
+) -> tuple[Plan, TableLayout]:
     """The plan and its layout, with no call that fails its check. All processes call this together.
 
     Args:
         is_automatic: tpurec made the plan, so it may be changed, with a warning.
     """
-    layout = Layout(plan, tables, mesh)
+    layout = TableLayout(plan, tables, mesh)
     is_on_tpu = targets.target_of(mesh).tpu_kind is not None and targets.is_attached(mesh)
     if not is_on_tpu or targets.forced_backend():
         return plan, layout
@@ -89,12 +89,12 @@ def checked_layout(
             instead = "Plain XLA takes over, which may copy a narrow table to update it"
             if not all(passes(check, instead, may_change) for check in _pallas(stack)):
                 kernels = "xla"
-        if ragged and stack.deals_ids and not stack.kind.on_sparsecore:
+        if ragged and stack.bucketizes_ids and not stack.kind.on_sparsecore:
             may_change = is_automatic and targets.exchange_switch() == "auto"
             ragged = passes(_ragged(plan), "The padded exchange takes over", may_change)
         return Backend(kernels, ragged)
 
-    return plan, Layout(plan, tables, mesh, backend_of)
+    return plan, TableLayout(plan, tables, mesh, backend_of)
 
 
 def _sparsecore(stack: Stack) -> _Check:

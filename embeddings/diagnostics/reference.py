@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from tpurec.embeddings.batches import IdBatch, Query, Read
+from tpurec.embeddings.batches import FeatureSpec, IdBatch, Query
 from tpurec.embeddings.optimizers import Settings
 from tpurec.planners.spec.tables import Table
 
@@ -45,8 +45,10 @@ class ReferenceTables:
 
     def lookup(self, query: Query, batch: IdBatch) -> np.ndarray:
         result = np.zeros((batch.num_results(query), query.width))
-        for read, columns, ids, samples, gains in _entries(query, batch):
-            np.add.at(result[:, columns], samples, self.weights[read.table][ids] * gains)
+        for read, columns, ids, samples, per_sample_weights in _entries(query, batch):
+            np.add.at(
+                result[:, columns], samples, self.weights[read.table][ids] * per_sample_weights
+            )
         return result
 
     def weight_gradients(self, query: Query, batch: IdBatch, gradient: np.ndarray) -> np.ndarray:
@@ -66,8 +68,8 @@ class ReferenceTables:
         sums = {name: np.zeros_like(weights) for name, weights in self.weights.items()}
         touched = {name: np.zeros(len(weights), bool) for name, weights in self.weights.items()}
         for batch, gradient in lookups:
-            for read, columns, ids, samples, gains in _entries(query, batch):
-                np.add.at(sums[read.table], ids, gradient[samples, columns] * gains)
+            for read, columns, ids, samples, per_sample_weights in _entries(query, batch):
+                np.add.at(sums[read.table], ids, gradient[samples, columns] * per_sample_weights)
                 touched[read.table][ids] = True
         for table in self._tables:
             name, own, rows = table.name, settings[table.name], touched[table.name]
@@ -85,13 +87,15 @@ class ReferenceTables:
 
 def _entries(
     query: Query, batch: IdBatch
-) -> Iterator[tuple[Read, slice, np.ndarray, np.ndarray, np.ndarray]]:
+) -> Iterator[tuple[FeatureSpec, slice, np.ndarray, np.ndarray, np.ndarray]]:
     """For each read of a pooled query: its columns, and its ids with their samples and gains."""
     for read, first, bags, span in zip(
-        query.reads, query.first_columns, batch.spans, batch.id_spans, strict=True
+        query.features, query.first_columns, batch.spans, batch.id_spans, strict=True
     ):
         lengths = np.diff(batch.offsets[bags[0] : bags[1] + 1])
         samples = np.repeat(np.arange(len(lengths)), lengths)
-        gains = np.ones(len(samples)) if batch.weights is None else batch.weights[slice(*span)]
+        per_sample_weights = (
+            np.ones(len(samples)) if batch.weights is None else batch.weights[slice(*span)]
+        )
         columns = slice(first, first + read.embedding_dim)
-        yield read, columns, batch.ids[slice(*span)], samples, gains[:, None]
+        yield read, columns, batch.ids[slice(*span)], samples, per_sample_weights[:, None]

@@ -39,7 +39,7 @@ from tpurec.planners.spec.topologies import Topology
 _PACKAGES = ("tpurec", "jax", "jaxlib", "libtpu", "jax-tpu-embedding", "numba", "torch", "torchrec")
 
 
-class Check(NamedTuple):
+class Scenario(NamedTuple):
     """Two steps on two tables. `sharding` holds for the engines that have a choice."""
 
     name: str
@@ -54,14 +54,14 @@ class Check(NamedTuple):
 
 
 _CHECKS = (
-    Check("row-wise Adagrad, width 16", "rowwise_adagrad", 16, 2),
-    Check("SGD, weights, long bags, width 100", "sgd", 100, 12, "table_wise", weighted=True),
-    Check("Adam, two lookups, two rates", "adam", 128, 2, lookups=2, learning_rates=(0.1, 0.03)),
+    Scenario("row-wise Adagrad, width 16", "rowwise_adagrad", 16, 2),
+    Scenario("SGD, weights, long bags, width 100", "sgd", 100, 12, "table_wise", weighted=True),
+    Scenario("Adam, two lookups, two rates", "adam", 128, 2, lookups=2, learning_rates=(0.1, 0.03)),
 )
-_ELEMENTWISE = Check("Adagrad, width 16", "adagrad", 16, 2)
+_ELEMENTWISE = Scenario("Adagrad, width 16", "adagrad", 16, 2)
 """If SparseCore passes this and fails row-wise Adagrad, the fault lies in tpurec's own call."""
 
-_SPLIT_BATCH = Check("a batch in several passes", "rowwise_adagrad", 8, 1, rows=2**18)
+_SPLIT_BATCH = Scenario("a batch in several passes", "rowwise_adagrad", 8, 1, rows=2**18)
 
 
 @dataclass(frozen=True)
@@ -149,7 +149,7 @@ def _subjects(topology: Topology) -> list[_Subject]:
     ]
 
 
-def _run(topology: Topology, subject: _Subject, check: Check | None) -> Result:
+def _run(topology: Topology, subject: _Subject, check: Scenario | None) -> Result:
     """With no `check`, the engine is timed."""
     result = Result(subject.engine, subject.kernels, check.name if check else "time", "ok")
     failed = replace(result, status="FAILED", switch=subject.switch)
@@ -194,7 +194,7 @@ def _plan(tables: list[Table], topology: Topology, engine: str, sharding: str, s
     return search(tables, topology, {table.path: constraint for table in tables}, size)
 
 
-def _largest_error(topology: Topology, engine: str, check: Check) -> float:
+def _largest_error(topology: Topology, engine: str, check: Scenario) -> float:
     generator, size = np.random.default_rng(0), 8 * topology.num_devices + 3
     factors = (check.pooling_factor, 1.0)
     tables = [
@@ -216,7 +216,7 @@ def _largest_error(topology: Topology, engine: str, check: Check) -> float:
         gradients = generator.standard_normal((check.lookups, size, query.width), np.float32)
         for batch, own, gradient in zip(batches, packed, gradients, strict=True):
             # Each host compares the rows of its own devices, which shows a mesh in the wrong order.
-            result = global_arrays.own_share(layout.lookup(store.materialize(), own))
+            result = global_arrays.local_part(layout.lookup(store.materialize(), own))
             expected = reference.lookup(query, batch)[processes.rank() * len(result) :]
             if len(expected):
                 pairs.append((result[: len(expected)], expected[: len(result)]))
@@ -231,7 +231,9 @@ def _largest_error(topology: Topology, engine: str, check: Check) -> float:
     return largest_error(pairs)
 
 
-def _batch(tables: list[Table], size: int, check: Check, generator: np.random.Generator) -> IdBatch:
+def _batch(
+    tables: list[Table], size: int, check: Scenario, generator: np.random.Generator
+) -> IdBatch:
     batch = random_batch(tables, size, generator)
     if check.weighted:
         return replace(batch, weights=generator.random(len(batch.ids), np.float32))

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from tpurec.embeddings.batches import query_of
-from tpurec.embeddings.lookup.layout import Layout
+from tpurec.embeddings.lookup.layout import TableLayout
 from tpurec.embeddings.optimizers import Settings
 from tpurec.embeddings.runtime.mesh import Devices, by_rows, lower, make_mesh, replicated, sharded
 from tpurec.embeddings.runtime.offline import describe_tpu
@@ -51,7 +51,10 @@ def lower_tables(plan: Plan, devices: Devices) -> jax.stages.Lowered:
     device_samples = samples_per_device(plan.batch_size, mesh.size)
     parts, arrays, buffers, gradients, settings = [], [], [], [], []
     for tables in by_collection(plan.tables).values():
-        layout, samples = Layout(plan, tables.values(), mesh), result_rows(tables, device_samples)
+        layout, samples = (
+            TableLayout(plan, tables.values(), mesh),
+            result_rows(tables, device_samples),
+        )
         router = layout.router(query_of(list(tables.values())))
         update, by_stack = layout.plan_update(dict.fromkeys(tables, Settings(active=1)))
         parts.append((layout, router, samples, update))
@@ -64,17 +67,17 @@ def lower_tables(plan: Plan, devices: Devices) -> jax.stages.Lowered:
         settings.append(by_stack)
 
     def step(arrays: Any, buffers: Any, gradients: Any, settings: Any) -> Any:
-        delivered, results = [], []
+        dist_input, results = [], []
         for (_, router, samples, _), own, ids in zip(parts, arrays, buffers, strict=True):
-            delivered.append(router.deliver(ids))
-            results.append(router.assemble(router.lookup(own, delivered[-1], samples), samples))
+            dist_input.append(router.input_dist(ids))
+            results.append(router.assemble(router.lookup(own, dist_input[-1], samples), samples))
         # Here the tower would stand, which no update can overtake.
-        delivered, results, gradients = jax.lax.optimization_barrier(
-            (delivered, results, gradients)
+        dist_input, results, gradients = jax.lax.optimization_barrier(
+            (dist_input, results, gradients)
         )
         updated = [
             layout.trace_update(
-                update, arrays[n], [(delivered[n], router.split(gradients[n]))], settings[n]
+                update, arrays[n], [(dist_input[n], router.split(gradients[n]))], settings[n]
             )
             for n, (layout, router, _, update) in enumerate(parts)
         ]

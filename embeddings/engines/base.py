@@ -43,7 +43,7 @@ class StackUpdate(NamedTuple):
 class Engine(abc.ABC):
     """Holds one stack on a mesh. It keeps no arrays: they come in, and new ones go out.
 
-    `deliver`, `lookup`, `gain_gradients` and `update` are traced into a caller's program.
+    `input_dist`, `lookup`, `per_sample_weight_grads` and `update` are traced into a caller's program.
     """
 
     def __init__(self, stack: Stack, mesh: Mesh, backend: Backend) -> None:
@@ -109,7 +109,7 @@ class Engine(abc.ABC):
         return jax.ShapeDtypeStruct((self.mesh.size, *shape), dtype)
 
     @abc.abstractmethod
-    def deliver(self, buffers: Buffers) -> Buffers:
+    def input_dist(self, buffers: Buffers) -> Buffers:
         """Bring ids to their owners. The methods below take the result."""
 
     @abc.abstractmethod
@@ -117,7 +117,7 @@ class Engine(abc.ABC):
         """The pooled rows of every device."""
 
     @abc.abstractmethod
-    def gain_gradients(
+    def per_sample_weight_grads(
         self, weight: jax.Array, buffers: Buffers, gradients: jax.Array
     ) -> jax.Array:
         """The gradient of each entry's gain, laid out as the entries were before delivery."""
@@ -138,6 +138,6 @@ class Engine(abc.ABC):
         """
 
 
-def own_share(tree: Any) -> Any:
+def local_block(tree: Any) -> Any:
     """Drop the leading axis, of which a device sees one index."""
     return jax.tree.map(lambda array: array[0], tree)

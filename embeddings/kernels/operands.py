@@ -15,15 +15,15 @@ Arrays = dict[Slot, jax.Array]
 
 
 class Entries(NamedTuple):
-    """Entry i adds `gains[i]` times row `rows[i]` to bag `bags[i]`. A bag's entries are adjacent.
+    """Entry i adds `per_sample_weights[i]` times row `rows[i]` to bag `bags[i]`. A bag's entries are adjacent.
 
-    `twins` numbers a device's ids so that the column shards of one id have the same number.
+    `column_groups` numbers a device's ids so that the column shards of one id have the same number.
     """
 
     rows: Any
     bags: Any
-    gains: Any = None
-    twins: Any = None
+    per_sample_weights: Any = None
+    column_groups: Any = None
 
 
 class PieceSettings(NamedTuple):
@@ -46,5 +46,5 @@ def take(array: jax.Array, indices: jax.Array) -> jax.Array:
     return array.at[indices].get(mode="fill", fill_value=0)
 
 
-def scaled(values: jax.Array, gains: jax.Array | None) -> jax.Array:
-    return values if gains is None else values * gains[:, None]
+def scaled(values: jax.Array, per_sample_weights: jax.Array | None) -> jax.Array:
+    return values if per_sample_weights is None else values * per_sample_weights[:, None]

@@ -27,12 +27,12 @@ def update(
     gradients: jax.Array,
     pieces: PieceSettings,
     after: Any = None,
-    add_twins: Callable[[jax.Array], jax.Array] | None = None,
+    sum_column_shards: Callable[[jax.Array], jax.Array] | None = None,
 ) -> Arrays:
     """Sum the gradients of each touched row, then step those rows once.
 
     `after` holds results that read the weights; waiting for them spares a copy of the table.
-    `add_twins` sums a value for each entry across the column shards of its id.
+    `sum_column_shards` sums a value for each entry across the column shards of its id.
     """
     is_active = _settings_of(entries.rows, pieces).active[:, 0] > 0
     # No row is negative, but XLA cannot know, so it waits. It may drop a barrier on CPU.
@@ -42,10 +42,10 @@ def update(
     rows, groups, order, summed = sum_by_distinct_row(entries, gradients)
 
     def whole_row(sums: jax.Array) -> jax.Array:
-        if add_twins is None:
+        if sum_column_shards is None:
             return sums
         by_entry = jnp.zeros_like(sums).at[order].set(sums[groups])
-        return sums.at[groups].set(add_twins(by_entry)[order], indices_are_sorted=True)
+        return sums.at[groups].set(sum_column_shards(by_entry)[order], indices_are_sorted=True)
 
     settings = _settings_of(rows, pieces)
     before = {slot: storages[slot].take(array, rows) for slot, array in arrays.items()}
@@ -63,8 +63,10 @@ def sum_by_distinct_row(entries: Entries, gradients: jax.Array) -> tuple[jax.Arr
     in_order, order = jax.lax.sort((entries.rows, jnp.arange(count)), num_keys=1)
     groups = jnp.cumsum(jnp.pad(in_order[1:] != in_order[:-1], (1, 0)))
     rows = jnp.full(count, PADDING).at[groups].set(in_order, indices_are_sorted=True)
-    gains = None if entries.gains is None else entries.gains[order]
-    by_entry = scaled(take(gradients, entries.bags[order]), gains)
+    per_sample_weights = (
+        None if entries.per_sample_weights is None else entries.per_sample_weights[order]
+    )
+    by_entry = scaled(take(gradients, entries.bags[order]), per_sample_weights)
     sums = jax.ops.segment_sum(by_entry, groups, count, indices_are_sorted=True)
     return rows, groups, order, sums
 
@@ -144,10 +146,10 @@ def _step_rows(
 ) -> Arrays:
     as_matrix = {slot: values.reshape(len(rows), -1) for slot, values in stored.items()}
     w = decode(stored["weight"], kind.dtype)
-    m, v = as_matrix.get("first"), as_matrix.get("second")
+    m, v = as_matrix.get("momentum1"), as_matrix.get("momentum2")
     w, m, v = apply_formula(kind.optimizer, w, gradients, m, v, settings, whole_row)
     if kind.dtype in GRIDS:
         seed, columns = settings.rounding_seed, jnp.arange(kind.width)
         w = round_randomly(w, GRIDS[kind.dtype], seed, rows[:, None], columns)
-    stepped = {"weight": encode(w, kind.dtype), "first": m, "second": v}
+    stepped = {"weight": encode(w, kind.dtype), "momentum1": m, "momentum2": v}
     return {slot: stepped[slot].reshape(values.shape) for slot, values in stored.items()}

@@ -41,12 +41,12 @@ def can_update(lookups: Sequence[tuple[PackedBatch, Any]], updates: Sequence[Sta
 
 def look_up(engines: Sequence[Engine], arrays: Sequence[Arrays], batch: PackedBatch) -> np.ndarray:
     """The result, without padding."""
-    pooled, crew = {}, openmp_team()
-    for number, lanes in batch.router.lanes.items():
+    pooled, team = {}, openmp_team()
+    for number, feature_shards in batch.router.feature_shards.items():
         kind, weight = engines[number].stack.kind, _memory_of(arrays[number]["weight"])
-        sums = aligned_array((batch.size * lanes, kind.width), np.float32)
-        cpu.pool_into(sums, kind.dtype, weight, _entries(batch, number), crew)
-        pooled[number] = sums.reshape(batch.size, lanes * kind.width)
+        sums = aligned_array((batch.size * feature_shards, kind.width), np.float32)
+        cpu.pool_into(sums, kind.dtype, weight, _entries(batch, number), team)
+        pooled[number] = sums.reshape(batch.size, feature_shards * kind.width)
     return np.ascontiguousarray(batch.router.assemble(pooled, batch.size))
 
 
@@ -58,18 +58,22 @@ def update(
     settings: ByStack,
 ) -> None:
     """Writes into `arrays`. Nobody else can hold them, since any other update consumes them."""
-    gradients, crew = batch.router.split(gradient), openmp_team()
+    gradients, team = batch.router.split(gradient), openmp_team()
     for number in settings.keys() & gradients.keys():
         engine, own = engines[number], np.ascontiguousarray(gradients[number])
         views = {slot: _memory_of(array) for slot, array in arrays[number].items()}
         pieces = PieceSettings(engine.runs.starts[0], settings[number][engine.runs.pieces[0]])
-        cpu.update_in_place(engine.stack.kind, views, _entries(batch, number), own, pieces, crew)
+        cpu.update_in_place(engine.stack.kind, views, _entries(batch, number), own, pieces, team)
 
 
 def _entries(batch: PackedBatch, number: int) -> Entries:
-    rows, bags, gains, _ = batch.buffers[number].entries
+    rows, bags, per_sample_weights, _ = batch.buffers[number].entries
     used = rows[0].searchsorted(PADDING)  # which comes last
-    return Entries(rows[0, :used], bags[0, :used], None if gains is None else gains[0, :used])
+    return Entries(
+        rows[0, :used],
+        bags[0, :used],
+        None if per_sample_weights is None else per_sample_weights[0, :used],
+    )
 
 
 def _memory_of(array: jax.Array) -> np.ndarray:

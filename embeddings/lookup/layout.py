@@ -39,7 +39,7 @@ def _make_engine(stack: Stack, mesh: Mesh, backend: Backend, exchange_dtype: str
     return SparseCoreEngine(stack, mesh, backend)
 
 
-class Layout:
+class TableLayout:
     """It holds no arrays, so it can be built for devices that are only described.
 
     Args:
@@ -70,7 +70,7 @@ class Layout:
         # Jitted for each layout, so that its programs are freed with it.
         jit = functools.partial(jax.jit, out_shardings=sharded(mesh))
         self._run_lookup = jit(self._lookup, static_argnums=(0, 1))
-        self._run_gain_gradients = jit(self._gain_gradients, static_argnums=0)
+        self._run_per_sample_weight_grads = jit(self._per_sample_weight_grads, static_argnums=0)
         self._run_update = jit(
             self._update, static_argnums=(0, 1), donate_argnums=2, out_shardings=self.placements()
         )
@@ -79,11 +79,11 @@ class Layout:
         return Router(query, self.engines)
 
     def repack(
-        self, batch: IdBatch, packed: PackedBatch, with_origins: bool = False
+        self, batch: IdBatch, packed: PackedBatch, with_positions: bool = False
     ) -> PackedBatch:
         """`packed`, or `batch` packed anew if the tables have been restacked since."""
         router = self.router(packed.router.query)
-        return packed if packed.router is router else router.pack(batch, with_origins)
+        return packed if packed.router is router else router.pack(batch, with_positions)
 
     def describe(self) -> list[dict[Any, jax.ShapeDtypeStruct]]:
         return [{slot: own.describe() for slot, own in e.storages.items()} for e in self.engines]
@@ -142,19 +142,21 @@ class Layout:
 
     def lookup(self, arrays: Sequence[Arrays], batch: PackedBatch) -> jax.Array:
         with scratch_on_the_heap(self.mesh):
-            result, delivered = self._run_lookup(batch.router, batch.samples, arrays, batch.buffers)
-        batch.delivered.update(delivered)
+            result, dist_input = self._run_lookup(
+                batch.router, batch.samples, arrays, batch.buffers
+            )
+        batch.dist_input.update(dist_input)
         return result
 
     def weight_gradients(
         self, arrays: Sequence[Arrays], batch: IdBatch, packed: PackedBatch, gradient: np.ndarray
     ) -> np.ndarray:
         """The gradient of each id's weight, over the samples on this process's devices."""
-        packed, total = self.repack(batch, packed, with_origins=True), np.zeros(len(batch.ids))
+        packed, total = self.repack(batch, packed, with_positions=True), np.zeros(len(batch.ids))
         operands = packed.router, arrays, packed.buffers, _pad(gradient, packed)
-        for number, array in self._run_gain_gradients(*operands).items():
-            used, by_entry = packed.origins[number] != PADDING, global_arrays.own_share(array)
-            total += np.bincount(packed.origins[number][used], by_entry[used], len(total))
+        for number, array in self._run_per_sample_weight_grads(*operands).items():
+            used, by_entry = packed.id_positions[number] != PADDING, global_arrays.local_part(array)
+            total += np.bincount(packed.id_positions[number][used], by_entry[used], len(total))
         return total
 
     def update(
@@ -169,24 +171,30 @@ class Layout:
             inline.update(self.engines, arrays, *lookups[0], by_stack)
             return list(arrays)
         routers = tuple(batch.router for batch, _ in lookups)
-        data = [(b.buffers, b.delivered, _pad(gradient, b)) for b, gradient in lookups]
+        data = [(b.buffers, b.dist_input, _pad(gradient, b)) for b, gradient in lookups]
         with scratch_on_the_heap(self.mesh):
             return self._run_update(routers, plan, arrays, data, by_stack)
 
     def _lookup(self, router: Router, samples: int, arrays: Any, buffers: ByStack) -> Any:
-        delivered = router.deliver(buffers)
-        exchanged = {n: ids for n, ids in delivered.items() if self.engines[n].stack.deals_ids}
-        return router.assemble(router.lookup(arrays, delivered, samples), samples), exchanged
+        dist_input = router.input_dist(buffers)
+        exchanged = {
+            n: ids for n, ids in dist_input.items() if self.engines[n].stack.bucketizes_ids
+        }
+        return router.assemble(router.lookup(arrays, dist_input, samples), samples), exchanged
 
-    def _gain_gradients(self, router: Router, arrays: Any, buffers: Any, gradient: Any) -> ByStack:
-        return router.gain_gradients(arrays, router.deliver(buffers), router.split(gradient))
+    def _per_sample_weight_grads(
+        self, router: Router, arrays: Any, buffers: Any, gradient: Any
+    ) -> ByStack:
+        return router.per_sample_weight_grads(
+            arrays, router.input_dist(buffers), router.split(gradient)
+        )
 
     def _update(
         self, routers: Sequence[Router], plan: UpdatePlan, arrays: Any, data: Any, settings: Any
     ) -> list[Arrays]:
         lookups = [
-            (router.deliver(buffers, delivered), router.split(gradient))
-            for router, (buffers, delivered, gradient) in zip(routers, data, strict=True)
+            (router.input_dist(buffers, dist_input), router.split(gradient))
+            for router, (buffers, dist_input, gradient) in zip(routers, data, strict=True)
         ]
         return self.trace_update(plan, arrays, lookups, settings)
 

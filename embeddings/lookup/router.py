@@ -22,7 +22,7 @@ _MAX_SLICES = 64
 """Beyond these, one gather compiles much faster."""
 
 
-class Columns:
+class ColumnSelection:
     """`matrix[:, columns]` as slices, which are free where the order is kept. -1 gives zeros."""
 
     def __init__(self, columns: np.ndarray) -> None:
@@ -58,19 +58,19 @@ ByStack = dict[int, Any]
 class PackedBatch:
     """`samples` is the padded number of result rows on each device, of which `size` are real.
 
-    With several processes, `size` counts the rows of the batch that was packed, and `origins` are
+    With several processes, `size` counts the rows of the batch that was packed, and `id_positions` are
     those of this process's devices. An eager lookup leaves the ids that it has exchanged in
-    `delivered`, for backward. `sizes` are those of the buffers, which must be equal in all.
+    `dist_input`, for backward. `sizes` are those of the buffers, which must be equal in all.
     """
 
     router: "Router"
     size: int
     samples: int
     buffers: ByStack
-    origins: ByStack
+    id_positions: ByStack
     is_global: bool = False
     sizes: Any = None
-    delivered: ByStack = field(default_factory=dict)
+    dist_input: ByStack = field(default_factory=dict)
 
 
 class Router:
@@ -80,7 +80,9 @@ class Router:
         self.query, self._engines = query, engines
         self.mesh, self.num_devices = engines[0].mesh, engines[0].mesh.size
         packers = (engine.packer(query) for engine in engines)
-        self._packers = {number: packer for number, packer in enumerate(packers) if packer.lanes}
+        self._packers = {
+            number: packer for number, packer in enumerate(packers) if packer.feature_shards
+        }
         self._capacities: dict[int, dict[int, Capacities]] = defaultdict(
             lambda: {number: Capacities() for number in self._packers}
         )
@@ -88,28 +90,36 @@ class Router:
 
         first_columns, by_stack = query.first_columns, {}
         for number, packer in self._packers.items():
-            columns = np.full((len(packer.lanes), packer.stack.kind.width), -1)
-            for lane, (read, piece) in packer.lanes.items():
-                columns[lane, : len(piece.columns)] = first_columns[read] + np.array(piece.columns)
+            columns = np.full((len(packer.feature_shards), packer.stack.kind.width), -1)
+            for feature_shard, (read, piece) in packer.feature_shards.items():
+                columns[feature_shard, : len(piece.columns)] = first_columns[read] + np.array(
+                    piece.columns
+                )
             by_stack[number] = columns.ravel()
-        self.lanes = {number: len(packer.lanes) for number, packer in self._packers.items()}
-        self._from_result = {number: Columns(columns) for number, columns in by_stack.items()}
+        self.feature_shards = {
+            number: len(packer.feature_shards) for number, packer in self._packers.items()
+        }
+        self._from_result = {
+            number: ColumnSelection(columns) for number, columns in by_stack.items()
+        }
         blocks = [np.concatenate([*by_stack.values()])] if query.pooled else by_stack.values()
         self._to_result = [
-            Columns(np.argsort(own, kind="stable")[-query.width :]) for own in blocks
+            ColumnSelection(np.argsort(own, kind="stable")[-query.width :]) for own in blocks
         ]
 
-    def pack(self, batch: IdBatch, with_origins: bool = False, exact: bool = False) -> PackedBatch:
+    def pack(
+        self, batch: IdBatch, with_positions: bool = False, exact: bool = False
+    ) -> PackedBatch:
         """Pack checked ids. Unless `exact`, batches of similar size get one padded size."""
         samples = even_share(batch.num_results(self.query), self.devices_for(batch))
         if not exact and self.query.pooled:
             samples = power_of_two(samples)
         elif not exact:
             samples = capacity_for(samples, self._sequence_samples)
-        purpose = f"look up table {self.query.reads[0].table!r}"
+        purpose = f"look up table {self.query.features[0].table!r}"
         while True:
             with processes.before_exchange():
-                packed = self._pack_at(batch, samples, with_origins)
+                packed = self._pack_at(batch, samples, with_positions)
             offers = processes.gather(purpose, packed.sizes)
             if all(offer == offers[0] for offer in offers):
                 break
@@ -123,32 +133,32 @@ class Router:
         samples = even_share(batch.num_results(self.query), self.devices_for(batch))
         if not self.query.pooled:
             samples = self._sequence_samples = capacity_for(samples, self._sequence_samples)
-        return self._pack_at(batch, samples, with_origins=False)
+        return self._pack_at(batch, samples, with_positions=False)
 
-    def _pack_at(self, batch: IdBatch, samples: int, with_origins: bool) -> PackedBatch:
+    def _pack_at(self, batch: IdBatch, samples: int, with_positions: bool) -> PackedBatch:
         size = batch.num_results(self.query)
-        packed = self._pack_own(batch, size, samples, with_origins)
+        packed = self._pack_own(batch, size, samples, with_positions)
         buffers = global_arrays.join(
             {number: own for number, (own, _) in packed.items()}, self.mesh
         )
-        origins = {number: own for number, (_, own) in packed.items()}
+        id_positions = {number: own for number, (_, own) in packed.items()}
         sizes = None
         if processes.count() > 1:  # in one order, so that equal sizes make equal messages
             by_stack = self._capacities[samples].items()
             sizes = samples, {n: sorted(own.sizes.items(), key=repr) for n, own in by_stack}
-        return PackedBatch(self, size, samples, buffers, origins, batch.is_global, sizes)
+        return PackedBatch(self, size, samples, buffers, id_positions, batch.is_global, sizes)
 
     def devices_for(self, batch: IdBatch | PackedBatch) -> int:
         """How many devices the batch is spread over."""
         return self.num_devices // (1 if batch.is_global else processes.count())
 
-    def _pack_own(self, batch: IdBatch, size: int, samples: int, with_origins: bool) -> ByStack:
+    def _pack_own(self, batch: IdBatch, size: int, samples: int, with_positions: bool) -> ByStack:
         capacities = self._capacities[samples]
         while True:
             for own in capacities.values():
                 own.begin(filled=max(1, min(size, samples)) / samples)
             packed = {
-                number: packer.pack(batch, samples, capacities[number], with_origins)
+                number: packer.pack(batch, samples, capacities[number], with_positions)
                 for number, packer in self._packers.items()
             }
             if not any(own.outgrown for own in capacities.values()):
@@ -164,17 +174,17 @@ class Router:
                 own.adopt(dict(by_stack[number]))
         return samples
 
-    def deliver(self, buffers: ByStack, known: ByStack | None = None) -> ByStack:
+    def input_dist(self, buffers: ByStack, known: ByStack | None = None) -> ByStack:
         """`known` are the stacks whose ids have been delivered already."""
         known = known or {}
-        return {n: known.get(n) or self._engines[n].deliver(one) for n, one in buffers.items()}
+        return {n: known.get(n) or self._engines[n].input_dist(one) for n, one in buffers.items()}
 
-    def lookup(self, arrays: Sequence[Arrays], delivered: ByStack, samples: int) -> ByStack:
+    def lookup(self, arrays: Sequence[Arrays], dist_input: ByStack, samples: int) -> ByStack:
         pooled: ByStack = {}
         for number, packer in self._packers.items():
             engine, weight = self._engines[number], arrays[number]["weight"]
-            buffers = engine.in_turn(delivered[number], pooled)
-            by_bag = engine.lookup(weight, buffers, samples * len(packer.lanes))
+            buffers = engine.in_turn(dist_input[number], pooled)
+            by_bag = engine.lookup(weight, buffers, samples * len(packer.feature_shards))
             # A TPU would pad narrow rows to 128 columns, so a sample's lanes go side by side.
             pooled[number] = by_bag.reshape(self.num_devices * samples, -1)
         return pooled
@@ -185,7 +195,7 @@ class Router:
         if self.query.pooled:
             return self._to_result[0].of(side_by_side(blocks))
         # Each id is zero in all stacks but its own.
-        return functools.reduce(operator.add, map(Columns.of, self._to_result, blocks))
+        return functools.reduce(operator.add, map(ColumnSelection.of, self._to_result, blocks))
 
     def split(self, gradient: Any) -> ByStack:
         """The transpose of `assemble`."""
@@ -194,12 +204,12 @@ class Router:
             for number, columns in self._from_result.items()
         }
 
-    def gain_gradients(
-        self, arrays: Sequence[Arrays], delivered: ByStack, gradients: ByStack
+    def per_sample_weight_grads(
+        self, arrays: Sequence[Arrays], dist_input: ByStack, gradients: ByStack
     ) -> ByStack:
         return {
-            number: self._engines[number].gain_gradients(
-                arrays[number]["weight"], delivered[number], gradients[number]
+            number: self._engines[number].per_sample_weight_grads(
+                arrays[number]["weight"], dist_input[number], gradients[number]
             )
             for number in self._packers
         }

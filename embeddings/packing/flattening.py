@@ -23,7 +23,15 @@ _UNUSED = {dtype: np.empty((0, 0), dtype) for dtype in (np.int32, np.float32)}
 _ROUTE = np.dtype(
     [
         (field, np.int64)
-        for field in ("read", "limit", "mean", "lane", "first_shard", "first_owner", "owners")
+        for field in (
+            "read",
+            "limit",
+            "mean",
+            "feature_shard",
+            "first_shard",
+            "first_owner",
+            "owners",
+        )
     ]
 )
 
@@ -32,12 +40,12 @@ class Flat(NamedTuple):
     """Arrays indexed [source, position], of which each source fills the first `used`.
 
     An entry's bag is one of its source's pooled rows, its row lies on device `owners`, and
-    `origins` is its place among the batch's ids.
+    `id_positions` is its place among the batch's ids.
     """
 
     entries: Entries
     owners: Any
-    origins: Any
+    id_positions: Any
     used: np.ndarray
 
 
@@ -53,16 +61,18 @@ class Packer(abc.ABC):
     def __init__(self, query: Query, stack: Stack) -> None:
         self.query, self.stack = query, stack
         self.own_devices = stack.num_devices // processes.count()
-        self.lanes: dict[int, tuple[int, Piece]] = {}
+        self.feature_shards: dict[int, tuple[int, Piece]] = {}
         routes: list[tuple[int, ...]] = []
         offsets = []
-        for index, read in enumerate(query.reads):
+        for index, read in enumerate(query.features):
             for shard, piece in enumerate(stack.pieces_by_table.get(read.table, ())):
-                lane = len(routes) if query.pooled else shard
-                self.lanes[lane] = (index, piece)
-                owners = piece.devices if stack.deals_ids else range(1)
+                feature_shard = len(routes) if query.pooled else shard
+                self.feature_shards[feature_shard] = (index, piece)
+                owners = piece.devices if stack.bucketizes_ids else range(1)
                 limit, first = read.num_embeddings, shard == 0
-                routes.append((index, limit, read.mean, lane, first, owners.start, len(owners)))
+                routes.append(
+                    (index, limit, read.mean, feature_shard, first, owners.start, len(owners))
+                )
                 offsets.append(np.pad(piece.offsets, (0, stack.num_devices - len(piece.offsets))))
         self._routes = np.array(routes, _ROUTE)
         self._offsets = np.array(offsets, np.int64)
@@ -70,11 +80,11 @@ class Packer(abc.ABC):
 
     @abc.abstractmethod
     def pack(
-        self, batch: IdBatch, samples: int, capacities: Capacities, with_origins: bool
+        self, batch: IdBatch, samples: int, capacities: Capacities, with_positions: bool
     ) -> tuple[Any, np.ndarray | None]:
         """The engine's buffers for `samples` result rows a device, and the entries' origins.
 
-        Every array of the buffers has own devices on its first axis. Their `entries.gains`, the
+        Every array of the buffers has own devices on its first axis. Their `entries.per_sample_weights`, the
         origins and the engine's gain gradients all have one layout.
         """
 
@@ -82,14 +92,14 @@ class Packer(abc.ABC):
         self,
         batch: IdBatch,
         samples: int,
-        with_origins: bool,
+        with_positions: bool,
         fit: Callable[[int], int] | None = None,
     ) -> Flat:
         """`fit` gives the arrays' length, from the most entries that a source may have.
 
         Without it they are scratch, which this thread's next call overwrites.
         """
-        stack, lanes = self.stack, len(self.lanes)
+        stack, feature_shards = self.stack, len(self.feature_shards)
         first = processes.rank() * self.own_devices if batch.is_global else 0
         bounds = _source_bounds(first, self.own_devices, stack.cores, samples)
         if self.query.pooled:
@@ -107,14 +117,20 @@ class Packer(abc.ABC):
                 return aligned_array(shape, dtype)
             return thread_scratch(shape[0] * shape[1], dtype, name).reshape(shape)
 
-        gains = buffer("gains", batch.weights is not None or self._has_means, np.float32)
-        rows, targets, origins = buffer("rows"), buffer("bags"), buffer("origins", with_origins)
-        twins, owners = (
-            buffer("twins", stack.kind.sums_across_shards),
-            buffer("owners", stack.deals_ids),
+        per_sample_weights = buffer(
+            "per_sample_weights", batch.weights is not None or self._has_means, np.float32
+        )
+        rows, targets, id_positions = (
+            buffer("rows"),
+            buffer("bags"),
+            buffer("id_positions", with_positions),
+        )
+        column_groups, owners = (
+            buffer("column_groups", stack.kind.sums_across_shards),
+            buffer("owners", stack.bucketizes_ids),
         )
         # SparseCore's preprocessor wants the bags in order, so all lanes of a sample go together.
-        run = 1 if stack.kind.on_sparsecore and lanes > 1 else samples
+        run = 1 if stack.kind.on_sparsecore and feature_shards > 1 else samples
         rule = self.query.out_of_range
         used = np.empty(shape[0], np.int64)
         work = functools.partial(
@@ -124,13 +140,16 @@ class Packer(abc.ABC):
             bags,
             self._routes,
             self._offsets,
-            (run, lanes, rule == "wrap", rule == "raise"),
-            (rows, targets, twins, origins, owners),
-            gains,
+            (run, feature_shards, rule == "wrap", rule == "raise"),
+            (rows, targets, column_groups, id_positions, owners),
+            per_sample_weights,
             used,
         )
         run_on_ranges(work, len(used), rows.size)
-        kept = [array if len(array) else None for array in (gains, twins, owners, origins)]
+        kept = [
+            array if len(array) else None
+            for array in (per_sample_weights, column_groups, owners, id_positions)
+        ]
         return Flat(Entries(rows, targets, kept[0], kept[1]), kept[2], kept[3], used)
 
 
@@ -159,7 +178,12 @@ def _most_entries(bags: tuple[np.ndarray, ...], routes: np.ndarray) -> int:
 
 @register_jitable(forceinline=True)
 def _list_bags(
-    offsets: np.ndarray, start: int, stop: int, first_target: int, lanes: int, targets: np.ndarray
+    offsets: np.ndarray,
+    start: int,
+    stop: int,
+    first_target: int,
+    feature_shards: int,
+    targets: np.ndarray,
 ) -> None:
     """Each entry's bag. A store of fixed size needs no branch, and the next bag overwrites it."""
     for bag in range(start, stop):
@@ -167,7 +191,7 @@ def _list_bags(
             offsets[np.uintp(bag)] - offsets[start],
             offsets[np.uintp(bag + 1)] - offsets[start],
         )
-        target = first_target + bag * lanes
+        target = first_target + bag * feature_shards
         if at + _STORE <= len(targets):
             for step in range(_STORE):
                 targets[np.uintp(at + step)] = target
@@ -185,37 +209,39 @@ def _flatten(
     row_offsets: np.ndarray,
     settings: tuple[int, int, bool, bool],
     buffers: tuple[np.ndarray, ...],
-    gains: np.ndarray,
+    per_sample_weights: np.ndarray,
     used: np.ndarray,
     first_source: int,
     last_source: int,
 ) -> None:
     offsets, spans, first_rows, bounds = bags
-    run, lanes, wrap, all_in_range = settings
-    rows, targets, twins, origins, owners = buffers
-    only_rows = all_in_range and not len(gains) + len(twins) + len(origins) + len(owners)
+    run, feature_shards, wrap, all_in_range = settings
+    rows, targets, column_groups, id_positions, owners = buffers
+    only_rows = all_in_range and not len(per_sample_weights) + len(column_groups) + len(
+        id_positions
+    ) + len(owners)
     for source in range(first_source, last_source):
-        place = twin = first_twin = 0
+        place = group = first_group = 0
         for first in range(bounds[source], bounds[source + 1], run):
             last = min(first + run, bounds[source + 1])
             for index in range(len(routes)):
                 route = routes[index]
                 read, limit = route["read"], route["limit"]
-                first_twin = twin if route["first_shard"] else first_twin
-                twin = first_twin
+                first_group = group if route["first_shard"] else first_group
+                group = first_group
                 shift = spans[read, 0] - first_rows[read]
                 start, stop = max(shift + first, spans[read, 0]), min(shift + last, spans[read, 1])
-                first_target = route["lane"] - (shift + bounds[source]) * lanes
+                first_target = route["feature_shard"] - (shift + bounds[source]) * feature_shards
                 if only_rows and start < stop:  # the usual case, in loops that vectorise
                     own, offset = ids[offsets[start] : offsets[stop]], row_offsets[index, 0]
                     own_rows, own_targets = rows[source, place:], targets[source, place:]
                     for at in range(len(own)):
                         own_rows[at] = own[at] + offset
-                    _list_bags(offsets, start, stop, first_target, lanes, own_targets)
+                    _list_bags(offsets, start, stop, first_target, feature_shards, own_targets)
                     place += len(own)
                     continue
                 for bag in range(start, stop):
-                    target = first_target + bag * lanes
+                    target = first_target + bag * feature_shards
                     kept = 1
                     if route["mean"]:
                         kept = 0
@@ -235,16 +261,18 @@ def _flatten(
                         targets[source, here] = target
                         if len(owners):
                             owners[source, here] = route["first_owner"] + rank
-                        if len(gains):
-                            gains[source, here] = scale * weights[at] if len(weights) else scale
-                        if len(twins):
-                            twins[source, here] = twin
-                        if len(origins):
-                            origins[source, here] = at
-                        place, twin = place + 1, twin + 1
+                        if len(per_sample_weights):
+                            per_sample_weights[source, here] = (
+                                scale * weights[at] if len(weights) else scale
+                            )
+                        if len(column_groups):
+                            column_groups[source, here] = group
+                        if len(id_positions):
+                            id_positions[source, here] = at
+                        place, group = place + 1, group + 1
         used[source] = place
-        for buffer in (rows, targets, twins, origins):
+        for buffer in (rows, targets, column_groups, id_positions):
             if len(buffer):
                 buffer[source, place:] = PADDING
-        if len(gains):
-            gains[source, place:] = 0
+        if len(per_sample_weights):
+            per_sample_weights[source, place:] = 0

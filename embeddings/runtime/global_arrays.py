@@ -36,7 +36,7 @@ def join(tree: Any, mesh: Mesh) -> Any:
     return jax.tree.map(joined, tree)
 
 
-def own_share(array: jax.Array) -> np.ndarray:
+def local_part(array: jax.Array) -> np.ndarray:
     """The inverse of `join`: a copy of this process's part."""
     shards = sorted(array.addressable_shards, key=lambda shard: shard.index[0].start or 0)
     return np.concatenate([shard.data for shard in shards])

@@ -74,7 +74,7 @@ class Storage:
         return decode(self.take(array, rows), self.dtype)
 
     def pool(self, array: jax.Array, entries: Entries, num_bags: int) -> jax.Array:
-        by_entry = scaled(self.read(array, entries.rows), entries.gains)
+        by_entry = scaled(self.read(array, entries.rows), entries.per_sample_weights)
         return jax.ops.segment_sum(by_entry, entries.bags, num_bags)
 
 

@@ -16,12 +16,12 @@ from tpurec.planners.spec.tables import Table
 class Load(NamedTuple):
     """Capacities for one device, or on SparseCore for one core in one pass.
 
-    A source has `entries` in all and `bags` pooled rows, `lanes` for each sample.
+    A source has `entries` in all and `bags` pooled rows, `feature_shards` for each sample.
     It sends each peer `ids`, or only the
     `distinct` ones, and gets back `sums`. What a delivery does not use is 0.
     """
 
-    lanes: int
+    feature_shards: int
     bags: int
     entries: int = 0
     ids: int = 0
@@ -41,16 +41,16 @@ def expected_load(stack: Stack, tables: Mapping[str, Table], samples: int) -> Lo
     """`tables` are those of the stack's collection, and `samples` those of one device."""
     own = [tables[piece.table] for piece in stack.pieces]
     if own[0].pooled:
-        lanes = sum(len(table.pooling_factors) for table in own)
+        feature_shards = sum(len(table.pooling_factors) for table in own)
     else:
-        lanes = max(map(len, stack.pieces_by_table.values()))
-    bags = -(-result_rows(tables, samples) // stack.cores) * lanes
+        feature_shards = max(map(len, stack.pieces_by_table.values()))
+    bags = -(-result_rows(tables, samples) // stack.cores) * feature_shards
     per_source = samples / stack.cores
     entries = sum(traffic.ids(table, per_source) for table in own)
     if stack.kind.on_sparsecore:
-        return _on_sparsecore(stack, own, per_source, lanes, bags, entries)
+        return _on_sparsecore(stack, own, per_source, feature_shards, bags, entries)
     if stack.peers == 1:
-        return Load(lanes, bags, _capacity(entries))
+        return Load(feature_shards, bags, _capacity(entries))
 
     by_owner = np.zeros((3, stack.num_devices))
     for piece, table in zip(stack.pieces, own, strict=True):
@@ -61,14 +61,19 @@ def expected_load(stack: Stack, tables: Mapping[str, Table], samples: int) -> Lo
         by_owner[:, piece.devices.start : piece.devices.start + busy] += shares / busy
     ids, distinct, sums = map(_fullest, by_owner.max(axis=1))
     if distinct <= sums:
-        return Load(lanes, bags, _capacity(entries), distinct=_capacity(distinct))
+        return Load(feature_shards, bags, _capacity(entries), distinct=_capacity(distinct))
     hottest = max(_extra_for_hottest(table, samples, stack.num_devices) for table in own)
     sums = min(_capacity(sums), round_up(bags, EXCHANGE_UNIT))
-    return Load(lanes, bags, ids=_capacity(ids + hottest), sums=sums)
+    return Load(feature_shards, bags, ids=_capacity(ids + hottest), sums=sums)
 
 
 def _on_sparsecore(
-    stack: Stack, tables: list[Table], samples: float, lanes: int, bags: int, entries: float
+    stack: Stack,
+    tables: list[Table],
+    samples: float,
+    feature_shards: int,
+    bags: int,
+    entries: float,
 ) -> Load:
     partitions = stack.num_devices * stack.cores
     limit = sparsecore.distinct_ids_limit(stack.kind.width, stack.num_devices, stack.cores)
@@ -77,7 +82,7 @@ def _on_sparsecore(
     hottest = max(_extra_for_hottest(table, samples, partitions) for table in tables)
     most_distinct = min(limit, _capacity(_fullest(distinct / passes)))
     return Load(
-        lanes,
+        feature_shards,
         bags,
         entries=_capacity(entries / passes + sparsecore.ALIGNMENT * (partitions / 2 + 1)),
         ids=max(most_distinct, _capacity(_fullest(entries / passes / partitions) + hottest)),

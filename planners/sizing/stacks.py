@@ -106,7 +106,7 @@ class Stack:
         return self.rows_per_device * row_bytes(kind.width, kind.dtype, kind.optimizer)
 
     @property
-    def deals_ids(self) -> bool:
+    def bucketizes_ids(self) -> bool:
         """Whether the host sorts ids by owner, for an exchange of our own."""
         return self.peers > 1 and not self.kind.on_sparsecore
 

@@ -10,22 +10,22 @@ MAX_WIDTH = 2**20
 MAX_POOLING_FACTOR = 10**7
 MAX_SKEW = 5
 
-Slot = Literal["weight", "first", "second"]
+Slot = Literal["weight", "momentum1", "momentum2"]
 """A table's arrays: its weights, and its optimizer's first and second moments."""
 
 Extent = Literal["element", "row"]
 
 OPTIMIZER_STATE: dict[str, dict[Slot, Extent]] = {
     "sgd": {},
-    "momentum": {"first": "element"},
-    "adagrad": {"second": "element"},
-    "rowwise_adagrad": {"second": "row"},
-    "rmsprop": {"second": "element"},
-    "rmsprop_momentum": {"first": "element", "second": "element"},
-    "adam": {"first": "element", "second": "element"},
-    "partial_rowwise_adam": {"first": "element", "second": "row"},
-    "lamb": {"first": "element", "second": "element"},
-    "partial_rowwise_lamb": {"first": "element", "second": "row"},
+    "momentum": {"momentum1": "element"},
+    "adagrad": {"momentum2": "element"},
+    "rowwise_adagrad": {"momentum2": "row"},
+    "rmsprop": {"momentum2": "element"},
+    "rmsprop_momentum": {"momentum1": "element", "momentum2": "element"},
+    "adam": {"momentum1": "element", "momentum2": "element"},
+    "partial_rowwise_adam": {"momentum1": "element", "momentum2": "row"},
+    "lamb": {"momentum1": "element", "momentum2": "element"},
+    "partial_rowwise_lamb": {"momentum1": "element", "momentum2": "row"},
 }
 """Whether each optimizer keeps a float32 for every element or for every row, by slot."""
 

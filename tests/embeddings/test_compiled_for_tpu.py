@@ -10,7 +10,7 @@ from tpurec.embeddings.batches import query_of
 from tpurec.embeddings.diagnostics.reference import random_batch
 from tpurec.embeddings.diagnostics.verification import device_bytes, lower_tables, verify
 from tpurec.embeddings.engines import row_access
-from tpurec.embeddings.lookup.layout import Layout
+from tpurec.embeddings.lookup.layout import TableLayout
 from tpurec.embeddings.optimizers import Settings
 from tpurec.embeddings.runtime.mesh import make_mesh
 from tpurec.planners.files.table_lists import read_table_list
@@ -59,18 +59,18 @@ def test_rare_updates_and_row_access_work_in_place_too(engine):
     """Two lookups, tables with different settings, and writes from the user."""
     tables = [Table(name, ROWS, 16, (3.0,), optimizer="partial_rowwise_adam") for name in "ab"]
     mesh = make_mesh(tpurec.describe_tpu("v6e-4"))
-    layout = Layout(plan_on("v6e-4", engine, tables), tables, mesh)
+    layout = TableLayout(plan_on("v6e-4", engine, tables), tables, mesh)
     router, arrays = layout.router(query_of(tables)), layout.describe()
-    packed = router.pack(random_batch(tables, 64, np.random.default_rng(0)), with_origins=True)
+    packed = router.pack(random_batch(tables, 64, np.random.default_rng(0)), with_positions=True)
     gradient = np.zeros((64, 32), np.float32)
-    lookups = [(packed.buffers, packed.delivered, gradient)] * 2
+    lookups = [(packed.buffers, packed.dist_input, gradient)] * 2
     update, settings = layout.plan_update({"a": Settings(1, lr=0.1), "b": Settings(1, lr=0.2)})
     storage, runs = layout.engines[0].storages["weight"], layout.engines[0].runs
     fills = row_access._RunFill(*[np.ones_like(runs.starts)] * 7)
     rows, values = np.zeros((4, 256), np.int32), np.zeros((4, 256, 16), np.float32)
     for lowered in (
         layout._run_update.lower((router, router), update, arrays, lookups, settings),
-        layout._run_gain_gradients.lower(router, arrays, packed.buffers, gradient),
+        layout._run_per_sample_weight_grads.lower(router, arrays, packed.buffers, gradient),
         row_access._program(row_access._fill, storage, None).lower(storage.describe(), runs, fills),
         row_access._program(row_access._scatter, storage).lower(storage.describe(), rows, values),
     ):

@@ -61,9 +61,9 @@ def test_eager_steps_on_one_device_compile_nothing_for_a_new_batch_size(compilat
     assert not compilations
 
 
-@pytest.mark.parametrize("crew", [threads.openmp_team, lambda: threads.share_of_cores(1)])
-def test_an_error_in_any_thread_reaches_the_caller_after_the_other_parts(crew):
+@pytest.mark.parametrize("team", [threads.openmp_team, lambda: threads.share_of_cores(1)])
+def test_an_error_in_any_thread_reaches_the_caller_after_the_other_parts(team):
     done = []
     with pytest.raises(ZeroDivisionError):
-        threads.run_in_parts(lambda part: done.append(1 / (part - 5)), 8, crew())
+        threads.run_in_parts(lambda part: done.append(1 / (part - 5)), 8, team())
     assert len(done) == 7

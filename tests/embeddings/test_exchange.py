@@ -28,14 +28,14 @@ pytestmark = pytest.mark.usefixtures("quick_xla")
 
 def test_a_repeated_id_is_sent_once():
     _, ours = twins([table(rows=100, features="fg")])
-    delivery = first_buffers(ours, bags(f=[[7], [7, 8], [7], [7]], g=[[7], [8], [9], [7]]))
-    assert (delivery.wanted != PADDING).sum(axis=(1, 2)).tolist() == [2, 2]
+    strategy = first_buffers(ours, bags(f=[[7], [7, 8], [7], [7]], g=[[7], [8], [9], [7]]))
+    assert (strategy.wanted != PADDING).sum(axis=(1, 2)).tolist() == [2, 2]
 
 
 def test_long_bags_return_as_one_sum():
     _, ours = twins([table(rows=100)], "table_wise")
-    delivery = first_buffers(ours, bags(f=[list(range(50)), list(range(50, 100))]))
-    assert (delivery.targets != PADDING).sum(axis=(1, 2)).tolist() == [1, 1]
+    strategy = first_buffers(ours, bags(f=[list(range(50)), list(range(50, 100))]))
+    assert (strategy.targets != PADDING).sum(axis=(1, 2)).tolist() == [1, 1]
 
 
 @pytest.mark.parametrize(("rows", "expected"), [(90, DistinctRows), (5000, PartialSums)])
@@ -50,7 +50,7 @@ def test_the_ragged_exchange_matches_torchrec(rows, expected, monkeypatch):
     ours = check(Case(3, configs, placed, optimizers, True, batch_size=400, longest=6), True)
     features = random_bags("abc", 400, rows, 6, weighted=True)
     assert type(first_buffers(ours, features)) is expected
-    assert all(engine.wire.ragged for engine in ours.store.layout().engines)
+    assert all(engine.comm.ragged for engine in ours.store.layout().engines)
 
 
 @pytest.mark.parametrize("rows", [4, 500], ids=["distinct rows", "partial sums"])

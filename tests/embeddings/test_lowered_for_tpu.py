@@ -11,7 +11,7 @@ import tpurec
 from tpurec.embeddings.batches import query_of
 from tpurec.embeddings.diagnostics.reference import random_batch
 from tpurec.embeddings.diagnostics.verification import lower_tables
-from tpurec.embeddings.lookup.layout import Layout
+from tpurec.embeddings.lookup.layout import TableLayout
 from tpurec.embeddings.optimizers import Settings
 from tpurec.embeddings.runtime.mesh import lower, make_mesh, on_each_device
 from tpurec.planners.search import search
@@ -57,9 +57,9 @@ def test_sparsecore_has_one_lookup_and_one_update_for_each_optimizer(name):
     table, pooled = Type((rows, stored), "f32"), Type((BATCH // 8, stored), "f32")
     states = []
     for call in program.named(LOOKUP) + program.named(UPDATE):
-        pointers, ids, bags, gains, *rest = call.operands
+        pointers, ids, bags, per_sample_weights, *rest = call.operands
         assert pointers == Type((cores * cores * 8,), "i32")
-        assert (ids.dtype, bags, gains) == ("i32", ids, Type(ids.shape, "f32"))
+        assert (ids.dtype, bags, per_sample_weights) == ("i32", ids, Type(ids.shape, "f32"))
         assert ids.shape[0] >= 4 * BATCH // 8 and ids.shape[0] % (8 * cores) == 0
         options = call.config["sparse_dense_matmul_config"]
         assert (options["pad_value"], options["sharding_strategy"]) == (2**31 - 1, 1)
@@ -152,11 +152,11 @@ def test_sparsecores_rare_programs_lower_too(kernels, pallas_calls, monkeypatch)
     monkeypatch.setenv("TPUREC_KERNELS", kernels)
     tables = [Table(name, ROWS, 16, (3.0,), optimizer="partial_rowwise_adam") for name in "ab"]
     mesh = make_mesh(tpurec.describe_tpu("v6e-4", lower_only=True))
-    layout = Layout(plan_on("v6e-4", "sparsecore", tables), tables, mesh)
+    layout = TableLayout(plan_on("v6e-4", "sparsecore", tables), tables, mesh)
     router, arrays = layout.router(query_of(tables)), layout.describe()
-    packed = router.pack(random_batch(tables, 64, np.random.default_rng(0)), with_origins=True)
+    packed = router.pack(random_batch(tables, 64, np.random.default_rng(0)), with_positions=True)
     gradient, storage = np.zeros((64, 32), np.float32), layout.engines[0].storages["weight"]
-    lookups = [(packed.buffers, packed.delivered, gradient)] * 2
+    lookups = [(packed.buffers, packed.dist_input, gradient)] * 2
     update, settings = layout.plan_update({"a": Settings(1, lr=0.1), "b": Settings(1, lr=0.2)})
 
     def counts(*program):
@@ -167,8 +167,8 @@ def test_sparsecores_rare_programs_lower_too(kernels, pallas_calls, monkeypatch)
 
     both = (router, router)
     assert counts(layout._run_update, both, update, arrays, lookups, settings) == {UPDATE: 2}
-    assert counts(layout._run_gain_gradients, router, arrays, packed.buffers, gradient) == {
-        LOOKUP: 1
-    }
+    assert counts(
+        layout._run_per_sample_weight_grads, router, arrays, packed.buffers, gradient
+    ) == {LOOKUP: 1}
     program, rows = jax.jit(on_each_device(rewrite, mesh)), np.zeros(1024, np.int32)
     assert counts(program, storage.describe(), rows)[PALLAS] == pallas_calls

@@ -37,7 +37,7 @@ def test_kernels_match_numpy_across_blocks(width, count, interpret, monkeypatch)
     matrix = random.standard_normal((ROWS, width), np.float32)
     packed = matrix.reshape(-1, 128).copy()
     rows, bags = random.integers(ROWS, size=count), -np.sort(-random.integers(6, size=count))
-    gains = random.standard_normal(count + 3, np.float32)
+    per_sample_weights = random.standard_normal(count + 3, np.float32)
     neighbours = np.sort(ROWS - 1 - random.permutation(count + 9)[:count])
     values = random.standard_normal((count + 3, width), np.float32)
 
@@ -45,14 +45,14 @@ def test_kernels_match_numpy_across_blocks(width, count, interpret, monkeypatch)
     def run(packed):
         return (
             gather_rows(lines, packed, padded(rows)),
-            pool_rows(lines, packed, Entries(padded(rows), padded(bags), gains), 8),
+            pool_rows(lines, packed, Entries(padded(rows), padded(bags), per_sample_weights), 8),
             update_rows(lines, packed, padded(neighbours), values),
         )
 
     gathered, pooled, updated = run(packed)
     np.testing.assert_array_equal(gathered, np.pad(matrix[rows], ((0, 3), (0, 0))))
     sums = np.zeros((8, width))
-    np.add.at(sums, bags, matrix[rows] * gains[:count, None])
+    np.add.at(sums, bags, matrix[rows] * per_sample_weights[:count, None])
     np.testing.assert_allclose(pooled, sums, atol=1e-5)
     matrix[neighbours] = values[:count]
     np.testing.assert_array_equal(updated.reshape(ROWS, width), matrix)

@@ -101,7 +101,7 @@ def test_row_wise_adagrad_keeps_one_float_a_row():
     fuse(optim.RowWiseAdagrad, ours)
     loss_of(ours, bags(f=[[1]])).backward()
     shapes = {slot: array.shape for slot, array in ours.store.materialize()[0].items()}
-    assert shapes == {"weight": (2048, 16), "second": (2048,)}
+    assert shapes == {"weight": (2048, 16), "momentum2": (2048,)}
 
 
 @pytest.mark.parametrize(
@@ -145,7 +145,7 @@ def test_the_emulation_rejects_a_call_beyond_its_limits_or_without_its_padding()
 
     def look_up(distinct_ids, gap=PADDING):
         limits = type(call.limits)(**vars(call.limits) | {"distinct_ids": distinct_ids})
-        own = jax.tree.map(jax.numpy.ravel, ours.store.layout().engines[0].deliver(call))
+        own = jax.tree.map(jax.numpy.ravel, ours.store.layout().engines[0].input_dist(call))
         filled = jax.numpy.where(own.entries.bags == PADDING, gap, own.entries.bags)
         own = own._replace(entries=own.entries._replace(bags=filled))
         program = jax.jit(on_each_device(emulation.lookup, ours.store.mesh))

@@ -17,9 +17,9 @@ from torch.fx.experimental.symbolic_shapes import (
     free_unbacked_symbols,
     statically_known_true,
 )
-from torch.utils._pytree import tree_leaves
 
 from tpurec.backend.segment import Segment, call_node
+from tpurec.compat.pytree import tree_leaves
 from tpurec.modules.lookup.custom_op import OPERATORS
 
 _log = logging.getLogger("tpurec")

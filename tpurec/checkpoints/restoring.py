@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
-from torch.utils._pytree import tree_map_only
 
 from tpurec.checkpoints.contents import Contents, SavedArray, Trained, as_numpy, id_mappings
 from tpurec.checkpoints.matching import name_faults, slots_of
 from tpurec.checkpoints.optimizers import Holder, Optimizers, stored_rows
+from tpurec.compat.pytree import tree_map_only
 from tpurec.embeddings.fills import Fill
 from tpurec.embeddings.store import TableStore
 from tpurec.embeddings.transfer import Block, Part, write_blocks

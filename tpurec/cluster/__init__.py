@@ -12,7 +12,7 @@ import numpy as np
 import torch.distributed as dist
 
 from tpurec.cluster import hosts, network
-from tpurec.cluster.channel import Channel
+from tpurec.cluster.channel import GlooChannel
 from tpurec.cluster.tensors import register_tensors
 from tpurec.embeddings.runtime import global_arrays, processes
 from tpurec.embeddings.runtime.mesh import devices_present, make_mesh, replicated
@@ -45,7 +45,7 @@ def init(timeout: timedelta = TIMEOUT) -> None:
         store.set("host", network.resolve(_first_host(store), timeout))
     address = network.own_address(store.get("host").decode())
     network.probe_ports(store, rank, size, address)
-    channel = Channel(store, rank, size, timeout)
+    channel = GlooChannel(store, rank, size, timeout)
     group = processes.Group(rank, size, channel)
     register_tensors()
     processes.join(group)
@@ -143,7 +143,7 @@ def _prepare_cpu_collectives() -> None:
             os.dup2(stdout.fileno(), 1)
 
 
-def _leave(channel: Channel) -> None:
+def _leave(channel: GlooChannel) -> None:
     """JAX would wait minutes at its last barrier for a process that is gone, or still at work."""
     has_failed = hasattr(sys, "last_value")
     if has_failed:

@@ -21,7 +21,7 @@ _LONGEST_PADDED = 4096
 """Messages up to so many bytes are gathered at once. Each longer one is broadcast by itself."""
 
 
-class Channel:
+class GlooChannel:
     """Apart from the program's own process group, which it may use or destroy as it likes."""
 
     def __init__(self, store: Any, rank: int, size: int, timeout: timedelta) -> None:

@@ -8,9 +8,9 @@ from typing import Any
 import jax
 import torch
 from torch.autograd.function import FunctionCtx, _is_setup_context_defined
-from torch.utils._pytree import tree_flatten, tree_unflatten
 from torch.utils.checkpoint import CheckpointFunction
 
+from tpurec.compat.pytree import tree_flatten, tree_unflatten
 from tpurec.dense.graph import Graph
 from tpurec.dense.lowerings.registry import lowers
 from tpurec.dense.markers import outside_capture, stop_gradient, tracer

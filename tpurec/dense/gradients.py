@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import is_fake
 from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from tpurec.compat.pytree import tree_leaves, tree_map_only
 from tpurec.dense.markers import stop_gradient
 from tpurec.tensors.handle import TableTensor
 

@@ -34,7 +34,7 @@ class DenseUpdate:
             if slots[slot] is None:
                 per_row = OPTIMIZER_STATE.get(rule.formula, {}).get(slot) == "row"
                 shape = (parameter.shape[0], 1) if per_row else parameter.shape
-                initial = rule.initial_second if slot == "second" else 0.0
+                initial = rule.initial_momentum2 if slot == "momentum2" else 0.0
                 slots[slot] = torch.full(
                     shape, initial, dtype=parameter.dtype, device=parameter.device
                 )
@@ -51,7 +51,7 @@ class DenseUpdate:
     def commit(self) -> None:
         if self.slots:
             state = self.optimizer.state[self.parameter]
-            if "second" in self.slots:  # torch's SGD keeps no count
+            if "momentum2" in self.slots:  # torch's SGD keeps no count
                 start_counting(state)
                 count_step(state)
             state.update({key: self.slots[slot] for slot, key in self.rule.state_keys.items()})
@@ -67,9 +67,14 @@ def step_dense(formula: str, arrays: Slots, gradient: jax.Array, row: jax.Array)
         stepped = _WITH_THIRD_SLOT[formula](wide, gradient, settings)
     else:
         w, m, v = apply_formula(
-            formula, wide["weight"], gradient, wide.get("first"), wide.get("second"), settings
+            formula,
+            wide["weight"],
+            gradient,
+            wide.get("momentum1"),
+            wide.get("momentum2"),
+            settings,
         )
-        stepped = {"weight": w, "first": m, "second": v}
+        stepped = {"weight": w, "momentum1": m, "momentum2": v}
     return {
         slot: jnp.where(settings.active > 0, stepped[slot].astype(array.dtype), array)
         for slot, array in arrays.items()
@@ -77,19 +82,19 @@ def step_dense(formula: str, arrays: Slots, gradient: jax.Array, row: jax.Array)
 
 
 def _amsgrad(old: Slots, g: jax.Array, s: Settings) -> Slots:
-    m = s.m_keep * old["first"] + s.m_gain * g
-    v = s.v_keep * old["second"] + s.v_gain * g * g
-    peak = jnp.maximum(old["third"], v)
+    m = s.m_keep * old["momentum1"] + s.m_gain * g
+    v = s.v_keep * old["momentum2"] + s.v_gain * g * g
+    peak = jnp.maximum(old["momentum3"], v)
     update = m / s.m_correction / (jnp.sqrt(peak / s.v_correction) + s.eps)
     w = old["weight"] - s.lr * (update + s.decay * old["weight"])
-    return {"weight": w, "first": m, "second": v, "third": peak}
+    return {"weight": w, "momentum1": m, "momentum2": v, "momentum3": peak}
 
 
 def _centered_rmsprop(old: Slots, g: jax.Array, s: Settings) -> Slots:
-    v = s.v_keep * old["second"] + s.v_gain * g * g
-    mean = s.v_keep * old["third"] + s.v_gain * g
-    m = s.m_keep * old.get("first", 0) + g / (jnp.sqrt(v - mean * mean) + s.eps)
-    return {"weight": old["weight"] - s.lr * m, "first": m, "second": v, "third": mean}
+    v = s.v_keep * old["momentum2"] + s.v_gain * g * g
+    mean = s.v_keep * old["momentum3"] + s.v_gain * g
+    m = s.m_keep * old.get("momentum1", 0) + g / (jnp.sqrt(v - mean * mean) + s.eps)
+    return {"weight": old["weight"] - s.lr * m, "momentum1": m, "momentum2": v, "momentum3": mean}
 
 
 _WITH_THIRD_SLOT = {"amsgrad": _amsgrad, "centered_rmsprop": _centered_rmsprop}

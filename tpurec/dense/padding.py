@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 from torch.fx import GraphModule, Interpreter, Node
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from tpurec.compat.pytree import tree_leaves, tree_map_only
 from tpurec.dense.capture import capture
 from tpurec.dense.graph import live_nodes
 from tpurec.dense.markers import external, stop_gradient

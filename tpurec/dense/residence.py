@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from jax.sharding import NamedSharding
 from torch import nn
-from torch.utils._pytree import tree_leaves
 
+from tpurec.compat.pytree import tree_leaves
 from tpurec.embeddings.runtime import global_arrays
 from tpurec.embeddings.runtime.mesh import own_mesh, replicated
 from tpurec.tensors.conversion import to_numpy, to_torch
@@ -31,7 +31,7 @@ METADATA = {
 
 
 @dataclass
-class _Loan:
+class _DeviceCopy:
     array: jax.Array
     home_is_stale: bool = False
 
@@ -79,9 +79,8 @@ def bring_home(tensor: Any) -> Any:
 
 def device_value(tensor: torch.Tensor, sharding: NamedSharding) -> jax.Array:
     if is_on_device(tensor):
-        return global_arrays.as_copies_on(
-            lend(tensor, replicated(own_mesh(sharding.mesh))), sharding
-        )  # type: ignore[arg-type]
+        local = replicated(own_mesh(sharding.mesh))  # type: ignore[arg-type]
+        return global_arrays.as_copies_on(lend(tensor, local), sharding)
     loan = vars(tensor).get("_loan")
     if loan is not None and loan.array.sharding == sharding:
         return loan.array
@@ -89,7 +88,7 @@ def device_value(tensor: torch.Tensor, sharding: NamedSharding) -> jax.Array:
     # Another tensor on the same memory, as in a held state_dict, could not be watched.
     is_alone = torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) <= 2
     if type(tensor) in _LENT and is_alone:
-        vars(tensor)["_loan"] = _Loan(array)
+        vars(tensor)["_loan"] = _DeviceCopy(array)
         tensor.__class__ = _LENT[type(tensor)]
     return array
 

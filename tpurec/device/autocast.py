@@ -3,7 +3,8 @@
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
+
+from tpurec.compat.pytree import tree_map_only
 
 aten = torch.ops.aten
 

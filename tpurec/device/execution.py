@@ -9,14 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 from jax.sharding import Sharding
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from tpurec.compat.pytree import tree_leaves, tree_map_only
 from tpurec.dense.lowerings import LOWERINGS
 from tpurec.dense.lowerings.registry import cast_like, collecting_checks, drawing_from
 from tpurec.dense.precision import matmul_precision
 from tpurec.device import torch_module
 from tpurec.tensors import memory
-from tpurec.tensors.strides import Layout
+from tpurec.tensors.strides import StridedView
 
 aten = torch.ops.aten
 
@@ -52,7 +52,7 @@ class _Call:
             tensor = _on_device(self._op, value)
             self.operands.append(memory.operand(tensor))
             self.dtypes += memory.dtypes_of(tensor)
-            return Layout.of(tensor)
+            return StridedView.of(tensor)
         if isinstance(value, list | tuple):
             return tuple(self.describe(part, True) for part in value)
         if type(value) in (int, float) and not is_in_list and _takes_numbers_as_data(self._op):
@@ -113,7 +113,7 @@ def _arguments(signature: Any, fill: Callable[[Any], Any]) -> tuple[list[Any], d
     return build(signature[0]), {name: build(part) for name, part in signature[1]}
 
 
-def _on_meta(part: Layout | _Number) -> Any:
+def _on_meta(part: StridedView | _Number) -> Any:
     if isinstance(part, _Number):
         return part.kind(2)  # any that no operator treats specially
     return torch.empty_strided(part.shape, part.strides, dtype=part.dtype, device="meta")
@@ -131,7 +131,7 @@ class _Program:
         args, kwargs = _arguments(signature, _on_meta)
         self._like = op(*args, **kwargs)
         self._errors: list[Exception] = []
-        self._layouts: list[Layout] = []
+        self._layouts: list[StridedView] = []
         self._dtypes = [x.dtype for x in tree_leaves(self._like) if x is not None]
         self._compiled = jax.jit(self._trace, out_shardings=place)
 
@@ -139,7 +139,7 @@ class _Program:
         given = iter(operands)
         args, kwargs = _arguments(
             self._signature,
-            lambda part: part.read(*next(given)) if isinstance(part, Layout) else next(given),
+            lambda part: part.read(*next(given)) if isinstance(part, StridedView) else next(given),
         )
         key = None if seed is None else jax.random.wrap_key_data(seed, impl="threefry2x32")
         precision = matmul_precision(self._precision)
@@ -151,7 +151,7 @@ class _Program:
             if like is not None:
                 if like.shape != result.shape:  # an output that only torch's backward reads
                     like = like.new_empty(result.shape)
-                self._layouts.append(Layout.of(torch.empty_like(like)))
+                self._layouts.append(StridedView.of(torch.empty_like(like)))
                 arrays.append(self._layouts[-1].write(None, np.int32(0), result))
         return arrays, [jnp.asarray(check.holds) for check in checks]
 
@@ -168,7 +168,7 @@ class _Program:
 _program = functools.lru_cache(_MAX_PROGRAMS)(_Program)
 
 
-def _tensor(layout: Layout, array: jax.Array) -> torch.Tensor:
+def _tensor(layout: StridedView, array: jax.Array) -> torch.Tensor:
     tensor = memory.empty(layout.shape, layout.strides, layout.dtype)
     memory.memory_of(tensor).hold(array, layout.dtype)
     return tensor

@@ -79,12 +79,14 @@ class _PaddedBags(nn.Module):
             ids = ids % config.num_embeddings
         elif self._policy == "skip":
             is_id = is_id & (ids < config.num_embeddings)
-        gains = is_id.float()
+        per_sample_weights = is_id.float()
         if config.pooling == torchrec.PoolingType.MEAN:
-            gains = gains / gains.sum(1, keepdim=True).clamp(min=1)
+            per_sample_weights = per_sample_weights / per_sample_weights.sum(1, keepdim=True).clamp(
+                min=1
+            )
         if self._is_weighted:
-            gains = gains * inputs[f"{feature}_weights"]
-        return (table(torch.where(is_id, ids, 0)) * gains[..., None]).sum(1)
+            per_sample_weights = per_sample_weights * inputs[f"{feature}_weights"]
+        return (table(torch.where(is_id, ids, 0)) * per_sample_weights[..., None]).sum(1)
 
 
 def check_supported(model: nn.Module) -> None:

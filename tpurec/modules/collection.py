@@ -15,7 +15,7 @@ from torch import nn
 from torchrec import DataType, EmbeddingConfig, KeyedJaggedTensor, PoolingType
 from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
-from tpurec.embeddings.batches import IdBatch, OutOfRange, Query, Read, check_ids
+from tpurec.embeddings.batches import FeatureSpec, IdBatch, OutOfRange, Query, check_ids
 from tpurec.embeddings.runtime import processes
 from tpurec.embeddings.store import TableStore, is_small
 from tpurec.modules.lookup.autograd import look_up
@@ -148,7 +148,7 @@ class Collection(abc.ABC, nn.Module):
             raise ValueError("A collection needs at least one table.")
         self.store = TableStore(self.describe_tables(self), plan)
         reads = tuple(
-            Read(
+            FeatureSpec(
                 feature,
                 config.name,
                 int(config.num_embeddings),
@@ -221,7 +221,7 @@ class Collection(abc.ABC, nn.Module):
     def read_batch(self, features: KeyedJaggedTensor) -> tuple[IdBatch, Any, Counter[str]]:
         """The checked ids, their index in `features`, and how many will be skipped."""
         if self.is_weighted():
-            for read in self.query.reads:
+            for read in self.query.features:
                 if read.mean:
                     raise NotImplementedError(
                         f"Table {read.table!r} pools by mean, which as in TorchRec takes no "
@@ -231,7 +231,7 @@ class Collection(abc.ABC, nn.Module):
         found = check_ids(self.query, batch)
         skipped: Counter[str] = Counter()
         if found and self.query.out_of_range == "skip":
-            keys = dict(zip(self.query.reads, self.output_keys(), strict=True))
+            keys = dict(zip(self.query.features, self.output_keys(), strict=True))
             skipped.update({keys[read]: count for read, count in found.items()})
         return batch, picked, skipped
 

@@ -48,12 +48,12 @@ class EmbeddingCollection(Collection, torchrec.EmbeddingCollection):
         return {
             key: torchrec.JaggedTensor(
                 values=rows.clone(),  # autograd forbids in-place changes to the parts of a split
-                lengths=by_feature[read.feature].lengths().to(values.device),
-                weights=by_feature[read.feature].values().to(values.device)
+                lengths=by_feature[read.name].lengths().to(values.device),
+                weights=by_feature[read.name].values().to(values.device)
                 if self._need_indices
                 else None,
             )
             for key, read, rows in zip(
-                self.output_keys(), self.query.reads, values.split(list(counts)), strict=True
+                self.output_keys(), self.query.features, values.split(list(counts)), strict=True
             )
         }

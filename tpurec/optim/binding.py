@@ -122,7 +122,9 @@ class Binding:
             give_up(slot)
             rows = StoredRows(store, table, slot)
             if held is None or held.is_meta:
-                store.fill(table, slot, Fill(rule.initial_second if slot == "second" else 0.0))
+                store.fill(
+                    table, slot, Fill(rule.initial_momentum2 if slot == "momentum2" else 0.0)
+                )
             elif held.shape != rows.shape:
                 raise ValueError(
                     f"The optimizer's {key!r} for table {table!r} has shape {tuple(held.shape)}, "

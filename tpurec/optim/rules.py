@@ -23,12 +23,12 @@ class Rule:
     formula: str
     state_keys: Mapping[Any, str]
     settings: Settings
-    initial_second: float = 0.0
+    initial_momentum2: float = 0.0
 
     @property
     def moves_rows_without_gradient(self) -> bool:
         decays = self.settings.l2 or self.settings.decay or self.settings.v_keep != 1
-        return "first" in self.state_keys or bool(decays)
+        return "momentum1" in self.state_keys or bool(decays)
 
 
 def _sgd(options: Options, step: int) -> Rule:
@@ -40,7 +40,7 @@ def _sgd(options: Options, step: int) -> Rule:
         m_gain=1 - options.get("dampening", 0) if step > 1 else 1,
         nesterov=options.get("nesterov", False),
     )
-    return Rule("momentum", {"first": "momentum_buffer"}, settings)
+    return Rule("momentum", {"momentum1": "momentum_buffer"}, settings)
 
 
 def _adagrad(formula: str) -> Callable[[Options, int], Rule]:
@@ -48,7 +48,7 @@ def _adagrad(formula: str) -> Callable[[Options, int], Rule]:
         lr = float(options["lr"]) / (1 + (step - 1) * options.get("lr_decay", 0))
         settings = Settings(lr=lr, l2=options["weight_decay"], eps=options["eps"])
         initial = options.get("initial_accumulator_value", 0)
-        return Rule(formula, {"second": "sum"}, settings, initial)
+        return Rule(formula, {"momentum2": "sum"}, settings, initial)
 
     return rule
 
@@ -69,9 +69,9 @@ def _adam(formula: str, always_decoupled: bool = True) -> Callable[[Options, int
             m_correction=1 - beta1**step,
             v_correction=1 - beta2**step,
         )
-        keys = {"first": "exp_avg", "second": "exp_avg_sq"}
+        keys = {"momentum1": "exp_avg", "momentum2": "exp_avg_sq"}
         if options.get("amsgrad"):
-            return Rule("amsgrad", keys | {"third": "max_exp_avg_sq"}, settings)
+            return Rule("amsgrad", keys | {"momentum3": "max_exp_avg_sq"}, settings)
         return Rule(formula, keys, settings)
 
     return rule
@@ -86,9 +86,11 @@ def _rmsprop(options: Options, step: int) -> Rule:
         v_keep=options["alpha"],
         v_gain=1 - options["alpha"],
     )
-    keys = {"second": "square_avg"} | ({"first": "momentum_buffer"} if options["momentum"] else {})
+    keys = {"momentum2": "square_avg"} | (
+        {"momentum1": "momentum_buffer"} if options["momentum"] else {}
+    )
     if options["centered"]:
-        return Rule("centered_rmsprop", keys | {"third": "grad_avg"}, settings)
+        return Rule("centered_rmsprop", keys | {"momentum3": "grad_avg"}, settings)
     return Rule("rmsprop_momentum" if options["momentum"] else "rmsprop", keys, settings)
 
 
@@ -159,4 +161,4 @@ def next_rule(optimizer_class: type, options: Options, state: Mapping[str, Any])
         sign=-1 if options.get("maximize") else 1,
         max_gradient=options.get("max_gradient", 1.0) if clips else float("inf"),
     )
-    return Rule(rule.formula, rule.state_keys, settings, rule.initial_second)
+    return Rule(rule.formula, rule.state_keys, settings, rule.initial_momentum2)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tpurec.embeddings.batches import IdBatch, Query, Read
+from tpurec.embeddings.batches import FeatureSpec, IdBatch, Query
 from tpurec.embeddings.lookup.router import PackedBatch
 from tpurec.embeddings.runtime import processes
 from tpurec.embeddings.store import TableStore
@@ -47,7 +47,9 @@ class Update:
         by_width = defaultdict(list)
         for table in self.store.tables.values():
             if table.name in self._rows:
-                read = Read(table.name, table.name, table.num_embeddings, table.embedding_dim)
+                read = FeatureSpec(
+                    table.name, table.name, table.num_embeddings, table.embedding_dim
+                )
                 by_width[table.embedding_dim].append(read)
         for reads in by_width.values():
             gradients = [self._rows[read.table] for read in reads]
@@ -62,6 +64,6 @@ class Update:
 
 
 @functools.lru_cache(maxsize=256)
-def _row_query(reads: tuple[Read, ...]) -> Query:
+def _row_query(reads: tuple[FeatureSpec, ...]) -> Query:
     """Queries are compared by identity, and an equal one must find the compiled program."""
     return Query(reads, pooled=False)

@@ -25,11 +25,11 @@ class Norm(NamedTuple):
 
 
 class Terms(NamedTuple):
-    """Term i adds `gains[i]` times row `sources[i]` of a lookup's gradient to sum `targets[i]`."""
+    """Term i adds `per_sample_weights[i]` times row `sources[i]` of a lookup's gradient to sum `targets[i]`."""
 
     sources: Any
     targets: Any
-    gains: Any
+    per_sample_weights: Any
 
 
 class NormInputs(NamedTuple):
@@ -43,7 +43,7 @@ class NormInputs(NamedTuple):
 class Learned(NamedTuple):
     """A lookup's ids at their owners, its result's gradient, and its position weights if any."""
 
-    delivered: Any
+    dist_input: Any
     gradient: jax.Array
     position_weights: jax.Array | None
 
@@ -64,17 +64,21 @@ def norm_inputs(
     ):
         for width, reads in _by_width(query, own).items():
             for lane, index in enumerate(reads):
-                read = query.reads[index]
+                read = query.features[index]
                 first = first_rows.setdefault((collection, read.table), num_rows)
                 num_rows = max(num_rows, first + read.num_embeddings)
-                sources, ids, gains = terms_of(query, batch, index)
-                gains = np.ones(len(ids)) if gains is None else gains
+                sources, ids, per_sample_weights = terms_of(query, batch, index)
+                per_sample_weights = (
+                    np.ones(len(ids)) if per_sample_weights is None else per_sample_weights
+                )
                 sources = sources * len(reads) + lane if query.pooled else sources
-                found[width, number].append(Terms(sources, first + ids, gains))
+                found[width, number].append(Terms(sources, first + ids, per_sample_weights))
     joined = {
         key: Terms(*map(np.concatenate, zip(*own, strict=True))) for key, own in found.items()
     }
-    sizes = capacities.fit({(norm, *key): len(own.gains) for key, own in joined.items()}, occasion)
+    sizes = capacities.fit(
+        {(norm, *key): len(own.per_sample_weights) for key, own in joined.items()}, occasion
+    )
     terms: dict[int, dict[int, Terms]] = {}
     for width in {width for width, _ in joined}:
         group = {number: own for (other, number), own in joined.items() if other == width}
@@ -97,15 +101,19 @@ def clip(
     """The norm, and the gradients after `clip_grad_norm_`."""
     parts = [dense[position] for position in norm.dense]
     for width, by_lookup in inputs.terms.items():
-        sums = jnp.zeros((sum(len(terms.gains) for terms in by_lookup.values()), width))
-        for number, (sources, targets, gains) in by_lookup.items():
+        sums = jnp.zeros(
+            (sum(len(terms.per_sample_weights) for terms in by_lookup.values()), width)
+        )
+        for number, (sources, targets, per_sample_weights) in by_lookup.items():
             query, (_, gradient, position_weights) = queries[number], learned[number]
             if query.pooled:
                 firsts = query.first_columns[_by_width(query, norm.reads[number])[width]]
                 gradient = gradient[:, firsts[:, None] + np.arange(width)].reshape(-1, width)
             if position_weights is not None:
-                gains = position_weights[gains.astype(jnp.int32)]
-            sums = sums.at[targets].add(gradient[sources] * gains[:, None], mode="drop")
+                per_sample_weights = position_weights[per_sample_weights.astype(jnp.int32)]
+            sums = sums.at[targets].add(
+                gradient[sources] * per_sample_weights[:, None], mode="drop"
+            )
         parts.append(sums)
     norms = [jnp.linalg.norm(x.astype(jnp.float32).ravel(), norm.order) for x in parts if x.size]
     total = jnp.linalg.norm(jnp.array(norms), norm.order)
@@ -113,9 +121,9 @@ def clip(
 
     scaled = []
     for query, reads, ends, one in zip(queries, norm.reads, inputs.ends, learned, strict=True):
-        is_clipped = np.isin(np.arange(len(query.reads)), reads)
+        is_clipped = np.isin(np.arange(len(query.features)), reads)
         if query.pooled:
-            mask: Any = np.repeat(is_clipped, [read.embedding_dim for read in query.reads])
+            mask: Any = np.repeat(is_clipped, [read.embedding_dim for read in query.features])
         else:
             read_of_row = jnp.searchsorted(ends, jnp.arange(len(one.gradient)), side="right")
             mask = jnp.asarray(is_clipped)[read_of_row, None]
@@ -126,7 +134,7 @@ def clip(
 def _by_width(query: Query, reads: Sequence[int]) -> dict[int, list[int]]:
     groups = defaultdict(list)
     for index in reads:
-        groups[query.reads[index].embedding_dim].append(index)
+        groups[query.features[index].embedding_dim].append(index)
     return groups
 
 
@@ -135,5 +143,5 @@ def _pad(terms: Terms, targets: np.ndarray, size: int) -> Terms:
     return Terms(
         np.pad(terms.sources, spare).astype(np.int32),
         np.pad(targets, spare, constant_values=np.iinfo(np.int32).max).astype(np.int32),
-        np.pad(terms.gains, spare).astype(np.float32),
+        np.pad(terms.per_sample_weights, spare).astype(np.float32),
     )

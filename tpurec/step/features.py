@@ -12,7 +12,7 @@ import torch
 from torchrec import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 from torchrec.sparse.jagged_tensor import _regroup_keyed_tensors
 
-from tpurec.step.host import Host, Read
+from tpurec.step.host import Host, HostFn
 from tpurec.step.prelude import Prelude, reading
 
 _PARTS = ("values", "weights", "lengths", "offsets")
@@ -32,7 +32,7 @@ class Features(KeyedJaggedTensor):
 
     _length_per_key = _offset_per_key = _index_per_key = None
 
-    def __init__(self, prelude: Prelude, read: Read) -> None:
+    def __init__(self, prelude: Prelude, read: HostFn) -> None:
         self.prelude, self.read = prelude, read
         self._keys = list(prelude.example(read, "builds a KeyedJaggedTensor").keys())
         self._shipped: dict[tuple[str | None, str], torch.Tensor] = {}
@@ -111,7 +111,7 @@ class Features(KeyedJaggedTensor):
             return self
         return Features(self.prelude, self._then(methodcaller("to", device, dtype=dtype)))
 
-    def _then(self, function: Callable[[Any], Any]) -> Read:
+    def _then(self, function: Callable[[Any], Any]) -> HostFn:
         return lambda host: function(host.get(self.read))
 
     def _part(self, key: str | None, part: str) -> torch.Tensor:

@@ -13,7 +13,7 @@ from torch.fx import Node
 from tpurec.dense.markers import external
 from tpurec.tensors.staging import to_host
 
-Read = Callable[["Host"], Any]
+HostFn = Callable[["Host"], Any]
 
 
 class NotOnHostError(NotImplementedError):
@@ -24,12 +24,12 @@ class Host:
     """The values of one call. `inputs` are the graph's, with None for those that train."""
 
     def __init__(
-        self, leaves: list[Any], inputs: dict[Node, Any], constants: Any, reads: dict[str, Read]
+        self, leaves: list[Any], inputs: dict[Node, Any], constants: Any, reads: dict[str, HostFn]
     ) -> None:
         self.leaves, self._inputs, self._constants, self._reads = leaves, inputs, constants, reads
         self._known: dict[Any, Any] = {}
 
-    def get(self, read: Read) -> Any:
+    def get(self, read: HostFn) -> Any:
         if read not in self._known:
             self._known[read] = read(self)
         return self._known[read]

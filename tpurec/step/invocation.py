@@ -92,7 +92,9 @@ class Invocation:
         for clipper in self._trainees.clippers:
             dense, tables = self._trainees.clipped_by(clipper)
             reads = tuple(
-                tuple(i for i, r in enumerate(q.reads) if (self._collections[c], r.table) in tables)
+                tuple(
+                    i for i, r in enumerate(q.features) if (self._collections[c], r.table) in tables
+                )
                 for c, q, _ in lookups
             )
             if clipper.order is not None and (dense or any(reads)):

@@ -9,7 +9,7 @@ import torch
 
 from tpurec.dense.capture import calling_line
 from tpurec.dense.markers import ANY_LENGTH, external, node_of, outside_capture, tracer
-from tpurec.step.host import Host, NotOnHostError, Read
+from tpurec.step.host import Host, HostFn, NotOnHostError
 
 aten = torch.ops.aten
 
@@ -17,7 +17,7 @@ aten = torch.ops.aten
 class Condition(NamedTuple):
     """A graph holds only for calls in which `read` gives `value`."""
 
-    read: Read
+    read: HostFn
     value: Any
     what: str
 
@@ -36,9 +36,9 @@ class Prelude:
     def __init__(self, treatment: Lengths, fixed_at: str = "") -> None:
         """`fixed_at` names the line that a more general treatment failed at."""
         self._treatment, self._fixed_at = treatment, fixed_at
-        self.reads: dict[str, Read] = {}
+        self.reads: dict[str, HostFn] = {}
         self.conditions: list[Condition] = []
-        self.lengths: dict[Any, Read] = {}
+        self.lengths: dict[Any, HostFn] = {}
         """For each symbol, the tensor whose length it is."""
         self.reads_samples = False
         """Whether the host needs more of a batch than its shapes, apart from the lookups."""
@@ -89,7 +89,7 @@ class Prelude:
         counts = self.counts(host)
         return all(relation.xreplace(counts) for relation in self._relations)
 
-    def example(self, read: Read, use: str) -> Any:
+    def example(self, read: HostFn, use: str) -> Any:
         """What `read` gives for the call that is being captured."""
         try:
             return outside_capture(lambda: self._example.get(read))
@@ -100,14 +100,14 @@ class Prelude:
                 "torch.where or a mask, pass the value as an argument, or train eagerly."
             ) from None
 
-    def assume(self, read: Read, what: str, follows_from_shapes: bool = False) -> Any:
+    def assume(self, read: HostFn, what: str, follows_from_shapes: bool = False) -> Any:
         """The present result of `read`. A call that gives another is captured anew."""
         value = self.example(read, f"needs {what}")
         self.conditions.append(Condition(read, value, what))
         self.reads_samples |= not follows_from_shapes
         return value
 
-    def ship(self, read: Read, what: str, jagged: bool = False) -> torch.Tensor:
+    def ship(self, read: HostFn, what: str, jagged: bool = False) -> torch.Tensor:
         """The tensor that `read` gives at each call, as a value of the graph."""
         is_symbolic = jagged and self._treatment is not Lengths.FIXED
         if jagged and not is_symbolic:
@@ -165,7 +165,7 @@ class Prelude:
         return torch.ops.fbgemm.dense_to_jagged(dense, offsets, total)
 
 
-def reading(tensor: torch.Tensor, function: Callable[[Any], Any] = lambda x: x) -> Read:
+def reading(tensor: torch.Tensor, function: Callable[[Any], Any] = lambda x: x) -> HostFn:
     """Applies `function` to the true value of a tensor that is being captured."""
     node = node_of(tensor)
     return lambda host: function(host.value(node))

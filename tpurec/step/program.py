@@ -13,7 +13,7 @@ from tpurec.dense.optimizers import Slots, step_dense
 from tpurec.dense.precision import matmul_precision
 from tpurec.dense.randomness import key_of
 from tpurec.embeddings.kernels.operands import Arrays
-from tpurec.embeddings.lookup.layout import Layout, UpdatePlan
+from tpurec.embeddings.lookup.layout import TableLayout, UpdatePlan
 from tpurec.embeddings.lookup.router import ByStack
 from tpurec.embeddings.optimizers import Settings
 from tpurec.embeddings.runtime import processes
@@ -74,7 +74,7 @@ class Program:
     tower: Tower
     graph: Graph
     mesh: Mesh
-    layouts: tuple[Layout, ...]
+    layouts: tuple[TableLayout, ...]
     lookups: tuple[Lookup, ...]
     table_updates: tuple[UpdatePlan, ...]
     dense_formulas: tuple[tuple[int, str], ...]
@@ -113,13 +113,18 @@ class Program:
         self, state: State, inputs: Inputs, held: Gathered
     ) -> tuple[State, Outputs, Gathered]:
         weights = {position: arrays["weight"] for position, arrays in state.dense.items()}
-        gains, gains_vjp = jax.vjp(functools.partial(self._position_gains, inputs), weights)
-        delivered, pooled, looked_up = [], [], {}
+        per_sample_weights, gains_vjp = jax.vjp(
+            functools.partial(self._position_gains, inputs), weights
+        )
+        dist_input, pooled, looked_up = [], [], {}
         for number, lookup in enumerate(self.lookups):
-            router, ids = lookup.router, _with_gains(inputs.ids[number], gains.get(number, {}))
-            delivered.append(router.deliver(ids))
+            router, ids = (
+                lookup.router,
+                _with_gains(inputs.ids[number], per_sample_weights.get(number, {})),
+            )
+            dist_input.append(router.input_dist(ids))
             pooled.append(
-                router.lookup(state.tables[lookup.collection], delivered[-1], lookup.samples)
+                router.lookup(state.tables[lookup.collection], dist_input[-1], lookup.samples)
             )
             looked_up[number] = router.assemble(pooled[-1], lookup.samples)
 
@@ -130,20 +135,20 @@ class Program:
             backward = jax.grad(tower, argnums=(0, 1), has_aux=True)
             (gradients, lookup_gradients), outputs = backward(weights, looked_up)
 
-        gain_gradients = {
-            n: self.lookups[n].router.gain_gradients(
+        per_sample_weight_grads = {
+            n: self.lookups[n].router.per_sample_weight_grads(
                 state.tables[self.lookups[n].collection],
-                delivered[n],
+                dist_input[n],
                 self.lookups[n].router.split(lookup_gradients[n]),
             )
-            for n in gains
+            for n in per_sample_weights
         }
-        if gains:
-            gradients = jax.tree.map(jnp.add, gradients, gains_vjp(gain_gradients)[0])
+        if per_sample_weights:
+            gradients = jax.tree.map(jnp.add, gradients, gains_vjp(per_sample_weight_grads)[0])
         if held.dense:
             gradients = jax.tree.map(jnp.add, gradients, held.dense)
         learning, vectors = sorted(self.tower.gradient_sources[1]), self._vectors(inputs, weights)
-        learned = [Learned(delivered[n], lookup_gradients[n], vectors.get(n)) for n in learning]
+        learned = [Learned(dist_input[n], lookup_gradients[n], vectors.get(n)) for n in learning]
         if self.earlier is None:
             return state, outputs, Gathered(gradients, learned)
 
@@ -159,7 +164,7 @@ class Program:
             lambda rows: rows.at[:, _SWITCHES].multiply(outputs.indices_in_range),
             (inputs.table_settings, inputs.dense_settings),
         )
-        results = [*enumerate(pooled), *gain_gradients.items()]
+        results = [*enumerate(pooled), *per_sample_weight_grads.items()]
         readers = [(self.lookups[n].collection, result) for n, result in results]
         if self.delayed is None:
             update, unapplied = (
@@ -202,13 +207,13 @@ class Program:
         }
 
     def _position_gains(self, inputs: Inputs, weights: Any) -> dict[int, ByStack]:
-        gains = {}
+        per_sample_weights = {}
         for number, vector in self._vectors(inputs, weights).items():
-            gains[number] = {
-                stack: vector[buffers.entries.gains.astype(jnp.int32)]
+            per_sample_weights[number] = {
+                stack: vector[buffers.entries.per_sample_weights.astype(jnp.int32)]
                 for stack, buffers in inputs.ids[number].items()
             }
-        return gains
+        return per_sample_weights
 
 
 def is_split(shape: Any, mesh: Mesh) -> bool:
@@ -221,8 +226,8 @@ def start_name(rows: str) -> str:
     return f"start of {rows}"
 
 
-def _with_gains(ids: ByStack, gains: ByStack) -> ByStack:
+def _with_gains(ids: ByStack, per_sample_weights: ByStack) -> ByStack:
     return ids | {
-        stack: ids[stack]._replace(entries=ids[stack].entries._replace(gains=values))
-        for stack, values in gains.items()
+        stack: ids[stack]._replace(entries=ids[stack].entries._replace(per_sample_weights=values))
+        for stack, values in per_sample_weights.items()
     }

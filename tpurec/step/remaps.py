@@ -14,7 +14,7 @@ from tpurec.modules.managed_collision.eviction import note_optimizer
 from tpurec.modules.managed_collision.remap import Remapping
 from tpurec.optim.wrappers import plain_optimizers
 from tpurec.step.features import Features
-from tpurec.step.host import Host, Read
+from tpurec.step.host import Host, HostFn
 from tpurec.step.prelude import Prelude
 
 
@@ -23,7 +23,7 @@ class RemapSite:
     """A place where the model maps the raw ids that `features` gives."""
 
     collisions: ManagedCollisions
-    features: Read
+    features: HostFn
 
     def read(self, host: Host) -> Remapping:
         return Remapping(self.collisions, host.get(self.features), is_share=False)

@@ -19,7 +19,7 @@ from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCo
 from tpurec.embeddings.batches import IdBatch
 from tpurec.modules.collection import Collection
 from tpurec.modules.lookup.features import read_features
-from tpurec.step.host import Host, Read
+from tpurec.step.host import Host, HostFn
 
 FIXED_GAINS = (0.0, 1.0)
 """Position weights are looked up in one vector that starts with these: padding, and no weight."""
@@ -35,7 +35,7 @@ class Site:
     """`features` gives the `KeyedJaggedTensor` that is looked up."""
 
     collection: Collection
-    features: Read
+    features: HostFn
     position_weights: dict[str, torch.Tensor] | None = None
 
     def read(self, host: Host) -> SiteBatch:
@@ -69,9 +69,9 @@ class Site:
         return weighted
 
 
-def possible_sites(model: nn.Module) -> dict[nn.Module, Callable[[Read], Site]]:
+def possible_sites(model: nn.Module) -> dict[nn.Module, Callable[[HostFn], Site]]:
     """The modules whose calls are replaced, each with a maker of its site."""
-    makers: dict[nn.Module, Callable[[Read], Site]] = {}
+    makers: dict[nn.Module, Callable[[HostFn], Site]] = {}
     for module in model.modules():
         if isinstance(module, Collection):
             makers[module] = functools.partial(Site, module)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 
 from tpurec.embeddings.kernels.operands import Arrays
-from tpurec.embeddings.lookup.layout import Layout, UpdatePlan
+from tpurec.embeddings.lookup.layout import TableLayout, UpdatePlan
 from tpurec.embeddings.lookup.router import ByStack, Router
 from tpurec.embeddings.store import TableStore
 from tpurec.step.clipping import Learned
@@ -24,7 +24,7 @@ class Lookup(NamedTuple):
 class TableUpdate(NamedTuple):
     """The static side: each collection's layout and plan, and the lookups that learn."""
 
-    layouts: tuple[Layout, ...] = ()
+    layouts: tuple[TableLayout, ...] = ()
     plans: tuple[UpdatePlan, ...] = ()
     lookups: tuple[Lookup, ...] = ()
 
@@ -39,7 +39,7 @@ class TableUpdate(NamedTuple):
         updated = list(tables)
         for index, (layout, plan) in enumerate(zip(self.layouts, self.plans, strict=True)):
             pairs = [
-                (one.delivered, lookup.router.split(one.gradient))
+                (one.dist_input, lookup.router.split(one.gradient))
                 for lookup, one in zip(self.lookups, learned, strict=True)
                 if lookup.collection == index
             ]

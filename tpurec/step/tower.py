@@ -208,7 +208,7 @@ class Tower:
             return collection.wrap_result(rows(size), features, [])
         result = {}
         for index, key in enumerate(collection.output_keys()):
-            ids = features[query.reads[index].feature]
+            ids = features[query.features[index].name]
             indices = ids.values() if collection.need_indices() else None
             result[key] = JaggedTensor(rows(ids.values().shape[0], index), indices, ids.lengths())
         return result

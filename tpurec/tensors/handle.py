@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from tpurec.compat.pytree import tree_leaves, tree_map_only
 from tpurec.embeddings.runtime import processes
 from tpurec.tensors.sources import Constant, Source, View, gathering
 from tpurec.tensors.staging import CPU

@@ -20,7 +20,7 @@ from torch._C import DispatchKey
 from tpurec.embeddings.runtime.mesh import Devices, chosen_devices, make_mesh, own_mesh, replicated
 from tpurec.embeddings.runtime.targets import check_attached
 from tpurec.tensors.conversion import to_numpy, to_torch
-from tpurec.tensors.strides import Layout
+from tpurec.tensors.strides import StridedView
 
 aten = torch.ops.aten
 
@@ -44,7 +44,7 @@ def _replicated_on(devices: Devices | None) -> Sharding:
     return replicated(own_mesh(mesh))
 
 
-class Memory:
+class DeviceStorage:
     """A storage's content. `array` may have any shape, and is None until something is written.
 
     `is_sole_holder` says that nothing else refers to the array, so a step may consume it.
@@ -91,7 +91,7 @@ class Memory:
         self.hold(upload(data), torch.uint8)
 
 
-def memory_of(tensor: torch.Tensor) -> Memory:
+def memory_of(tensor: torch.Tensor) -> DeviceStorage:
     return vars(tensor.untyped_storage())["memory"]
 
 
@@ -102,7 +102,7 @@ def is_on_device(tensor: Any) -> bool:
 
 def empty(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     tensor = torch._C._acc.create_empty_tensor((0,), dtype)
-    Memory(tensor.untyped_storage())
+    DeviceStorage(tensor.untyped_storage())
     return restride(tensor, shape, strides, 0)
 
 
@@ -114,7 +114,7 @@ def restride(tensor: torch.Tensor, shape: Any, strides: Any, offset: int) -> tor
 
 
 def operand(tensor: torch.Tensor) -> tuple[Any, Any]:
-    """What `Layout.read` takes. The offset is data, so a loop over rows compiles once."""
+    """What `StridedView.read` takes. The offset is data, so a loop over rows compiles once."""
     return memory_of(tensor).share(), np.int32(tensor.storage_offset())
 
 
@@ -122,13 +122,13 @@ def dtypes_of(tensor: torch.Tensor) -> tuple[torch.dtype, torch.dtype]:
     return tensor.dtype, memory_of(tensor).dtype_held
 
 
-_read = jax.jit(Layout.read, static_argnums=0)
-_write = jax.jit(Layout.write, static_argnums=0)
+_read = jax.jit(StridedView.read, static_argnums=0)
+_write = jax.jit(StridedView.write, static_argnums=0)
 
 
 def array_of(tensor: torch.Tensor) -> jax.Array:
     """The tensor's values. If they have 64 bits, JAX keeps them only inside `exactly`."""
-    layout, (array, offset) = Layout.of(tensor), operand(tensor)
+    layout, (array, offset) = StridedView.of(tensor), operand(tensor)
     if array is not None and _is_verbatim(layout, array, memory_of(tensor).dtype_held):
         return array
     with exactly(dtypes_of(tensor)):
@@ -137,7 +137,7 @@ def array_of(tensor: torch.Tensor) -> jax.Array:
 
 def assign(tensor: torch.Tensor, values: jax.Array, dtype: torch.dtype) -> None:
     """Write `values`, which are of `dtype`, to the tensor, converted and broadcast."""
-    layout, memory = Layout.of(tensor), memory_of(tensor)
+    layout, memory = StridedView.of(tensor), memory_of(tensor)
     if not _is_verbatim(layout, values, dtype):
         held, offset = (None, np.int32(0)) if layout.fills_memory else operand(tensor)
         with exactly([dtype, *dtypes_of(tensor)]):
@@ -145,13 +145,13 @@ def assign(tensor: torch.Tensor, values: jax.Array, dtype: torch.dtype) -> None:
     memory.hold(values, tensor.dtype)
 
 
-def _is_verbatim(layout: Layout, array: jax.Array, dtype: torch.dtype) -> bool:
+def _is_verbatim(layout: StridedView, array: jax.Array, dtype: torch.dtype) -> bool:
     return layout.dtype == dtype and layout == _contiguous(array.shape, dtype)
 
 
 @functools.lru_cache(maxsize=4096)
-def _contiguous(shape: tuple[int, ...], dtype: torch.dtype) -> Layout:
-    return Layout.of(torch.empty(shape, dtype=dtype, device="meta"))
+def _contiguous(shape: tuple[int, ...], dtype: torch.dtype) -> StridedView:
+    return StridedView.of(torch.empty(shape, dtype=dtype, device="meta"))
 
 
 def from_array(array: jax.Array, dtype: torch.dtype) -> torch.Tensor:
@@ -175,7 +175,7 @@ def lend(tensor: torch.Tensor, sharding: Sharding) -> jax.Array:
         return jax.device_put(to_numpy(tensor), sharding)
     held: Any = memory.array
     is_ready = memory.is_sole_holder and held.sharding == sharding
-    if is_ready and _is_verbatim(Layout.of(tensor), held, memory.dtype_held):
+    if is_ready and _is_verbatim(StridedView.of(tensor), held, memory.dtype_held):
         return held
     return take_back(tensor, jax.device_put(array_of(tensor), sharding).copy())
 

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map
+
+from tpurec.compat.pytree import tree_map
 
 CPU = torch.device("cpu")
 

@@ -12,7 +12,7 @@ import torch
 from tpurec.tensors.conversion import jax_dtype
 
 
-class Layout(NamedTuple):
+class StridedView(NamedTuple):
     """How a tensor lies in its memory, which has room for `capacity` elements."""
 
     shape: tuple[int, ...]
@@ -23,7 +23,7 @@ class Layout(NamedTuple):
     is_negated: bool = False
 
     @classmethod
-    def of(cls, tensor: torch.Tensor) -> "Layout":
+    def of(cls, tensor: torch.Tensor) -> "StridedView":
         capacity = tensor.untyped_storage().nbytes() // tensor.element_size()
         flags = tensor.is_conj(), tensor.is_neg()
         return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype, capacity, *flags)

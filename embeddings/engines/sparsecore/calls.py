@@ -28,7 +28,7 @@ class Limits:
 
     cores: int
     partitions: int
-    lanes: int
+    feature_shards: int
     bags_per_core: int
     ids: int
     distinct_ids: int
@@ -60,7 +60,7 @@ def decode(call: Call) -> tuple[jax.Array, Entries]:
     The partition of padding is one past the last.
     """
     limits = call.limits
-    rows, bags, gains = (field.reshape(limits.cores, -1) for field in call.entries[:3])
+    rows, bags, per_sample_weights = (field.reshape(limits.cores, -1) for field in call.entries[:3])
     ends = call.pointers.reshape(limits.cores, -1)[:, : limits.partitions]
     positions = jnp.arange(rows.shape[1])
     partitions = jax.vmap(lambda own: jnp.searchsorted(own, positions, side="right"))(ends)
@@ -68,7 +68,7 @@ def decode(call: Call) -> tuple[jax.Array, Entries]:
     used = (partitions < limits.partitions) & (positions >= starts)
     clean = (jnp.where(used, rows, PADDING), jnp.where(used, bags, PADDING))
     return jnp.where(used, partitions, limits.partitions), Entries(
-        *clean, jnp.where(used, gains, 0)
+        *clean, jnp.where(used, per_sample_weights, 0)
     )
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from tpurec.embeddings.batches import Query
-from tpurec.embeddings.engines.base import Engine, StackUpdate, own_share
+from tpurec.embeddings.engines.base import Engine, StackUpdate, local_block
 from tpurec.embeddings.engines.sparsecore import calls, emulation, hardware, regrouping
 from tpurec.embeddings.engines.sparsecore.calls import GAPS, Call
 from tpurec.embeddings.engines.sparsecore.optimizer import row_step
@@ -40,7 +40,7 @@ class SparseCoreEngine(Engine):
 
     def describe_buffers(self, load: Load) -> Call:
         cores = self.stack.cores
-        sizes = load.lanes, load.bags, load.ids, load.distinct
+        sizes = load.feature_shards, load.bags, load.ids, load.distinct
         limits = calls.Limits(cores, cores * self.mesh.size, *sizes)
 
         def like(size: int, dtype: Any = np.int32) -> list[jax.ShapeDtypeStruct]:
@@ -50,7 +50,7 @@ class SparseCoreEngine(Engine):
         entries = Entries(like(size), like(size), like(size, dtype=np.float32))
         return Call(entries, like(cores * limits.pointers_per_core), limits)
 
-    def deliver(self, buffers: Call) -> Call:
+    def input_dist(self, buffers: Call) -> Call:
         """The cores exchange ids and rows inside each call, so this only stacks the passes."""
 
         def stack(field: Any) -> jax.Array:
@@ -69,12 +69,14 @@ class SparseCoreEngine(Engine):
 
             size, width = limits.cores * limits.bags_per_core, self.stack.kind.width
             empty = jnp.zeros(size * width) if buffers.pointers.shape[1] > 1 else None
-            sums = _for_each_pass(own_share(buffers), add, empty)
+            sums = _for_each_pass(local_block(buffers), add, empty)
             return sums[: rows_per_device * width].reshape(-1, width)
 
         return on_each_device(on_device, self.mesh)(weight, buffers)
 
-    def gain_gradients(self, weight: jax.Array, buffers: Call, gradients: jax.Array) -> jax.Array:
+    def per_sample_weight_grads(
+        self, weight: jax.Array, buffers: Call, gradients: jax.Array
+    ) -> jax.Array:
         def on_device(weight: jax.Array, buffers: Call, gradients: jax.Array) -> jax.Array:
             def of_pass(call: Call) -> jax.Array:
                 # With a bag for each entry, a lookup returns the entries' own rows.
@@ -87,7 +89,7 @@ class SparseCoreEngine(Engine):
                 rows = self._cores.lookup(unpooled, self._as_matrix("weight", weight))
                 return (rows * take(gradients, bags)).sum(-1)
 
-            return jax.lax.map(of_pass, own_share(buffers))[None]
+            return jax.lax.map(of_pass, local_block(buffers))[None]
 
         return on_each_device(on_device, self.mesh)(weight, buffers, gradients)
 
@@ -108,12 +110,14 @@ class SparseCoreEngine(Engine):
     ) -> Arrays:
         def on_device(arrays: Arrays, lookups: Any, settings: Any, runs: Any, after: Any) -> Arrays:
             arrays, _ = jax.lax.optimization_barrier((arrays, after))
-            lookups = [(own_share(own), _pad(gradients, own.limits)) for own, gradients in lookups]
+            lookups = [
+                (local_block(own), _pad(gradients, own.limits)) for own, gradients in lookups
+            ]
             arrays = self._step_touched(arrays, lookups, settings[0], plan.groups)
             if not plan.every_row:
                 return arrays
             touched = jnp.concatenate([self._touched(passes) for passes, _ in lookups])
-            kind, runs = self.stack.kind, own_share(runs)
+            kind, runs = self.stack.kind, local_block(runs)
             return xla.update_untouched(kind, self.storages, arrays, touched, runs)
 
         everywhere = jnp.broadcast_to(settings, (self.mesh.size, *settings.shape))
@@ -162,7 +166,7 @@ class SparseCoreEngine(Engine):
 
 def _for_each_pass(passes: Call, apply: Callable[[Call, Any], Any], state: Any) -> Any:
     if len(passes.pointers) == 1:
-        return apply(own_share(passes), state)
+        return apply(local_block(passes), state)
     return jax.lax.scan(lambda state, call: (apply(call, state), None), state, passes)[0]
 
 
@@ -173,8 +177,8 @@ def _pad(gradients: jax.Array, limits: calls.Limits) -> jax.Array:
     to end, unless several samples are first joined into rows of whole vectors.
     """
     width, bags = gradients.shape[1], limits.cores * limits.bags_per_core
-    by_sample = gradients.reshape(-1, limits.lanes * width)
+    by_sample = gradients.reshape(-1, limits.feature_shards * width)
     together = LANES // math.gcd(LANES, by_sample.shape[1])
-    missing = round_up(bags // limits.lanes, together) - len(by_sample)
+    missing = round_up(bags // limits.feature_shards, together) - len(by_sample)
     joined = jnp.pad(by_sample, ((0, missing), (0, 0))).reshape(-1, together * by_sample.shape[1])
     return jax.lax.optimization_barrier(joined).ravel()[: bags * width].reshape(bags, width)

@@ -27,10 +27,10 @@ def row_step(optimizer: str) -> RowStep:
         state: dict[str, Any] = dict(zip(extents, map(widen, rest), strict=False))
         settings = Settings(*rest[len(extents) :])
         gradient = effective_gradient(weight, gradient, settings)
-        operands = (weight, gradient, state.get("first"), state.get("second"))
+        operands = (weight, gradient, state.get("momentum1"), state.get("momentum2"))
         terms = formula.terms(*operands, settings)[: formula.num_terms]
         w, m, v = formula.step(*operands, [widen(term.sum(1)) for term in terms], settings)
-        old, new = state | {"weight": weight}, {"weight": w, "first": m, "second": v}
+        old, new = state | {"weight": weight}, {"weight": w, "momentum1": m, "momentum2": v}
         kept = {slot: jnp.where(settings.active > 0, new[slot], old[slot]) for slot in old}
         narrowed = (kept[slot].max(1) if extents[slot] == "row" else kept[slot] for slot in extents)
         return kept["weight"], *narrowed

@@ -25,14 +25,14 @@ class SparseCorePacker(Packer):
         self._most_distinct = distinct_ids_limit(stack.kind.width, stack.num_devices, stack.cores)
 
     def pack(
-        self, batch: IdBatch, samples: int, capacities: Capacities, with_origins: bool
+        self, batch: IdBatch, samples: int, capacities: Capacities, with_positions: bool
     ) -> tuple[Call, np.ndarray | None]:
         cores = self.stack.cores
-        bags_per_core = -(-samples // cores) * len(self.lanes)
-        flat = self.flatten(batch, samples, with_origins)
+        bags_per_core = -(-samples // cores) * len(self.feature_shards)
+        flat = self.flatten(batch, samples, with_positions)
         # The preprocessor takes no weights with ragged bags, and merges the ids that a bag
         # repeats. So each weighted id goes in as a bag of its own, and is traced back after.
-        traced = flat.entries.gains is not None or with_origins
+        traced = flat.entries.per_sample_weights is not None or with_positions
         numbered = max(1, flat.entries.rows.shape[1]) if traced else bags_per_core
         if (rows := cores * max(numbered, bags_per_core)) > MAX_CALL_ROWS:
             raise ValueError(
@@ -51,11 +51,20 @@ class SparseCorePacker(Packer):
 
         ids = capacities.fit((passes, "ids"), result.most_ids)
         distinct = capacities.fit((passes, "distinct"), result.most_distinct, self._most_distinct)
-        gains, origins = _trace_back(flat, result, cores) if traced else (result.gains, None)
-        limits = Limits(
-            cores, self._partitions, len(self.lanes), bags_per_core, max(ids, distinct), distinct
+        per_sample_weights, id_positions = (
+            _trace_back(flat, result, cores) if traced else (result.per_sample_weights, None)
         )
-        return Call(Entries(result.rows, result.bags, gains), result.pointers, limits), origins
+        limits = Limits(
+            cores,
+            self._partitions,
+            len(self.feature_shards),
+            bags_per_core,
+            max(ids, distinct),
+            distinct,
+        )
+        return Call(
+            Entries(result.rows, result.bags, per_sample_weights), result.pointers, limits
+        ), id_positions
 
     def _sort(
         self, flat: Flat, passes: int, traced: bool, bags_per_core: int, capacities: Capacities
@@ -79,17 +88,22 @@ def _trace_back(flat: Flat, result: Sorted, cores: int) -> tuple[np.ndarray, np.
     """Give the sorted entries their true bags, in place. Returns their gains and their origins."""
     devices, size = result.rows[0].shape
     shape = (devices, len(result.rows), size)
-    gains = (
-        np.ones(shape, np.float32) if flat.entries.gains is None else np.zeros(shape, np.float32)
+    per_sample_weights = (
+        np.ones(shape, np.float32)
+        if flat.entries.per_sample_weights is None
+        else np.zeros(shape, np.float32)
     )
-    origins = None if flat.origins is None else np.full(shape, PADDING)
+    id_positions = None if flat.id_positions is None else np.full(shape, PADDING)
     for number, (places, pointers) in enumerate(zip(result.bags, result.pointers, strict=True)):
-        wanted = [(flat.origins, origins), (flat.entries.gains, gains)]
+        wanted = [
+            (flat.id_positions, id_positions),
+            (flat.entries.per_sample_weights, per_sample_weights),
+        ]
         fields = [(values, out[:, number]) for values, out in wanted if values is not None]  # type: ignore[index]
         for values, out in (*fields, (flat.entries.bags, places)):
             work = functools.partial(_gather, values, places, pointers, out, cores)
             run_on_ranges(work, len(values), places.size)
-    return gains, origins
+    return per_sample_weights, id_positions
 
 
 @host_kernel

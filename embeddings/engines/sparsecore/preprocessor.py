@@ -17,7 +17,7 @@ class Sorted(NamedTuple):
     pointers: list[np.ndarray]
     rows: list[np.ndarray]
     bags: list[np.ndarray]
-    gains: list[np.ndarray]
+    per_sample_weights: list[np.ndarray]
     most_ids: int
     most_distinct: int
 
@@ -62,9 +62,9 @@ def preprocess(
     def most(counts: Any) -> int:
         return max(int(own.max()) for own in counts.values())
 
-    pointers, rows, bags, gains = map(by_pass, result.sparse_dense_matmul_input)
+    pointers, rows, bags, per_sample_weights = map(by_pass, result.sparse_dense_matmul_input)
     observed = most(stats.max_ids_per_partition), most(stats.max_unique_ids_per_partition)
-    return Sorted(pointers, rows, bags, gains, *observed)
+    return Sorted(pointers, rows, bags, per_sample_weights, *observed)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -38,9 +38,11 @@ def merge(lookups: Sequence[tuple[Call, jax.Array]], most_distinct: int) -> Merg
     parts, gradients, bags_per_core, ids, distinct = [], [], 0, 0, 0
     for passes, own_gradients in lookups:
         limits, count = passes.limits, len(passes.pointers)
-        partitions, (rows, bags, gains, _) = jax.vmap(calls.decode, out_axes=1)(passes)
+        partitions, (rows, bags, per_sample_weights, _) = jax.vmap(calls.decode, out_axes=1)(passes)
         bags = jnp.where(bags == PADDING, PADDING, bags + bags_per_core)
-        parts.append([x.reshape(limits.cores, -1) for x in (partitions, rows, bags, gains)])
+        parts.append(
+            [x.reshape(limits.cores, -1) for x in (partitions, rows, bags, per_sample_weights)]
+        )
         gradients.append(own_gradients.reshape(limits.cores, limits.bags_per_core, -1))
         bags_per_core += limits.bags_per_core
         ids, distinct = ids + count * limits.ids, distinct + count * limits.distinct_ids

@@ -7,8 +7,8 @@ import numpy as np
 
 from tpurec.embeddings.batches import IdBatch, Query
 from tpurec.embeddings.engines.tensorcore.strategies import (
-    Delivery,
     DistinctRows,
+    DistStrategy,
     OwnRows,
     PartialSums,
 )
@@ -21,7 +21,7 @@ from tpurec.planners.spec.buffers import EXCHANGE_UNIT, MAX_BUFFER_ENTRIES, powe
 _GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
 
 
-class Dealer(Packer):
+class Bucketizer(Packer):
     """The first batch of each size decides the delivery: the one that moves fewer rows."""
 
     def __init__(self, query: Query, stack: Stack) -> None:
@@ -29,40 +29,44 @@ class Dealer(Packer):
         self._most_per_peer = MAX_BUFFER_ENTRIES // power_of_two(stack.num_devices)
 
     def pack(
-        self, batch: IdBatch, samples: int, capacities: Capacities, with_origins: bool
-    ) -> tuple[Delivery, np.ndarray | None]:
+        self, batch: IdBatch, samples: int, capacities: Capacities, with_positions: bool
+    ) -> tuple[DistStrategy, np.ndarray | None]:
         fit_entries = functools.partial(capacities.fit, "entries")
         if self.stack.peers == 1:
-            flat = self.flatten(batch, samples, with_origins, fit_entries)
-            return OwnRows(flat.entries), flat.origins
+            flat = self.flatten(batch, samples, with_positions, fit_entries)
+            return OwnRows(flat.entries), flat.id_positions
         if "sends sums" not in capacities.sizes:
             flat = self.flatten(batch, samples, False)
             is_less = self._sums(flat)[3].max() < self._distinct(flat)[1].max()
             capacities.sizes["sends sums"] = int(is_less)
         if not capacities.sizes["sends sums"]:
-            flat = self.flatten(batch, samples, with_origins, fit_entries)
-            return self._distinct_rows(flat, capacities), flat.origins
-        return self._partial_sums(self.flatten(batch, samples, with_origins), samples, capacities)
+            flat = self.flatten(batch, samples, with_positions, fit_entries)
+            return self._distinct_rows(flat, capacities), flat.id_positions
+        return self._partial_sums(self.flatten(batch, samples, with_positions), samples, capacities)
 
     def _distinct_rows(self, flat: Flat, capacities: Capacities) -> DistinctRows:
         places, counts = self._distinct(flat)
         size = capacities.fit("ids", int(counts.max()), self._most_per_peer)
-        rows, bags, gains, twins = flat.entries
-        wanted, twins = (self._spread(flat, values, places, size) for values in (rows, twins))
+        rows, bags, per_sample_weights, column_groups = flat.entries
+        wanted, column_groups = (
+            self._spread(flat, values, places, size) for values in (rows, column_groups)
+        )
         np.add(flat.owners * size, places, out=rows, where=rows != PADDING)
-        return DistinctRows(Entries(rows, bags, gains), wanted, twins, counts)
+        return DistinctRows(Entries(rows, bags, per_sample_weights), wanted, column_groups, counts)
 
     def _partial_sums(
         self, flat: Flat, samples: int, capacities: Capacities
     ) -> tuple[PartialSums, np.ndarray | None]:
         places, id_counts, sum_places, sum_counts = self._sums(flat)
         size = capacities.fit("ids", int(id_counts.max()), self._most_per_peer)
-        most_sums = min(self._most_per_peer, round_up(samples * len(self.lanes), EXCHANGE_UNIT))
+        most_sums = min(
+            self._most_per_peer, round_up(samples * len(self.feature_shards), EXCHANGE_UNIT)
+        )
         sums = capacities.fit("sums", int(sum_counts.max()), most_sums)
-        fields = (*flat.entries._replace(bags=sum_places), flat.origins)
-        *entries, origins = (self._spread(flat, values, places, size) for values in fields)
+        fields = (*flat.entries._replace(bags=sum_places), flat.id_positions)
+        *entries, id_positions = (self._spread(flat, values, places, size) for values in fields)
         targets = self._spread(flat, flat.entries.bags, sum_places, sums)
-        return PartialSums(Entries(*entries), targets, id_counts, sum_counts), origins
+        return PartialSums(Entries(*entries), targets, id_counts, sum_counts), id_positions
 
     def _distinct(self, flat: Flat) -> tuple[np.ndarray, np.ndarray]:
         bits, peers = (2 * flat.owners.shape[1] + 1).bit_length(), self.stack.peers

@@ -11,7 +11,7 @@ from tpurec.embeddings.runtime.mesh import AXIS
 from tpurec.planners.spec.buffers import EXCHANGE_UNIT
 
 
-class Wire(NamedTuple):
+class AllToAll(NamedTuple):
     """If `ragged`, padding stays at home. Rows and their gradients travel as `dtype`.
 
     The `counts` of the methods are [sent or received, peer], as the ids travel.
@@ -55,18 +55,20 @@ class Wire(NamedTuple):
         return self.rows_to_owners(rows, counts[::-1])
 
     def send_entries(self, entries: Entries, counts: jax.Array) -> Entries:
-        """One all-to-all for rows, bags and gains. `twins` stay, as they describe the source."""
+        """One all-to-all for rows, bags and gains. `column_groups` stay, as they describe the source."""
         fields, (peers, size) = [entries.rows, entries.bags], entries.rows.shape
-        if entries.gains is not None:
-            fields.append(jax.lax.bitcast_convert_type(entries.gains, jnp.int32))
+        if entries.per_sample_weights is not None:
+            fields.append(jax.lax.bitcast_convert_type(entries.per_sample_weights, jnp.int32))
         in_units = jnp.concatenate([f.reshape(peers, -1, EXCHANGE_UNIT) for f in fields], axis=2)
         received = self.send(in_units.reshape(peers, size, -1), counts, PADDING)
         parts = jnp.split(received.reshape(in_units.shape), len(fields), axis=2)
         rows, bags, *rest = (part.reshape(peers, size) for part in parts)
-        gains = [
+        per_sample_weights = [
             jax.lax.bitcast_convert_type(part * (rows != PADDING), jnp.float32) for part in rest
         ]
-        return Entries(rows, bags, gains[0] if gains else None, entries.twins)
+        return Entries(
+            rows, bags, per_sample_weights[0] if per_sample_weights else None, entries.column_groups
+        )
 
 
 def _emulated_ragged(
@@ -90,8 +92,10 @@ def swap(by_peer: jax.Array) -> jax.Array:
 def merge_sources(entries: Entries, bags_per_source: int) -> Entries:
     """Entries [source, position] as one list, in which each source has bags of its own."""
     bags = _shift(entries.bags, jnp.arange(len(entries.bags))[:, None] * bags_per_source)
-    gains = None if entries.gains is None else entries.gains.ravel()
-    return Entries(entries.rows.ravel(), bags.ravel(), gains)
+    per_sample_weights = (
+        None if entries.per_sample_weights is None else entries.per_sample_weights.ravel()
+    )
+    return Entries(entries.rows.ravel(), bags.ravel(), per_sample_weights)
 
 
 def merge_lookups(lookups: Sequence[tuple[Entries, jax.Array]]) -> tuple[Entries, jax.Array]:
@@ -100,11 +104,15 @@ def merge_lookups(lookups: Sequence[tuple[Entries, jax.Array]]) -> tuple[Entries
         return lookups[0]
     parts, first_bag = [], 0
     for entries, gradients in lookups:
-        gains = jnp.ones(entries.rows.shape) if entries.gains is None else entries.gains
-        parts.append((entries.rows, _shift(entries.bags, first_bag), gains, gradients))
+        per_sample_weights = (
+            jnp.ones(entries.rows.shape)
+            if entries.per_sample_weights is None
+            else entries.per_sample_weights
+        )
+        parts.append((entries.rows, _shift(entries.bags, first_bag), per_sample_weights, gradients))
         first_bag += len(gradients)
-    rows, bags, gains, gradients = map(jnp.concatenate, zip(*parts, strict=True))
-    return Entries(rows, bags, gains), gradients
+    rows, bags, per_sample_weights, gradients = map(jnp.concatenate, zip(*parts, strict=True))
+    return Entries(rows, bags, per_sample_weights), gradients
 
 
 def one_bag_each(rows: jax.Array) -> Entries:
@@ -112,7 +120,7 @@ def one_bag_each(rows: jax.Array) -> Entries:
 
 
 def sum_by_row(entries: Entries, gradients: jax.Array, num_rows: int) -> jax.Array:
-    by_entry = scaled(take(gradients, entries.bags), entries.gains)
+    by_entry = scaled(take(gradients, entries.bags), entries.per_sample_weights)
     return jax.ops.segment_sum(by_entry, entries.rows, num_rows)
 
 
@@ -131,14 +139,14 @@ def share_with_replicas(
     return one_bag_each(jnp.where(touched > 0, jnp.arange(num_rows), PADDING)), sums
 
 
-def add_twins(values: jax.Array, twins: jax.Array, num_twins: int) -> jax.Array:
+def sum_column_shards(values: jax.Array, column_groups: jax.Array, num_groups: int) -> jax.Array:
     """Sum a value for each received entry across the column shards of the same id.
 
     Those shards sit on any devices, but all came from one source, so they meet there.
     """
-    at_source = swap(values.reshape(*twins.shape, -1)).reshape(values.shape)
-    totals = jax.ops.segment_sum(at_source, twins.ravel(), num_twins)
-    return swap(take(totals, twins)).reshape(values.shape)
+    at_source = swap(values.reshape(*column_groups.shape, -1)).reshape(values.shape)
+    totals = jax.ops.segment_sum(at_source, column_groups.ravel(), num_groups)
+    return swap(take(totals, column_groups)).reshape(values.shape)
 
 
 def _shift(bags: jax.Array, by: jax.Array | int) -> jax.Array:

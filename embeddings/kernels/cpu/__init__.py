@@ -14,7 +14,7 @@ from jax.experimental.buffer_callback import buffer_callback
 from tpurec.embeddings.kernels.cpu.grouping import cut_rows, group_by_row, scratch_size
 from tpurec.embeddings.kernels.cpu.pooling import clear_empty_bags, pooling_kernel
 from tpurec.embeddings.kernels.cpu.threads import (
-    Crew,
+    ThreadTeam,
     count_parts,
     run_in_parts,
     share_of_cores,
@@ -30,7 +30,7 @@ LARGE_ELEMENTS = 2**20
 _ROW_COST = 64
 """Reaching a row takes about as long as working on so many elements."""
 
-_MOMENTS: tuple[Slot, ...] = ("first", "second")
+_MOMENTS: tuple[Slot, ...] = ("momentum1", "momentum2")
 _NO_GAINS = np.empty(0, np.float32)
 _NO_MOMENT = np.empty((0, 0), np.float32)
 
@@ -52,10 +52,10 @@ def zeros(shape: tuple[int, ...], dtype: np.dtype) -> jax.Array:
 
 
 def pool(dtype: str, weight: jax.Array, entries: Entries, num_bags: int) -> jax.Array:
-    crew = share_of_cores(_mesh_size())
+    team = share_of_cores(_mesh_size())
 
     def call(_: Any, out: Any, weight: Any, entries: Entries) -> None:
-        pool_into(np.asarray(out), dtype, np.asarray(weight), entries, crew)
+        pool_into(np.asarray(out), dtype, np.asarray(weight), entries, team)
 
     result = jax.ShapeDtypeStruct((num_bags, weight.shape[1]), np.float32)
     return buffer_callback(call, result)(weight, entries)
@@ -69,12 +69,12 @@ def update(
     pieces: PieceSettings,
     after: Any = None,
 ) -> Arrays:
-    slots, crew = list(arrays), share_of_cores(_mesh_size())
+    slots, team = list(arrays), share_of_cores(_mesh_size())
 
     def call(_: Any, outs: list[Any], *inputs: Any) -> None:
         entries, gradients, pieces, _after = inputs[len(slots) :]
         views = dict(zip(slots, map(np.asarray, outs), strict=True))
-        update_in_place(kind, views, entries, gradients, pieces, crew)
+        update_in_place(kind, views, entries, gradients, pieces, team)
 
     state = list(arrays.values())
     in_place = buffer_callback(call, state, input_output_aliases={i: i for i in range(len(state))})
@@ -82,14 +82,14 @@ def update(
 
 
 def pool_into(
-    out: np.ndarray, dtype: str, weight: np.ndarray, entries: Entries, crew: Crew
+    out: np.ndarray, dtype: str, weight: np.ndarray, entries: Entries, team: ThreadTeam
 ) -> None:
-    rows, bags, gains = _entry_views(entries)
+    rows, bags, per_sample_weights = _entry_views(entries)
     clear_empty_bags(out, bags)
     kernel = pooling_kernel(dtype, _fixed_width(weight))
-    parts = count_parts((len(rows) + len(out)) * (weight.shape[1] + _ROW_COST), crew)
-    work = functools.partial(kernel, out, _frozen(weight), rows, bags, gains, parts)
-    run_in_parts(work, parts, crew)
+    parts = count_parts((len(rows) + len(out)) * (weight.shape[1] + _ROW_COST), team)
+    work = functools.partial(kernel, out, _frozen(weight), rows, bags, per_sample_weights, parts)
+    run_in_parts(work, parts, team)
 
 
 def update_in_place(
@@ -98,26 +98,26 @@ def update_in_place(
     entries: Entries,
     gradients: Any,
     pieces: PieceSettings,
-    crew: Crew,
+    team: ThreadTeam,
 ) -> None:
-    weight, (rows, bags, gains) = arrays["weight"], _entry_views(entries)
+    weight, (rows, bags, per_sample_weights) = arrays["weight"], _entry_views(entries)
     moments = (arrays[s].reshape(len(weight), -1) if s in arrays else _NO_MOMENT for s in _MOMENTS)
     kernel = update_kernel(kind.optimizer, kind.dtype, _fixed_width(weight))
     step = functools.partial(kernel, weight, *moments, *map(_frozen, (gradients, *pieces)))
-    parts = count_parts(len(rows) * (kind.width + _ROW_COST), crew)
+    parts = count_parts(len(rows) * (kind.width + _ROW_COST), team)
     bounds = cut_rows(rows, _frozen(pieces.starts), len(weight), parts)
     # The caller's, since Python forgets a thread of OpenMP's between calls.
     size = scratch_size(len(rows))
-    spare = [thread_scratch(size, np.uint64, f"sorting {n}") for n in range(min(parts, crew.size))]
+    spare = [thread_scratch(size, np.uint64, f"sorting {n}") for n in range(min(parts, team.size))]
 
     def work(part: int) -> None:
         # Backwards, since the rows that were looked up last are still in the cache.
         first, stop, scratch = bounds[-part - 2], bounds[-part - 1], spare.pop()
-        groups = group_by_row(rows, bags, gains, first, stop, scratch)
+        groups = group_by_row(rows, bags, per_sample_weights, first, stop, scratch)
         step(groups, aligned_array((1, kind.width), np.float32))
         spare.append(scratch)
 
-    run_in_parts(work, parts, crew)
+    run_in_parts(work, parts, team)
 
 
 def _fixed_width(weight: np.ndarray) -> int:
@@ -137,5 +137,7 @@ def _frozen(buffer: Any) -> np.ndarray:
 
 
 def _entry_views(entries: Entries) -> list[np.ndarray]:
-    gains = _NO_GAINS if entries.gains is None else entries.gains
-    return [_frozen(entries.rows), _frozen(entries.bags), _frozen(gains)]
+    per_sample_weights = (
+        _NO_GAINS if entries.per_sample_weights is None else entries.per_sample_weights
+    )
+    return [_frozen(entries.rows), _frozen(entries.bags), _frozen(per_sample_weights)]

@@ -65,7 +65,7 @@ def _radix_pass(keys: np.ndarray, ordered: np.ndarray, shift: np.uint64, bits: n
 def group_by_row(
     rows: np.ndarray,
     bags: np.ndarray,
-    gains: np.ndarray,
+    per_sample_weights: np.ndarray,
     first: int,
     stop: int,
     scratch: np.ndarray,
@@ -81,7 +81,7 @@ def group_by_row(
         block, inside = rows[start : start + _BLOCK], np.int32(0)
         for at in range(len(block)):  # vectorised, to pass quickly over other parts' tables
             inside = np.int32(inside + (np.uint32(block[at] - low) < span))
-        if inside == len(block) and not len(gains):  # vectorised too
+        if inside == len(block) and not len(per_sample_weights):  # vectorised too
             own_keys, own_bags = keys[count:], bags[start:]
             for at in range(len(block)):
                 own_keys[at] = np.uint64(block[at] - low) << _HALF | np.uint64(own_bags[at])
@@ -89,7 +89,7 @@ def group_by_row(
             continue
         for entry in range(start, start + len(block) if inside else start):
             within = np.uint32(rows[np.uintp(entry)] - low)
-            payload = entry if len(gains) else bags[np.uintp(entry)]
+            payload = entry if len(per_sample_weights) else bags[np.uintp(entry)]
             keys[count] = np.uint64(within) << _HALF | np.uint64(payload)
             count += np.uint64(within < span)
     bits = 1
@@ -103,7 +103,9 @@ def group_by_row(
 
     distinct, starts = results.view(np.int32)[:size], results.view(np.int32)[size:]
     sorted_bags = spare.view(np.int32)[:count]
-    sorted_gains = spare.view(np.float32)[size : size + (np.int64(count) if len(gains) else 0)]
+    sorted_gains = spare.view(np.float32)[
+        size : size + (np.int64(count) if len(per_sample_weights) else 0)
+    ]
     found, previous = np.uint64(0), np.int32(-1)
     for at in range(count):
         row = np.int32(np.int32(keys[at] >> _HALF) + low)
@@ -113,5 +115,5 @@ def group_by_row(
     starts[found] = count
     for at in range(len(sorted_gains)):
         origin = np.uint32(sorted_bags[at])
-        sorted_bags[at], sorted_gains[at] = bags[origin], gains[origin]
+        sorted_bags[at], sorted_gains[at] = bags[origin], per_sample_weights[origin]
     return distinct[:found], starts, sorted_bags, sorted_gains

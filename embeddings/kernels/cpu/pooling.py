@@ -41,7 +41,7 @@ def pooling_kernel(dtype: str, fixed_width: int) -> Callable[..., None]:
         weight: np.ndarray,
         rows: np.ndarray,
         bags: np.ndarray,
-        gains: np.ndarray,
+        per_sample_weights: np.ndarray,
         parts: int,
         part: int,
     ) -> None:
@@ -52,7 +52,7 @@ def pooling_kernel(dtype: str, fixed_width: int) -> Callable[..., None]:
                 stop += 1
             if bag != PADDING:
                 scalars.prefetch_row(out, bags[np.uintp(min(stop + ahead, end - 1))], fixed_width)
-                target, source = (out, np.intp(bag)), (weight, rows, gains)
+                target, source = (out, np.intp(bag)), (weight, rows, per_sample_weights)
                 sum_rows(target, source, (start, stop), dtype, fixed_width, ahead)
             start = stop
 

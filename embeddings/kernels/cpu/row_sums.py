@@ -19,11 +19,11 @@ _MOST_LANES = 128
 
 @intrinsic(prefer_literal=True)
 def sum_rows(_: Any, target: Any, source: Any, run: Any, dtype: Any, width: Any, ahead: Any) -> Any:
-    """`out[at] = sum(gains[i] * matrix[rows[i]] for i in range(*run))`. No gains mean all ones.
+    """`out[at] = sum(per_sample_weights[i] * matrix[rows[i]] for i in range(*run))`. No gains mean all ones.
 
     Args:
         target: `(out, at)`.
-        source: `(matrix, rows, gains)`.
+        source: `(matrix, rows, per_sample_weights)`.
         dtype: of the matrix. This and the rest are constants.
         width: of the matrix, or 0 for any.
         ahead: by how many entries rows are prefetched.
@@ -62,11 +62,15 @@ class _Loop:
 
     def emit(self, column: Any, lanes: int) -> Any:
         """The sum of so many columns, as a vector."""
-        builder, (_, rows, gains), (start, stop) = self._builder, self._source, self._run
+        builder, (_, rows, per_sample_weights), (start, stop) = (
+            self._builder,
+            self._source,
+            self._run,
+        )
         index, floats = start.type, ir.VectorType(ir.FloatType(), lanes)
         element, itemsize = (ir.FloatType(), 4) if self._dtype == "float32" else (ir.IntType(16), 2)
         total = cgutils.alloca_once_value(builder, floats(None))
-        has_gains = builder.icmp_signed(">", gains.nitems, index(0))
+        has_gains = builder.icmp_signed(">", per_sample_weights.nitems, index(0))
         one = cgutils.alloca_once_value(builder, ir.FloatType()(1))
         with cgutils.for_range(builder, stop, start) as loop:
             ahead = builder.add(loop.index, index(self._ahead))
@@ -78,10 +82,10 @@ class _Loop:
                 self._address(loop.index, column), ir.VectorType(element, lanes).as_pointer()
             )
             values = self._widen(builder.load(pointer, align=itemsize))
-            gain = builder.load(
-                builder.select(has_gains, builder.gep(gains.data, [loop.index]), one)
+            per_sample_weight = builder.load(
+                builder.select(has_gains, builder.gep(per_sample_weights.data, [loop.index]), one)
             )
-            first = builder.insert_element(floats(None), gain, index(0))
+            first = builder.insert_element(floats(None), per_sample_weight, index(0))
             spread = builder.shuffle_vector(
                 first, first, ir.VectorType(ir.IntType(32), lanes)(None)
             )

@@ -27,7 +27,7 @@ _thread = threading.local()
 _Task = ctypes.CFUNCTYPE(None)
 
 
-class Crew(NamedTuple):
+class ThreadTeam(NamedTuple):
     """`run(task, most)` calls `task` in each of `size` threads, of which `most` can be of use."""
 
     size: int
@@ -49,17 +49,17 @@ def thread_scratch(size: int, dtype: Any, purpose: str) -> np.ndarray:
 
 def run_on_ranges(work: Callable[[int, int], None], count: int, elements: int) -> None:
     """Call `work(start, stop)` on ranges that together cover `range(count)`, on all cores."""
-    crew = share_of_cores(1)
-    parts = min(count, count_parts(elements, crew))
-    run_in_parts(lambda n: work(count * n // parts, count * (n + 1) // parts), parts, crew)
+    team = share_of_cores(1)
+    parts = min(count, count_parts(elements, team))
+    run_in_parts(lambda n: work(count * n // parts, count * (n + 1) // parts), parts, team)
 
 
-def count_parts(elements: int, crew: Crew) -> int:
-    worthwhile = max(1, min(crew.size * PARTS_PER_THREAD, elements // ELEMENTS_PER_PART))
-    return worthwhile - worthwhile % crew.size or worthwhile
+def count_parts(elements: int, team: ThreadTeam) -> int:
+    worthwhile = max(1, min(team.size * PARTS_PER_THREAD, elements // ELEMENTS_PER_PART))
+    return worthwhile - worthwhile % team.size or worthwhile
 
 
-def run_in_parts(work: Callable[[int], None], parts: int, crew: Crew) -> None:
+def run_in_parts(work: Callable[[int], None], parts: int, team: ThreadTeam) -> None:
     if parts == 1:
         return work(0)
     unclaimed, errors = iter(range(parts)), []
@@ -71,12 +71,12 @@ def run_in_parts(work: Callable[[int], None], parts: int, crew: Crew) -> None:
             except BaseException as error:  # which OpenMP could not carry to the caller
                 errors.append(error)
 
-    crew.run(claim_parts, parts)
+    team.run(claim_parts, parts)
     if errors:
         raise errors[0]
 
 
-def share_of_cores(mesh_size: int) -> Crew:
+def share_of_cores(mesh_size: int) -> ThreadTeam:
     """For one device's kernels. All the devices on this host run theirs at once."""
     on_host = mesh_size // processes.count() * processes.group().size_on_this_host
     size = max(1, numba.config.NUMBA_NUM_THREADS // max(1, on_host))
@@ -88,10 +88,10 @@ def share_of_cores(mesh_size: int) -> Crew:
         finally:
             wait(helpers)
 
-    return Crew(size, run)
+    return ThreadTeam(size, run)
 
 
-def openmp_team() -> Crew:
+def openmp_team() -> ThreadTeam:
     """The calling thread's, if the program has loaded OpenMP, as torch does.
 
     Those threads spin for milliseconds after each torch operator. So they start at once, where
@@ -102,7 +102,7 @@ def openmp_team() -> Crew:
         return share_of_cores(1)
     size = min(numba.config.NUMBA_NUM_THREADS, openmp.omp_get_max_threads())
     # Always the whole team, or OpenMP would end the other threads and start them again.
-    return Crew(size, lambda task, _: openmp.GOMP_parallel(_Task(task), None, size, 0))
+    return ThreadTeam(size, lambda task, _: openmp.GOMP_parallel(_Task(task), None, size, 0))
 
 
 @functools.cache

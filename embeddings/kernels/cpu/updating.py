@@ -23,9 +23,9 @@ def update_kernel(optimizer: str, dtype: str, fixed_width: int) -> Callable[...,
     """`summed` is scratch for one row. `groups` are from `group_by_row`."""
     ahead = scalars.rows_ahead(_BYTES_AHEAD, fixed_width)
     step, terms, num_terms = FORMULAS[optimizer]
-    has_m = "first" in OPTIMIZER_STATE[optimizer]
-    v_per_element = OPTIMIZER_STATE[optimizer].get("second") == "element"
-    v_per_row = OPTIMIZER_STATE[optimizer].get("second") == "row"
+    has_m = "momentum1" in OPTIMIZER_STATE[optimizer]
+    v_per_element = OPTIMIZER_STATE[optimizer].get("momentum2") == "element"
+    v_per_row = OPTIMIZER_STATE[optimizer].get("momentum2") == "row"
     load, store = scalars.CODECS[dtype]
     is_half, grid = dtype in GRIDS, GRIDS.get(dtype, (ZERO, ZERO))
 
@@ -40,8 +40,8 @@ def update_kernel(optimizer: str, dtype: str, fixed_width: int) -> Callable[...,
         groups: tuple[np.ndarray, ...],
         summed: np.ndarray,
     ) -> None:
-        touched, runs, bags, gains = groups
-        target, source = (summed, np.intp(0)), (gradients, bags, gains)
+        touched, runs, bags, per_sample_weights = groups
+        target, source = (summed, np.intp(0)), (gradients, bags, per_sample_weights)
         # Not the fixed width: LLVM would unroll the loops below, and then not vectorise them.
         width, piece = weight.shape[1], 0
         s = Settings(*to_fixed_tuple(settings[piece], _NUM_SETTINGS))

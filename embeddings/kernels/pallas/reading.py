@@ -31,7 +31,9 @@ def gather_rows(lines: Lines, table: jax.Array, rows: jax.Array) -> jax.Array:
 def pool_rows(lines: Lines, table: jax.Array, entries: Entries, num_bags: int) -> jax.Array:
     """The sums of float32 rows by bag. No row that is gathered goes back to HBM."""
 
-    def pool(fields: Ref, fetched: Ref, _: Ref, gains: Ref, out: Ref, *scratch: Ref) -> None:
+    def pool(
+        fields: Ref, fetched: Ref, _: Ref, per_sample_weights: Ref, out: Ref, *scratch: Ref
+    ) -> None:
         running, finished, departures = scratch
 
         @pl.when(pl.program_id(0) == 0)
@@ -41,7 +43,7 @@ def pool_rows(lines: Lines, table: jax.Array, entries: Entries, num_bags: int) -
         @pl.loop(0, lines.block)
         def _add(row: Any) -> None:
             for k, part in enumerate(lines.extract(fields, fetched, row)):
-                scaled = jnp.where(fields[COUNT, row] > 0, part * gains[0, row], 0)
+                scaled = jnp.where(fields[COUNT, row] > 0, part * per_sample_weights[0, row], 0)
                 finished[k, pl.ds(row, 1)] = total = running[k] + scaled
                 running[k] = jnp.where(fields[_ENDS_BAG, row] > 0, 0, total)
 
@@ -58,14 +60,16 @@ def pool_rows(lines: Lines, table: jax.Array, entries: Entries, num_bags: int) -
 
     bags = entries.bags
     ends_bag = (bags != PADDING) & (bags != jnp.append(bags[1:], PADDING))
-    gains = jnp.ones(len(bags)) if entries.gains is None else entries.gains
+    per_sample_weights = (
+        jnp.ones(len(bags)) if entries.per_sample_weights is None else entries.per_sample_weights
+    )
     gains_spec = pl.BlockSpec((None, 1, lines.block), lambda n: (n, 0, 0), memory_space=pltpu.SMEM)
     empty = jnp.zeros((num_bags * lines.per_row, LANES))
     sums = lines.call(
         pool,
         table,
         [*lines.locate(entries.rows), bags, ends_bag.astype(jnp.int32)],
-        [(empty, IN_HBM), (lines.in_blocks(gains)[:, None], gains_spec)],
+        [(empty, IN_HBM), (lines.in_blocks(per_sample_weights)[:, None], gains_spec)],
         (jax.ShapeDtypeStruct(empty.shape, empty.dtype), IN_HBM),
         scratch=[
             pltpu.VMEM((lines.per_row, 1, LANES), jnp.float32),

@@ -28,7 +28,7 @@ BATCH = {"f": [[1, 2], [3]]}
 
 @pytest.fixture(autouse=True)
 def small_devices(monkeypatch):
-    for module in ("embeddings.model_plan", "modules.planning"):
+    for module in ("embeddings.model_plan", "modules.sharding.planning"):
         monkeypatch.setattr(f"tpurec.{module}.topology_of", lambda mesh: TOPOLOGY)
 
 

@@ -23,7 +23,7 @@ from tpurec.training.inputs.files.datasets import open_dataset
 from tpurec.training.inputs.rows import Rows
 from tpurec.training.inputs.shuffling import ShuffledBatches
 from tpurec.training.job import JobSettings, train_and_score
-from tpurec.training.model.batches import Encoder, as_tensors
+from tpurec.training.model.batches import BatchEncoder, as_tensors
 from tpurec.training.model.models import build_model
 from tpurec.training.notes import untracked
 from tpurec.training.runs import build_from_config
@@ -132,7 +132,7 @@ def test_the_built_in_signal_is_learned_from_rows_in_memory():
     assert result["steps"] == 150
     assert result["auc"] > 0.75
 
-    encoder = Encoder(log[:100])
+    encoder = BatchEncoder(log[:100])
     model, _ = build_model("dlrm", encoder.table_sizes, None)
     _, (_, _, labels) = model(next(encoder.batches(log, np.array([7, 2, 900]), 2)))
     assert labels.tolist() == log.labels[[7, 2]].tolist()

@@ -74,7 +74,7 @@ class _Lookup(torch.autograd.Function):
             return torch.from_numpy(inline.look_up(layout.engines, arrays, call.packed))
         result = layout.lookup(arrays, call.packed)
         if processes.count() > 1:
-            return torch.from_numpy(global_arrays.own_share(result)[: call.packed.size]).to(
+            return torch.from_numpy(global_arrays.local_part(result)[: call.packed.size]).to(
                 anchor.device
             )
         if anchor.device.type == "tpu":
@@ -115,11 +115,13 @@ class _Lookup(torch.autograd.Function):
 def _row_gradient(call: _Call, table: TableParameter, gradient: np.ndarray) -> RowGradient:
     """Sum a table's gradient by row on the host, over all processes."""
     query, parts = call.packed.router.query, []
-    for index in query.reads_by_table[table.table]:
-        results, ids, gains = terms_of(query, call.batch, index)
+    for index in query.features_by_table[table.table]:
+        results, ids, per_sample_weights = terms_of(query, call.batch, index)
         first = query.first_columns[index]
         values = gradient[results, first : first + table.shape[1]]
-        parts.append((ids, values if gains is None else values * gains[:, None]))
+        parts.append(
+            (ids, values if per_sample_weights is None else values * per_sample_weights[:, None])
+        )
     own = _summed(table, parts)
     if processes.count() == 1:
         return own

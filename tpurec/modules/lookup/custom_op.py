@@ -61,7 +61,7 @@ def traced_look_up(collection: Any, features: KeyedJaggedTensor) -> Any:
 def _register(collection: Any) -> tuple[int, int]:
     """The width of the result, and its number of sequences."""
     _collections[id(collection)] = collection
-    return collection.query.width, 0 if collection.pooled else len(collection.query.reads)
+    return collection.query.width, 0 if collection.pooled else len(collection.query.features)
 
 
 def _ticket_for(lookup: Any) -> Tensor:
@@ -113,7 +113,7 @@ def _look_up(
     ticket = _ticket_for((collection.store, rows, weights))
     if collection.pooled:
         return [ticket, rows.detach()]
-    own = [features[read.feature] for read in collection.query.reads]
+    own = [features[read.name] for read in collection.query.features]
     parts = [*rows.detach().split(counts), *(x.values() for x in own), *(x.lengths() for x in own)]
     return [ticket, *(part.clone() for part in parts)]
 

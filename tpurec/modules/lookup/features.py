@@ -26,8 +26,8 @@ def read_features(
     if query.pooled and len(set(sizes)) > 1:
         other = next(index for index, size in enumerate(sizes) if size != sizes[0])
         raise ValueError(
-            f"Feature {query.reads[0].feature!r} has {sizes[0]} samples, but "
-            f"{query.reads[other].feature!r} has {sizes[other]}. Give the KeyedJaggedTensor "
+            f"Feature {query.features[0].name!r} has {sizes[0]} samples, but "
+            f"{query.features[other].name!r} has {sizes[other]}. Give the KeyedJaggedTensor "
             "inverse_indices that map the full batch to each feature's own."
         )
     weights = _weights(features, len(ids))[picked] if weighted else None
@@ -115,15 +115,15 @@ def _bags_by_key(features: KeyedJaggedTensor, num_bags: int) -> list[int]:
 
 def _positions(keys: Sequence[str], query: Query, holder: str) -> list[int]:
     position = {key: index for index, key in enumerate(keys)}
-    for read in query.reads:
-        if read.feature not in position:
+    for read in query.features:
+        if read.name not in position:
             raise KeyError(
-                f"{holder} lacks feature {read.feature!r}, which table {read.table!r} reads; it "
+                f"{holder} lacks feature {read.name!r}, which table {read.table!r} reads; it "
                 f"has {list(keys)[:30]}. Add the feature, with empty bags if it has no ids."
             )
-        if len(position) < len(keys) and keys.count(read.feature) > 1:
-            raise ValueError(f"{holder} has feature {read.feature!r} twice; merge or rename them.")
-    return [position[read.feature] for read in query.reads]
+        if len(position) < len(keys) and keys.count(read.name) > 1:
+            raise ValueError(f"{holder} has feature {read.name!r} twice; merge or rename them.")
+    return [position[read.name] for read in query.features]
 
 
 def _expand(
@@ -136,7 +136,7 @@ def _expand(
     if invalid.any():
         read, sample = np.argwhere(invalid)[0]
         raise IndexError(
-            f"The inverse_indices of feature {query.reads[read].feature!r} name sample "
+            f"The inverse_indices of feature {query.features[read].name!r} name sample "
             f"{indices[read, sample]}, but it has {np.diff(spans[read])[0]} samples."
         )
     bags = (spans[:, :1] + indices).ravel()

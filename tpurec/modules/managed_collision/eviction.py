@@ -110,7 +110,7 @@ def _settle_state(table: TableParameter) -> dict[Slot, float]:
     binding, initial = _binding(table), {}
     if binding is not None and binding.optimizer.state.get(table):
         with contextlib.suppress(UnsupportedOptimizerError):
-            initial["second"] = binding.rule().initial_second
+            initial["momentum2"] = binding.rule().initial_momentum2
             binding.prepare()
     slots = OPTIMIZER_STATE[table.store.tables[table.table].optimizer]
     return {slot: initial.get(slot, 0) for slot in slots}

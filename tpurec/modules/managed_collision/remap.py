@@ -37,7 +37,7 @@ def _as_input(table: str, ids: torch.Tensor) -> dict[str, JaggedTensor]:
 
 
 @dataclass
-class _Lesson:
+class _MappingUpdate:
     """What a training batch teaches one table's mapping.
 
     If it evicts, `after` is the mapping that results, and `rows` are to become `values`.
@@ -85,7 +85,7 @@ class Remapping:
             raise TypeError(f"Expected a KeyedJaggedTensor, got {type(features).__name__}.")
         collection = self._collisions.collection
         read_features(features, collection.query, collection.is_weighted())
-        if collection.is_weighted() and any(read.mean for read in collection.query.reads):
+        if collection.is_weighted() and any(read.mean for read in collection.query.features):
             collection.read_batch(features)  # which refuses the two together
         return to_host(features)
 
@@ -97,16 +97,16 @@ class Remapping:
         """The ids of each table, by feature, after its `input_hash_func`."""
         raw = features.values().long().split(features.length_per_key())
         hashed = {}
-        for name, reads in self._collisions.collection.query.reads_by_table.items():
+        for name, reads in self._collisions.collection.query.features_by_table.items():
             joined = _as_input(name, torch.cat([raw[at] for at in reads]))
             ids = self._modules[name].preprocess(joined)[name].values().long()
             hashed[name] = list(ids.split([len(raw[at]) for at in reads]))
         return hashed
 
-    def _lesson(self, name: str, shares: list[list[Any]]) -> _Lesson:
+    def _lesson(self, name: str, shares: list[list[Any]]) -> _MappingUpdate:
         # The order of the global batch, which decides what a full history leaves out.
         by_feature = zip(*shares, strict=True)
-        lesson = _Lesson(torch.cat([ids for feature in by_feature for ids in feature]))
+        lesson = _MappingUpdate(torch.cat([ids for feature in by_feature for ids in feature]))
         module, collisions = self._modules[name], self._collisions
         if len(lesson.ids) > mappings.room_in_history(module):
             warnings.warn(

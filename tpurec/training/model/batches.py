@@ -25,7 +25,7 @@ def as_tensors(rows: Rows, features: list[str]) -> Tensors:
     return dense, sparse, torch.tensor(rows.labels), torch.tensor(rows.weights)
 
 
-class Encoder:
+class BatchEncoder:
     """A job's encoding, for click logs in memory. It learns from the training rows alone."""
 
     MIN_COUNT = roles.MIN_COUNT

@@ -50,7 +50,7 @@ class Evaluator:
 
     def predict(self, data: Dataset, track: Track, title: str) -> Iterator[tuple[Rows, np.ndarray]]:
         """This process's share of `data`, in order."""
-        share, size = data.own_share(), self._own_size
+        share, size = data.local_rows(), self._own_size
         steps = math.ceil(math.ceil(len(data) / processes.count()) / size)
         runs = Cursor(self.encoding.read(share)).runs(len(share), size)
         batches = (next(runs, None) or self.encoding.blank(0) for _ in range(steps))

@@ -13,7 +13,7 @@ from tpurec.training.inputs.columns import parsing
 from tpurec.training.inputs.columns.choices import Choices
 from tpurec.training.inputs.columns.roles import Columns, Dense, Label, Sparse
 from tpurec.training.inputs.files.datasets import Dataset
-from tpurec.training.inputs.files.sources import Source, as_text, is_list, plain
+from tpurec.training.inputs.files.sources import DataSource, as_text, is_list, plain
 from tpurec.training.inputs.names import CRITEO, CRITEO_DENSE, CRITEO_SPARSE, LABELS, natural_order
 
 SAMPLE_ROWS = 10_000
@@ -95,7 +95,7 @@ def infer_columns(data: Dataset, choices: Choices) -> Columns:
     )
 
 
-def _find_label(source: Source, given: Any) -> Label:
+def _find_label(source: DataSource, given: Any) -> Label:
     found = [name for name in LABELS if source.has(name) and name not in given]
     if len(found) == 1 or "label" in found:
         return Label(found[0])

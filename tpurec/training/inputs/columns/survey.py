@@ -52,14 +52,14 @@ def parsed(data: Dataset, columns: Columns) -> Iterator[Rows]:
 def check_cells(data: Dataset, columns: Columns) -> None:
     """So that a bad cell among held-out rows is found before training, not after it."""
     with processes.together("check the held-out rows"):
-        deque(parsed(data.own_share(), columns), maxlen=0)
+        deque(parsed(data.local_rows(), columns), maxlen=0)
 
 
 def fit_encoding(data: Dataset, columns: Columns) -> Encoding:
     moments = _Moments.of(np.empty((0, len(columns.dense) + 1)))
     tallies = {n: Tally(1, np.int64) for n, own in enumerate(columns.sparse) if not own.buckets}
     with processes.before_exchange():
-        for rows in parsed(data.own_share(), columns):
+        for rows in parsed(data.local_rows(), columns):
             moments = moments.merge(_Moments.of(np.c_[compress(rows.dense, columns), rows.weights]))
             for index, keys in enumerate(rows.values()):
                 if index in tallies:

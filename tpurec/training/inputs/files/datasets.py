@@ -10,7 +10,7 @@ from tpurec.embeddings.runtime import processes
 from tpurec.embeddings.runtime.threads import mapped
 from tpurec.training.inputs.files.dialect import HEAD_BYTES, read_dialect
 from tpurec.training.inputs.files.locations import Location, locate, reading
-from tpurec.training.inputs.files.sources import ParquetIndex, ParquetSource, Piece, Source
+from tpurec.training.inputs.files.sources import DataSource, ParquetIndex, ParquetSource, Piece
 from tpurec.training.inputs.files.text import TextIndex, TextSource, open_bytes
 from tpurec.training.inputs.names import spellings
 from tpurec.training.notes import say
@@ -20,12 +20,12 @@ from tpurec.training.notes import say
 class Dataset:
     """Rows `start` to `stop` of the sources, joined in order. Slicing it reads nothing."""
 
-    sources: tuple[Source, ...]
+    sources: tuple[DataSource, ...]
     start: int
     stop: int
 
     @classmethod
-    def of(cls, *sources: Source) -> "Dataset":
+    def of(cls, *sources: DataSource) -> "Dataset":
         return cls(sources, 0, sum(source.rows for source in sources))
 
     def __len__(self) -> int:
@@ -35,7 +35,7 @@ class Dataset:
         kept = range(self.start, self.stop)[rows]
         return replace(self, start=kept.start, stop=max(kept.start, kept.stop))
 
-    def own_share(self) -> "Dataset":
+    def local_rows(self) -> "Dataset":
         """This process's rows, when each takes a run of them."""
         return self[slice(*own_range(len(self)))]
 
@@ -98,7 +98,7 @@ def open_head(path: str | os.PathLike[str], rows: int, expected: Collection[str]
     return Dataset.of(source)[:rows]
 
 
-def _source(location: Location, index: ParquetIndex | TextIndex | None) -> Source | None:
+def _source(location: Location, index: ParquetIndex | TextIndex | None) -> DataSource | None:
     if isinstance(index, ParquetIndex):
         return ParquetSource(location, index)
     return index and TextSource(location, index)

@@ -6,7 +6,7 @@ import functools
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -17,15 +17,12 @@ from tpurec.embeddings.runtime.messages import sendable
 from tpurec.training.inputs.files.locations import Location, reading
 from tpurec.training.inputs.names import column_name, criteo_by_place, is_numbering, spellings
 
-if TYPE_CHECKING:
-    from tpurec.training.inputs.files.sources import Source
-
 
 @dataclass(frozen=True)
 class Cells:
     """Some rows of some columns, by the columns' places. `numbers` are the rows' in messages."""
 
-    source: "Source"
+    source: "DataSource"
     columns: dict[int, Any]
     numbers: np.ndarray
 
@@ -92,7 +89,7 @@ Piece = Callable[[], Cells]
 """Calling it parses the rows, which any thread may do."""
 
 
-class Source(abc.ABC):
+class DataSource(abc.ABC):
     """`fingerprint` changes with the content. `by_place` names columns that `titles` do not."""
 
     is_text = False
@@ -134,7 +131,7 @@ class Source(abc.ABC):
     def read(self, places: Sequence[int], start: int, stop: int) -> Iterator[Piece]: ...
 
 
-class TableSource(Source):
+class TableSource(DataSource):
     def __init__(self, name: str, table: Any) -> None:
         super().__init__(name, table.column_names)
         self._batch, self.rows = table.combine_chunks().to_batches()[0], len(table)
@@ -156,7 +153,7 @@ class ParquetIndex(NamedTuple):
     fingerprint: int
 
 
-class ParquetSource(Source):
+class ParquetSource(DataSource):
     MAGIC = b"PAR1"
 
     def __init__(self, location: Location, index: ParquetIndex) -> None:
@@ -205,7 +202,7 @@ class ParquetSource(Source):
                         return
 
 
-def _piece(source: Source, columns: dict[int, Any], first: int, rows: int) -> Piece:
+def _piece(source: DataSource, columns: dict[int, Any], first: int, rows: int) -> Piece:
     plain = {
         place: column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
         for place, column in columns.items()

@@ -22,7 +22,7 @@ from tpurec.training.inputs.files.records import (
     bytes_of,
     read_records,
 )
-from tpurec.training.inputs.files.sources import Cells, Piece, Source
+from tpurec.training.inputs.files.sources import Cells, DataSource, Piece
 
 _TOTAL = re.compile(rb'[\s",;|]*(grand )?totals?:?"?[\t,;|]', re.IGNORECASE)
 _COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}
@@ -52,7 +52,7 @@ class TextIndex(NamedTuple):
     marks: Any = None
 
 
-class TextSource(Source):
+class TextSource(DataSource):
     is_text = True
 
     def __init__(self, location: Location, index: TextIndex) -> None:
