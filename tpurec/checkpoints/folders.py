@@ -17,6 +17,7 @@ from typing import Any
 
 from tpurec.buckets import AnyPath, BucketPath, as_path, can_rename, files_in, remove_tree
 from tpurec.checkpoints.contents import DamagedCheckpoint
+from tpurec.files import draft_name
 
 FORMAT_VERSION = 1
 MANIFEST = "checkpoint.json"
@@ -115,7 +116,7 @@ class Draft:
             with contextlib.suppress(DamagedCheckpoint):
                 has_manifest = (path / MANIFEST).exists()
                 _remove_arrays(path, but=read_manifest(path)["arrays"] if has_manifest else None)
-        root = path.parent / f".{path.name}.partial" if can_rename(path) and not exists else path
+        root = path.parent / draft_name(path.name) if can_rename(path) and not exists else path
         if root != path:
             remove_tree(root)
         return cls(path, root, f"arrays-{secrets.token_hex(6)}")

@@ -13,6 +13,7 @@ from typer import Argument, Option
 from tpurec.cli.flags import Json, on_all_hosts, show
 from tpurec.cli.sources import load_tables, load_topology
 from tpurec.embeddings.runtime import processes
+from tpurec.files import drafting_file
 from tpurec.planners.files.page import render_page
 from tpurec.planners.search import search
 from tpurec.planners.search.slices import smallest_slice
@@ -98,12 +99,21 @@ def plan(
     if processes.rank():
         return
     if stablehlo and program:
-        stablehlo.write_text(program, encoding="utf-8")
+        with _drafting(stablehlo) as draft:
+            draft.write_text(program, encoding="utf-8")
     if output:
-        result.save(output)
+        with _drafting(output) as draft:
+            result.save(draft)
     if html:
-        html.write_text(render_page(result), encoding="utf-8")
+        with _drafting(html) as draft:
+            draft.write_text(render_page(result), encoding="utf-8")
     typer.echo(json.dumps(result.to_dict()) if as_json else str(result))
+
+
+def _drafting(path: Path) -> contextlib.AbstractContextManager[Path]:
+    """A link, a pipe or a device such as /dev/stdout is written through, and not replaced."""
+    is_special = path.is_symlink() or (path.exists() and not path.is_file())
+    return contextlib.nullcontext(path) if is_special else drafting_file(path)
 
 
 def _check_outputs(outputs: list[Path | None], inputs: list[Path | None]) -> None:

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import stablehlo
+from checkpointed import files_limited_to
 
 import tpurec
 from tpurec.cli.main import main
@@ -56,6 +57,21 @@ def test_the_plan_is_printed_saved_and_drawn(cli, tmp_path):
     page = (tmp_path / "plan.html").read_text()
     assert "sparsecore" in page
     assert not any(word in page for word in ("<script", "<link", "http", "url("))
+
+
+@pytest.mark.parametrize("flag", ["--output", "--html"])
+def test_a_failed_write_leaves_the_earlier_file(cli, tmp_path, flag):
+    with pytest.raises(ValueError, match="Cannot write old"), files_limited_to(100):
+        plan_json(cli, "tables.json", flag, "old", old="earlier")
+    assert (tmp_path / "old").read_text() == "earlier"
+    assert {entry.name for entry in tmp_path.iterdir()} == {"old", "tables.json"}
+
+
+def test_a_link_is_written_through(cli, tmp_path):
+    (tmp_path / "link").symlink_to("plan.json")
+    assert plan_json(cli, "tables.json", "-o", "link") == json.loads(
+        (tmp_path / "plan.json").read_text()
+    )
 
 
 def test_names_stay_text(cli, tmp_path):

@@ -17,7 +17,7 @@ from typing import Any
 
 from tpurec.buckets import AnyPath, BucketPath, as_path, can_rename, remove_tree
 from tpurec.embeddings.runtime import processes
-from tpurec.files import PARTIAL, write_whole, writing
+from tpurec.files import draft_name, draft_of, is_draft, write_whole, writing
 
 FORMAT_VERSION = 1
 
@@ -53,7 +53,7 @@ class RunFolder:
     def _lock(self, held: contextlib.ExitStack) -> None:
         if self.path.exists() and not self.has_run():
             names = _names_in(self.path) if self.path.is_dir() else [self.path.name]
-            if others := set(names) - {_LOCK, f".{_RUN}{PARTIAL}", "lost+found"}:
+            if others := set(names) - {_LOCK, draft_name(_RUN), "lost+found"}:
                 raise FileExistsError(
                     f"{self.path} holds {min(others)}, and no run of tpurec. Choose a new or empty "
                     "folder for --out."
@@ -79,7 +79,7 @@ class RunFolder:
             self._write_run((self.path / _RUN).read_bytes())
         if self._can_rename:
             entries = [*_entries(self.checkpoints), *_entries(self.path)]
-            left = [own for own in entries if own.name.endswith(PARTIAL) and own.name[0] == "."]
+            left = list(filter(is_draft, entries))
         else:
             steps = map(self.checkpoint, self._listed_steps())
             left = [own for own in steps if not any(_MANIFEST in n for n in _names_in(own))]
@@ -181,7 +181,7 @@ class RunFolder:
     def _remove(self, folder: AnyPath) -> None:
         """Renaming comes first, so that a kill leaves no half of a checkpoint under its name."""
         if self._can_rename and isinstance(folder, Path) and folder.exists():
-            doomed = folder.with_name(f".{folder.name}{PARTIAL}")
+            doomed = draft_of(folder)
             remove_tree(doomed)
             folder = folder.rename(doomed)
         remove_tree(folder)
