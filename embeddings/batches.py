@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
+from numba.extending import register_jitable
 
 from tpurec.embeddings.runtime.kernel_cache import cached_njit
 from tpurec.planners.spec.tables import Table
@@ -112,25 +113,42 @@ class IdBatch:
         )
 
 
-def terms_of(query: Query, batch: IdBatch, index: int) -> tuple[np.ndarray, np.ndarray, Any]:
-    """One read's result as a sum: for each id that counts, its result row, table row and gain.
+@register_jitable(forceinline=True)
+def rows_of_ids(ids: Any, num_embeddings: int, wrap: bool) -> tuple[Any, Any]:
+    """The row of each id, and whether the id is kept: one out of range is wrapped, or skipped.
 
-    The gains are None if all are one. The packers' kernel applies the same rules.
+    This and `mean_weight` are plain arithmetic, so that they take NumPy arrays, torch tensors, and
+    the scalars of a Numba kernel.
     """
-    read, own = query.features[index], slice(*batch.id_spans[index])
-    ids = batch.ids[own] % read.num_embeddings if query.out_of_range == "wrap" else batch.ids[own]
+    rows = ids % num_embeddings if wrap else ids
+    return rows, (rows >= 0) & (rows < num_embeddings)
+
+
+@register_jitable(forceinline=True)
+def mean_weight(num_kept: Any) -> Any:
+    """The weight of each id of a mean-pooled bag. Skipped ids do not count."""
+    return 1 / (num_kept + (num_kept == 0))
+
+
+def terms_of(query: Query, batch: IdBatch, index: int) -> tuple[np.ndarray, np.ndarray, Any]:
+    """One feature's result as a sum: the result row, table row and weight of each id that is kept.
+
+    The weights are None if all are one.
+    """
+    feature, span = query.features[index], slice(*batch.id_spans[index])
+    wrap = query.out_of_range == "wrap"
+    rows, is_kept = rows_of_ids(batch.ids[span], feature.num_embeddings, wrap)
     if query.pooled:
         lengths = np.diff(batch.offsets[batch.spans[index, 0] : batch.spans[index, 1] + 1])
         results = np.repeat(np.arange(len(lengths)), lengths)
     else:
-        results = batch.first_rows(query)[index] + np.arange(len(ids))
-    is_kept = (ids >= 0) & (ids < read.num_embeddings)
-    results, ids = results[is_kept], ids[is_kept]
-    per_sample_weights = None if batch.weights is None else batch.weights[own][is_kept]
-    if read.mean:
-        sizes = np.bincount(results)[results].astype(np.float32)
-        per_sample_weights = (1 if per_sample_weights is None else per_sample_weights) / sizes
-    return results, ids, per_sample_weights
+        results = batch.first_rows(query)[index] + np.arange(len(rows))
+    results = results[is_kept]
+    weights = None if batch.weights is None else batch.weights[span][is_kept]
+    if feature.mean:
+        means = mean_weight(np.bincount(results)).astype(np.float32)[results]
+        weights = means if weights is None else means * weights
+    return results, rows[is_kept], weights
 
 
 def check_ids(query: Query, batch: IdBatch) -> dict[FeatureSpec, int]:
@@ -142,7 +160,7 @@ def check_ids(query: Query, batch: IdBatch) -> dict[FeatureSpec, int]:
         read = query.features[index]
         if query.out_of_range == "raise":
             ids = batch.ids[slice(*id_spans[index])]
-            bad = ids[(ids < 0) | (ids >= read.num_embeddings)][0]
+            bad = ids[~rows_of_ids(ids, read.num_embeddings, wrap=False)[1]][0]
             raise IndexError(
                 f"Feature {read.name!r} has id {bad}, but table {read.table!r} has rows 0 to "
                 f"{read.num_embeddings - 1}. Hash the ids into that range, enlarge the table, or "
@@ -172,9 +190,9 @@ def has_impossible_bag(offsets: np.ndarray, num_ids: int) -> bool:
 @cached_njit()
 def _count_out_of_range(ids: np.ndarray, id_spans: np.ndarray, limits: np.ndarray) -> np.ndarray:
     counts = np.zeros(len(limits), np.int64)
-    for read in range(len(limits)):
-        own, limit, count = ids[id_spans[read, 0] : id_spans[read, 1]], limits[read], 0
-        for at in range(len(own)):
-            count += (own[at] < 0) | (own[at] >= limit)
-        counts[read] = count
+    for feature in range(len(limits)):
+        span, limit, kept = ids[id_spans[feature, 0] : id_spans[feature, 1]], limits[feature], 0
+        for at in range(len(span)):
+            kept += rows_of_ids(span[at], limit, False)[1]
+        counts[feature] = len(span) - kept
     return counts

@@ -69,8 +69,9 @@ def lower_tables(plan: Plan, devices: Devices) -> jax.stages.Lowered:
     def step(arrays: Any, buffers: Any, gradients: Any, settings: Any) -> Any:
         dist_input, results = [], []
         for (_, router, samples, _), own, ids in zip(parts, arrays, buffers, strict=True):
-            dist_input.append(router.input_dist(ids))
-            results.append(router.assemble(router.lookup(own, dist_input[-1], samples), samples))
+            result, at_owners, _ = router.forward(own, ids, samples)
+            dist_input.append(at_owners)
+            results.append(result)
         # Here the tower would stand, which no update can overtake.
         dist_input, results, gradients = jax.lax.optimization_barrier(
             (dist_input, results, gradients)

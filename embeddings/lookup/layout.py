@@ -176,11 +176,11 @@ class TableLayout:
             return self._run_update(routers, plan, arrays, data, by_stack)
 
     def _lookup(self, router: Router, samples: int, arrays: Any, buffers: ByStack) -> Any:
-        dist_input = router.input_dist(buffers)
+        result, dist_input, _ = router.forward(arrays, buffers, samples)
         exchanged = {
             n: ids for n, ids in dist_input.items() if self.engines[n].stack.bucketizes_ids
         }
-        return router.assemble(router.lookup(arrays, dist_input, samples), samples), exchanged
+        return result, exchanged
 
     def _per_sample_weight_grads(
         self, router: Router, arrays: Any, buffers: Any, gradient: Any

@@ -174,6 +174,19 @@ class Router:
                 own.adopt(dict(by_stack[number]))
         return samples
 
+    def forward(
+        self, arrays: Sequence[Arrays], buffers: ByStack, samples: int
+    ) -> tuple[Any, ByStack, ByStack]:
+        """Trace a whole lookup: `input_dist`, `lookup` and `assemble`.
+
+        Returns:
+            The padded result; the ids at their owners, which an update takes; and each stack's
+            pooled rows, which an update in the same program must wait for.
+        """
+        dist_input = self.input_dist(buffers)
+        pooled = self.lookup(arrays, dist_input, samples)
+        return self.assemble(pooled, samples), dist_input, pooled
+
     def input_dist(self, buffers: ByStack, known: ByStack | None = None) -> ByStack:
         """`known` are the stacks whose ids have been delivered already."""
         known = known or {}

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba.extending import register_jitable
 
-from tpurec.embeddings.batches import IdBatch, Query
+from tpurec.embeddings.batches import IdBatch, Query, mean_weight, rows_of_ids
 from tpurec.embeddings.kernels.cpu.threads import run_on_ranges, thread_scratch
 from tpurec.embeddings.kernels.operands import PADDING, Entries, aligned_array
 from tpurec.embeddings.packing.capacities import Capacities
@@ -200,6 +200,13 @@ def _list_bags(
             targets[np.uintp(rest)] = target
 
 
+@register_jitable(forceinline=True)
+def _row_of(id_: int, num_embeddings: int, wrap: bool) -> tuple[int, bool]:
+    """`rows_of_ids` for one id. A modulo is slow, so an id that is in range is spared it."""
+    row, is_kept = rows_of_ids(id_, num_embeddings, False)
+    return (row, True) if is_kept else rows_of_ids(id_, num_embeddings, wrap)
+
+
 @host_kernel
 def _flatten(
     ids: np.ndarray,
@@ -242,18 +249,16 @@ def _flatten(
                     continue
                 for bag in range(start, stop):
                     target = first_target + bag * feature_shards
-                    kept = 1
+                    scale = np.float32(1)
                     if route["mean"]:
                         kept = 0
                         for at in range(offsets[bag], offsets[bag + 1]):
-                            kept += 1 if wrap or 0 <= ids[at] < limit else 0
-                    scale = np.float32(1) / np.float32(kept)
+                            kept += _row_of(ids[at], limit, wrap)[1]
+                        scale = np.float32(mean_weight(kept))
                     for at in range(offsets[bag], offsets[bag + 1]):
-                        row = ids[np.uintp(at)]
-                        if not 0 <= row < limit:
-                            if not wrap:
-                                continue
-                            row %= limit
+                        row, is_kept = _row_of(ids[np.uintp(at)], limit, wrap)
+                        if not is_kept:
+                            continue
                         rank, here = 0, np.uintp(place)
                         if route["owners"] > 1:
                             row, rank = divmod(row, route["owners"])
