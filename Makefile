@@ -2,18 +2,24 @@ UV := $(or $(shell command -v uv),.tools/bin/uv)
 BIN := .venv/bin
 DATA := ../shared/data
 
-.PHONY: install libtpu demo test lint docs benchmarks lock
+.PHONY: install libtpu demo test test-slow test-wheel lint docs benchmarks lock
 
 install: .venv/installed
 
 libtpu: | $(UV)
 	$(UV) pip install --python .venv --quiet --constraint requirements.lock libtpu
 
-demo: install
-	$(BIN)/tpurec train
+demo: .venv-demo/installed
+	.venv-demo/bin/tpurec train
 
 test: install
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 -m "not slow"
+
+test-slow: install
+	$(BIN)/pytest -n 2 -m slow
+
+test-wheel: | $(UV)
+	UV=$(abspath $(UV)) tests/wheel/run
 
 lint: install
 	$(BIN)/ruff check .
@@ -36,6 +42,12 @@ lock: | $(UV)
 	grep -v '^libtpu==' requirements.lock | $(UV) pip install --python .venv --quiet -r - -e .
 	@$(MAKE) --no-print-directory libtpu || echo "WARNING: libtpu is not installed, so nothing can be" \
 		"compiled for TPU and those tests will skip. To try again, run: make libtpu" >&2
+	touch $@
+
+.venv-demo/installed: pyproject.toml requirements.lock without-cuda.txt | $(UV)
+	$(UV) venv --allow-existing .venv-demo
+	$(UV) pip install --python .venv-demo --quiet --constraint requirements.lock \
+		--override without-cuda.txt -e . 'fbgemm-gpu-cpu==1.9.*'
 	touch $@
 
 .tools/bin/uv:
