@@ -26,7 +26,9 @@ plugins:
 nav:
   - Home: index.md
   - Start:
+      - installing.md
       - migration.md
+      - torchrec-tpu.md
       - examples.md
       - clusters.md
   - Models:
@@ -46,8 +48,10 @@ nav:
       - checkpoints.md
       - export.md
   - Reference:
+      - glossary.md
       - api.md
       - compatibility.md
       - limits.md
       - performance.md
+      - process.md
       - architecture.md
