@@ -10,17 +10,21 @@ import torch
 from torch import nn
 from torchrec.modules.mc_modules import ManagedCollisionCollection
 
+from tpurec.compat.autograd import after_backward, backward_pass_id
+from tpurec.compat.fields import is_fused
 from tpurec.dense.replicas import copy_from_first_process
 from tpurec.embeddings.runtime import processes
 from tpurec.tensors.parameter import TableParameter
 
 
 class GradientAverager:
+    """The hooks that keep a model's dense parameters and its buffers equal in all processes."""
+
     def __init__(self, model: nn.Module) -> None:
-        self._parameters = [p for p in model.parameters() if not isinstance(p, TableParameter)]
+        self._dense = [p for p in model.parameters() if not isinstance(p, TableParameter)]
         self._model, self._is_paused, self._queued_for = model, False, -1
-        copy_from_first_process([*self._parameters, *self._buffers()])
-        for parameter in filter(torch.is_floating_point, self._parameters):
+        copy_from_first_process([*self._dense, *self._copied_buffers()])
+        for parameter in filter(torch.is_floating_point, self._dense):
             was_trained = parameter.requires_grad  # a frozen one may be thawed later
             parameter.requires_grad_().register_post_accumulate_grad_hook(self._on_gradient)
             parameter.requires_grad_(was_trained)
@@ -34,19 +38,19 @@ class GradientAverager:
             self._is_paused = was_paused
 
     def _on_gradient(self, parameter: torch.Tensor) -> None:
-        task = torch._C._current_graph_task_id()
-        if hasattr(parameter, "_in_backward_optimizers"):  # which steps before backward ends
+        task = backward_pass_id()
+        if is_fused(parameter):  # which steps before backward ends
             _average([parameter])
         elif not self._is_paused and task != self._queued_for:
             self._queued_for = task
-            torch.autograd.Variable._execution_engine.queue_callback(self._after_backward)
+            after_backward(self._after_backward)
 
     def _after_backward(self) -> None:
-        _average([p for p in self._parameters if not hasattr(p, "_in_backward_optimizers")])
-        if buffers := self._buffers():
+        _average([p for p in self._dense if not is_fused(p)])
+        if buffers := self._copied_buffers():
             copy_from_first_process(buffers)
 
-    def _buffers(self) -> list[torch.Tensor]:
+    def _copied_buffers(self) -> list[torch.Tensor]:
         """All but the mappings of ids, which are large, and equal already."""
         mappings = (m for m in self._model.modules() if isinstance(m, ManagedCollisionCollection))
         skipped = {id(buffer) for mapping in mappings for buffer in mapping.buffers()}

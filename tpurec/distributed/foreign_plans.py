@@ -2,9 +2,9 @@
 
 import warnings
 from collections.abc import Iterator
-from typing import Any
 
 from torch import nn
+from torchrec.distributed.types import ParameterSharding, ShardingPlan
 
 from tpurec.embeddings.runtime import processes
 from tpurec.embeddings.runtime.mesh import make_mesh, topology_of
@@ -15,7 +15,7 @@ from tpurec.planners.spec.plans import Plan
 from tpurec.planners.spec.tables import Table
 
 
-def translate(model: nn.Module, theirs: Any, exchange_dtype: str) -> Plan:
+def translate(model: nn.Module, theirs: ShardingPlan, exchange_dtype: str) -> Plan:
     topology = topology_of(make_mesh())
     if topology.sparsecores:
         warnings.warn(
@@ -27,13 +27,15 @@ def translate(model: nn.Module, theirs: Any, exchange_dtype: str) -> Plan:
     return Plan(topology, tuple(placements), exchange_dtype=exchange_dtype)
 
 
-def unfused_tables(model: nn.Module, theirs: Any) -> set[str]:
+def unfused_tables(model: nn.Module, theirs: ShardingPlan) -> set[str]:
     """The paths of those to which TorchRec would not apply a sharder's `fused_params`."""
     pairs = _shardings(model, theirs)
-    return {table.path for table, own in pairs if own is None or own.compute_kernel == "dense"}
+    return {table.path for table, s in pairs if s is None or s.compute_kernel == "dense"}
 
 
-def _shardings(model: nn.Module, theirs: Any) -> Iterator[tuple[Table, Any]]:
+def _shardings(
+    model: nn.Module, theirs: ShardingPlan
+) -> Iterator[tuple[Table, ParameterSharding | None]]:
     for table in list_tables(model).tables:
         # A wrapper, such as a managed-collision collection, holds the plan of the one inside it.
         paths = (table.collection, table.collection.rpartition(".")[0])
@@ -41,7 +43,7 @@ def _shardings(model: nn.Module, theirs: Any) -> Iterator[tuple[Table, Any]]:
         yield table, next((plan[table.name] for plan in plans if table.name in plan), None)
 
 
-def _placement(table: Table, theirs: Any, num_devices: int) -> Placement:
+def _placement(table: Table, theirs: ParameterSharding | None, num_devices: int) -> Placement:
     everywhere = (Shard(range(table.embedding_dim), range(num_devices)),)
     if theirs is None or theirs.sharding_type == "data_parallel":
         return Placement(table, "data_parallel", everywhere)
@@ -52,8 +54,8 @@ def _placement(table: Table, theirs: Any, num_devices: int) -> Placement:
         ranks.setdefault(range(first, first + width), []).append(shard.placement.rank())
     each = num_devices // processes.count()
     shards = tuple(
-        Shard(columns, range(min(own) * each, (max(own) + 1) * each))
-        for columns, own in ranks.items()
+        Shard(columns, range(min(holders) * each, (max(holders) + 1) * each))
+        for columns, holders in ranks.items()
     )
     is_spread = any(len(shard.devices) > 1 for shard in shards)
     if len(shards) > 1:

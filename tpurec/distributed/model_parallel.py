@@ -2,16 +2,19 @@
 
 import contextlib
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Self
 
 import torch
 from torch import nn
-from torchrec.distributed.model_parallel import DefaultDataParallelWrapper
+from torchrec.distributed.types import ModuleSharder, ShardingEnv, ShardingPlan
 from torchrec.optim.fused import FusedOptimizerModule
 from torchrec.optim.keyed import CombinedOptimizer
 
 from tpurec.cluster import init
+from tpurec.compat.fields import is_fused
+from tpurec.compat.parameters import TransparentWrapper, reset_method
+from tpurec.compat.torchrec_settings import only_averages
 from tpurec.distributed.averaging import GradientAverager
 from tpurec.distributed.foreign_plans import translate, unfused_tables
 from tpurec.distributed.planner import EmbeddingShardingPlanner, check_group
@@ -22,35 +25,44 @@ from tpurec.modules.sharding.shard import fused_optimizer, shard_by
 from tpurec.planners.spec.plans import Plan
 
 
-class DistributedModelParallel(nn.Module, FusedOptimizerModule):
-    """`shard(module, plan)` with TorchRec's signature. It calls `tpurec.init()` if need be.
+class DistributedModelParallel(TransparentWrapper, FusedOptimizerModule):
+    """A sharded model: `shard(module, plan)` with TorchRec's signature.
 
-    In eager mode, dense gradients are averaged over processes. Parameters, buffers and submodules
-    keep the names that they have in `module`.
+    It calls `tpurec.init()` if need be. In eager mode, dense gradients are averaged over
+    processes. Parameters, buffers and submodules keep the names that they have in `module`.
 
     Args:
         device: "cpu" or "tpu", for the dense part. Tables are on JAX's devices either way.
         plan: ours, or a `ShardingPlan` of TorchRec's.
         sharders: read for their `fused_params`, `qcomm_codecs_registry` and overridden choices.
-    """
 
-    _wrapped: nn.Module
+    Example:
+        >>> import torch, torchrec, tpurec
+        >>> from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
+        >>> config = torchrec.EmbeddingBagConfig(100, 8, name="ads", feature_names=["ad"])
+        >>> tables = torchrec.EmbeddingBagCollection([config], device=torch.device("meta"))
+        >>> sharder = EmbeddingBagCollectionSharder(fused_params={"learning_rate": 0.1})
+        >>> model = tpurec.DistributedModelParallel(tables, sharders=[sharder])
+        >>> ids, lengths = torch.tensor([3, 7, 9]), torch.tensor([2, 1])
+        >>> model(torchrec.KeyedJaggedTensor(["ad"], ids, lengths=lengths))["ad"].shape
+        torch.Size([2, 8])
+        >>> model.fused_optimizer.param_groups[0]["lr"]
+        0.1
+    """
 
     def __init__(
         self,
         module: nn.Module,
-        env: Any = None,
+        env: ShardingEnv | None = None,
         device: torch.device | str | None = None,
-        plan: Any = None,
-        sharders: Sequence[Any] | None = None,
+        plan: Plan | ShardingPlan | None = None,
+        sharders: Sequence[ModuleSharder] | None = None,
         init_data_parallel: bool = True,
         init_parameters: bool = True,
-        data_parallel_wrapper: Any = None,
-        model_tracker_configs: Any = None,
+        data_parallel_wrapper: object = None,
+        model_tracker_configs: object = None,
     ) -> None:
-        self.__dict__["_wrapped"], was_training = module, module.training
-        super().__init__()
-        self.training = was_training
+        super().__init__(module)
         self.device = torch.device(device or "cpu")
         _check_arguments(self.device, data_parallel_wrapper, model_tracker_configs)
         init()
@@ -64,31 +76,15 @@ class DistributedModelParallel(nn.Module, FusedOptimizerModule):
             plan = translate(module, plan, exchange_dtype(sharders))
         shard_by(module, plan, is_planned_by_user=not is_automatic)
         attach_fused_params(tables)
-        _warn_if_not_fused(
-            [t.path for t in tables if t.weight.requires_grad and not t.has_own_optimizer]
-        )
+        trained = [table for table in tables if table.weight.requires_grad]
+        _warn_if_not_fused([table.path for table in trained if not is_fused(table.weight)])
         for collection in our_collections(module).values():
             collection.store.gathers_when_all_read = True
-        # Sharing these, in place of holding a submodule, keeps a prefix out of the names.
-        shared = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")
-        self.__dict__.update({name: vars(module)[name] for name in shared})
         self._averager: GradientAverager | None = None
         if init_parameters:
             _materialize(module, self.device)
         if init_data_parallel:
             self.init_data_parallel()
-
-    @property
-    def module(self) -> nn.Module:
-        return self._wrapped
-
-    @property
-    def training(self) -> bool:
-        return self.module.training
-
-    @training.setter
-    def training(self, mode: bool) -> None:
-        self.module.training = mode
 
     @property
     def plan(self) -> Plan:
@@ -113,7 +109,7 @@ class DistributedModelParallel(nn.Module, FusedOptimizerModule):
         """Backward passes in this block leave their dense gradients for a later one to average."""
         return self._averager.paused() if self._averager else contextlib.nullcontext()
 
-    def train(self, mode: bool = True) -> "DistributedModelParallel":
+    def train(self, mode: bool = True) -> Self:
         self.module.train(mode)
         return self
 
@@ -124,28 +120,21 @@ class DistributedModelParallel(nn.Module, FusedOptimizerModule):
         return self.module.state_dict(*args, **kwargs)
 
     def load_state_dict(  # type: ignore[override]
-        self, state_dict: Mapping[str, Any], prefix: str = "", strict: bool = True
+        self, state_dict: Mapping[str, torch.Tensor], prefix: str = "", strict: bool = True
     ) -> Any:
-        own = {k.removeprefix(prefix): v for k, v in state_dict.items() if k.startswith(prefix)}
-        return self.module.load_state_dict(own if prefix else state_dict, strict)
+        inner = {k.removeprefix(prefix): v for k, v in state_dict.items() if k.startswith(prefix)}
+        return self.module.load_state_dict(inner if prefix else state_dict, strict)
 
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        self.module._load_from_state_dict(*args, **kwargs)
-
-    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
-        self.module._apply(fn, recurse)
-        return self
-
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return super().__getstate__() | {"_averager": self._averager is not None}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         super().__setstate__(state | {"_averager": None})
         if state["_averager"]:  # hooks are not copied with the parameters
             self.init_data_parallel()
 
 
-def _check_arguments(device: torch.device, wrapper: Any, trackers: Any) -> None:
+def _check_arguments(device: torch.device, wrapper: object, trackers: object) -> None:
     if device.type not in ("cpu", "tpu"):
         raise ValueError(
             f'device={device} cannot be honoured. Pass "cpu" or "tpu", with gloo as the process '
@@ -153,12 +142,7 @@ def _check_arguments(device: torch.device, wrapper: Any, trackers: Any) -> None:
         )
     if trackers is not None:
         raise NotImplementedError("tpurec has no model trackers; leave model_tracker_configs out.")
-    if wrapper is not None and (
-        type(wrapper) is not DefaultDataParallelWrapper
-        or wrapper._allreduce_comm_precision
-        or wrapper._additional_params_to_ignore
-        or wrapper._ddp_kwargs
-    ):
+    if wrapper is not None and not only_averages(wrapper):
         raise NotImplementedError(
             "tpurec averages all dense gradients itself, uncompressed, and would not apply this "
             "data_parallel_wrapper. Leave it out."
@@ -179,16 +163,14 @@ def _warn_if_not_fused(paths: Sequence[str]) -> None:
 def _materialize(model: nn.Module, device: torch.device) -> None:
     """Give values to the dense modules that are on the meta device."""
     for path, module in reversed(list(model.named_modules())):
-        tensors = {**module._parameters, **module._buffers}
-        on_meta = {name: x for name, x in tensors.items() if x is not None and x.is_meta}
+        parameters = dict(module.named_parameters(recurse=False, remove_duplicate=False))
+        buffers = dict(module.named_buffers(recurse=False, remove_duplicate=False))
+        on_meta = {name: x for name, x in (parameters | buffers).items() if x.is_meta}
         for name, tensor in on_meta.items():
             zeros = torch.zeros_like(tensor, device=device)
-            is_parameter = name in module._parameters
-            setattr(
-                module, name, nn.Parameter(zeros, tensor.requires_grad) if is_parameter else zeros
-            )
-        reset: Any = getattr(module, "reset_parameters", getattr(module, "_reset_parameters", None))
-        if on_meta and reset is not None:
+            value = nn.Parameter(zeros, tensor.requires_grad) if name in parameters else zeros
+            setattr(module, name, value)
+        if on_meta and (reset := reset_method(module)):
             reset()
         elif on_meta:
             warnings.warn(

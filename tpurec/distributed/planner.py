@@ -1,15 +1,17 @@
 """`tpurec.plan` behind the interface of TorchRec's planner."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from torch import nn
-from torchrec.distributed.planner import constants, storage_reservations
-from torchrec.distributed.planner.types import ParameterConstraints
+from torch.distributed import ProcessGroup
+from torchrec.distributed.planner import constants
+from torchrec.distributed.planner.types import ParameterConstraints, StorageReservation
 
 from tpurec.cluster import init
-from tpurec.distributed.sharders import exchange_dtype, tables_with_sharders
+from tpurec.compat.torchrec_settings import reserved_bytes
+from tpurec.distributed.sharders import Sharders, exchange_dtype, tables_with_sharders
 from tpurec.embeddings.runtime import processes
 from tpurec.embeddings.runtime.mesh import make_mesh, topology_of
 from tpurec.modules.sharding import planning
@@ -18,27 +20,39 @@ from tpurec.planners.spec.topologies import Topology, slice_topology
 
 
 class EmbeddingShardingPlanner:
-    """Plans for the devices of all processes. `batch_size` is that of one process.
+    """A planner with the signature of TorchRec's, for the devices of all processes.
 
-    `topology` may be TorchRec's, of which `hbm_cap` is honoured, or whatever `tpurec.plan` takes.
     `stats`, `debug` and `timeout_seconds` have no meaning here: print the plan instead.
+
+    Args:
+        topology: TorchRec's, of which `hbm_cap` is honoured, or whatever `tpurec.plan` takes.
+        batch_size: that of one process.
+
+    Example:
+        >>> import torchrec, tpurec
+        >>> from torchrec.distributed.planner import ParameterConstraints
+        >>> model = torchrec.EmbeddingBagCollection([torchrec.EmbeddingBagConfig(100, 8, "ads")])
+        >>> constraints = {"ads": ParameterConstraints(sharding_types=["table_wise"])}
+        >>> planner = tpurec.EmbeddingShardingPlanner(batch_size=32, constraints=constraints)
+        >>> planner.collective_plan(model).tables[0].sharding
+        'table_wise'
     """
 
     def __init__(
         self,
         topology: Any = None,
         batch_size: int | None = None,
-        enumerator: Any = None,
-        storage_reservation: Any = None,
-        proposer: Any = None,
-        partitioner: Any = None,
-        performance_model: Any = None,
-        stats: Any = None,
+        enumerator: object = None,
+        storage_reservation: StorageReservation | None = None,
+        proposer: object = None,
+        partitioner: object = None,
+        performance_model: object = None,
+        stats: object = None,
         constraints: Mapping[str, ParameterConstraints] | None = None,
         debug: bool = True,
-        callbacks: Any = None,
+        callbacks: object = None,
         timeout_seconds: int | None = None,
-        plan_loader: Any = None,
+        plan_loader: object = None,
     ) -> None:
         parts = {
             "enumerator": enumerator,
@@ -56,7 +70,7 @@ class EmbeddingShardingPlanner:
         self._topology, self._reservation = topology, storage_reservation
         self._batch_size, self._constraints = batch_size or DEFAULT_BATCH_SIZE, constraints or {}
 
-    def plan(self, module: nn.Module, sharders: Sequence[Any] | None = None) -> Plan:
+    def plan(self, module: nn.Module, sharders: Sharders = None) -> Plan:
         """With several processes, it joins them if that is still to do, so all must call it."""
         init()
         listed, constraints = planning.list_tables(module), dict(self._constraints)
@@ -66,28 +80,32 @@ class EmbeddingShardingPlanner:
             named = weights[table.path].optimizer_class()
             tables.append(replace(table, optimizer=planning.formula_of(named)) if named else table)
             if allowed := weights[table.path].allowed():
-                own = constraints.get(table.path, constraints.get(table.name))
-                constraints[table.path] = _narrowed(own or ParameterConstraints(), allowed)
+                given = constraints.get(table.path, constraints.get(table.name))
+                constraints[table.path] = _narrowed(given or ParameterConstraints(), allowed)
         topology = self._devices()
         dense = (p for p in module.parameters() if all(p is not t.weight for t in weights.values()))
+        reserved = None
+        if self._reservation is not None:
+            dense_bytes = sum(p.nbytes for p in dense)
+            reserved = reserved_bytes(self._reservation, topology.hbm_bytes, dense_bytes)
         return planning.plan(
             replace(listed, tables=tables),
             topology,
             constraints,
             batch_size=self._batch_size * processes.count(),
-            reserved_bytes=self._reserved_bytes(topology, sum(p.nbytes for p in dense)),
+            reserved_bytes=reserved,
             exchange_dtype=exchange_dtype(sharders),
         )
 
     def collective_plan(
-        self, module: nn.Module, sharders: Sequence[Any] | None = None, pg: Any = None
+        self, module: nn.Module, sharders: Sharders = None, pg: ProcessGroup | None = None
     ) -> Plan:
         """Process 0's plan, in all."""
         init()
         check_group(pg)
         with processes.before_exchange():
-            own = self.plan(module, sharders)
-        return processes.from_first("share a plan", own)
+            proposed = self.plan(module, sharders)
+        return processes.from_first("share a plan", proposed)
 
     def _devices(self) -> Topology:
         given = self._topology
@@ -106,25 +124,8 @@ class EmbeddingShardingPlanner:
         is_set = limit not in (0, constants.HBM_CAP)
         return replace(present, hbm_bytes=min(limit, present.hbm_bytes)) if is_set else present
 
-    def _reserved_bytes(self, topology: Topology, dense_bytes: int) -> int | None:
-        given = self._reservation
-        if given is None:
-            return None
-        kind = type(given)
-        if kind is storage_reservations.FixedAbsoluteStorageReservation:
-            return given._hbm_reserved_bytes
-        if kind is storage_reservations.FixedPercentageStorageReservation:
-            return int(given._percentage * topology.hbm_bytes)
-        if kind is storage_reservations.HeuristicalStorageReservation:
-            dense = given._dense_tensor_estimate or given._parameter_multiplier * dense_bytes
-            return int(given._percentage * topology.hbm_bytes + dense)
-        raise NotImplementedError(
-            f"tpurec cannot read a {kind.__name__}. Use HeuristicalStorageReservation, "
-            "FixedPercentageStorageReservation or FixedAbsoluteStorageReservation."
-        )
 
-
-def check_group(group: Any) -> None:
+def check_group(group: ProcessGroup | None) -> None:
     if group is not None and group.size() != processes.count():
         raise NotImplementedError(
             f"The process group has {group.size()} of the {processes.count()} processes, but "
@@ -132,13 +133,13 @@ def check_group(group: Any) -> None:
         )
 
 
-def _narrowed(own: ParameterConstraints, allowed: Mapping[str, list[str]]) -> ParameterConstraints:
+def _narrowed(given: ParameterConstraints, allowed: dict[str, list[str]]) -> ParameterConstraints:
     for field, values in allowed.items():
-        both = [value for value in getattr(own, field) or values if value in values]
+        both = [value for value in getattr(given, field) or values if value in values]
         if not both:
             raise ValueError(
-                f"The constraints allow {field} {getattr(own, field)}, and the sharder {values}. "
+                f"The constraints allow {field} {getattr(given, field)}, and the sharder {values}. "
                 "Give them one in common."
             )
-        own = replace(own, **{field: both})
-    return own
+        given = replace(given, **{field: both})
+    return given

@@ -4,13 +4,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import nn
-from torch.distributed.optim import _apply_optimizer_in_backward
 from torchrec import optim
+from torchrec.distributed.types import ModuleSharder
 from torchrec.distributed.utils import emb_opt_type_to_optimizer_class
 
+from tpurec.compat.fields import is_fused
+from tpurec.compat.optimizers import apply_optimizer_in_backward, in_backward_arguments
+from tpurec.compat.torchrec_settings import precision_of
 from tpurec.modules.sharding.discovery import find_collections
 from tpurec.optim.fused import add_fused_options
 from tpurec.optim.rules import UnsupportedOptimizerError, check_supported
+
+Sharders = Sequence[ModuleSharder] | None
 
 _FOR_GPU_CACHES = ("cache_", "prefetch_pipeline", "multipass_prefetch_config", "gather_uvm_cache")
 _AS_WE_DO = {"output_dtype": "FP32", "bounds_check_mode": "FATAL", "weight_decay_mode": "L2"}
@@ -23,19 +28,15 @@ class ShardedTable(NamedTuple):
 
     path: str
     weight: Any
-    sharder: Any
+    sharder: ModuleSharder
 
     @property
     def fused_params(self) -> Mapping[str, Any]:
         return getattr(self.sharder, "fused_params", None) or {}
 
-    @property
-    def has_own_optimizer(self) -> bool:
-        return hasattr(self.weight, "_optimizer_classes")
-
     def optimizer_class(self) -> type | None:
         """That of `fused_params`, unless the table has its own. FBGEMM's default is SGD."""
-        if self.has_own_optimizer or not self.fused_params:
+        if is_fused(self.weight) or not self.fused_params:
             return None
         named = self.fused_params.get("optimizer")
         found = optim.SGD if named is None else emb_opt_type_to_optimizer_class(named)
@@ -59,7 +60,7 @@ class ShardedTable(NamedTuple):
         return fields
 
 
-def tables_with_sharders(model: nn.Module, sharders: Sequence[Any] | None) -> list[ShardedTable]:
+def tables_with_sharders(model: nn.Module, sharders: Sharders) -> list[ShardedTable]:
     """The sharder of an outer module, such as a managed-collision one, comes first."""
     by_type = {sharder.module_type: sharder for sharder in sharders or ()}
     modules, tables = dict(model.named_modules()), []
@@ -76,16 +77,16 @@ def attach_fused_params(tables: Sequence[ShardedTable]) -> None:
     for table in tables:
         if not table.fused_params:
             continue
-        given = table.weight._optimizer_kwargs[-1] if table.has_own_optimizer else {}
+        given = in_backward_arguments(table.weight)[1] if is_fused(table.weight) else {}
         if optimizer_class := table.optimizer_class():
             defaults = _ROWWISE_DEFAULTS if optimizer_class is optim.RowWiseAdagrad else {}
-            _apply_optimizer_in_backward(optimizer_class, [table.weight], dict(defaults), False)
+            apply_optimizer_in_backward(optimizer_class, [table.weight], dict(defaults), False)
         add_fused_options(table.weight, dict(_options(table, given)))
 
 
-def _options(table: ShardedTable, given: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+def _options(table: ShardedTable, given: Mapping[str, object]) -> Iterator[tuple[str, object]]:
     params = table.fused_params
-    is_rowwise = table.weight._optimizer_classes[-1] is optim.RowWiseAdagrad
+    is_rowwise = in_backward_arguments(table.weight)[0] is optim.RowWiseAdagrad
     if is_rowwise and params.get("weight_decay") and "weight_decay_mode" not in params:
         raise UnsupportedOptimizerError(
             "FBGEMM's row-wise Adagrad ignores weight_decay unless it has a weight_decay_mode. "
@@ -103,13 +104,12 @@ def _options(table: ShardedTable, given: Mapping[str, Any]) -> Iterator[tuple[st
             yield name, value
 
 
-def exchange_dtype(sharders: Sequence[Any] | None) -> str:
+def exchange_dtype(sharders: Sharders) -> str:
     """What the sharders' `qcomm_codecs_registry` sends rows and gradients as."""
     found = set()
     for sharder in sharders or ():
         for codecs in (getattr(sharder, "qcomm_codecs_registry", None) or {}).values():
-            for codec in (codecs.forward, codecs.backward):
-                found.add(getattr(getattr(codec, "_comm_precision", None), "name", "FP32"))
+            found |= {precision_of(codecs.forward), precision_of(codecs.backward)}
     if len(found) > 1 or not found <= {"FP32", "BF16"}:
         raise NotImplementedError(
             f"The sharders compress their exchange to {' and '.join(sorted(found))}. tpurec sends "
@@ -119,6 +119,6 @@ def exchange_dtype(sharders: Sequence[Any] | None) -> str:
     return "bfloat16" if found == {"BF16"} else "float32"
 
 
-def _is_overridden(sharder: Any, method: str) -> bool:
+def _is_overridden(sharder: ModuleSharder | None, method: str) -> bool:
     owner = getattr(getattr(sharder, method, None), "__module__", "torchrec")
     return owner.partition(".")[0] != "torchrec"

@@ -2,6 +2,9 @@
 
 TorchRec's configs or modules come in, and modules go out whose tables live in a `TableStore`. They
 take a `KeyedJaggedTensor`, and return what TorchRec's return.
+
+`bags` and `sequences` are the two collections, and `collection` is what they have in common.
+`lookup` runs them, and `sharding` puts them into a model.
 """
 
 import sys

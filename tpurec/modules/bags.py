@@ -1,13 +1,11 @@
 """Pooled lookups."""
 
-from collections.abc import Sequence
-from typing import Any
-
 import torch
 import torchrec
 
+from tpurec.compat.torchrec_settings import keys_and_widths
 from tpurec.embeddings.batches import OutOfRange
-from tpurec.modules.collection import Collection
+from tpurec.modules.collection import Collection, Result
 from tpurec.planners.spec.plans import Plan
 
 
@@ -19,15 +17,21 @@ class EmbeddingBagCollection(Collection, torchrec.EmbeddingBagCollection):
         out_of_range: what an id outside its table does. "raise" refuses the batch, "wrap" takes
             the id modulo the table's size, and "skip" leaves it out and counts it in
             `skipped_ids`.
+
+    Example:
+        >>> import torch, torchrec, tpurec
+        >>> config = torchrec.EmbeddingBagConfig(100, 8, name="ads", feature_names=["ad"])
+        >>> tables = tpurec.EmbeddingBagCollection([config])
+        >>> ids, lengths = torch.tensor([3, 7, 9]), torch.tensor([2, 1])
+        >>> pooled = tables(torchrec.KeyedJaggedTensor(["ad"], ids, lengths=lengths))
+        >>> pooled["ad"].shape
+        torch.Size([2, 8])
     """
 
     stock_class = torchrec.EmbeddingBagCollection
     tables_attribute = "embedding_bags"
-    configs_attribute = "_embedding_bag_configs"
+    configs_method = "embedding_bag_configs"
     pooled = True
-
-    _is_weighted: bool
-    _embedding_names: list[str]
 
     def __init__(
         self,
@@ -38,16 +42,10 @@ class EmbeddingBagCollection(Collection, torchrec.EmbeddingBagCollection):
         plan: Plan | None = None,
         out_of_range: OutOfRange = "raise",
     ) -> None:
-        def build_stock(device: torch.device) -> None:
-            torchrec.EmbeddingBagCollection.__init__(self, tables, is_weighted, device)
-
-        self._construct(build_stock, tables, device, plan, out_of_range)
-
-    def is_weighted(self) -> bool:
-        return self._is_weighted
+        self._construct(tables, device, plan, out_of_range, is_weighted=is_weighted)
 
     def output_keys(self) -> list[str]:
-        return self._embedding_names
+        return keys_and_widths(self)[0]
 
-    def wrap_result(self, values: torch.Tensor, features: Any, counts: Sequence[int]) -> Any:
-        return torchrec.KeyedTensor(self.output_keys(), self._lengths_per_embedding, values)
+    def wrap_result(self, values: torch.Tensor, features: object, counts: object) -> Result:
+        return torchrec.KeyedTensor(*keys_and_widths(self), values)

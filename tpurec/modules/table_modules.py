@@ -1,16 +1,17 @@
 """What `embedding_bags[name]` and `embeddings[name]` become once their weights are sharded."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import nn
+from torchrec.modules.embedding_configs import BaseEmbeddingConfig
 
 from tpurec.planners.spec.tables import DTYPE_BYTES
 from tpurec.tensors.memory import is_on_device
 from tpurec.tensors.parameter import TableParameter, become_table
 
-UNSUPPORTED_OPTIONS = {"padding_idx": None, "max_norm": None, "scale_grad_by_freq": False}
+_UNSUPPORTED_OPTIONS = {"padding_idx": None, "max_norm": None, "scale_grad_by_freq": False}
 """Options of torch's modules that TorchRec's configs lack, with the value that turns each off."""
 
 
@@ -24,27 +25,40 @@ def dtype_name(dtype: torch.dtype, table: str) -> str:
     return name
 
 
-def check_option(table: str, option: str, value: Any) -> None:
-    if value != UNSUPPORTED_OPTIONS[option]:
+def _check_option(table: str, option: str, value: object) -> None:
+    if value != _UNSUPPORTED_OPTIONS[option]:
         raise NotImplementedError(
             f"Table {table!r} has {option}={value}, which sharded tables do not apply. Remove it; "
             "to ignore padding, leave those ids out of the KeyedJaggedTensor."
         )
 
 
-def is_served(tensor: torch.Tensor) -> bool:
-    """Whether a collection can hand its results to where this tensor is."""
-    return is_on_device(tensor) or (tensor.device.type == "cpu" and not tensor.is_shared())
+def check_table(config: BaseEmbeddingConfig, module: nn.Module, pooled: bool) -> None:
+    """Refuse a table's module if sharding would change what it computes."""
+    expected = nn.EmbeddingBag if pooled else nn.Embedding
+    shape = (config.num_embeddings, config.embedding_dim)
+    if (
+        type(module) is not expected
+        or type(module.weight) is not nn.Parameter
+        or module.weight.shape != shape
+        or (pooled and module.mode != config.pooling.value.lower())
+    ):
+        raise TypeError(
+            f"Table {config.name!r} must be a plain nn.{expected.__name__} with a weight of "
+            f"its own, and the shape and pooling of its config, but is {module}."
+        )
+    for option in _UNSUPPORTED_OPTIONS:
+        _check_option(config.name, option, getattr(module, option))
 
 
 class _GuardedTable(nn.Module):
-    """Turns what would replace the weight into a change of the table, or into an error."""
+    """A table's module, in which replacing the weight changes the table or else raises."""
 
-    weight: Any
+    weight: TableParameter
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in UNSUPPORTED_OPTIONS:
-            check_option(self.weight.table, name, value)
+        if name in _UNSUPPORTED_OPTIONS:
+            _check_option(self.weight.table, name, value)
         if name == "mode" and value != self.mode:
             raise AttributeError("Set a sharded table's pooling in its config, not afterwards.")
         super().__setattr__(name, value)
@@ -63,9 +77,9 @@ class _GuardedTable(nn.Module):
             self.weight.data = param
             self.weight.requires_grad = param.requires_grad
 
-    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         moved = fn(torch.empty(1, dtype=self.weight.dtype, device=self.weight.device))
-        if not is_served(moved):
+        if not is_on_device(moved) and (moved.device.type != "cpu" or moved.is_shared()):
             raise RuntimeError(
                 f"Table {self.weight.table!r} stays on the devices of its plan. Keep the model on "
                 "the CPU or on tpurec's own \"tpu\" device, which is not TorchTPU's, or call "
@@ -82,11 +96,11 @@ class _GuardedTable(nn.Module):
 
 
 class ShardedEmbeddingBag(_GuardedTable, nn.EmbeddingBag):
-    pass
+    """An `nn.EmbeddingBag` whose weight is a sharded table."""
 
 
 class ShardedEmbedding(_GuardedTable, nn.Embedding):
-    pass
+    """An `nn.Embedding` whose weight is a sharded table."""
 
 
 SHARDED_CLASSES: dict[type, type] = {

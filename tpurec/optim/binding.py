@@ -7,48 +7,14 @@ from typing import Any
 
 import torch
 
+from tpurec.compat.optimizers import is_marked_stepped, mark_stepped
 from tpurec.embeddings.fills import Fill
 from tpurec.embeddings.optimizers import Settings
-from tpurec.optim.rules import (
-    Rule,
-    UnsupportedOptimizerError,
-    count_step,
-    next_rule,
-    start_counting,
-    steps_taken,
-)
+from tpurec.optim import rules
 from tpurec.planners.spec.tables import OPTIMIZER_STATE, Slot
 from tpurec.tensors.handle import TableTensor
 from tpurec.tensors.parameter import TableParameter
-from tpurec.tensors.sources import Source, gathering
-from tpurec.tensors.stored import StoredRows
-
-
-class _StateRows(Source):
-    """One slot of a table's state. If another optimizer takes the slot, this keeps its values."""
-
-    def __init__(self, rows: StoredRows) -> None:
-        super().__init__(rows.shape, rows.dtype)
-        self._held: StoredRows | torch.Tensor = rows
-
-    def move_to_host(self) -> None:
-        with gathering():
-            self._held = self.read()
-
-    def read(self) -> torch.Tensor:
-        return self._held.read() if isinstance(self._held, Source) else self._held
-
-    def write(self, values: torch.Tensor) -> None:
-        if isinstance(self._held, Source):
-            self._held.write(values)
-        else:
-            self._held = values
-
-    def shortcut(self, op: Any, *args: Any, **kwargs: Any) -> Source | torch.Tensor | None:
-        if not isinstance(self._held, Source) or op.is_view:  # a view must follow a later move
-            return None
-        result = self._held.shortcut(op, *args, **kwargs)
-        return self if result is self._held else result
+from tpurec.tensors.stored import StateRows, StoredRows
 
 
 @dataclass(frozen=True)
@@ -60,11 +26,11 @@ class Binding:
     group: dict[str, Any]
     fused: bool
 
-    def rule(self) -> Rule:
+    def rule(self) -> rules.Rule:
         state = self.optimizer.state.get(self.parameter, {})
-        rule = next_rule(type(self.optimizer), self.group, state)
+        rule = rules.next_rule(type(self.optimizer), self.group, state)
         if rule.formula not in OPTIMIZER_STATE:
-            raise UnsupportedOptimizerError(
+            raise rules.UnsupportedOptimizerError(
                 f"A sharded table has no room for the third moment that {rule.formula} keeps. Turn "
                 f"that option off for table {self.parameter.table!r}, in a group of its own."
             )
@@ -73,7 +39,7 @@ class Binding:
     @property
     def is_on_shards(self) -> bool:
         """Whether the table has the slots of this optimizer. One that has stepped it has."""
-        if getattr(self.optimizer, "_opt_called", False):
+        if is_marked_stepped(self.optimizer):
             return True
         return self.parameter.store.tables[self.parameter.table].optimizer == self.rule().formula
 
@@ -84,11 +50,12 @@ class Binding:
         state = {}
         if self.fused or rule.state_keys or is_half:  # as in torch, plain SGD has no state
             state = self.optimizer.state[parameter]
-            start_counting(state)
+            rules.start_counting(state)
         self._adopt_state(rule, state)
         seed = 0
         if is_half and self.group.get("stochastic_rounding", True):
-            seed = 1 + zlib.crc32(f"{parameter.table} {steps_taken(state)}".encode()) % (2**24 - 1)
+            step = f"{parameter.table} {rules.steps_taken(state)}"
+            seed = 1 + zlib.crc32(step.encode()) % (2**24 - 1)
         return rule.settings._replace(
             width=parameter.shape[1],
             every_row=not self.fused and rule.moves_rows_without_gradient,
@@ -98,13 +65,14 @@ class Binding:
     def commit(self) -> None:
         """Record that the step was taken."""
         if "step" in self.optimizer.state.get(self.parameter, {}):
-            count_step(self.optimizer.state[self.parameter])
-        self.optimizer._opt_called = True  # type: ignore[attr-defined]  # read by schedulers
+            rules.count_step(self.optimizer.state[self.parameter])
+        mark_stepped(self.optimizer)
         torch.autograd.graph.increment_version(self.parameter)
 
-    def _adopt_state(self, rule: Rule, state: dict[str, Any]) -> None:
+    def _adopt_state(self, rule: rules.Rule, state: dict[str, torch.Tensor]) -> None:
+        """Move `state` to the shards, and leave handles to it in its place."""
         store, table = self.parameter.store, self.parameter.table
-        owners: dict[Slot, weakref.ref[_StateRows]] = vars(self.parameter).setdefault("_slots", {})
+        owners = self.parameter.slot_owners
 
         def give_up(slot: Slot) -> None:
             owner = owners.pop(slot)() if slot in owners else None
@@ -122,9 +90,8 @@ class Binding:
             give_up(slot)
             rows = StoredRows(store, table, slot)
             if held is None or held.is_meta:
-                store.fill(
-                    table, slot, Fill(rule.initial_momentum2 if slot == "momentum2" else 0.0)
-                )
+                initial = rule.initial_momentum2 if slot == "momentum2" else 0.0
+                store.fill(table, slot, Fill(initial))
             elif held.shape != rows.shape:
                 raise ValueError(
                     f"The optimizer's {key!r} for table {table!r} has shape {tuple(held.shape)}, "
@@ -134,5 +101,5 @@ class Binding:
                 store.fill(table, slot, Fill(first))  # a new optimizer's, which allocates nothing
             else:
                 rows.copy_from(held.source if isinstance(held, TableTensor) else held)
-            source = _StateRows(rows)
+            source = StateRows(rows)
             state[key], owners[slot] = TableTensor(source), weakref.ref(source)

@@ -3,22 +3,18 @@
 import contextlib
 import weakref
 from collections.abc import Iterator, Mapping
-from typing import Any
 
-import torch
+from torch.optim import Optimizer
 from torchrec.optim.fused import FusedOptimizer
 
+from tpurec.compat import autograd, optimizers
+from tpurec.compat.fields import in_backward_optimizers
 from tpurec.embeddings.store import TableStore
 from tpurec.optim.binding import Binding
 from tpurec.optim.rules import FBGEMM_DEFAULTS, UnsupportedOptimizerError, check_supported
 from tpurec.optim.updates import Update
 from tpurec.tensors.gradient import RowGradient
-from tpurec.tensors.parameter import (
-    IN_BACKWARD_ATTRIBUTES,
-    TableParameter,
-    give_optimizer_fields,
-    remove_torch_hook,
-)
+from tpurec.tensors.parameter import TableParameter, give_optimizer_fields
 
 _TABLE_OPTIONS = {"gradient_clipping", "max_gradient", "stochastic_rounding"}
 _OPTIONS_READ = "_tpurec_options_read"
@@ -30,25 +26,26 @@ _joined: dict[int, Update] = {}
 
 def fused_binding(parameter: TableParameter) -> Binding | None:
     """The table's in-backward optimizer, if it has one."""
-    optimizers = getattr(parameter, "_in_backward_optimizers", None)
-    if not optimizers:
+    attached = in_backward_optimizers(parameter)
+    if not attached:
         return None
-    if len(optimizers) > 1:
+    if len(attached) > 1:
         _drop_copied_optimizers(parameter)
-    optimizer = optimizers[0]
+    optimizer = attached[0]
     if not getattr(optimizer, "defaults", {}).get(_OPTIONS_READ):
         check_supported(type(optimizer))
         give_optimizer_fields(optimizer, parameter)
-        _read_options(optimizer, parameter._optimizer_kwargs[0], parameter.table)  # type: ignore[attr-defined]
-        remove_torch_hook(parameter)
+        _read_options(optimizer, optimizers.in_backward_arguments(parameter)[1], parameter.table)
+        optimizers.remove_torch_hook(parameter)
         optimizer.defaults[_OPTIONS_READ] = True
-    if parameter.requires_grad and "_fused_hook" not in vars(parameter):
-        vars(parameter)["_fused_hook"] = parameter.register_post_accumulate_grad_hook(_take_grad)
+    if parameter.requires_grad and not parameter.has_fused_hook:
+        parameter.register_post_accumulate_grad_hook(_take_grad)
+        parameter.has_fused_hook = True
     return Binding(parameter, optimizer, optimizer.param_groups[0], fused=True)
 
 
 def _drop_copied_optimizers(parameter: TableParameter) -> None:
-    lists = [getattr(parameter, name) for name in IN_BACKWARD_ATTRIBUTES]
+    lists = [getattr(parameter, name) for name in optimizers.IN_BACKWARD_ATTRIBUTES]
     if len(lists[0]) - parameter.copied_optimizers > 1:
         raise UnsupportedOptimizerError(
             f"Table {parameter.table!r} has {len(lists[0])} optimizers in backward, and only one "
@@ -59,24 +56,24 @@ def _drop_copied_optimizers(parameter: TableParameter) -> None:
     parameter.copied_optimizers = 0
 
 
-def _read_options(optimizer: Any, given: Mapping[str, Any], table: str) -> None:
+def _read_options(optimizer: Optimizer, given: Mapping[str, object], table: str) -> None:
     """TorchRec's classes swallow any keyword, to hand it to FBGEMM. We honour it or refuse it."""
     group = optimizer.param_groups[0]
     options = {name: value for name, value in given.items() if name not in group}
     if "lr" in given and "learning_rate" in options:
         raise UnsupportedOptimizerError(f"Table {table!r} was given both lr and learning_rate.")
-    group.update(FBGEMM_DEFAULTS.get(type(optimizer), {}) | group)
+    group.update({**FBGEMM_DEFAULTS.get(type(optimizer), {}), **group})
     _set_options(optimizer, options, table)
 
 
-def add_fused_options(parameter: TableParameter, options: Mapping[str, Any]) -> None:
+def add_fused_options(parameter: TableParameter, options: Mapping[str, object]) -> None:
     """Set options, by FBGEMM's names or torch's, of the table's in-backward optimizer."""
     binding = fused_binding(parameter)
     assert binding is not None
     _set_options(binding.optimizer, dict(options), parameter.table)
 
 
-def _set_options(optimizer: Any, options: dict[str, Any], table: str) -> None:
+def _set_options(optimizer: Optimizer, options: dict[str, object], table: str) -> None:
     group = optimizer.param_groups[0]
     known = (group.keys() | _TABLE_OPTIONS) - {"params"}
     if "learning_rate" in options and "lr" not in options:
@@ -94,11 +91,11 @@ def _set_options(optimizer: Any, options: dict[str, Any], table: str) -> None:
 
 def update_after_backward(store: TableStore) -> Update:
     """The one update of `store` that runs when the current backward pass ends."""
-    key = (torch._C._current_graph_task_id(), id(store))
+    key = (autograd.backward_pass_id(), id(store))
     update = _joined.get(id(store)) or _updates.get(key)
     if update is None:
         update = _updates[key] = Update(store)
-        torch.autograd.Variable._execution_engine.queue_callback(update.run)
+        autograd.after_backward(update.run)
     return update
 
 
@@ -112,7 +109,7 @@ def joining_this_backward(store: TableStore) -> Iterator[None]:
         del _joined[id(store)]
 
 
-def _take_grad(parameter: Any) -> None:
+def _take_grad(parameter: TableParameter) -> None:
     """Gradients that came through autograd, such as a penalty's, join the fused update."""
     binding = fused_binding(parameter)
     if binding is not None and parameter.grad is not None:
@@ -135,8 +132,8 @@ class FusedTableOptimizer(FusedOptimizer):
             [binding.group for binding in bindings.values()],
         )
 
-    def step(self, closure: Any = None) -> None:
-        pass
+    def step(self, closure: object = None) -> None:
+        """The tables were stepped in backward."""
 
     def zero_grad(self, set_to_none: bool = False) -> None:
-        pass
+        """The tables keep no gradients."""

@@ -2,73 +2,63 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.optim import Optimizer
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
 
+from tpurec.compat.fields import is_fused
+from tpurec.compat.optimizers import keep_loaded_state
 from tpurec.optim.binding import Binding
 from tpurec.optim.rules import UnsupportedOptimizerError
 from tpurec.optim.updates import Update
 from tpurec.tensors.gradient import RowGradient
 from tpurec.tensors.parameter import TableParameter
 
+_hidden_gradients = weakref.WeakKeyDictionary[Optimizer, dict[TableParameter, torch.Tensor]]()
+"""Taken from the tables until an optimizer's step ends, so that torch passes those by."""
+
 
 @functools.cache
 def watch_optimizer_steps() -> None:
     register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_post_hook(_after_step)
-    _keep_loaded_state_in_float32()
+    # Cast to a half-precision table's dtype, small second moments would be flushed to zero.
+    keep_loaded_state(lambda p, state: isinstance(p, TableParameter) and state.dtype == torch.float)
 
 
-def _keep_loaded_state_in_float32() -> None:
-    """`load_state_dict` casts state to its parameter's dtype, and has no global hook to stop it.
-
-    For a half-precision table, that would flush small second moments to zero.
-    """
-    optimizers: Any = torch.optim.Optimizer
-    cast = optimizers._process_value_according_to_param_policy
-
-    def cast_unless_table(param: torch.Tensor, value: torch.Tensor, *args: Any) -> torch.Tensor:
-        if isinstance(param, TableParameter) and value.dtype == torch.float32:
-            return value
-        return cast(param, value, *args)
-
-    optimizers._process_value_according_to_param_policy = staticmethod(cast_unless_table)
-
-
-def ordinary_bindings(optimizer: Any) -> Iterator[Binding]:
-    """The tables in `optimizer` that are not fused."""
+def ordinary_bindings(optimizer: Optimizer) -> Iterator[Binding]:
+    """The tables that `optimizer` itself steps, which are those that are not fused."""
+    if hasattr(optimizer, "params"):  # TorchRec's wrappers pass the step on to a plain optimizer
+        return
     for group in optimizer.param_groups:
         for parameter in group["params"]:
-            if isinstance(parameter, TableParameter) and not hasattr(
-                parameter, "_in_backward_optimizers"
-            ):
+            if isinstance(parameter, TableParameter) and not is_fused(parameter):
                 yield Binding(parameter, optimizer, group, fused=False)
 
 
-def _before_step(optimizer: Any, args: Any, kwargs: Any) -> Any:
+def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Step tables from within the closure, which runs after the user's own hooks and closure."""
-    if hasattr(optimizer, "params"):  # TorchRec's wrappers pass the step on to a plain optimizer
-        return None
     bindings = list(ordinary_bindings(optimizer))
     if not bindings or not _can_step_on_shards(optimizer, bindings):
         return None
-    own_closure: Callable[[], Any] | None = args[1] if len(args) > 1 else kwargs.get("closure")
+    users_closure = args[1] if len(args) > 1 else kwargs.get("closure")
 
-    def closure() -> Any:
-        loss = own_closure() if own_closure is not None else None
+    def closure() -> object:
+        loss = users_closure() if users_closure is not None else None
         _step_tables(optimizer, bindings)
         return loss
 
     return args[:1], kwargs | {"closure": closure}
 
 
-def _can_step_on_shards(optimizer: Any, bindings: list[Binding]) -> bool:
+def _can_step_on_shards(optimizer: Optimizer, bindings: list[Binding]) -> bool:
     try:
         for binding in bindings:
             binding.rule()
@@ -84,7 +74,7 @@ def _can_step_on_shards(optimizer: Any, bindings: list[Binding]) -> bool:
     return True
 
 
-def _step_tables(optimizer: Any, bindings: list[Binding]) -> None:
+def _step_tables(optimizer: Optimizer, bindings: list[Binding]) -> None:
     updates: dict[int, Update] = {}
     gradients = {b.parameter: b.parameter.grad for b in bindings if b.parameter.grad is not None}
     for binding in bindings:
@@ -94,12 +84,11 @@ def _step_tables(optimizer: Any, bindings: list[Binding]) -> None:
             updates.setdefault(id(store), Update(store)).add_rows(binding, rows)
     for update in updates.values():
         update.run()
-    # Hidden until the step ends, so that torch passes these tables by.
-    optimizer._hidden_table_gradients = gradients
+    _hidden_gradients[optimizer] = gradients
     for parameter in gradients:
         parameter.grad = None
 
 
-def _after_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-    for parameter, gradient in vars(optimizer).pop("_hidden_table_gradients", {}).items():
+def _after_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
+    for parameter, gradient in _hidden_gradients.pop(optimizer, {}).items():
         parameter.grad = gradient

@@ -13,12 +13,15 @@ Options = Mapping[str, Any]
 
 
 class UnsupportedOptimizerError(NotImplementedError):
-    pass
+    """An error for an optimizer, or an option of one, that tpurec has no formula for."""
 
 
 @dataclass(frozen=True)
 class Rule:
-    """One step of an optimizer. `state_keys` are torch's names for the formula's slots."""
+    """One step of an optimizer, as a formula and its settings.
+
+    `state_keys` are torch's names for the formula's slots.
+    """
 
     formula: str
     state_keys: Mapping[Any, str]
@@ -86,9 +89,8 @@ def _rmsprop(options: Options, step: int) -> Rule:
         v_keep=options["alpha"],
         v_gain=1 - options["alpha"],
     )
-    keys = {"momentum2": "square_avg"} | (
-        {"momentum1": "momentum_buffer"} if options["momentum"] else {}
-    )
+    keys = {"momentum2": "square_avg"}
+    keys |= {"momentum1": "momentum_buffer"} if options["momentum"] else {}
     if options["centered"]:
         return Rule("centered_rmsprop", keys | {"momentum3": "grad_avg"}, settings)
     return Rule("rmsprop_momentum" if options["momentum"] else "rmsprop", keys, settings)
@@ -112,7 +114,7 @@ _RULES: dict[type, Callable[[Options, int], Rule]] = {
 _COMMON_DEFAULTS = {"lr": 0.01, "weight_decay": 0.0}
 _ADAM_DEFAULTS = _COMMON_DEFAULTS | {"eps": 1e-8, "betas": (0.9, 0.999)}
 
-FBGEMM_DEFAULTS: dict[type, dict[str, Any]] = {
+FBGEMM_DEFAULTS: dict[type, Options] = {
     torchrec_optim.SGD: _COMMON_DEFAULTS | {"momentum": 0.0},
     torchrec_optim.Adagrad: _COMMON_DEFAULTS | {"eps": 1e-8},
     torchrec_optim.Adam: _ADAM_DEFAULTS,
@@ -132,24 +134,24 @@ def check_supported(optimizer_class: type) -> None:
         )
 
 
-def steps_taken(state: Mapping[str, Any]) -> int:
+def steps_taken(state: Mapping[str, torch.Tensor]) -> int:
     step = state.get("step")
     if step is None or getattr(step, "is_meta", False):
         return int(state.get("momentum_buffer") is not None)  # torch's SGD keeps no count
     return int(step)
 
 
-def count_step(state: dict[str, Any]) -> None:
+def count_step(state: dict[str, torch.Tensor]) -> None:
     state["step"] += 1
 
 
-def start_counting(state: dict[str, Any]) -> None:
+def start_counting(state: dict[str, torch.Tensor]) -> None:
     if "step" not in state or getattr(state["step"], "is_meta", False):
         with torch.inference_mode(False):
             state["step"] = torch.tensor(float(steps_taken(state)), device="cpu")
 
 
-def next_rule(optimizer_class: type, options: Options, state: Mapping[str, Any]) -> Rule:
+def next_rule(optimizer_class: type, options: Options, state: Mapping[str, torch.Tensor]) -> Rule:
     """The rule for the step that follows `state`."""
     check_supported(optimizer_class)
     if options.get("differentiable"):

@@ -17,7 +17,7 @@ from tpurec.tensors.gradient import RowGradient
 
 @dataclass
 class Update:
-    """Gathers gradients, of whole lookups or of single tables, and then steps each table once."""
+    """The gradients of whole lookups and of single tables, with which `run` steps each once."""
 
     store: TableStore
     bindings: dict[str, Binding] = field(default_factory=dict)
@@ -47,23 +47,21 @@ class Update:
         by_width = defaultdict(list)
         for table in self.store.tables.values():
             if table.name in self._rows:
-                read = FeatureSpec(
-                    table.name, table.name, table.num_embeddings, table.embedding_dim
-                )
-                by_width[table.embedding_dim].append(read)
-        for reads in by_width.values():
-            gradients = [self._rows[read.table] for read in reads]
+                shape = table.num_embeddings, table.embedding_dim
+                by_width[table.embedding_dim].append(FeatureSpec(table.name, table.name, *shape))
+        for features in by_width.values():
+            gradients = [self._rows[feature.table] for feature in features]
             batch = IdBatch(
                 ids=np.concatenate([gradient.ids.numpy() for gradient in gradients]),
                 offsets=np.cumsum([0, *(len(gradient.ids) for gradient in gradients)]),
-                spans=np.array([(index, index + 1) for index in range(len(reads))]),
+                spans=np.array([(index, index + 1) for index in range(len(features))]),
                 is_global=True,
             )
             values = np.concatenate([gradient.values.numpy() for gradient in gradients])
-            yield self.store.layout().router(_row_query(tuple(reads))).pack(batch), values
+            yield self.store.layout().router(_row_query(tuple(features))).pack(batch), values
 
 
 @functools.lru_cache(maxsize=256)
-def _row_query(reads: tuple[FeatureSpec, ...]) -> Query:
+def _row_query(features: tuple[FeatureSpec, ...]) -> Query:
     """Queries are compared by identity, and an equal one must find the compiled program."""
-    return Query(reads, pooled=False)
+    return Query(features, pooled=False)

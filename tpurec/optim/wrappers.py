@@ -2,16 +2,15 @@
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
-from unittest import mock
 
-import torch
-from torchrec.optim.clipping import GradientClipping, GradientClippingOptimizer
+from torch.optim import Optimizer
+from torchrec.optim.clipping import GradientClippingOptimizer
 from torchrec.optim.fused import EmptyFusedOptimizer
 from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizerWrapper, OptimizerWrapper
 from torchrec.optim.warmup import WarmupOptimizer
 
+from tpurec.compat.optimizers import has_step_pre_hooks, wrapped
+from tpurec.compat.torchrec_settings import Clipper, clipper_of, not_clipping
 from tpurec.optim.fused import FusedTableOptimizer
 from tpurec.optim.rules import FBGEMM_DEFAULTS, UnsupportedOptimizerError, check_supported
 
@@ -19,22 +18,7 @@ _WRAPPERS = (GradientClippingOptimizer, KeyedOptimizerWrapper, OptimizerWrapper,
 _NOT_STEPPED = (CombinedOptimizer, *_WRAPPERS, FusedTableOptimizer, EmptyFusedOptimizer)
 
 
-@dataclass(frozen=True)
-class Clipper:
-    """Limits the gradients of `parameters`. Without an `order`, their norm is not taken."""
-
-    parameters: frozenset[torch.Tensor]
-    order: float | None
-    max_norm: float = float("inf")
-    max_value: float = float("inf")
-    wrapper: Any = None
-
-    def report(self, norm: torch.Tensor) -> None:
-        if self.wrapper is not None:
-            self.wrapper._last_total_grad_norm = norm
-
-
-def _unwrapped(optimizer: Any) -> Iterator[Any]:
+def _unwrapped(optimizer: Optimizer | None) -> Iterator[Optimizer]:
     """`optimizer`, and all the optimizers inside it."""
     if optimizer is not None:
         yield optimizer
@@ -42,37 +26,34 @@ def _unwrapped(optimizer: Any) -> Iterator[Any]:
         for _, inner in optimizer.optimizers:
             yield from _unwrapped(inner)
     elif type(optimizer) in _WRAPPERS:
-        yield from _unwrapped(optimizer._optimizer)
+        yield from _unwrapped(wrapped(optimizer))
 
 
-def plain_optimizers(optimizer: Any) -> Iterator[torch.optim.Optimizer]:
+def plain_optimizers(optimizer: Optimizer | None) -> Iterator[Optimizer]:
     """The torch optimizers inside TorchRec's wrappers."""
-    for one in _unwrapped(optimizer):
-        if type(one) not in _NOT_STEPPED:
-            check_supported(type(one))
-            if type(one) in FBGEMM_DEFAULTS or one._optimizer_step_pre_hooks:
+    for part in _unwrapped(optimizer):
+        if type(part) not in _NOT_STEPPED:
+            check_supported(type(part))
+            if type(part) in FBGEMM_DEFAULTS or has_step_pre_hooks(part):
                 raise UnsupportedOptimizerError(
-                    f"This {type(one).__name__} has a step pre-hook, which would see no gradients "
+                    f"This {type(part).__name__} has a step pre-hook, which would see no gradients "
                     "in a compiled step, or it works only in backward. Pass a plain torch "
                     "optimizer; to clip, pass max_grad_norm= too."
                 )
-            yield one
+            yield part
 
 
-def clippers(optimizer: Any, max_grad_norm: float | None) -> list[Clipper]:
+def _clipping_wrappers(optimizer: Optimizer | None) -> list[GradientClippingOptimizer]:
+    return [part for part in _unwrapped(optimizer) if type(part) is GradientClippingOptimizer]
+
+
+def clippers(optimizer: Optimizer | None, max_grad_norm: float | None) -> list[Clipper]:
+    """The limits on a step's gradients, in the order in which they apply."""
     found = []
     if max_grad_norm is not None:
-        groups = (group for one in plain_optimizers(optimizer) for group in one.param_groups)
+        groups = (group for plain in plain_optimizers(optimizer) for group in plain.param_groups)
         found.append(Clipper(frozenset(p for g in groups for p in g["params"]), 2, max_grad_norm))
-    for one in _unwrapped(optimizer):
-        if type(one) is GradientClippingOptimizer:
-            parameters = frozenset(one._replicate_params).union(*one._sharded_params.values())
-            limits = {
-                GradientClipping.NORM: {"max_norm": one._max_gradient},
-                GradientClipping.VALUE: {"max_value": one._max_gradient},
-            }.get(one._clipping, {})
-            order = one._norm_type if "max_norm" in limits or one._track_grad_norm else None
-            found.append(Clipper(parameters, order, wrapper=one, **limits))
+    found += map(clipper_of, _clipping_wrappers(optimizer))
     for position, clipper in enumerate(found):
         later = found[position + 1 :]
         if clipper.max_value < float("inf") and any(
@@ -85,11 +66,10 @@ def clippers(optimizer: Any, max_grad_norm: float | None) -> list[Clipper]:
     return found
 
 
-def step_without_gradients(optimizer: Any) -> None:
+def step_without_gradients(optimizer: Optimizer | None) -> None:
     """Advance warm-up and counters, and run post-hooks, for an update that is already done."""
     with contextlib.ExitStack() as patches:
-        for one in _unwrapped(optimizer):
-            if type(one) is GradientClippingOptimizer:  # torch cannot clip an empty list
-                patches.enter_context(mock.patch.object(one, "_clipping", GradientClipping.NONE))
+        for wrapper in _clipping_wrappers(optimizer):  # torch cannot clip an empty list
+            patches.enter_context(not_clipping(wrapper))
         if optimizer is not None:
             optimizer.step()

@@ -1,7 +1,5 @@
 """Hands arrays between torch and JAX."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -29,7 +27,7 @@ def to_numpy(tensor: torch.Tensor) -> np.ndarray:
 
 def to_torch(array: jax.Array) -> torch.Tensor:
     """A CPU tensor, which shares memory with an array on a lone CPU device."""
-    devices: set[Any] = array.sharding.device_set
+    devices = array.sharding.device_set
     if len(devices) == 1 and next(iter(devices)).platform == "cpu":
         return torch.from_dlpack(array.block_until_ready())
     if array.dtype == jnp.bfloat16:

@@ -3,7 +3,10 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from tpurec.compat.fields import OpOverload
+from tpurec.compat.subclasses import UNSCALE
 from tpurec.tensors.handle import TableTensor
 from tpurec.tensors.sources import Source
 
@@ -18,23 +21,26 @@ _REDUCTIONS = {
 
 
 class RowGradient(Source):
-    """`values` holds the rows `ids`, which are distinct. Writing all values makes it dense."""
+    """A table's gradient: float32 `values` for the distinct rows `ids`, and zero elsewhere.
+
+    Writing all values makes it dense.
+    """
 
     def __init__(
-        self, shape: tuple[int, ...], dtype: torch.dtype, ids: torch.Tensor, values: torch.Tensor
+        self, shape: tuple[int, ...], dtype: torch.dtype, ids: Tensor, values: Tensor
     ) -> None:
         super().__init__(shape, dtype)
         self.ids, self.values = ids, values
 
     @classmethod
-    def summed(cls, like: Any, ids: torch.Tensor, values: torch.Tensor) -> "RowGradient":
+    def summed(cls, like: Tensor | Source, ids: Tensor, values: Tensor) -> "RowGradient":
         """The gradient of table `like`, from `values` for `ids` that may repeat."""
         distinct, places = torch.unique(ids, return_inverse=True)
         sums = values.new_zeros(len(distinct), values.shape[1]).index_add_(0, places, values)
         return cls(like.shape, like.dtype, distinct, sums)
 
     @classmethod
-    def of(cls, gradient: torch.Tensor) -> "RowGradient":
+    def of(cls, gradient: Tensor) -> "RowGradient":
         """Any tensor that a table's `.grad` can hold."""
         source = gradient.source if isinstance(gradient, TableTensor) else None
         if isinstance(source, RowGradient):
@@ -45,14 +51,14 @@ class RowGradient(Source):
         ids = dense.any(dim=1).nonzero().ravel()
         return cls(gradient.shape, gradient.dtype, ids, dense[ids].float())
 
-    def read(self) -> torch.Tensor:
+    def read(self) -> Tensor:
         dense = torch.zeros(self.shape, dtype=self.dtype, device="cpu")
         return dense.index_copy_(0, self.ids, self.values.to(self.dtype))
 
-    def write(self, values: torch.Tensor) -> None:
+    def write(self, values: Tensor) -> None:
         self.ids, self.values = torch.arange(len(values)), values.float()
 
-    def shortcut(self, op: Any, *args: Any, **kwargs: Any) -> Source | torch.Tensor | None:
+    def shortcut(self, op: OpOverload, *args: Any, **kwargs: Any) -> Source | Tensor | None:
         if op in (aten.add.Tensor, aten.add_.Tensor) and isinstance(args[0], RowGradient):
             other = args[0].values * kwargs.get("alpha", 1)
             ids, values = torch.cat([self.ids, args[0].ids]), torch.cat([self.values, other])
@@ -64,10 +70,10 @@ class RowGradient(Source):
         if op is aten.zero_.default:
             self.ids, self.values = self.ids[:0], self.values[:0]
             return self
-        if op is aten._amp_foreach_non_finite_check_and_unscale_.default:
+        if op is UNSCALE:
             op([self.values], *args)
             return self
-        if any(isinstance(x, Source | torch.Tensor) and x.shape for x in (*args, *kwargs.values())):
+        if any(isinstance(x, Source | Tensor) and x.shape for x in (*args, *kwargs.values())):
             return None
         if op in _REDUCTIONS and (len(args) < 2 or args[1] is None):
             # One row of zeros stands for all that are absent.
@@ -78,12 +84,12 @@ class RowGradient(Source):
             return self._map(op, *args, **kwargs)
         return None
 
-    def _map(self, op: Any, *args: Any, **kwargs: Any) -> Source | None:
+    def _map(self, op: OpOverload, *args: Any, **kwargs: Any) -> Source | None:
         """An elementwise `op` with numbers keeps the gradient sparse if it keeps zero zero."""
         of_zero = op(self.values.new_zeros(1), *args, **kwargs)
-        if not isinstance(of_zero, torch.Tensor) or of_zero.dtype != torch.float32 or of_zero != 0:
+        if not isinstance(of_zero, Tensor) or of_zero.dtype != torch.float32 or of_zero != 0:
             return None
         values = op(self.values, *args, **kwargs)
-        return (
-            self if values is self.values else RowGradient(self.shape, self.dtype, self.ids, values)
-        )
+        if values is self.values:
+            return self
+        return RowGradient(self.shape, self.dtype, self.ids, values)

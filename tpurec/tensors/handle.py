@@ -1,12 +1,14 @@
 """A tensor whose operations act on a `Source`, never on a copy that is then lost."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, SupportsIndex
 
 import numpy as np
 import torch
 
+from tpurec.compat.fields import OpOverload, schema
 from tpurec.compat.pytree import tree_leaves, tree_map_only
+from tpurec.compat.subclasses import FOREACH, NO_TORCH_FUNCTION, UNSCALE, make_wrapper
 from tpurec.embeddings.runtime import processes
 from tpurec.tensors.sources import Constant, Source, View, gathering
 from tpurec.tensors.staging import CPU
@@ -15,27 +17,17 @@ aten = torch.ops.aten
 
 _CONSTANTS = {aten.zeros_like.default: 0.0, aten.ones_like.default: 1.0}
 
-# One by one, these can take a source's shortcut.
-_FOREACH: dict[Any, Callable[..., torch.Tensor]] = {
-    aten._foreach_norm.Scalar: lambda t, *a, **k: torch.linalg.vector_norm(t, *a, **k),
-    aten._foreach_mul_.Tensor: torch.Tensor.mul_,
-    aten._foreach_mul_.Scalar: torch.Tensor.mul_,
-    aten._foreach_div_.Scalar: torch.Tensor.div_,
-    aten._foreach_clamp_min_.Scalar: torch.Tensor.clamp_min_,
-    aten._foreach_clamp_max_.Scalar: torch.Tensor.clamp_max_,
-    aten._foreach_zero_.default: torch.Tensor.zero_,
-}
-
 
 class TableTensor(torch.Tensor):
-    """A table, its gradient or its optimizer state. It pickles and copies as a plain tensor.
+    """A handle: a tensor that stands for a table, its gradient or its optimizer state.
 
-    Its device says where results go. The table itself stays on the devices of its plan.
+    It pickles and copies as a plain tensor. Its device says where results go, while the table
+    itself stays on the devices of its plan.
     """
 
     source: Source
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = NO_TORCH_FUNCTION  # type: ignore[assignment]
 
     @staticmethod
     def __new__(
@@ -44,22 +36,22 @@ class TableTensor(torch.Tensor):
         cls = _PlainHandle if cls is TableTensor else cls
         strides = None if like is None else like.stride()
         with torch.inference_mode(False):  # views of it must share its version counter
-            handle = torch.Tensor._make_wrapper_subclass(
-                cls, source.shape, strides, dtype=source.dtype, device=device
-            )
+            handle = make_wrapper(cls, source.shape, strides, dtype=source.dtype, device=device)
         handle.source = source
         return handle
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(
+        cls, op: OpOverload, types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         if any(x.device.type == "tpu" for x in _tensors((args, kwargs))):
             return _through_host(op, args, kwargs)
         first, *rest = args
-        if op in _FOREACH:
-            results = [_FOREACH[op](tensor, *rest, **kwargs) for tensor in first]
-            return results if op._schema.returns else None
-        if op is aten._amp_foreach_non_finite_check_and_unscale_.default:
+        if op in FOREACH:  # one by one, these can take a source's shortcut
+            results = [FOREACH[op](tensor, *rest, **kwargs) for tensor in first]
+            return results if schema(op).returns else None
+        if op is UNSCALE:
             return _unscale(op, first, *rest)
         if isinstance(first, TableTensor):
             result = _without_reading(op, first, rest, kwargs)
@@ -105,13 +97,13 @@ class TableTensor(torch.Tensor):
     def data_ptr(self) -> int:
         raise TypeError("A sharded table has no memory on the host. Use .clone() for a plain copy.")
 
-    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
+    def __dlpack__(self, *args: object, **kwargs: object) -> int:
         return self.data_ptr()
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
         return self.source.read().clone().__reduce_ex__(protocol)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+    def __deepcopy__(self, memo: dict[int, object]) -> torch.Tensor:
         return self.source.read().to(self.device, copy=True)
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -121,15 +113,20 @@ class TableTensor(torch.Tensor):
 
 
 class _AcceptsAnyTensor(type(torch.Tensor)):  # type: ignore[misc]
-    def __instancecheck__(cls, instance: Any) -> bool:
+    """The metaclass of a class of which every tensor counts as an instance."""
+
+    def __instancecheck__(cls, instance: object) -> bool:
         return isinstance(instance, torch.Tensor)
 
 
 class _PlainHandle(TableTensor, metaclass=_AcceptsAnyTensor):
-    """`assert_close` compares two tensors only if one is an instance of the other's class."""
+    """The class of every handle that is not a parameter.
+
+    `assert_close` compares two tensors only if one is an instance of the other's class.
+    """
 
 
-def _without_reading(op: Any, first: TableTensor, rest: list[Any], kwargs: Any) -> Any:
+def _without_reading(op: OpOverload, first: TableTensor, rest: list[Any], kwargs: Any) -> object:
     if op in (aten.detach.default, aten.alias.default):
         return TableTensor(first.source, first)
     if op is aten.detach_.default:
@@ -141,12 +138,12 @@ def _without_reading(op: Any, first: TableTensor, rest: list[Any], kwargs: Any) 
         return TableTensor(Constant(first.shape, kwargs.get("dtype") or first.dtype, value))
     operands = [value.source if isinstance(value, TableTensor) else value for value in rest]
     result = first.source.shortcut(op, *operands, **kwargs)
-    if result is first.source and op._schema.is_mutable:
+    if result is first.source and schema(op).is_mutable:
         return first
     return TableTensor(result) if isinstance(result, Source) else result
 
 
-def _unscale(op: Any, gradients: list[torch.Tensor], *rest: Any) -> None:
+def _unscale(op: OpOverload, gradients: list[torch.Tensor], *rest: object) -> None:
     for gradient in gradients:
         if not isinstance(gradient, TableTensor):
             op([gradient], *rest)
@@ -154,7 +151,7 @@ def _unscale(op: Any, gradients: list[torch.Tensor], *rest: Any) -> None:
             _on_whole_values(op, ([gradient], *rest), {})
 
 
-def _view(op: Any, base: TableTensor, rest: list[Any], kwargs: Any) -> Any:
+def _view(op: OpOverload, base: TableTensor, rest: list[object], kwargs: Any) -> object:
     shape_only = torch.empty_strided(base.shape, base.stride(), dtype=base.dtype, device="meta")
 
     def wrap(view: Callable[[torch.Tensor], torch.Tensor], like: torch.Tensor) -> TableTensor:
@@ -169,7 +166,7 @@ def _view(op: Any, base: TableTensor, rest: list[Any], kwargs: Any) -> Any:
     ]
 
 
-def _on_whole_values(op: Any, args: Any, kwargs: Any) -> Any:
+def _on_whole_values(op: OpOverload, args: Sequence[object], kwargs: dict[str, Any]) -> object:
     """Read every handle, run `op`, and write back those that it changes."""
     handles = {id(h): h for h in tree_leaves((args, kwargs)) if isinstance(h, TableTensor)}
     written = [x for x in _written(op, args, kwargs) if isinstance(x, TableTensor)]
@@ -185,23 +182,23 @@ def _on_whole_values(op: Any, args: Any, kwargs: Any) -> Any:
     return tree_map_only(torch.Tensor, lambda tensor: changed.get(id(tensor), tensor), result)
 
 
-def _through_host(op: Any, args: Any, kwargs: Any) -> Any:
+def _through_host(op: OpOverload, args: Sequence[object], kwargs: dict[str, Any]) -> object:
     """Sources speak in CPU tensors, so operands go there, and results come back to "tpu"."""
     decomposed = op.decompose(*args, **kwargs)
     if decomposed is not NotImplemented:
         return decomposed
     tensors = _tensors((args, kwargs))
     device = kwargs.get("device") or next(x.device for x in tensors if x.device.type == "tpu")
-    twins = {id(x): _on(CPU, x) for x in tensors}
-    on_host = tree_map_only(torch.Tensor, lambda x: twins[id(x)], (args, kwargs))
+    on_cpu = {id(x): _on(CPU, x) for x in tensors}
+    on_host = tree_map_only(torch.Tensor, lambda x: on_cpu[id(x)], (args, kwargs))
     if device.type == "tpu" and "device" in kwargs:
         on_host[1]["device"] = CPU
     result = TableTensor.__torch_dispatch__(op, (), *on_host)
 
-    changed = {id(twins[id(x)]): x for x in _written(op, args, kwargs)}
+    changed = {id(on_cpu[id(x)]): x for x in _written(op, args, kwargs)}
     for x in changed.values():
         if not isinstance(x, TableTensor):
-            x.copy_(twins[id(x)])
+            x.copy_(on_cpu[id(x)])
     return tree_map_only(
         torch.Tensor, lambda x: changed[id(x)] if id(x) in changed else _on(device, x), result
     )
@@ -211,15 +208,16 @@ def _on(device: torch.device, x: torch.Tensor) -> torch.Tensor:
     return TableTensor(x.source, x, device) if isinstance(x, TableTensor) else x.to(device)
 
 
-def _tensors(values: Any) -> list[torch.Tensor]:
+def _tensors(values: object) -> list[torch.Tensor]:
     return [value for value in tree_leaves(values) if isinstance(value, torch.Tensor)]
 
 
-def _written(op: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:
+def _written(op: OpOverload, args: Sequence[object], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    """The tensors among the arguments that `op` changes."""
     return _tensors(
         [
             args[position] if position < len(args) else kwargs.get(argument.name)
-            for position, argument in enumerate(op._schema.arguments)
+            for position, argument in enumerate(schema(op).arguments)
             if argument.alias_info is not None and argument.alias_info.is_write
         ]
     )

@@ -15,20 +15,18 @@ import jax
 import numpy as np
 import torch
 from jax.sharding import Sharding
-from torch._C import DispatchKey
 
+from tpurec.compat.device_storage import new_tensor, redirect_files, restride
 from tpurec.embeddings.runtime.mesh import Devices, chosen_devices, make_mesh, own_mesh, replicated
 from tpurec.embeddings.runtime.targets import check_attached
 from tpurec.tensors.conversion import to_numpy, to_torch
 from tpurec.tensors.strides import StridedView
 
-aten = torch.ops.aten
-
 _WIDE = {torch.int64, torch.uint64, torch.float64, torch.complex128}
-_STORAGE_METHODS = ("data_ptr", "cpu", "clone", "_write_file", "_set_from_file")
+_STORAGE_METHODS = ("data_ptr", "cpu", "clone")
 
 
-def exactly(dtypes: Iterable[Any]) -> contextlib.AbstractContextManager[Any]:
+def exactly(dtypes: Iterable[object]) -> contextlib.AbstractContextManager[object]:
     """A block in which JAX keeps these dtypes, where it would narrow those of 64 bits."""
     return jax.enable_x64(not _WIDE.isdisjoint(dtypes))
 
@@ -55,12 +53,13 @@ class DeviceStorage:
         self._storage = weakref.proxy(storage)
         # `torch.save` and `copy.deepcopy` call these, and refuse a subclass of the storage.
         vars(storage).update({name: getattr(self, name) for name in _STORAGE_METHODS}, memory=self)
+        redirect_files(storage, lambda data: self.hold(upload(data), torch.uint8))
 
     def hold(self, array: jax.Array | None, dtype: torch.dtype) -> None:
         self.array, self.dtype_held, self.is_sole_holder = array, dtype, False
 
-    def share(self) -> jax.Array | None:
-        """The array, moved first if `use_devices` has chosen others since it was made."""
+    def hand_out(self) -> jax.Array | None:
+        """The array, for another holder. It moves first if `use_devices` has chosen anew."""
         self.is_sole_holder = False
         if self.array is not None and self.array.sharding.device_set != everywhere().device_set:
             with exactly([self.dtype_held]):
@@ -78,44 +77,29 @@ class DeviceStorage:
         return data.untyped_storage()
 
     def clone(self) -> torch.UntypedStorage:
-        twin = empty([self._storage.nbytes()], [1], torch.uint8)
-        memory_of(twin).hold(self.share(), self.dtype_held)
-        return twin.untyped_storage()
-
-    def _write_file(self, *args: Any) -> None:
-        self.cpu()._write_file(*args)
-
-    def _set_from_file(self, *args: Any) -> None:
-        data = torch.empty(self._storage.nbytes(), dtype=torch.uint8, device="cpu")
-        data.untyped_storage()._set_from_file(*args)
-        self.hold(upload(data), torch.uint8)
+        copied = empty([self._storage.nbytes()], [1], torch.uint8)
+        memory_of(copied).hold(self.hand_out(), self.dtype_held)
+        return copied.untyped_storage()
 
 
 def memory_of(tensor: torch.Tensor) -> DeviceStorage:
     return vars(tensor.untyped_storage())["memory"]
 
 
-def is_on_device(tensor: Any) -> bool:
+def is_on_device(tensor: torch.Tensor) -> bool:
     """False for table handles, and for TorchTPU's tensors, whose device has the same name."""
     return tensor.device.type == "tpu" and "memory" in vars(tensor.untyped_storage())
 
 
 def empty(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    tensor = torch._C._acc.create_empty_tensor((0,), dtype)
+    tensor = new_tensor((0,), dtype)
     DeviceStorage(tensor.untyped_storage())
     return restride(tensor, shape, strides, 0)
 
 
-def restride(tensor: torch.Tensor, shape: Any, strides: Any, offset: int) -> torch.Tensor:
-    """Change the tensor in place. Its memory grows if it must, and keeps what it holds."""
-    return aten.set_.source_Storage_storage_offset._op_dk(
-        DispatchKey.Meta, tensor, tensor.untyped_storage(), offset, shape, strides
-    )
-
-
-def operand(tensor: torch.Tensor) -> tuple[Any, Any]:
+def operand(tensor: torch.Tensor) -> tuple[jax.Array | None, np.int32]:
     """What `StridedView.read` takes. The offset is data, so a loop over rows compiles once."""
-    return memory_of(tensor).share(), np.int32(tensor.storage_offset())
+    return memory_of(tensor).hand_out(), np.int32(tensor.storage_offset())
 
 
 def dtypes_of(tensor: torch.Tensor) -> tuple[torch.dtype, torch.dtype]:
@@ -128,25 +112,25 @@ _write = jax.jit(StridedView.write, static_argnums=0)
 
 def array_of(tensor: torch.Tensor) -> jax.Array:
     """The tensor's values. If they have 64 bits, JAX keeps them only inside `exactly`."""
-    layout, (array, offset) = StridedView.of(tensor), operand(tensor)
-    if array is not None and _is_verbatim(layout, array, memory_of(tensor).dtype_held):
+    view, (array, offset) = StridedView.of(tensor), operand(tensor)
+    if array is not None and _is_verbatim(view, array, memory_of(tensor).dtype_held):
         return array
     with exactly(dtypes_of(tensor)):
-        return _read(layout, array, offset)
+        return _read(view, array, offset)
 
 
 def assign(tensor: torch.Tensor, values: jax.Array, dtype: torch.dtype) -> None:
     """Write `values`, which are of `dtype`, to the tensor, converted and broadcast."""
-    layout, memory = StridedView.of(tensor), memory_of(tensor)
-    if not _is_verbatim(layout, values, dtype):
-        held, offset = (None, np.int32(0)) if layout.fills_memory else operand(tensor)
+    view, memory = StridedView.of(tensor), memory_of(tensor)
+    if not _is_verbatim(view, values, dtype):
+        held, offset = (None, np.int32(0)) if view.fills_memory else operand(tensor)
         with exactly([dtype, *dtypes_of(tensor)]):
-            values = _write(layout, held, offset, values)
+            values = _write(view, held, offset, values)
     memory.hold(values, tensor.dtype)
 
 
-def _is_verbatim(layout: StridedView, array: jax.Array, dtype: torch.dtype) -> bool:
-    return layout.dtype == dtype and layout == _contiguous(array.shape, dtype)
+def _is_verbatim(view: StridedView, array: jax.Array, dtype: torch.dtype) -> bool:
+    return view.dtype == dtype and view == _contiguous(array.shape, dtype)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from tpurec.compat.fields import OpOverload
+
 aten = torch.ops.aten
 
 may_gather: ContextVar[bool] = ContextVar("may_gather", default=False)
@@ -36,7 +38,7 @@ class Source(abc.ABC):
     @abc.abstractmethod
     def write(self, values: torch.Tensor) -> None: ...
 
-    def shortcut(self, op: Any, *args: Any, **kwargs: Any) -> "Source | torch.Tensor | None":
+    def shortcut(self, op: OpOverload, *args: Any, **kwargs: Any) -> "Source | torch.Tensor | None":
         """The result of `op` on this source, if it can be had without reading all values."""
         return None
 
@@ -46,7 +48,7 @@ class Source(abc.ABC):
 
 
 class Constant(Source):
-    """What `full_like` makes of a table: no memory until something is written to it."""
+    """A source of equal values, such as `full_like` makes. It takes no memory until written."""
 
     def __init__(self, shape: tuple[int, ...], dtype: torch.dtype, value: float) -> None:
         super().__init__(shape, dtype)
@@ -64,7 +66,7 @@ class Constant(Source):
     def constant(self) -> float | None:
         return self._value if self._written is None else None
 
-    def shortcut(self, op: Any, *args: Any, **kwargs: Any) -> Source | None:
+    def shortcut(self, op: OpOverload, *args: Any, **kwargs: Any) -> Source | None:
         if op is aten.mean.dim and self._written is None:  # row-wise Adagrad's constructor
             like = op(torch.empty(self.shape, dtype=self.dtype, device="meta"), *args, **kwargs)
             return Constant(like.shape, like.dtype, self._value)

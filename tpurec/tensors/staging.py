@@ -17,10 +17,10 @@ def to_host(value: Any) -> Any:
     return value.to(CPU) if device.type == "tpu" else value
 
 
-def on_the_cpu(function: Any, arguments: Any, outside_capture: Callable[..., Any]) -> Any:
+def on_the_cpu(function: object, arguments: Any, outside_capture: Callable[..., object]) -> Any:
     """The arguments of a traced call, with the CPU in place of "tpu", for constant tensors too."""
 
-    def move(value: Any) -> Any:
+    def move(value: object) -> object:
         if type(value) is torch.Tensor and value.device.type == "tpu":
             return outside_capture(value.cpu)
         names_tpu = isinstance(value, str | torch.device) and str(value) in ("tpu", "tpu:0")
@@ -37,7 +37,7 @@ def autocast_dtype() -> torch.dtype | None:
     return None
 
 
-def autocasting_on_cpu() -> contextlib.AbstractContextManager[Any]:
+def autocasting_on_cpu() -> contextlib.AbstractContextManager[object]:
     """Makes an autocast block for "tpu" apply to the CPU tensors that stand for the device's."""
     if not hasattr(torch, "tpu") or not torch.is_autocast_enabled("tpu"):
         return contextlib.nullcontext()

@@ -1,15 +1,16 @@
 """Rows that live in a `TableStore`."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
+from tpurec.compat.fields import OpOverload, schema
+from tpurec.embeddings import store as stores
 from tpurec.embeddings.fills import Fill
 from tpurec.embeddings.runtime import processes
-from tpurec.embeddings.store import SMALL_ELEMENTS, TableStore, row_blocks
 from tpurec.planners.spec.tables import Slot
 from tpurec.tensors.sources import Source, View, gathering, may_gather
 
@@ -19,13 +20,13 @@ aten = torch.ops.aten
 class StoredRows(Source):
     """A range of rows of a table's weights, or of one slot of its optimizer state."""
 
-    def __init__(self, store: TableStore, table: str, slot: Slot, rows: range | None = None):
+    def __init__(self, store: stores.TableStore, table: str, slot: Slot, rows: range | None = None):
         self.store, self.table, self.slot = store, table, slot
         num_rows, width = store.shape(table, slot)
-        self._rows = range(num_rows) if rows is None else rows
-        self._is_whole = len(self._rows) == num_rows
+        self.rows = range(num_rows) if rows is None else rows
+        self._is_whole = len(self.rows) == num_rows
         dtype = store.tables[table].dtype if slot == "weight" else "float32"
-        super().__init__((len(self._rows), width), getattr(torch, dtype))
+        super().__init__((len(self.rows), width), getattr(torch, dtype))
 
     def read(self) -> torch.Tensor:
         if self._is_whole and processes.count() > 1 and not self._may_gather():
@@ -34,29 +35,26 @@ class StoredRows(Source):
                 "them cannot read it. Call tpurec.save(path, model) in all of them or, for a "
                 "model that fits on each host, tpurec.unshard(model)."
             )
-        return self._read(self._rows)
+        return self.read_rows(self.rows)
 
     def write(self, values: torch.Tensor) -> None:
-        if values.numel() > SMALL_ELEMENTS:
+        if values.numel() > stores.SMALL_ELEMENTS:
             warnings.warn(
                 f"An operation on table {self.table!r} copied all of it to the host and back. "
                 "Slices of rows, copy_, fill_, uniform_, normal_ and arithmetic with numbers "
                 "avoid that.",
                 stacklevel=2,
             )
-        self._write(self._rows, values)
+        self._write(self.rows, values)
 
     def copy_from(self, other: "Source | torch.Tensor") -> None:
         """Overwrite all rows, without gathering `other` if it is stored too."""
-        if isinstance(other, StoredRows) and other.shape == self.shape and self._is_large:
-            same_array = (other.store, other.table, other.slot) == (
-                self.store,
-                self.table,
-                self.slot,
-            )
-            if not same_array:
-                for block in row_blocks(*self.shape):
-                    self._write(self._rows[block], other._read(other._rows[block]))
+        is_large = not self.store.is_small
+        if isinstance(other, StoredRows) and other.shape == self.shape and is_large:
+            origin = other.store, other.table, other.slot
+            if origin != (self.store, self.table, self.slot):
+                for block in stores.row_blocks(*self.shape):
+                    self._write(self.rows[block], other.read_rows(other.rows[block]))
                 return
         constant = other.constant() if isinstance(other, Source) else None
         if constant is not None and self._is_whole:
@@ -64,22 +62,22 @@ class StoredRows(Source):
         else:
             with gathering():
                 values = other.read() if isinstance(other, Source) else other
-            self._write(self._rows, values.broadcast_to(self.shape))
+            self._write(self.rows, values.broadcast_to(self.shape))
 
-    def shortcut(self, op: Any, *args: Any, **kwargs: Any) -> Source | torch.Tensor | None:
+    def shortcut(self, op: OpOverload, *args: Any, **kwargs: Any) -> Source | torch.Tensor | None:
         if op in (aten.slice.Tensor, aten.select.int, aten.index_select.default, aten.index.Tensor):
             return self._take_rows(op, *args)
         if op is aten.copy_.default:
             self.copy_from(args[0])
         elif op is aten.index_put_.default:
             return self._put_rows(*args)
-        elif not self._is_large:
-            return None  # run by torch itself, which gives TorchRec's very random numbers
+        elif self.store.is_small:
+            return None  # run by torch itself, which gives the same random numbers as TorchRec
         elif self._is_whole and op in _FILLS:
             self.store.fill(self.table, self.slot, _FILLS[op](*args, **kwargs))
-        elif _changes_each_element(op, args, kwargs):
-            for block in row_blocks(*self.shape):
-                self._write(self._rows[block], op(self._read(self._rows[block]), *args, **kwargs))
+        elif _changes_each_element(op, (*args, *kwargs.values())):
+            for block in stores.row_blocks(*self.shape):
+                self._write(self.rows[block], op(self.read_rows(self.rows[block]), *args, **kwargs))
         else:
             return None
         return self
@@ -87,46 +85,47 @@ class StoredRows(Source):
     def _may_gather(self) -> bool:
         return may_gather.get() or (self.store.gathers_when_all_read and processes.all_come())
 
-    @property
-    def _is_large(self) -> bool:
-        return not self.store.is_small
-
-    def _take_rows(self, op: Any, *args: Any) -> Source | torch.Tensor | None:
+    def _take_rows(self, op: OpOverload, *args: Any) -> Source | torch.Tensor | None:
         if op is aten.index.Tensor:
             ids = self._ids(args[0])
-            return None if ids is None else self._read(ids.ravel()).view(*ids.shape, self.shape[1])
+            return (
+                None if ids is None else self.read_rows(ids.ravel()).view(*ids.shape, self.shape[1])
+            )
         if not args or args[0] != 0:
             return None
         if op is aten.index_select.default:
             ids = self._ids(args[1:]) if args[1].dim() == 1 and (args[1] >= 0).all() else None
-            return None if ids is None else self._read(ids)
+            return None if ids is None else self.read_rows(ids)
         if op is aten.slice.Tensor:
-            rows = self._rows[slice(*(*args[1:], None, None)[:3])]
+            rows = self.rows[slice(*(*args[1:], None, None)[:3])]
             return StoredRows(self.store, self.table, self.slot, rows) if rows.step == 1 else None
-        row = self._rows[args[1]]
+        row = self.rows[args[1]]
         one_row = StoredRows(self.store, self.table, self.slot, range(row, row + 1))
         like = torch.empty(self.shape[1], dtype=self.dtype, device="meta")
         return View(one_row, lambda rows: rows[0], like)
 
-    def _put_rows(self, indices: list[Any], values: Any, accumulate: bool = False) -> Any:
+    def _put_rows(
+        self, indices: list[object], values: Any, accumulate: bool = False
+    ) -> Source | None:
         ids = self._ids(indices)
         if ids is None or isinstance(values, Source):
             return None
         distinct, places = np.unique(ids, return_inverse=True)
-        rows = self._read(distinct).index_put_((torch.from_numpy(places),), values, accumulate)
+        rows = self.read_rows(distinct).index_put_((torch.from_numpy(places),), values, accumulate)
         self._write(distinct, rows)
         return self
 
-    def _ids(self, indices: Any) -> np.ndarray | None:
+    def _ids(self, indices: Sequence[object]) -> np.ndarray | None:
         """The table's ids for `self[indices]`, if that is one tensor of valid row numbers."""
-        index, count = indices[0], len(self._rows)
+        index, count = indices[0], len(self.rows)
         if len(indices) != 1 or type(index) is not torch.Tensor or index.dtype != torch.int64:
             return None
         if not index.dim() or not index.numel() or index.min() < -count or index.max() >= count:
             return None
-        return self._rows.start + index.numpy() % count
+        return self.rows.start + index.numpy() % count
 
-    def _read(self, ids: np.ndarray | range) -> torch.Tensor:
+    def read_rows(self, ids: np.ndarray | range) -> torch.Tensor:
+        """A copy of some rows, by their ids in the whole table."""
         return torch.from_numpy(self.store.read(self.table, self.slot, ids)).to(self.dtype)
 
     def _write(self, ids: np.ndarray | range, values: torch.Tensor) -> None:
@@ -134,11 +133,38 @@ class StoredRows(Source):
         self.store.write(self.table, self.slot, ids, rounded.numpy())
 
 
+class StateRows(Source):
+    """One slot of a table's optimizer state. It keeps its values if another takes the slot."""
+
+    def __init__(self, rows: StoredRows) -> None:
+        super().__init__(rows.shape, rows.dtype)
+        self._held: StoredRows | torch.Tensor = rows
+
+    def move_to_host(self) -> None:
+        with gathering():
+            self._held = self.read()
+
+    def read(self) -> torch.Tensor:
+        return self._held.read() if isinstance(self._held, Source) else self._held
+
+    def write(self, values: torch.Tensor) -> None:
+        if isinstance(self._held, Source):
+            self._held.write(values)
+        else:
+            self._held = values
+
+    def shortcut(self, op: OpOverload, *args: Any, **kwargs: Any) -> Source | torch.Tensor | None:
+        if not isinstance(self._held, Source) or op.is_view:  # a view must follow a later move
+            return None
+        result = self._held.shortcut(op, *args, **kwargs)
+        return self if result is self._held else result
+
+
 def _seed(generator: torch.Generator | None) -> int:
     return int(torch.randint(2**32, (), generator=generator, device="cpu"))
 
 
-_FILLS: dict[Any, Callable[..., Fill]] = {
+_FILLS: dict[object, Callable[..., Fill]] = {
     aten.zero_.default: Fill,
     aten.fill_.Scalar: Fill,
     aten.uniform_.default: lambda low=0.0, high=1.0, generator=None: Fill(
@@ -150,9 +176,8 @@ _FILLS: dict[Any, Callable[..., Fill]] = {
 }
 
 
-def _changes_each_element(op: Any, args: Any, kwargs: Any) -> bool:
+def _changes_each_element(op: OpOverload, operands: Sequence[object]) -> bool:
     """Whether `op` works in place with nothing but numbers, and so can go block by block."""
-    others = (*args, *kwargs.values())
-    has_arrays = any(isinstance(x, Source | torch.Tensor) and len(x.shape) for x in others)
-    in_place = op._schema.name.endswith("_") and torch.Tag.pointwise in op.tags
+    has_arrays = any(isinstance(x, Source | torch.Tensor) and len(x.shape) for x in operands)
+    in_place = schema(op).name.endswith("_") and torch.Tag.pointwise in op.tags
     return (in_place or op in _FILLS) and not has_arrays

@@ -2,18 +2,19 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
+from jax.typing import ArrayLike
 
 from tpurec.tensors.conversion import jax_dtype
 
 
 class StridedView(NamedTuple):
-    """How a tensor lies in its memory, which has room for `capacity` elements."""
+    """The way in which a tensor lies in its memory, which has room for `capacity` elements."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -42,7 +43,7 @@ class StridedView(NamedTuple):
             step *= self.shape[axis]
         return step == self.capacity
 
-    def read(self, memory: jax.Array | None, offset: Any) -> jax.Array:
+    def read(self, memory: jax.Array | None, offset: ArrayLike) -> jax.Array:
         if memory is None or not math.prod(self.shape):
             return jnp.zeros(self.shape, jax_dtype(self.dtype))
         flat = self._flat(memory)
@@ -51,7 +52,7 @@ class StridedView(NamedTuple):
             return self._signed(ordered.transpose(np.argsort(self.order)))
         return self._signed(strided_view(flat, self.shape, self.strides, offset))
 
-    def write(self, memory: jax.Array | None, offset: Any, values: jax.Array) -> jax.Array:
+    def write(self, memory: jax.Array | None, offset: ArrayLike, values: jax.Array) -> jax.Array:
         """The memory with `values` in this tensor's place."""
         values = self._signed(jnp.broadcast_to(values, self.shape).astype(jax_dtype(self.dtype)))
         if self.fills_memory:
@@ -68,12 +69,14 @@ class StridedView(NamedTuple):
         return -values if self.is_negated else values
 
 
-def _positions(shape: Sequence[int], strides: Sequence[int], offset: Any) -> jax.Array:
+def _positions(shape: Sequence[int], strides: Sequence[int], offset: ArrayLike) -> jax.Array:
     steps = (jax.lax.broadcasted_iota(np.int32, shape, axis) * n for axis, n in enumerate(strides))
     return sum(steps, jnp.full(shape, offset, np.int32))
 
 
-def strided_view(flat: jax.Array, shape: Sequence[int], strides: Sequence[int], offset: Any) -> Any:
+def strided_view(
+    flat: jax.Array, shape: Sequence[int], strides: Sequence[int], offset: ArrayLike
+) -> jax.Array:
     """Torch's `as_strided`. A TPU gathers slowly, so it slices unless elements overlap."""
     moving = [axis for axis, size in enumerate(shape) if size > 1 and strides[axis]]
     moving.sort(key=lambda axis: -strides[axis])
@@ -86,6 +89,5 @@ def strided_view(flat: jax.Array, shape: Sequence[int], strides: Sequence[int], 
         view = jnp.pad(view, [(0, 0)] * (view.ndim - 1) + [(0, strides[axis] - span)])
         view = view.reshape(*view.shape[:-1], shape[axis], strides[axis])[..., :span]
     view = view[..., 0].transpose(np.argsort(moving))
-    return jnp.broadcast_to(
-        view.reshape([n if a in moving else 1 for a, n in enumerate(shape)]), shape
-    )
+    sizes = [size if axis in moving else 1 for axis, size in enumerate(shape)]
+    return jnp.broadcast_to(view.reshape(sizes), shape)

@@ -6,8 +6,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from tpurec.compat.autograd import will_run
+from tpurec.compat.fields import has_hooks
 from tpurec.embeddings.batches import IdBatch, Query, terms_of
 from tpurec.embeddings.kernels.operands import aligned_array
 from tpurec.embeddings.lookup import inline
@@ -26,6 +29,11 @@ from tpurec.tensors.parameter import TableParameter
 
 @dataclass(frozen=True)
 class _Call:
+    """One lookup, with what its backward needs.
+
+    The tables in `fused` are updated by it, and those in `in_graph` get a `.grad`.
+    """
+
     store: TableStore
     batch: IdBatch
     packed: PackedBatch
@@ -39,9 +47,9 @@ def look_up(
     tables: Mapping[str, TableParameter],
     query: Query,
     batch: IdBatch,
-    ids: torch.Tensor,
-    weights: torch.Tensor | None,
-) -> torch.Tensor:
+    ids: Tensor,
+    weights: Tensor | None,
+) -> Tensor:
     """The result of `query`. `ids` and `weights` are the tensors that `batch` was read from."""
     fused, in_graph = {}, []
     for name, parameter in tables.items():
@@ -50,7 +58,7 @@ def look_up(
             binding.prepare()  # before the layout, to stack the tables once
         if parameter.requires_grad:
             # A tensor hook must see the gradient, so that table's goes through autograd.
-            if binding is None or parameter._backward_hooks:
+            if binding is None or has_hooks(parameter):
                 in_graph.append(parameter)
             else:
                 fused[name] = binding
@@ -63,8 +71,12 @@ def look_up(
 
 
 class _Lookup(torch.autograd.Function):
+    """The node of a lookup in autograd's graph."""
+
     @staticmethod
-    def forward(ctx: Any, call: _Call, ids: Any, anchor: Any, weights: Any, *_: Any) -> Any:
+    def forward(
+        ctx: Any, call: _Call, ids: Tensor, anchor: Tensor, weights: Tensor | None, *_: Tensor
+    ) -> Tensor:
         ctx.call = call
         # Saved so that autograd objects if they change before backward.
         read_again = call.tables.values() if ctx.needs_input_grad[3] else ()
@@ -74,16 +86,15 @@ class _Lookup(torch.autograd.Function):
             return torch.from_numpy(inline.look_up(layout.engines, arrays, call.packed))
         result = layout.lookup(arrays, call.packed)
         if processes.count() > 1:
-            return torch.from_numpy(global_arrays.local_part(result)[: call.packed.size]).to(
-                anchor.device
-            )
+            local_rows = global_arrays.local_part(result)[: call.packed.size]
+            return torch.from_numpy(local_rows).to(anchor.device)
         if anchor.device.type == "tpu":
             return from_array(result[: call.packed.size], torch.float32)
         return to_torch(result)[: call.packed.size].detach()
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         call: _Call = ctx.call
         _, weights, *_ = ctx.saved_tensors
         values: Any
@@ -101,7 +112,7 @@ class _Lookup(torch.autograd.Function):
             # Tables take the mean, as in TorchRec.
             values = np.divide(values, processes.count(), aligned_array(values.shape, np.float32))
         # `autograd.grad`, or `backward(inputs=...)`, may ask for other gradients only.
-        if call.fused and torch._C._will_engine_execute_node(ctx.next_functions[1][0]):
+        if call.fused and will_run(ctx.next_functions[1][0]):
             update = update_after_backward(call.store)
             update.bindings.update(call.fused)
             update.lookups.append((call.batch, call.packed, values))
@@ -119,14 +130,14 @@ def _row_gradient(call: _Call, table: TableParameter, gradient: np.ndarray) -> R
         results, ids, per_sample_weights = terms_of(query, call.batch, index)
         first = query.first_columns[index]
         values = gradient[results, first : first + table.shape[1]]
-        parts.append(
-            (ids, values if per_sample_weights is None else values * per_sample_weights[:, None])
-        )
-    own = _summed(table, parts)
+        if per_sample_weights is not None:
+            values = values * per_sample_weights[:, None]
+        parts.append((ids, values))
+    local = _summed(table, parts)
     if processes.count() == 1:
-        return own
+        return local
     purpose = f"sum the gradient of table {table.table!r}"
-    return _summed(table, processes.gather(purpose, (own.ids.numpy(), own.values.numpy())))
+    return _summed(table, processes.gather(purpose, (local.ids.numpy(), local.values.numpy())))
 
 
 def _summed(table: TableParameter, parts: Sequence[tuple[np.ndarray, np.ndarray]]) -> RowGradient:

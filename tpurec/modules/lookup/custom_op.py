@@ -4,21 +4,24 @@ Both run the eager lookup. Its autograd node waits on a ticket, a tensor that th
 saves for the compiled backward.
 """
 
-import contextlib
 import itertools
 import weakref
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torchrec import JaggedTensor, KeyedJaggedTensor
+from torchrec import KeyedJaggedTensor
 
+from tpurec.compat.autograd import recording, will_run
+from tpurec.compat.jagged import stride_per_key_per_rank
+from tpurec.compat.subclasses import new_dynamic_size
+from tpurec.embeddings.store import TableStore
 from tpurec.optim.fused import joining_this_backward
 
 _collections: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-_waiting: dict[int, Any] = {}
+_waiting: dict[int, tuple[TableStore, Tensor, Any]] = {}
+"""By ticket, a lookup's store, its result and its per-sample weights, if any."""
 _ticket_numbers = itertools.count()
 
 # The anchor stands for the tables, which Dynamo cannot take as a graph's inputs. Were it empty,
@@ -30,9 +33,10 @@ with torch.inference_mode(False):
 _SEPARATOR = "\t"
 
 
-def traced_look_up(collection: Any, features: KeyedJaggedTensor) -> Any:
+def traced_look_up(collection: Any, features: KeyedJaggedTensor) -> object:
+    """What the `Collection` returns for `features`, in code that Dynamo can trace."""
     number = id(collection)  # on which Dynamo then guards
-    width, reads = _register(collection)
+    width, count = _register(collection)
     inverse_keys, inverse = features.inverse_indices_or_none() or ((), None)
     _, *results = _look_up(
         _ANCHOR,
@@ -40,21 +44,17 @@ def traced_look_up(collection: Any, features: KeyedJaggedTensor) -> Any:
         features.values(),
         features.lengths_or_none(),
         features.offsets_or_none(),
-        features._stride_per_key_per_rank,
+        stride_per_key_per_rank(features),
         inverse,
         _SEPARATOR.join(features.keys()),
         _SEPARATOR.join(inverse_keys),
         number,
-        [features.stride(), width, reads],
+        [features.stride(), width, count],
         torch.is_grad_enabled(),
     )
     if collection.pooled:
         return collection.wrap_result(results[0], features, [])
-    rows, ids, lengths = results[:reads], results[reads : 2 * reads], results[2 * reads :]
-    return {
-        key: JaggedTensor(rows[at], ids[at] if collection.need_indices() else None, lengths[at])
-        for at, key in enumerate(collection.output_keys())
-    }
+    return collection.wrap_sequences(results[:count], results[count:-count], results[-count:])
 
 
 @torch.compiler.assume_constant_result
@@ -64,22 +64,12 @@ def _register(collection: Any) -> tuple[int, int]:
     return collection.query.width, 0 if collection.pooled else len(collection.query.features)
 
 
-def _ticket_for(lookup: Any) -> Tensor:
+def _ticket_for(store: TableStore, rows: Tensor, weights: Tensor | None) -> Tensor:
     """The lookup is kept for as long as the ticket's memory is."""
     number = next(_ticket_numbers)
-    _waiting[number], memory = lookup, np.array([number])
+    _waiting[number], memory = (store, rows, weights), np.array([number])
     weakref.finalize(memory, _waiting.pop, number)
     return torch.from_numpy(memory)
-
-
-@contextlib.contextmanager
-def _recording(enabled: bool) -> Iterator[None]:
-    """An operator's kernel runs beneath autograd, unless that is switched on again."""
-    with (
-        torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False),
-        torch.set_grad_enabled(enabled),
-    ):
-        yield
 
 
 @torch.library.custom_op("tpurec::look_up", mutates_args=())
@@ -108,29 +98,23 @@ def _look_up(
         stride_per_key_per_rank=strides,
         inverse_indices=None if inverse is None else (inverse_keys.split(_SEPARATOR), inverse),
     )
-    with _recording(trains) if trains else torch.no_grad():
+    with recording(trains) if trains else torch.no_grad():
         rows, counts = collection.look_up_rows(features)
-    ticket = _ticket_for((collection.store, rows, weights))
+    ticket = _ticket_for(collection.store, rows, weights)
     if collection.pooled:
         return [ticket, rows.detach()]
-    own = [features[read.name] for read in collection.query.features]
-    parts = [*rows.detach().split(counts), *(x.values() for x in own), *(x.lengths() for x in own)]
-    return [ticket, *(part.clone() for part in parts)]
+    inputs = [features[feature.name] for feature in collection.query.features]
+    parts = [*(x.values() for x in inputs), *(x.lengths() for x in inputs)]
+    return [ticket, *(part.clone() for part in (*rows.detach().split(counts), *parts))]
 
 
 @_look_up.register_fake
-def _(
-    anchor: Any, weights: Any, ids: Any, lengths: Any, offsets: Any, strides: Any, *rest: Any
-) -> Any:
-    *_, number, (batch_size, width, reads), _ = rest
+def _(anchor: Tensor, weights: object, ids: Tensor, *rest: Any) -> list[Tensor]:
+    lengths, offsets, strides, *_, number, (batch_size, width, sequences), _ = rest
     device = _collections[number].device
 
-    def new_size() -> Any:
-        # As `new_dynamic_size`, which would break the graph unless fullgraph=True.
-        return torch._library.fake_impl.allocate_size(torch.library.get_ctx()._shape_env)
-
-    counts = [new_size() for _ in range(reads)]
-    bags = [batch_size if strides is None else new_size() for _ in range(reads)]
+    counts = [new_dynamic_size() for _ in range(sequences)]
+    bags = [batch_size if strides is None else new_dynamic_size() for _ in range(sequences)]
     return [
         anchor.new_empty(1, dtype=torch.int64),
         *(anchor.new_empty(n, width, device=device) for n in counts or [batch_size]),
@@ -144,20 +128,20 @@ def _look_up_backward(
     ticket: Tensor, gradients: list[Tensor], weights: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """The gradients of the anchor and of `weights`. The tables' take the eager path."""
-    store, rows, own_weights = _waiting[int(ticket)]
+    store, rows, eager_weights = _waiting[int(ticket)]
     # `autograd.grad`, or `backward(inputs=...)`, may ask for other gradients only.
-    wanted = None if torch._C._will_engine_execute_node(_ANCHOR_NODE) else [own_weights]
+    wanted = None if will_run(_ANCHOR_NODE) else [eager_weights]
     if rows.requires_grad and (wanted is None or weights is not None):
-        with _recording(False), joining_this_backward(store):
+        with recording(False), joining_this_backward(store):
             torch.autograd.backward(rows, torch.cat(gradients), retain_graph=True, inputs=wanted)
     if weights is None:
         return _zero(), _zero()
-    gradient, own_weights.grad = own_weights.grad, None
+    gradient, eager_weights.grad = eager_weights.grad, None
     return _zero(), gradient
 
 
 @_look_up_backward.register_fake
-def _(ticket: Any, gradients: Any, weights: Any) -> Any:
+def _(ticket: Tensor, gradients: list[Tensor], weights: Tensor | None) -> tuple[Tensor, Tensor]:
     return _zero(), _zero() if weights is None else torch.empty_like(weights)
 
 
@@ -165,12 +149,12 @@ def _zero() -> Tensor:
     return torch.zeros(1, device="cpu")
 
 
-def _save(ctx: Any, inputs: Any, output: Any) -> None:
+def _save(ctx: Any, inputs: Any, output: list[Tensor]) -> None:
     ctx.save_for_backward(output[0], inputs[1] if ctx.needs_input_grad[1] else None)
     ctx.num_rows = inputs[-2][2] or 1
 
 
-def _backward(ctx: Any, gradients: Any) -> Any:
+def _backward(ctx: Any, gradients: list[Tensor]) -> tuple[Tensor | None, ...]:
     ticket, weights = ctx.saved_tensors
     anchor, of_weights = _look_up_backward(ticket, gradients[1 : 1 + ctx.num_rows], weights)
     return anchor, None if weights is None else of_weights, *[None] * 10

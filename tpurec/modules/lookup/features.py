@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -115,29 +114,29 @@ def _bags_by_key(features: KeyedJaggedTensor, num_bags: int) -> list[int]:
 
 def _positions(keys: Sequence[str], query: Query, holder: str) -> list[int]:
     position = {key: index for index, key in enumerate(keys)}
-    for read in query.features:
-        if read.name not in position:
+    for spec in query.features:
+        if spec.name not in position:
             raise KeyError(
-                f"{holder} lacks feature {read.name!r}, which table {read.table!r} reads; it "
-                f"has {list(keys)[:30]}. Add the feature, with empty bags if it has no ids."
+                f"{holder} lacks feature {spec.name!r}, which table {spec.table!r} reads; "
+                f"it has {list(keys)[:30]}. Add the feature, with empty bags if it has no ids."
             )
-        if len(position) < len(keys) and keys.count(read.name) > 1:
-            raise ValueError(f"{holder} has feature {read.name!r} twice; merge or rename them.")
-    return [position[read.name] for read in query.features]
+        if len(position) < len(keys) and keys.count(spec.name) > 1:
+            raise ValueError(f"{holder} has feature {spec.name!r} twice; merge or rename them.")
+    return [position[spec.name] for spec in query.features]
 
 
 def _expand(
-    inverse: Any, query: Query, offsets: np.ndarray, spans: np.ndarray
+    inverse: tuple[list[str], torch.Tensor], query: Query, offsets: np.ndarray, spans: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Repeat each feature's own bags for the full batch."""
     indices = _integers(inverse[1], "inverse_indices", 2)
     indices = indices[_positions(inverse[0], query, "The inverse_indices")]
     invalid = (indices < 0) | (indices >= np.diff(spans))
     if invalid.any():
-        read, sample = np.argwhere(invalid)[0]
+        at, sample = np.argwhere(invalid)[0]
         raise IndexError(
-            f"The inverse_indices of feature {query.features[read].name!r} name sample "
-            f"{indices[read, sample]}, but it has {np.diff(spans[read])[0]} samples."
+            f"The inverse_indices of feature {query.features[at].name!r} name sample "
+            f"{indices[at, sample]}, but it has {np.diff(spans[at])[0]} samples."
         )
     bags = (spans[:, :1] + indices).ravel()
     lengths = offsets[bags + 1] - offsets[bags]

@@ -3,21 +3,20 @@
 TorchRec's wrapper stays as it is. Only its `ManagedCollisionCollection` is taken over.
 """
 
-from collections import Counter
 from collections.abc import Callable, Mapping
-from typing import Any, Literal
+from typing import Literal, Self
 
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from torchrec import KeyedJaggedTensor
-from torchrec.modules.mc_embedding_modules import BaseManagedCollisionEmbeddingCollection
 from torchrec.modules.mc_modules import ManagedCollisionCollection, MCHManagedCollisionModule
 from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
+from tpurec.compat import managed_collision as mch
 from tpurec.embeddings.runtime import processes
 from tpurec.modules.collection import Collection
-from tpurec.modules.managed_collision import eviction, mappings
+from tpurec.modules.managed_collision import eviction
 from tpurec.modules.managed_collision.remap import Remapping
 
 OnEviction = Literal["reset", "keep"]
@@ -26,7 +25,10 @@ Ids = dict[str, list[torch.Tensor]]
 
 
 class ManagedCollisions(ManagedCollisionCollection):
-    """Keeps the mappings on the host and alike in all processes, and resets evicted rows."""
+    """A `ManagedCollisionCollection` in front of sharded tables.
+
+    It keeps the mappings on the host and alike in all processes, and resets evicted rows.
+    """
 
     own_attributes = ("collection", "seed", "on_eviction", "silent")
 
@@ -36,17 +38,19 @@ class ManagedCollisions(ManagedCollisionCollection):
     silent: bool
     """Whether autograd is kept from noticing that rows were reset."""
 
-    def mappings(self) -> dict[str, Any]:
-        """The modules by table. Any that is still on meta gets its buffers first."""
-        modules = dict(self._managed_collision_modules.items())
+    def mappings(self) -> dict[str, MCHManagedCollisionModule]:
+        """The modules by table. Mappings and tables that are still on meta get values first."""
+        modules = mch.mappings_of(self)
         for module in modules.values():
-            mappings.bring_to_host(module)
-        for table in self.collection.table_parameters().values():
-            eviction.watch(table)
+            mch.bring_to_host(module)
+        self.collection.table_parameters()
+        eviction.watch_steps()
         return modules
 
     @torch.compiler.disable
-    def forward(self, features: KeyedJaggedTensor, mutate_miss_lengths: bool = True) -> Any:
+    def forward(
+        self, features: KeyedJaggedTensor, mutate_miss_lengths: bool = True
+    ) -> KeyedJaggedTensor:
         """`mutate_miss_lengths` means nothing to these mappings, as in TorchRec."""
         features = maybe_td_to_kjt(features, None)
         remapping = Remapping(self, features, is_share=True)
@@ -61,8 +65,8 @@ class ManagedCollisions(ManagedCollisionCollection):
         """Every process's `ids`, in the exchange by which they `agree`."""
         if processes.count() == 1:
             return [ids]
-        modules = self._managed_collision_modules.items()
-        progress = {name: (mappings.batches_seen(m), m.training) for name, m in modules}
+        modules = mch.mappings_of(self).items()
+        progress = {name: (mch.batches_seen(m), m.training) for name, m in modules}
         arrays = {name: [part.numpy() for part in parts] for name, parts in ids.items()}
         messages = processes.gather("map raw ids to rows", (self.seed, progress, arrays))
         what = "whether their id mappings train, or how many batches those have seen"
@@ -77,34 +81,33 @@ class ManagedCollisions(ManagedCollisionCollection):
         """What `tpurec.save` must keep beyond `state_dict`."""
         state = {"seed": torch.tensor([self.seed])}
         for name, module in self.mappings().items():
-            state |= {f"{name}.{key}": x for key, x in mappings.hidden_state(module).items()}
+            state |= {f"{name}.{key}": x for key, x in mch.hidden_state(module).items()}
         return state
 
     def load_checkpoint_state(self, state: Mapping[str, torch.Tensor]) -> None:
         self.seed = int(state["seed"])
         for name, module in self.mappings().items():
-            own = {k.removeprefix(f"{name}."): x for k, x in state.items() if k != "seed"}
+            its_state = {k.removeprefix(f"{name}."): x for k, x in state.items() if k != "seed"}
             with torch.inference_mode(False):
-                mappings.load_hidden_state(module, own)
+                mch.load_hidden_state(module, its_state)
 
-    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         """The buffers stay on the host, wherever the model goes."""
         if not fn(torch.empty(0, device=self.collection.device)).is_meta:  # as after to_empty
             self.mappings()
         return self
 
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+    def _load_from_state_dict(self, *args: object, **kwargs: object) -> None:
         self.mappings()  # on meta, torch would drop the values
         super()._load_from_state_dict(*args, **kwargs)
 
 
-def find_wrappers(model: nn.Module) -> dict[str, Any]:
+def find_wrappers(model: nn.Module) -> dict[str, mch.Wrapper]:
     """TorchRec's managed-collision collections in `model`, each checked, by path."""
-    kind = BaseManagedCollisionEmbeddingCollection
-    found = {path: m for path, m in model.named_modules() if isinstance(m, kind)}
+    found = {path: m for path, m in model.named_modules() if isinstance(m, mch.Wrapper)}
     for path, wrapper in found.items():
-        _check(wrapper._managed_collision_collection, path or "The model")
-    if len({id(wrapper._managed_collision_collection) for wrapper in found.values()}) < len(found):
+        _check(mch.collisions_of(wrapper), path or "The model")
+    if len({id(mch.collisions_of(wrapper)) for wrapper in found.values()}) < len(found):
         raise NotImplementedError(
             f"Some of {list(found)} share a ManagedCollisionCollection, whose evictions would "
             "reach one of them only. Give each its own."
@@ -112,42 +115,23 @@ def find_wrappers(model: nn.Module) -> dict[str, Any]:
     return found
 
 
-def _check(collisions: Any, holder: str) -> None:
-    modules, tables = collisions._managed_collision_modules, collisions._table_to_features
+def _check(collisions: ManagedCollisionCollection, holder: str) -> None:
     if type(collisions) not in (ManagedCollisionCollection, ManagedCollisions):
         raise NotImplementedError(
             f"{holder} has a {type(collisions).__name__}, whose behaviour tpurec would lose. Use "
             "TorchRec's plain ManagedCollisionCollection."
         )
-    for name, module in modules.items():
-        if type(module) is not MCHManagedCollisionModule or module._output_global_offset:
-            raise NotImplementedError(
-                f"{holder} maps the ids of table {name!r} with a {type(module).__name__} that "
-                "tpurec cannot run. Use a plain MCHManagedCollisionModule, with no "
-                "output_global_offset. (HashZch modules insert ids on CUDA only.)"
-            )
-    if list(modules) != list(tables) or len(set(modules.values())) < len(modules):
-        raise ValueError(
-            f"{holder} has managed-collision modules for {list(modules)}, which TorchRec pairs by "
-            f"position with the tables {list(tables)}. Give each table its own, in that order."
-        )
-    readers = Counter(feature for features in tables.values() for feature in features)
-    if shared := [feature for feature, count in readers.items() if count > 1]:
-        raise ValueError(
-            f"{holder} looks up feature {shared[0]!r} in several tables, and TorchRec would give "
-            "them all the rows of one mapping. Give each table a copy under another name."
-        )
-    if not all(tables.values()):
-        raise ValueError(f"{holder} has a table without feature_names. Name its features.")
+    mch.check_mappings(collisions, holder)
 
 
-def take_over(wrapper: Any, collection: Collection) -> ManagedCollisions:
-    collisions = wrapper._managed_collision_collection
+def take_over(wrapper: mch.Wrapper, collection: Collection) -> ManagedCollisions:
+    """Turn the wrapper's `ManagedCollisionCollection` into ours, in front of `collection`."""
+    collisions = mch.collisions_of(wrapper)
     if not isinstance(collisions, ManagedCollisions):
         collisions.__class__ = ManagedCollisions
         # Not drawn, so that the weights made later stay those that TorchRec would make.
         collisions.seed, collisions.on_eviction = torch.initial_seed() % 2**32, "reset"
-    collisions.silent = wrapper._allow_in_place_embed_weight_update
+    collisions.silent = mch.allows_in_place_update(wrapper)
     vars(collisions)["collection"] = collection  # the wrapper's submodule, and not a second time
     return collisions
 
@@ -158,11 +142,10 @@ def our_collisions(model: nn.Module) -> list[ManagedCollisions]:
 
 def _take_over_when_wrapped(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     """TorchRec's wrapper around one of our collections needs no call of `shard`."""
-    is_wrapper = isinstance(parent, BaseManagedCollisionEmbeddingCollection)
-    if is_wrapper and name == "_embedding_module" and isinstance(child, Collection):
-        collisions = parent._managed_collision_collection
+    if isinstance(parent, mch.Wrapper) and name == mch.TABLES and isinstance(child, Collection):
+        collisions = mch.collisions_of(parent)
         _check(collisions, f"The {type(parent).__name__}")
-        if getattr(collisions, "collection", child) not in (child, parent._modules.get(name)):
+        if getattr(collisions, "collection", child) not in (child, getattr(parent, name, None)):
             raise NotImplementedError(
                 "This ManagedCollisionCollection already serves another collection, and its "
                 "evictions would reach one of them only. Give each its own."

@@ -1,16 +1,21 @@
-"""Gives rows that pass to other ids new weights, and their optimizer's initial state."""
+"""Gives rows that pass to other ids new weights, and their optimizer's initial state.
+
+A table learns of an ordinary optimizer only when that steps, maybe with state that it has loaded.
+So the table remembers the rows evicted since its last update, which raises its version.
+"""
 
 import contextlib
 import functools
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import torch
+from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torchrec.modules.embedding_configs import BaseEmbeddingConfig
 
+from tpurec.compat.fields import version
 from tpurec.optim.binding import Binding
 from tpurec.optim.fused import fused_binding
 from tpurec.optim.ordinary import ordinary_bindings
@@ -18,48 +23,28 @@ from tpurec.optim.rules import UnsupportedOptimizerError
 from tpurec.planners.spec.tables import OPTIMIZER_STATE, Slot
 from tpurec.tensors.parameter import TableParameter
 
-_RECORD = "_evictions"
-
-
-@dataclass
-class _Record:
-    """A table learns of an ordinary optimizer only when that steps, maybe with loaded state.
-
-    So the rows evicted since the last update, which raises the table's version, are remembered.
-    """
-
-    optimizer: Callable[[], Any] = lambda: None
-    rows: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
-    version: int = -1
-
-    def rows_since_update(self, table: TableParameter) -> np.ndarray:
-        return self.rows if self.version == table._version else self.rows[:0]
-
-
-def watch(table: TableParameter) -> None:
-    """From now on, note which optimizer steps `table`."""
-    _watch_steps()
-    if _RECORD not in vars(table):
-        vars(table)[_RECORD] = _Record()
-
 
 @functools.cache
-def _watch_steps() -> None:
+def watch_steps() -> None:
+    """From now on, note which optimizer steps each table."""
     register_optimizer_step_pre_hook(lambda optimizer, args, kwargs: note_optimizer(optimizer))
 
 
-def note_optimizer(optimizer: Any) -> None:
-    if hasattr(optimizer, "params"):  # TorchRec's wrappers pass the step on to a plain optimizer
-        return
-    for binding in ordinary_bindings(optimizer):
-        record = vars(binding.parameter).get(_RECORD)
-        if record is not None and record.optimizer() is not optimizer:
-            record.optimizer = weakref.ref(optimizer)
-            if len(rows := record.rows_since_update(binding.parameter)):
-                _reset_state(binding.parameter, rows)
+def note_optimizer(optimizer: Optimizer) -> None:
+    """If `optimizer` is new to a table, reset its state of the rows evicted in the meantime."""
+    for table in (binding.parameter for binding in ordinary_bindings(optimizer)):
+        if table.stepped_by is None or table.stepped_by() is not optimizer:
+            table.stepped_by = weakref.ref(optimizer)
+            if len(rows := _evicted_since_update(table)):
+                _reset_state(table, rows)
 
 
-def draw_rows(config: Any, count: int, dtype: torch.dtype) -> np.ndarray:
+def _evicted_since_update(table: TableParameter) -> np.ndarray:
+    evicted_at, rows = table.evicted
+    return rows if evicted_at == version(table) else rows[:0]
+
+
+def draw_rows(config: BaseEmbeddingConfig, count: int, dtype: torch.dtype) -> np.ndarray:
     """New rows from the table's `init_fn`, which finds the values that a new table has."""
     rows = torch.randn(count, config.embedding_dim, device="cpu")
     try:
@@ -76,13 +61,12 @@ def draw_rows(config: Any, count: int, dtype: torch.dtype) -> np.ndarray:
 
 def reset_rows(table: TableParameter, rows: np.ndarray, values: np.ndarray, silently: bool) -> None:
     """`silently` hides the change from autograd, as writing through `.data` does."""
-    record = vars(table)[_RECORD]
-    record.rows = np.union1d(record.rows_since_update(table), rows)
+    evicted = np.union1d(_evicted_since_update(table), rows)
     _reset_state(table, rows)
     table.store.write(table.table, "weight", rows, values)
     if not silently:
         torch.autograd.graph.increment_version(table)
-    record.version = table._version
+    table.evicted = version(table), evicted
 
 
 def keep_rows(table: TableParameter, rows: np.ndarray) -> Callable[[], None]:
@@ -92,7 +76,7 @@ def keep_rows(table: TableParameter, rows: np.ndarray) -> Callable[[], None]:
     kept = {slot: store.read(name, slot, rows) for slot in slots}
 
     def put_back() -> None:
-        vars(table)[_RECORD].version = -1
+        table.evicted = TableParameter.evicted
         for slot, values in kept.items():
             store.write(name, slot, rows, values)
 
@@ -100,9 +84,9 @@ def keep_rows(table: TableParameter, rows: np.ndarray) -> Callable[[], None]:
 
 
 def _binding(table: TableParameter) -> Binding | None:
-    optimizer = vars(table)[_RECORD].optimizer()
+    optimizer = table.stepped_by() if table.stepped_by else None
     ordinary = () if optimizer is None else ordinary_bindings(optimizer)
-    return fused_binding(table) or next((one for one in ordinary if one.parameter is table), None)
+    return fused_binding(table) or next((b for b in ordinary if b.parameter is table), None)
 
 
 def _settle_state(table: TableParameter) -> dict[Slot, float]:

@@ -2,13 +2,11 @@
 
 from torch import nn
 from torchrec.distributed.types import ShardedModule
-from torchrec.modules.embedding_modules import (
-    EmbeddingBagCollectionInterface,
-    EmbeddingCollectionInterface,
-)
+from torchrec.modules import embedding_modules
 from torchrec.modules.itep_modules import GenericITEPModule
 from torchrec.modules.mc_modules import ManagedCollisionCollection
 
+from tpurec.compat.managed_collision import collisions_of
 from tpurec.modules.bags import EmbeddingBagCollection
 from tpurec.modules.collection import Collection
 from tpurec.modules.managed_collision.collection import find_wrappers
@@ -16,8 +14,8 @@ from tpurec.modules.sequences import EmbeddingCollection
 
 _OURS = {ours.stock_class: ours for ours in (EmbeddingBagCollection, EmbeddingCollection)}
 _SPARSE = (
-    EmbeddingBagCollectionInterface,
-    EmbeddingCollectionInterface,
+    embedding_modules.EmbeddingBagCollectionInterface,
+    embedding_modules.EmbeddingCollectionInterface,
     GenericITEPModule,
     ShardedModule,
 )
@@ -26,7 +24,7 @@ _SPARSE = (
 def find_collections(model: nn.Module) -> dict[str, tuple[nn.Module, type[Collection]]]:
     """Each collection, ours or TorchRec's, by its path, with the class that it has when sharded."""
     found: dict[str, tuple[nn.Module, type[Collection]]] = {}
-    wrapped = [wrapper._managed_collision_collection for wrapper in find_wrappers(model).values()]
+    wrapped = [collisions_of(wrapper) for wrapper in find_wrappers(model).values()]
     for path, module in model.named_modules():
         if isinstance(module, Collection):
             found[path] = module, type(module)

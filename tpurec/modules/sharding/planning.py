@@ -2,12 +2,14 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import fields, replace
-from typing import Any
 
 from torch import nn
 from torch.nn.parameter import is_lazy
 from torchrec.distributed.planner.types import ParameterConstraints
+from torchrec.modules.embedding_configs import BaseEmbeddingConfig
 
+from tpurec.compat.fields import is_fused
+from tpurec.compat.optimizers import in_backward_arguments
 from tpurec.embeddings.model_plan import ModelPlan
 from tpurec.embeddings.runtime.mesh import make_mesh, topology_of
 from tpurec.modules.collection import table_of
@@ -29,7 +31,7 @@ _COPIES_OF_DENSE = 4
 
 
 def plan(
-    tables: Iterable[Any] | nn.Module | TableList,
+    tables: Iterable[BaseEmbeddingConfig] | nn.Module | TableList,
     topology: str | Topology | None = None,
     constraints: Mapping[str, ParameterConstraints] | None = None,
     *,
@@ -51,6 +53,14 @@ def plan(
             times the size of a module's other parameters.
         exchange_dtype: "bfloat16" halves the rows and gradients that the tensorcore and host
             engines exchange, and rounds them.
+
+    Example:
+        >>> import torchrec, tpurec
+        >>> configs = [torchrec.EmbeddingBagConfig(1000, 8, name="ads")]
+        >>> only = torchrec.distributed.planner.ParameterConstraints(sharding_types=["row_wise"])
+        >>> made = tpurec.plan(configs, "v5e-4", {"ads": only}, optimizer="rowwise_adagrad")
+        >>> [(placement.table.name, placement.sharding) for placement in made.tables]
+        [('ads', 'row_wise')]
     """
     found = tables if isinstance(tables, TableList) else list_tables(tables)
     listed = list(found.tables)
@@ -98,35 +108,28 @@ def plan_together(model: nn.Module) -> None:
         store.join(model_plan, path)
 
 
-def list_tables(source: Iterable[Any] | nn.Module) -> TableList:
+def list_tables(source: Iterable[BaseEmbeddingConfig] | nn.Module) -> TableList:
     """The tables of a model, with a reserve for its other parameters, or those of some configs."""
-    tables, configs, weights = [], [], set()
     if not isinstance(source, nn.Module):
-        configs = list(source)
-        return _table_list(list(map(table_of, configs)), configs, 0)
-    for path, (module, ours) in find_collections(source).items():
-        configs += getattr(module, ours.configs_attribute)
-        for table in ours.describe_tables(module):
-            weight = getattr(module, ours.tables_attribute)[table.name].weight
-            weights.add(id(weight))
-            optimizer = table.optimizer
-            if hasattr(weight, "_optimizer_classes"):
-                optimizer = formula_of(weight._optimizer_classes[-1], weight._optimizer_kwargs[-1])
-            tables.append(replace(table, collection=path, optimizer=optimizer))
+        return _table_list([(table_of(config), config) for config in source], 0)
+    tables, weights = [], set()
+    for path, (collection, ours) in find_collections(source).items():
+        described = ours.describe_tables(collection)
+        for table, (config, module) in zip(described, ours.tables_in(collection), strict=True):
+            weights.add(id(module.weight))
+            if is_fused(module.weight):
+                table = replace(table, optimizer=formula_of(*in_backward_arguments(module.weight)))
+            tables.append((replace(table, collection=path), config))
     dense = (p for p in source.parameters() if id(p) not in weights and not is_lazy(p))
-    dense_bytes = sum(p.numel() * p.element_size() for p in dense)
-    return _table_list(tables, configs, _COPIES_OF_DENSE * dense_bytes)
+    return _table_list(tables, _COPIES_OF_DENSE * sum(p.numel() * p.element_size() for p in dense))
 
 
-def _table_list(tables: list[Table], configs: list[Any], reserved_bytes: int) -> TableList:
-    features = {
-        table.path: list(config.feature_names or [config.name])
-        for table, config in zip(tables, configs, strict=True)
-    }
-    return TableList(tables, features, reserved_bytes=reserved_bytes)
+def _table_list(tables: list[tuple[Table, BaseEmbeddingConfig]], reserved_bytes: int) -> TableList:
+    features = {table.path: list(config.feature_names or [config.name]) for table, config in tables}
+    return TableList([table for table, _ in tables], features, reserved_bytes=reserved_bytes)
 
 
-def formula_of(optimizer_class: type, options: Mapping[str, Any] | None = None) -> str:
+def formula_of(optimizer_class: type, options: Mapping[str, object] | None = None) -> str:
     """Only the state's shape matters here, so any defaults will do."""
     any_defaults = {k: v for defaults in FBGEMM_DEFAULTS.values() for k, v in defaults.items()}
     return next_rule(optimizer_class, any_defaults | dict(options or {}), {}).formula

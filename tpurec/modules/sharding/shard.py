@@ -3,25 +3,21 @@
 import copy
 from collections import Counter
 from dataclasses import replace
-from typing import Any, TypeVar, get_args
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 from torchrec.modules.mc_modules import ManagedCollisionCollection
 from torchrec.optim.keyed import CombinedOptimizer
 
+from tpurec.compat.managed_collision import TABLES
 from tpurec.embeddings.batches import OutOfRange
 from tpurec.embeddings.model_plan import ModelPlan
-from tpurec.modules.collection import Collection, check_policy
-from tpurec.modules.managed_collision.collection import (
-    OnEviction,
-    find_wrappers,
-    our_collisions,
-    take_over,
-)
+from tpurec.modules.collection import Collection, check_choice
+from tpurec.modules.managed_collision import collection as managed
 from tpurec.modules.sharding import planning
 from tpurec.modules.sharding.discovery import find_collections, our_collections
-from tpurec.modules.table_modules import SHARDED_CLASSES
+from tpurec.modules.table_modules import SHARDED_CLASSES, check_table
 from tpurec.planners.spec.plans import Plan, check_plan
 from tpurec.tensors.sources import gathering
 
@@ -33,7 +29,7 @@ def shard(
     plan: Plan | None = None,
     *,
     out_of_range: OutOfRange | None = None,
-    on_eviction: OnEviction | None = None,
+    on_eviction: managed.OnEviction | None = None,
 ) -> Model:
     """Shard every TorchRec collection in `model`, in place and under one plan.
 
@@ -43,6 +39,15 @@ def shard(
     Args:
         on_eviction: what becomes of a row that managed collision gives to another id. "reset",
             the default, is what sharded TorchRec does, and "keep" what unsharded TorchRec does.
+
+    Example:
+        >>> import torch, torchrec, tpurec
+        >>> config = torchrec.EmbeddingBagConfig(100, 8, name="ads", feature_names=["ad"])
+        >>> model = torch.nn.ModuleDict({"tables": torchrec.EmbeddingBagCollection([config])})
+        >>> tpurec.shard(model) is model
+        True
+        >>> isinstance(model.tables, tpurec.EmbeddingBagCollection)
+        True
     """
     return shard_by(model, plan, plan is not None, out_of_range, on_eviction)
 
@@ -52,14 +57,13 @@ def shard_by(
     plan: Plan | None,
     is_planned_by_user: bool,
     out_of_range: OutOfRange | None = None,
-    on_eviction: OnEviction | None = None,
+    on_eviction: managed.OnEviction | None = None,
 ) -> Model:
     """`shard`, where `plan` may be one that tpurec has made."""
-    if on_eviction not in (None, *get_args(OnEviction)):
-        raise ValueError(f"on_eviction is {on_eviction!r}; choose from {get_args(OnEviction)}.")
-    found = find_collections(model)
-    _check_shardable(model, found, plan, out_of_range)
-    for module, ours in found.values():
+    if on_eviction is not None:
+        check_choice("on_eviction", on_eviction, managed.OnEviction)
+    _check_shardable(model, plan, out_of_range)
+    for module, ours in find_collections(model).values():
         collection: Any = module
         if not isinstance(module, Collection):
             module.__class__ = ours
@@ -75,31 +79,28 @@ def shard_by(
             collection.store.join(model_plan, path)
     for collection in our_collections(model).values():
         collection.table_parameters()
-    for wrapper in find_wrappers(model).values():
-        collisions = take_over(wrapper, wrapper._embedding_module)
+    for wrapper in managed.find_wrappers(model).values():
+        collisions = managed.take_over(wrapper, getattr(wrapper, TABLES))
         collisions.on_eviction = on_eviction or collisions.on_eviction
         collisions.mappings()
     return model
 
 
-def _check_shardable(
-    model: nn.Module, found: dict[str, Any], plan: Plan | None, out_of_range: str | None
-) -> None:
+def _check_shardable(model: nn.Module, plan: Plan | None, out_of_range: str | None) -> None:
     """Raise whatever there is to raise before the model changes."""
-    check_policy(out_of_range or "raise")
+    check_choice("out_of_range", out_of_range or "raise", OutOfRange)
     if plan is None:
         planning.plan(model)  # the plan itself waits for the first batch
     holders = Counter(id(p) for m in model.modules() for p in m.parameters(recurse=False))
-    for path, (module, ours) in found.items():
+    for path, (module, ours) in find_collections(model).items():
         if plan is not None:
             check_plan(plan).placements_for(
                 replace(table, collection=path) for table in ours.describe_tables(module)
             )
         if isinstance(module, Collection):
             continue
-        for config in getattr(module, ours.configs_attribute):
-            table = getattr(module, ours.tables_attribute)[config.name]
-            ours.check_table(config, table)
+        for config, table in ours.tables_in(module):
+            check_table(config, table, ours.pooled)
             if holders[id(table.weight)] > 1:
                 raise NotImplementedError(
                     f"The weight of table {config.name!r} is tied to another module's. To share "
@@ -112,18 +113,24 @@ def unshard(model: Model) -> Model:
 
     The tables are gathered on the host. Like any copy of a stock model, it has no optimizers.
     With several processes, all must call this.
+
+    Example:
+        >>> import torchrec, tpurec
+        >>> tables = tpurec.EmbeddingBagCollection([torchrec.EmbeddingBagConfig(100, 8, "ads")])
+        >>> type(tpurec.unshard(tables)) is torchrec.EmbeddingBagCollection
+        True
     """
-    memo: dict[int, Any] = {}
+    memo: dict[int, object] = {}
     for collection in our_collections(model).values():
         memo[id(collection.store)] = None
         for weight in collection.table_parameters().values():
             with torch.inference_mode(False), gathering():
                 values = weight.source.read().to(weight.device)
                 memo[id(weight)] = nn.Parameter(values, weight.requires_grad)
-    for collisions in our_collisions(model):
+    for collisions in managed.our_collisions(model):
         collisions.mappings()
     stock = copy.deepcopy(model, memo)
-    for collisions in our_collisions(stock):
+    for collisions in managed.our_collisions(stock):
         for name in collisions.own_attributes:
             delattr(collisions, name)
         collisions.__class__ = ManagedCollisionCollection
@@ -143,8 +150,19 @@ def unshard(model: Model) -> Model:
 
 
 def fused_optimizer(model: nn.Module) -> CombinedOptimizer:
-    """The fused optimizers of all collections in `model`, keyed as in its `state_dict`."""
+    """The fused optimizers of all collections in `model`, keyed as in its `state_dict`.
+
+    Example:
+        >>> import torchrec, tpurec
+        >>> from torch.distributed.optim import _apply_optimizer_in_backward
+        >>> from torchrec.optim import RowWiseAdagrad
+        >>> tables = tpurec.EmbeddingBagCollection([torchrec.EmbeddingBagConfig(100, 8, "ads")])
+        >>> _apply_optimizer_in_backward(RowWiseAdagrad, tables.parameters(), {"lr": 0.1})
+        >>> state = tpurec.fused_optimizer(tables).state_dict()["state"]
+        >>> state["embedding_bags.ads.weight"]["sum"].shape
+        torch.Size([100, 1])
+    """
     collections = our_collections(model)
     if not collections:
         raise ValueError("The model has no sharded collection; call tpurec.shard(model) first.")
-    return CombinedOptimizer([(path, one.fused_optimizer) for path, one in collections.items()])
+    return CombinedOptimizer([(path, c.fused_optimizer) for path, c in collections.items()])
