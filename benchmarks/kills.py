@@ -11,7 +11,9 @@ import os
 import random
 import tempfile
 import time
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from multiprocessing.synchronize import Event
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +25,8 @@ from tpurec.training.run_folder.folder import RunFolder
 METRICS = ("steps", "model_step", "auc", "logloss", "calibration")
 
 
-def train(settings: JobSettings, under_way: Any) -> None:
-    def track(items: Any, total: int, title: str) -> Any:
+def train(settings: JobSettings, under_way: Event) -> None:
+    def track(items: Iterable[object], total: int, title: str) -> Iterator[object]:
         for item in items:
             under_way.set()
             yield item
@@ -36,11 +38,8 @@ def train(settings: JobSettings, under_way: Any) -> None:
 
 def finish(settings: JobSettings, kills: int, draw: random.Random) -> tuple[dict[str, Any], int]:
     """The result, and how many kills fell in a save or in the removal of an old checkpoint."""
-    context, folder, mid_save = (
-        multiprocessing.get_context("forkserver"),
-        RunFolder(settings.out),
-        0,
-    )
+    context = multiprocessing.get_context("forkserver")
+    folder, mid_save = RunFolder(settings.out), 0
     for attempt in range(kills + 1):
         under_way = context.Event()
         process = context.Process(target=train, args=(settings, under_way))

@@ -75,8 +75,8 @@ def main() -> None:
         assert with_tpurec(few) == with_torchrec(few)  # loads libraries and kernels
         ours, peer = rates(with_tpurec, path), rates(with_torchrec, path)
         print(f"{'Rows a second':<16}{'by the clock':>14}{'of CPU time':>14}")
-        for name, own in {"tpurec": ours, "criteo_kaggle": peer}.items():
-            print(f"  {name:<14}{own[0]:14,.0f}{own[1]:14,.0f}")
+        for name, rate in {"tpurec": ours, "criteo_kaggle": peer}.items():
+            print(f"  {name:<14}{rate[0]:14,.0f}{rate[1]:14,.0f}")
         print(f"  {'ratio':<14}{ours[0] / peer[0]:13.1f}x{ours[1] / peer[1]:13.1f}x")
         print("Peak memory of a process that learns vocabularies, then reads an epoch")
         for count in (rows, 10 * rows):

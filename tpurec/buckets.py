@@ -14,10 +14,15 @@ import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
 import psutil
 import tensorstore as ts
+
+from tpurec.compat.gcs import is_zonal
+
+if TYPE_CHECKING:
+    from google.cloud.storage import Client
 
 REQUESTS_AT_ONCE = 64
 """One stream carries about 100 MB/s, and a host's network far more."""
@@ -36,7 +41,10 @@ _ACCESS = (
 
 @dataclass(frozen=True)
 class BucketPath:
-    """The part of `Path` that tpurec uses. A folder exists while there is an object below it."""
+    """A path in a bucket, with the part of `Path` that tpurec uses.
+
+    A folder exists while there is an object below it.
+    """
 
     bucket: str
     key: str = ""
@@ -45,10 +53,11 @@ class BucketPath:
         return f"gs://{self.bucket}/{self.key}".removesuffix("/")
 
     def __truediv__(self, name: str) -> "BucketPath":
-        return BucketPath(self.bucket, f"{self._prefix}{name}")
+        return BucketPath(self.bucket, f"{self.prefix}{name}")
 
     @property
-    def _prefix(self) -> str:
+    def prefix(self) -> str:
+        """What the keys of the objects below it begin with."""
         return self.key and f"{self.key}/"
 
     @property
@@ -75,15 +84,15 @@ class BucketPath:
 
     def is_dir(self) -> bool:
         with self.naming_errors():
-            first = list(_client().list_blobs(self.bucket, max_results=1, prefix=self._prefix))
+            first = list(_client().list_blobs(self.bucket, max_results=1, prefix=self.prefix))
         return bool(first) or not self.key
 
     def iterdir(self) -> list["BucketPath"]:
         """The console marks a folder by an object of its name, which is no entry of it."""
         with self.naming_errors():
-            listing = _client().list_blobs(self.bucket, prefix=self._prefix, delimiter="/")
+            listing = _client().list_blobs(self.bucket, prefix=self.prefix, delimiter="/")
             keys = {blob.name for blob in listing} | listing.prefixes  # known once it is read
-        keys -= {self._prefix}
+        keys -= {self.prefix}
         return [BucketPath(self.bucket, key.removesuffix("/")) for key in sorted(keys)]
 
     def read_bytes(self) -> bytes:
@@ -176,7 +185,7 @@ def can_rename(path: AnyPath) -> bool:
 
 
 def remove_tree(folder: AnyPath) -> None:
-    """It need not exist."""
+    """Remove a folder with all that it holds. It need not exist."""
     if isinstance(folder, BucketPath):
         with folder.naming_errors():
             files_in(folder).delete_range(ts.KvStore.KeyRange()).result()
@@ -184,15 +193,15 @@ def remove_tree(folder: AnyPath) -> None:
         shutil.rmtree(folder)
 
 
-def kvstore_of(folder: AnyPath) -> Any:
+def kvstore_of(folder: AnyPath) -> dict[str, str]:
     """Where TensorStore finds the folder's files."""
     if not isinstance(folder, BucketPath):
         return {"driver": "file", "path": f"{folder}/"}
-    return {"driver": _driver(folder.bucket), "bucket": folder.bucket, "path": folder._prefix}
+    return {"driver": _driver(folder.bucket), "bucket": folder.bucket, "path": folder.prefix}
 
 
 def files_in(folder: AnyPath) -> ts.KvStore:
-    """Its writes are atomic and synced to the disk, and its reads are never cached."""
+    """The folder's files. Writes are atomic and synced to the disk, and reads are never cached."""
     return ts.KvStore.open(kvstore_of(folder), context=tensorstore_context()).result()
 
 
@@ -208,15 +217,13 @@ def _driver(bucket: str) -> str:
     if chosen := os.environ.get("TENSORSTORE_GCS_BACKEND"):
         return chosen
     with contextlib.suppress(OSError), BucketPath(bucket).naming_errors():
-        # The client has no method for this, the one record of a bucket that object roles may read.
-        layout = _client()._connection.api_request("GET", f"/b/{bucket}/storageLayout")
-        if layout.get("locationType") == "zone":
+        if is_zonal(_client(), bucket):
             return "gcs_grpc"
     return "gcs"
 
 
 @functools.cache
-def _client() -> Any:
+def _client() -> "Client":
     from google.cloud import storage
 
     return storage.Client(project=None)

@@ -1,4 +1,7 @@
-"""What this machine allows the process: its TPU, its memory and its folders."""
+"""What this machine offers the process: its memory, its folders for caches, and its TPU.
+
+Nothing here loads torch or JAX.
+"""
 
 import contextlib
 import functools
@@ -65,6 +68,7 @@ def has_tpu() -> bool:
 
 
 def is_emulated() -> bool:
+    """Whether TPUREC_EMULATE asks that the devices present stand in for a TPU."""
     return os.environ.get("TPUREC_EMULATE", "") not in ("", "0")
 
 

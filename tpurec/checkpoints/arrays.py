@@ -13,8 +13,6 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-from unittest import mock
 
 import numpy as np
 import orbax.checkpoint as ocp
@@ -22,8 +20,15 @@ import tensorstore as ts
 import torch
 
 from tpurec.buckets import AnyPath, BucketPath, files_in, kvstore_of, tensorstore_context
-from tpurec.checkpoints.contents import DamagedCheckpoint, SavedArray, as_tensor, dtype_name
+from tpurec.checkpoints.contents import (
+    DamagedCheckpoint,
+    RowIndex,
+    SavedArray,
+    as_tensor,
+    dtype_name,
+)
 from tpurec.checkpoints.folders import TREE
+from tpurec.compat.patching import replaced
 from tpurec.embeddings.transfer import even_blocks
 
 _CODECS = [{"name": "bytes", "configuration": {"endian": "little"}}, {"name": "crc32c"}]
@@ -37,7 +42,7 @@ class ChunkedArray(SavedArray):
     shape: tuple[int, ...]
     dtype: torch.dtype
 
-    def _open(self, metadata: dict[str, Any], **mode: bool) -> ts.Future:
+    def _open(self, metadata: dict[str, object], **mode: bool) -> ts.Future:
         known = {"shape": self.shape, "data_type": dtype_name(self.dtype), "codecs": _CODECS}
         spec = {
             "driver": "zarr3",
@@ -49,7 +54,7 @@ class ChunkedArray(SavedArray):
         }
         return ts.open(spec, context=tensorstore_context(), **mode)  # type: ignore[arg-type]
 
-    def blocks(self) -> list[Any]:
+    def blocks(self) -> list[RowIndex]:
         """The index of each chunk of a new array."""
         if not self.shape:
             return [...]
@@ -57,7 +62,8 @@ class ChunkedArray(SavedArray):
         return [slice(run.start, run.stop) for run in runs]
 
     def create(self) -> ts.Future:
-        chunk = (self.blocks()[0].stop, *self.shape[1:]) if self.shape else ()
+        first = self.blocks()[0]
+        chunk = (first.stop, *self.shape[1:]) if isinstance(first, slice) else ()
         grid = {"name": "regular", "configuration": {"chunk_shape": chunk}}
         return self._open({"chunk_grid": grid}, create=True)
 
@@ -65,11 +71,11 @@ class ChunkedArray(SavedArray):
     def _stored(self) -> ts.TensorStore:
         return self._open({}, open=True).result()
 
-    def write(self, rows: Any, values: np.ndarray) -> ts.WriteFutures:
+    def write(self, rows: RowIndex, values: np.ndarray) -> ts.WriteFutures:
         """`values` must stay as they are until the write is done."""
         return self._stored[rows].write(values, can_reference_source_data_indefinitely=True)
 
-    def __getitem__(self, rows: Any) -> torch.Tensor:
+    def __getitem__(self, rows: RowIndex) -> torch.Tensor:
         try:
             return as_tensor(self._stored[rows].read().result())
         except ValueError as error:
@@ -79,7 +85,7 @@ class ChunkedArray(SavedArray):
         """Together they read every chunk."""
         return (functools.partial(self._check, rows) for rows in self.blocks())
 
-    def _check(self, rows: Any) -> None:
+    def _check(self, rows: RowIndex) -> None:
         self[rows]  # and drop them, so that results which wait their turn take no memory
 
     def _failure(self, error: ValueError) -> Exception:
@@ -92,16 +98,20 @@ class ChunkedArray(SavedArray):
 
 
 class _Creator(ocp.type_handlers.NumpyHandler):
-    """Orbax records its leaves as NumPy arrays, so it can restore them without tpurec."""
+    """The handler that creates a leaf. Orbax records a NumPy array, so needs no tpurec to read it."""
 
-    async def serialize(self, values: Sequence[Any], infos: Any, args: Any = None) -> list[Any]:
+    async def serialize(
+        self, values: Sequence[ChunkedArray], infos: object, args: object = None
+    ) -> list[object]:
         created = [array.create() for array in values]
-        for error in filter(None, [one.exception() for one in created]):  # once all have ended
+        for error in filter(
+            None, [future.exception() for future in created]
+        ):  # once all have ended
             raise error
         return []
 
 
-@mock.patch.object(logging.getLogger("absl"), "disabled", True)  # Orbax warns of what we do not use
+@replaced(logging.getLogger("absl"), disabled=True)  # Orbax warns of what we do not use
 def create_tree(folder: AnyPath, arrays: Mapping[str, ChunkedArray]) -> None:
     """Write all of the tree but its chunks. One process does this, and waits for no other."""
     with contextlib.ExitStack() as stack:

@@ -3,6 +3,7 @@
 import abc
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from types import EllipsisType
 from typing import Any
 
 import jax.numpy as jnp
@@ -11,23 +12,27 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from tpurec.compat.state_dicts import compiled_module
 from tpurec.modules.managed_collision.collection import ManagedCollisions
 from tpurec.modules.sharding.discovery import our_collections
 from tpurec.tensors.handle import TableTensor
 
+RowIndex = slice | EllipsisType
+"""A slice of an array's rows, or with `...` all of it, which is how a scalar is read."""
+
 
 class DamagedCheckpoint(ValueError):
-    """A file of a checkpoint is missing, cut short or altered."""
+    """The error for a checkpoint that has a file missing, cut short or altered."""
 
 
 class SavedArray(abc.ABC):
-    """A tensor in a file, read as it is needed: a slice of its rows, or with `...` all of it."""
+    """A tensor in a file, of which only the rows that are asked for are read."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
 
     @abc.abstractmethod
-    def __getitem__(self, rows: Any) -> torch.Tensor: ...
+    def __getitem__(self, rows: RowIndex) -> torch.Tensor: ...
 
 
 @dataclass
@@ -41,7 +46,9 @@ class Trained:
 
 @dataclass
 class Contents:
-    """`weights` is a state dict, and `trained` has its parameters' keys.
+    """All that a checkpoint holds, in memory or still in its files.
+
+    `weights` is a state dict, and `trained` has its parameters' keys.
 
     `warmups` has the state of each `WarmupOptimizer`, outermost first. By module path, `hidden`
     has what id mappings keep outside their state dict, and `batch_sizes` what large collections
@@ -61,13 +68,14 @@ class Contents:
     reads_at_once: int = 1
 
 
-def unwrapped(model: Any) -> nn.Module:
+def unwrapped(model: object) -> nn.Module:
     """The module whose keys have no prefix from `torch.compile` or data parallelism."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"Expected the model itself, an nn.Module, not a {type(model).__name__}.")
     if isinstance(model, DistributedDataParallel):
         return unwrapped(model.module)
-    return unwrapped(model._orig_mod) if "_orig_mod" in model._modules else model
+    inner = compiled_module(model)
+    return model if inner is None else unwrapped(inner)
 
 
 def id_mappings(model: nn.Module) -> dict[str, ManagedCollisions]:

@@ -16,33 +16,33 @@ MAX_NAME = 200
 
 
 class Encoder:
-    """Gathers in `arrays` the tensors that the JSON names."""
+    """A writer of `Contents` as JSON, which gathers in `arrays` the tensors that the JSON names."""
 
     def __init__(self) -> None:
         self.arrays: dict[str, torch.Tensor] = {}
         self._taken: set[str] = set()
 
-    def encode(self, contents: Contents) -> dict[str, Any]:
+    def encode(self, contents: Contents) -> dict[str, object]:
         return {
             "weights": self._fields(contents.weights, "model"),
             "trained": {
                 key: {
-                    "optimizer": one.optimizer,
-                    "settings": self._fields(one.settings, f"settings.{key}"),
-                    "state": self._fields(one.state, f"optimizer.{key}"),
+                    "optimizer": trained.optimizer,
+                    "settings": self._fields(trained.settings, f"settings.{key}"),
+                    "state": self._fields(trained.state, f"optimizer.{key}"),
                 }
-                for key, one in contents.trained.items()
+                for key, trained in contents.trained.items()
             },
-            "warmups": [self._fields(one, "warmup") for one in contents.warmups],
+            "warmups": [self._fields(state, "warmup") for state in contents.warmups],
             "hidden": {at: self._fields(x, f"hidden.{at}") for at, x in contents.hidden.items()},
             "batch_sizes": contents.batch_sizes,
             "extra": contents.extra,
         }
 
-    def _fields(self, fields: Mapping[str, Any], path: str) -> dict[str, Any]:
+    def _fields(self, fields: Mapping[str, object], path: str) -> dict[str, object]:
         return {key: self._value(value, f"{path}.{key}") for key, value in fields.items()}
 
-    def _value(self, value: Any, path: str) -> Any:
+    def _value(self, value: object, path: str) -> object:
         if isinstance(value, np.generic):
             value = value.item()
         if value is None or isinstance(value, bool | int | float | str):
@@ -59,7 +59,7 @@ class Encoder:
             "only tensors, numbers and strings, and lists, tuples and dicts of them."
         )
 
-    def _tensor(self, tensor: torch.Tensor, path: str) -> dict[str, Any]:
+    def _tensor(self, tensor: torch.Tensor, path: str) -> dict[str, object]:
         if tensor.is_meta:
             raise ValueError(
                 f"Cannot save {path}, which is on the meta device and has no values. Give the "
@@ -67,7 +67,7 @@ class Encoder:
             )
         if tensor.layout != torch.strided or tensor.is_quantized:
             raise TypeError(f"Cannot save {path}, a sparse or quantised tensor. Make it plain.")
-        fields: dict[str, Any] = {"dtype": dtype_name(tensor.dtype), "shape": list(tensor.shape)}
+        fields: dict[str, object] = {"dtype": dtype_name(tensor.dtype), "shape": list(tensor.shape)}
         if isinstance(tensor, TableTensor) and tensor.source.constant() is not None:
             return fields | {"constant": tensor.source.constant()}
         if not tensor.numel() or not (tensor.dim() or tensor.is_complex()):
@@ -81,14 +81,15 @@ class Encoder:
 
 
 def decode(
-    document: Mapping[str, Any], open_array: Callable[[str, Any, torch.dtype], SavedArray]
+    document: Mapping[str, Any],
+    open_array: Callable[[str, tuple[int, ...], torch.dtype], SavedArray],
 ) -> Contents:
     """`open_array` is given each array's name, shape and dtype."""
 
-    def fields(encoded: Mapping[str, Any]) -> dict[str, Any]:
+    def fields(encoded: Mapping[str, object]) -> dict[str, object]:
         return {key: value(item) for key, item in encoded.items()}
 
-    def value(encoded: Any) -> Any:
+    def value(encoded: object) -> Any:
         match encoded:
             case list():
                 return list(map(value, encoded))
@@ -100,7 +101,7 @@ def decode(
                 return tensor(encoded, tuple(shape), getattr(torch, name))
         return encoded
 
-    def tensor(encoded: Mapping[str, Any], shape: tuple[int, ...], dtype: torch.dtype) -> Any:
+    def tensor(encoded: Mapping[str, Any], shape: tuple[int, ...], dtype: torch.dtype) -> object:
         if "constant" in encoded:
             return TableTensor(Constant(shape, dtype, encoded["constant"]))
         if "values" in encoded:
@@ -110,8 +111,8 @@ def decode(
     return Contents(
         fields(document["weights"]),
         {
-            key: Trained(one["optimizer"], fields(one["settings"]), fields(one["state"]))
-            for key, one in document["trained"].items()
+            key: Trained(saved["optimizer"], fields(saved["settings"]), fields(saved["state"]))
+            for key, saved in document["trained"].items()
         },
         list(map(fields, document["warmups"])),
         {path: fields(state) for path, state in document["hidden"].items()},

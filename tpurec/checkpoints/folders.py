@@ -125,7 +125,7 @@ class Draft:
     def arrays(self) -> AnyPath:
         return self.root / self.name
 
-    def commit(self, document: dict[str, Any]) -> None:
+    def commit(self, document: dict[str, object]) -> None:
         tree = files_in(self.arrays).read(TREE).result().value
         head = {"format_version": FORMAT_VERSION, "arrays": self.name}
         manifest = head | {"tree_checksum": _digest(tree)} | document

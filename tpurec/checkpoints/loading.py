@@ -1,11 +1,11 @@
-"""`tpurec.load`."""
+"""`tpurec.load`: opens a checkpoint, checks it against the model, and only then restores it."""
 
 import functools
 import operator
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -17,19 +17,20 @@ from tpurec.checkpoints.encoding import decode
 from tpurec.checkpoints.folders import check_tree, locate, read_manifest
 from tpurec.checkpoints.importing import import_checkpoint
 from tpurec.checkpoints.matching import optimizer_faults, report_gaps, weight_faults
-from tpurec.checkpoints.optimizers import Optimizers
+from tpurec.checkpoints.optimizers import OptimizerOrList, Optimizers
 from tpurec.checkpoints.restoring import Restorer
 from tpurec.checkpoints.torch_files import DCP_METADATA
 from tpurec.checkpoints.writing import finish_pending
 from tpurec.embeddings.runtime import processes
 
 _CHECKS_AT_ONCE = 4
+_Result = TypeVar("_Result")
 
 
 def load(
     path: str | os.PathLike[str] | AnyPath,
     model: nn.Module,
-    optimizer: Any = None,
+    optimizer: OptimizerOrList = None,
     *,
     key: str | None = None,
 ) -> Any:
@@ -45,6 +46,16 @@ def load(
 
     Raises:
         DamagedCheckpoint: a file is missing, cut short or altered.
+
+    Example:
+        >>> import torch, torchrec, tpurec
+        >>> config = torchrec.EmbeddingBagConfig(10, 4, name="ads", feature_names=["ad"])
+        >>> stock = torchrec.EmbeddingBagCollection([config])
+        >>> torch.save({"model": stock.state_dict(), "epoch": 3}, "stock.pt")
+        >>> tables = tpurec.EmbeddingBagCollection([config])
+        >>> tpurec.load("stock.pt", tables)
+        {'epoch': 3}
+        >>> torch.testing.assert_close(tables.state_dict(), stock.state_dict())
     """
     finish_pending()
     with processes.together("load a checkpoint"):
@@ -62,7 +73,7 @@ def restore(where: object, contents: Contents, model: nn.Module, optimizers: Opt
     with torch.inference_mode(False), torch.no_grad():
         _refuse(where, weight_faults(contents.weights, model))
         _refuse(where, optimizer_faults(contents, optimizers))
-        _in_all_processes(lambda: _check_own_share(contents))
+        _in_all_processes(lambda: _run_checks(contents))
         restorer = _in_all_processes(lambda: Restorer(contents, model, optimizers))
         _refuse(where, restorer.restore_dense())
         restorer.restore_optimizers()
@@ -70,7 +81,15 @@ def restore(where: object, contents: Contents, model: nn.Module, optimizers: Opt
 
 
 def read_extra(path: str | os.PathLike[str] | AnyPath) -> Any:
-    """The `extra` that `tpurec.save` was given. Only the manifest is read and checked."""
+    """The `extra` that `tpurec.save` was given. Only the manifest is read and checked.
+
+    Example:
+        >>> import torch, tpurec
+        >>> from tpurec.checkpoints import read_extra
+        >>> _ = tpurec.save("linear", torch.nn.Linear(2, 1), extra={"step": 7})
+        >>> read_extra("linear")
+        {'step': 7}
+    """
     return read_manifest(locate(path))["extra"]
 
 
@@ -96,7 +115,8 @@ def _open(path: AnyPath, model: nn.Module, optimizers: Optimizers, key: str | No
     return contents
 
 
-def _check_own_share(contents: Contents) -> None:
+def _run_checks(contents: Contents) -> None:
+    """The processes divide them among themselves."""
     checks = contents.checks[processes.rank() :: processes.count()]
     with ThreadPoolExecutor(max(_CHECKS_AT_ONCE, contents.reads_at_once)) as threads:
         for _ in threads.map(operator.call, checks):
@@ -108,9 +128,9 @@ def _refuse(path: object, faults: list[str]) -> None:
         raise ValueError(f"{path} does not fit this model. {' '.join(faults[:5])}")
 
 
-def _in_all_processes(read: Callable[[], Any]) -> Any:
+def _in_all_processes(read: Callable[[], _Result]) -> _Result:
     """Damage that one process finds is raised as such in all, so all can try another checkpoint."""
-    result = damage = None
+    damage = None
     with processes.before_exchange():
         try:
             result = read()

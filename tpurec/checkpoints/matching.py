@@ -3,13 +3,14 @@
 import logging
 import warnings
 from collections.abc import Collection, Mapping
-from typing import Any
 
 from torch import nn
 from torch.nn.parameter import is_lazy
 
 from tpurec.checkpoints.contents import Contents
 from tpurec.checkpoints.optimizers import Holder, Optimizers
+from tpurec.compat.fields import is_fused
+from tpurec.compat.state_dicts import bare_key, has_load_hooks, is_extra_state
 from tpurec.optim.rules import UnsupportedOptimizerError, next_rule
 from tpurec.planners.spec.tables import OPTIMIZER_STATE, Slot
 from tpurec.tensors.parameter import TableParameter
@@ -17,21 +18,14 @@ from tpurec.tensors.parameter import TableParameter
 logger = logging.getLogger("tpurec")
 
 
-_WRAPPER_NAMES = {"module", "_orig_mod", "_dmp_wrapped_module"}
-
-
 class Names:
-    """The model's key for a saved one, whichever of the two had wrappers around its modules."""
+    """A map from saved keys to the model's, whichever of the two had wrappers around modules."""
 
-    def __init__(self, own: Collection[str]) -> None:
-        self._own, self._by_bare = own, {self._bare(key): key for key in own}
+    def __init__(self, keys: Collection[str]) -> None:
+        self._keys, self._by_bare = keys, {bare_key(key): key for key in keys}
 
-    @staticmethod
-    def _bare(key: str) -> str:
-        return ".".join(part for part in key.split(".") if part not in _WRAPPER_NAMES)
-
-    def __call__(self, key: Any) -> str:
-        return key if key in self._own else self._by_bare.get(self._bare(str(key)), str(key))
+    def __call__(self, key: str) -> str:
+        return key if key in self._keys else self._by_bare.get(bare_key(key), key)
 
 
 def some(names: Collection[str]) -> str:
@@ -44,33 +38,33 @@ def name_faults(missing: Collection[str], unexpected: Collection[str]) -> list[s
     return faults + ([f"The model has no {some(unexpected)}."] if unexpected else [])
 
 
-def weight_faults(saved: Mapping[str, Any], model: nn.Module) -> list[str]:
+def weight_faults(saved: Mapping[str, object], model: nn.Module) -> list[str]:
     """A module with a load hook may rename or resize its entries, so it judges them itself."""
-    own = model.state_dict(keep_vars=True)
+    current = model.state_dict(keep_vars=True)
     hooked = tuple(
         f"{path}." if path else ""
         for path, module in model.named_modules()
-        if module._load_state_dict_pre_hooks
+        if has_load_hooks(module)
     )
 
     def is_judged(key: str) -> bool:
-        return isinstance(own.get(key), TableParameter) or not key.startswith(hooked)
+        return isinstance(current.get(key), TableParameter) or not key.startswith(hooked)
 
     faults = name_faults(
-        [key for key in own if key not in saved and is_judged(key)],
-        [key for key in saved if key not in own and is_judged(key)],
+        [key for key in current if key not in saved and is_judged(key)],
+        [key for key in saved if key not in current and is_judged(key)],
     )
     shapes = [
         f"{key} (saved {_shape(saved[key])}, here {_shape(value)})"
-        for key, value in own.items()
-        if key in saved and is_judged(key) and not key.endswith("_extra_state")
+        for key, value in current.items()
+        if key in saved and is_judged(key) and not is_extra_state(key)
         if not is_lazy(value) and _shape(saved[key]) != _shape(value)
     ]
     faults += [f"Shapes differ: {some(shapes)}."] if shapes else []
-    stranded = [n for n, buffer in model.named_buffers() if buffer.is_meta and n not in own] + [
+    stranded = [n for n, buffer in model.named_buffers() if buffer.is_meta and n not in current] + [
         name
         for name, parameter in model.named_parameters()
-        if parameter.is_meta and hasattr(parameter, "_in_backward_optimizers")
+        if parameter.is_meta and is_fused(parameter)
     ]
     if stranded:
         faults.append(
@@ -80,11 +74,13 @@ def weight_faults(saved: Mapping[str, Any], model: nn.Module) -> list[str]:
     return faults
 
 
-def _shape(value: Any) -> tuple[int, ...] | None:
+def _shape(value: object) -> tuple[int, ...] | None:
     return tuple(value.shape) if hasattr(value, "shape") else None
 
 
-def slots_of(holder: Holder, settings: Mapping[str, Any]) -> dict[str, tuple[Slot, Any]]:
+def slots_of(
+    holder: Holder, settings: Mapping[str, object]
+) -> dict[str, tuple[Slot, tuple[int, int]]]:
     """By torch's key, the slot and shape of each part of the state that a table's shards keep."""
     if not isinstance(holder.parameter, TableParameter):
         return {}
@@ -103,7 +99,7 @@ def optimizer_faults(contents: Contents, optimizers: Optimizers) -> list[str]:
     holders, trained = optimizers.holders, contents.trained
     faults = []
     by_group: dict[int, tuple[str, str]] = {}
-    absent = [name for name, one in holders.items() if name not in trained and not one.in_backward]
+    absent = [name for name in holders if name not in trained and not holders[name].in_backward]
     if absent and not contents.is_imported:
         faults.append(
             f"It has no optimizer state for {some(absent)}. Leave the optimizer out to load the "

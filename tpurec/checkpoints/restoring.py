@@ -3,8 +3,9 @@
 import copy
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
@@ -12,6 +13,8 @@ from torch.nn.parameter import is_lazy
 from tpurec.checkpoints.contents import Contents, SavedArray, Trained, as_numpy, id_mappings
 from tpurec.checkpoints.matching import name_faults, slots_of
 from tpurec.checkpoints.optimizers import Holder, Optimizers, stored_rows
+from tpurec.compat.optimizers import warmup_parameter
+from tpurec.compat.parameters import swap_contents
 from tpurec.compat.pytree import tree_map_only
 from tpurec.embeddings.fills import Fill
 from tpurec.embeddings.store import TableStore
@@ -21,22 +24,31 @@ from tpurec.optim.binding import Binding
 from tpurec.tensors.handle import TableTensor
 from tpurec.tensors.parameter import TableParameter
 
+_Tree = TypeVar("_Tree")
 
-def _read(value: Any) -> Any:
+
+def _read(value: _Tree) -> _Tree:
     return tree_map_only(SavedArray, lambda array: array[...], value)
 
 
 class Restorer:
-    """Making one reads all that is not a table's, and changes nothing."""
+    """The loading of checked contents, in three stages: dense weights, optimizers and tables.
+
+    Making one reads all that is not a table's, and changes nothing.
+    """
 
     def __init__(self, contents: Contents, model: nn.Module, optimizers: Optimizers) -> None:
         self._contents, self._model, self._optimizers = contents, model, optimizers
-        own = model.state_dict(keep_vars=True)
-        self._tables = {key: one for key, one in own.items() if isinstance(one, TableParameter)}
-        self._dense = copy.copy(own)  # which keeps the modules' versions
+        current = model.state_dict(keep_vars=True)
+        self._tables = {
+            key: entry for key, entry in current.items() if isinstance(entry, TableParameter)
+        }
+        self._dense = copy.copy(current)  # which keeps the modules' versions
         self._dense.clear()
         self._dense.update(
-            _read({key: one for key, one in contents.weights.items() if key not in self._tables})
+            _read(
+                {key: entry for key, entry in contents.weights.items() if key not in self._tables}
+            )
         )
         self._warmups, self._hidden = _read(contents.warmups), _read(contents.hidden)
         self._trained = {}
@@ -46,7 +58,7 @@ class Restorer:
                 slots = slots_of(holder, settings)
                 state = {key: v if key in slots else _read(v) for key, v in saved.state.items()}
                 self._trained[name] = Trained(saved.optimizer, settings, state)
-        self._parts: dict[TableStore, dict[Part, Any]] = defaultdict(dict)
+        self._parts: dict[TableStore, dict[Part, SavedArray | torch.Tensor]] = defaultdict(dict)
 
     def restore_dense(self) -> list[str]:
         """Go through the modules' own hooks. If they object, put back what was there."""
@@ -74,9 +86,9 @@ class Restorer:
 
     def restore_optimizers(self) -> None:
         for optimizer, saved in zip(self._optimizers.warmups, self._warmups, strict=False):
-            optimizer.state.pop(optimizer._warmup_param, None)
+            optimizer.state.pop(warmup_parameter(optimizer), None)
             if saved:
-                optimizer.state[optimizer._warmup_param] = saved
+                optimizer.state[warmup_parameter(optimizer)] = saved
             optimizer.post_load_state_dict()
         for name, saved in self._trained.items():
             self._restore_state(self._optimizers.holders[name], saved)
@@ -125,8 +137,10 @@ class Restorer:
             _write_parts(store, parts, self._contents.reads_at_once)
 
 
-def _write_parts(store: TableStore, parts: Mapping[Part, Any], at_once: int) -> None:
-    def give(block: Block) -> Any:
+def _write_parts(
+    store: TableStore, parts: Mapping[Part, SavedArray | torch.Tensor], at_once: int
+) -> None:
+    def give(block: Block) -> np.ndarray:
         dtype = store.tables[block.table].dtype if block.slot == "weight" else "float32"
         rows = parts[block.table, block.slot][block.rows.start : block.rows.stop]
         return as_numpy(rows.to(getattr(torch, dtype)))
@@ -134,7 +148,7 @@ def _write_parts(store: TableStore, parts: Mapping[Part, Any], at_once: int) -> 
     write_blocks(store, parts, give, at_once)
 
 
-def _beside(parameter: torch.Tensor, value: Any) -> Any:
+def _beside(parameter: torch.Tensor, value: _Tree) -> _Tree:
     """As in torch, counts stay on the CPU and the rest follows its parameter."""
 
     def move(tensor: torch.Tensor) -> torch.Tensor:
@@ -151,4 +165,4 @@ def _give_memory(tensor: torch.Tensor) -> None:
     """The object stays the same, so optimizers that hold it keep working."""
     with torch.inference_mode(False):
         blank = torch.zeros_like(tensor, device="cpu", requires_grad=tensor.requires_grad)
-    torch._C._swap_tensor_impl(tensor, blank)
+    swap_contents(tensor, blank)

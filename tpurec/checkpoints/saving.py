@@ -1,12 +1,13 @@
-"""`tpurec.save`."""
+"""`tpurec.save`: gathers a model's contents, and hands their arrays to a `Writer`."""
 
 import contextlib
+import functools
 import json
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -22,7 +23,7 @@ from tpurec.checkpoints.contents import (
 )
 from tpurec.checkpoints.encoding import Encoder
 from tpurec.checkpoints.folders import TREE, Draft, locate, naming_write_errors
-from tpurec.checkpoints.optimizers import Optimizers, stored_rows
+from tpurec.checkpoints.optimizers import OptimizerOrList, Optimizers, stored_rows
 from tpurec.checkpoints.writing import PendingSave, Writer, finish_pending
 from tpurec.embeddings.runtime import processes
 from tpurec.embeddings.store import TableStore
@@ -33,9 +34,9 @@ from tpurec.modules.sharding.discovery import our_collections
 def save(
     path: str | os.PathLike[str] | AnyPath,
     model: nn.Module,
-    optimizer: Any = None,
+    optimizer: OptimizerOrList = None,
     *,
-    extra: Mapping[str, Any] | None = None,
+    extra: Mapping[str, object] | None = None,
     wait: bool = True,
 ) -> PendingSave:
     """Write the model's weights and buffers, and all optimizer state and settings, to a folder.
@@ -47,6 +48,15 @@ def save(
         optimizer: an optimizer or a list of them. Those attached in backward are always saved.
         extra: a dict that JSON can hold, which `load` returns. Process 0's is kept.
         wait: if False, return once a copy is in host memory, and write it while training goes on.
+
+    Example:
+        >>> import torchrec, tpurec
+        >>> config = torchrec.EmbeddingBagConfig(10, 4, name="ads", feature_names=["ad"])
+        >>> tables = tpurec.EmbeddingBagCollection([config])
+        >>> pending = tpurec.save("saved", tables, extra={"step": 7}, wait=False)
+        >>> pending.wait()  # training may go on until here
+        >>> tpurec.load("saved", tables)
+        {'step': 7}
     """
     return save_unless(lambda: None, path, model, optimizer, extra, wait)
 
@@ -55,8 +65,8 @@ def save_unless(
     veto: Callable[[], None],
     path: str | os.PathLike[str] | AnyPath,
     model: nn.Module,
-    optimizer: Any,
-    extra: Mapping[str, Any] | None,
+    optimizer: OptimizerOrList,
+    extra: Mapping[str, object] | None,
     wait: bool,
 ) -> PendingSave:
     """`save`, which is given up if `veto` raises in process 0 just before the commit."""
@@ -80,14 +90,16 @@ def save_unless(
     return pending
 
 
-def _contents(model: nn.Module, optimizer: Any, extra: Mapping[str, Any] | None) -> Contents:
+def _contents(
+    model: nn.Module, optimizer: OptimizerOrList, extra: Mapping[str, object] | None
+) -> Contents:
     if extra is not None and not isinstance(extra, Mapping):
         raise TypeError(f"extra must be a dict, not a {type(extra).__name__}.")
     try:
         plain_extra = None if extra is None else json.loads(json.dumps(dict(extra)))
     except (TypeError, ValueError) as error:
         raise TypeError(f"extra must be a dict that JSON can hold. {error}.") from None
-    stores = {path: one.store for path, one in our_collections(model).items()}
+    stores = {path: collection.store for path, collection in our_collections(model).items()}
     materialise(model)
     optimizers = Optimizers(model, optimizer)
     return Contents(
@@ -105,7 +117,7 @@ def _contents(model: nn.Module, optimizer: Any, extra: Mapping[str, Any] | None)
 
 
 def _hand_over(tensors: Mapping[str, torch.Tensor], writer: Writer) -> None:
-    """Give the writer this process's share: blocks of tables and, in process 0, all else."""
+    """Give the writer this process's part: blocks of tables and, in process 0, all else."""
     folder = writer.draft.arrays
     arrays = {n: ChunkedArray(folder / n, tuple(t.shape), t.dtype) for n, t in tensors.items()}
     with processes.together("create a checkpoint"), naming_write_errors(writer.draft.path):
@@ -127,13 +139,15 @@ def _hand_over(tensors: Mapping[str, torch.Tensor], writer: Writer) -> None:
                     writer.add(arrays[name], block, values[block].copy())
 
     for store, parts in tables.items():
+        read_blocks(store, parts, functools.partial(_add_block, writer, parts))
 
-        def take(block: Block, values: Any, parts: Any = parts) -> None:
-            for array in parts[block.table, block.slot]:
-                own = values.astype(numpy_dtype(array.dtype), copy=False)
-                writer.add(array, slice(block.rows.start, block.rows.stop), own)
 
-        read_blocks(store, parts, take)
+def _add_block(
+    writer: Writer, parts: Mapping[Part, list[ChunkedArray]], block: Block, values: np.ndarray
+) -> None:
+    for array in parts[block.table, block.slot]:
+        converted = values.astype(numpy_dtype(array.dtype), copy=False)
+        writer.add(array, slice(block.rows.start, block.rows.stop), converted)
 
 
 @contextlib.contextmanager

@@ -7,7 +7,6 @@ import contextlib
 import functools
 import io
 import math
-import pathlib
 import pickle
 import re
 import zipfile
@@ -18,40 +17,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.distributed.checkpoint import filesystem, metadata
+from torch.distributed.checkpoint import metadata
 
-from tpurec.checkpoints.contents import DamagedCheckpoint, SavedArray
+from tpurec.checkpoints.contents import DamagedCheckpoint, RowIndex, SavedArray
+from tpurec.compat.state_dicts import load_metadata, offset_in_file
 
 DCP_METADATA = ".metadata"
 
 Checks = list[Callable[[], object]]
-
-_METADATA_CLASSES = {
-    metadata.__name__: [
-        "BytesStorageMetadata",
-        "ChunkStorageMetadata",
-        "Metadata",
-        "MetadataIndex",
-        "StorageMeta",
-        "TensorProperties",
-        "TensorStorageMetadata",
-        "_MEM_FORMAT_ENCODING",
-    ],
-    filesystem.__name__: ["_StorageInfo"],
-    "torch": ["Size", *(name for name, x in vars(torch).items() if isinstance(x, torch.dtype))],
-    "torch.serialization": ["_get_layout"],
-}
-
-
-class _MetadataUnpickler(pickle.Unpickler):
-    """Torch itself would run whatever the file names."""
-
-    def find_class(self, module: str, name: str) -> Any:
-        if module.partition(".")[0] == "pathlib":  # where it was saved, which is not used
-            return pathlib.PurePosixPath
-        if name not in _METADATA_CLASSES.get(module, ()):
-            raise pickle.UnpicklingError(f"GLOBAL {module}.{name} ")
-        return super().find_class(module, name)
 
 
 @contextlib.contextmanager
@@ -117,12 +90,12 @@ class _Span(NamedTuple):
             storage = like.untyped_storage()
             if not storage.nbytes():
                 return torch.empty_like(like, device="cpu")
-            start = self.start + storage._checkpoint_offset
+            start = self.start + offset_in_file(storage)
             data = torch.from_numpy(np.memmap(self.file, np.uint8, "c", start, storage.nbytes()))
         return data.view(like.dtype).as_strided(like.shape, like.stride(), like.storage_offset())
 
 
-def read_file(file: Path) -> tuple[Any, Checks]:
+def read_file(file: Path) -> tuple[object, Checks]:
     with _reading(file):
         is_zip = zipfile.is_zipfile(file)  # torch's older format cannot be mapped
         saved = torch.load(file, "cpu", weights_only=True, mmap=is_zip)
@@ -131,13 +104,13 @@ def read_file(file: Path) -> tuple[Any, Checks]:
 
 @dataclass(eq=False)
 class _ShardedArray(SavedArray):
-    """Each shard is its place in the whole, and where it is saved."""
+    """A tensor that was saved in shards. Each has its place in the whole, and its bytes."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
     shards: list[tuple[metadata.ChunkStorageMetadata, _Span]]
 
-    def __getitem__(self, rows: Any) -> torch.Tensor:
+    def __getitem__(self, rows: RowIndex) -> torch.Tensor:
         if not self.shape:
             return self.shards[0][1].mapped().clone()
         start, stop, _ = (slice(None) if rows is ... else rows).indices(self.shape[0])
@@ -147,26 +120,26 @@ class _ShardedArray(SavedArray):
             top, *others = (slice(at, at + n) for at, n in bounds)
             low, high = max(start, top.start), min(stop, top.stop)
             if low < high:
-                own = span.mapped()[low - top.start : high - top.start]
-                values[low - start : high - start, *others] = own
+                overlap = span.mapped()[low - top.start : high - top.start]
+                values[low - start : high - start, *others] = overlap
         return values
 
 
-def read_folder(folder: Path) -> tuple[Any, Checks]:
+def read_folder(folder: Path) -> tuple[object, Checks]:
     """The nested dicts that were saved. Lists come back as dicts by position."""
     with _reading(folder / DCP_METADATA):
-        index = _MetadataUnpickler(io.BytesIO((folder / DCP_METADATA).read_bytes())).load()
+        index = load_metadata((folder / DCP_METADATA).read_bytes())
         places = index.storage_data
         spans = {
-            key: _Span(folder / Path(one.relative_path).name, one.offset, one.length)
-            for key, one in places.items()
+            key: _Span(folder / Path(place.relative_path).name, place.offset, place.length)
+            for key, place in places.items()
         }
-    if any(one.transform_descriptors for one in places.values()):
+    if any(place.transform_descriptors for place in places.values()):
         raise NotImplementedError(
             f"{folder} was saved with extensions, such as compression. Convert it with "
             "torch.distributed.checkpoint.format_utils.dcp_to_torch_save, and load that file."
         )
-    saved: dict[Any, Any] = {}
+    saved: dict[object, Any] = {}
     for name, entry in index.state_dict_metadata.items():
         *parents, last = (index.planner_data or {}).get(name, (name,))
         inner = functools.reduce(lambda node, key: node.setdefault(key, {}), parents, saved)
@@ -180,9 +153,11 @@ def read_folder(folder: Path) -> tuple[Any, Checks]:
     return saved, [span.check for span in spans.values()]
 
 
-def _sharded_array(name: str, entry: Any, spans: dict[Any, _Span]) -> _ShardedArray:
-    shards = {one.offsets: one for one in entry.chunks if math.prod(one.sizes)}
-    if sum(math.prod(one.sizes) for one in shards.values()) != math.prod(entry.size):
+def _sharded_array(
+    name: str, entry: metadata.TensorStorageMetadata, spans: dict[metadata.MetadataIndex, _Span]
+) -> _ShardedArray:
+    shards = {chunk.offsets: chunk for chunk in entry.chunks if math.prod(chunk.sizes)}
+    if sum(math.prod(chunk.sizes) for chunk in shards.values()) != math.prod(entry.size):
         raise ValueError(f"its shards do not add up to {name}")
-    saved = [(one, spans[metadata.MetadataIndex(name, at)]) for at, one in shards.items()]
+    saved = [(chunk, spans[metadata.MetadataIndex(name, at)]) for at, chunk in shards.items()]
     return _ShardedArray(tuple(entry.size), entry.properties.dtype, saved)

@@ -1,16 +1,17 @@
-"""Writes a checkpoint's chunks, and commits it once every process has written its share."""
+"""Writes a checkpoint's chunks, and commits it once every process has written its part."""
 
 import atexit
-import collections
 import logging
 import threading
+from collections import deque
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
+import tensorstore as ts
 
 from tpurec.buckets import BucketPath, files_in
 from tpurec.checkpoints.arrays import ChunkedArray
+from tpurec.checkpoints.contents import RowIndex
 from tpurec.checkpoints.folders import Draft, naming_write_errors
 from tpurec.embeddings.runtime import processes
 
@@ -23,30 +24,30 @@ _pending: list["PendingSave"] = []
 
 
 class Writer:
-    """Chunks are written as they come or, if `deferred`, kept until `finish`.
+    """The writer of one process's chunks. They go as they come or, if `deferred`, at `finish`.
 
     `finish` may run in another thread, which cannot talk to the other processes. So each leaves a
     mark among the files, and the first commits when it sees them all.
     """
 
     def __init__(
-        self, draft: Draft, document: dict[str, Any], deferred: bool, veto: Callable[[], None]
+        self, draft: Draft, document: dict[str, object], deferred: bool, veto: Callable[[], None]
     ) -> None:
         self.veto = veto
         self.draft, self._document, self._deferred = draft, document, deferred
-        self._waiting: collections.deque[Any] = collections.deque()
-        self._in_flight: collections.deque[tuple[Any, int]] = collections.deque()
+        self._waiting: deque[tuple[ChunkedArray, RowIndex, np.ndarray]] = deque()
+        self._in_flight: deque[tuple[ts.WriteFutures, int]] = deque()
         self._bytes = 0
         self.stop_polling = threading.Event()
 
-    def add(self, array: ChunkedArray, rows: Any, values: np.ndarray) -> None:
+    def add(self, array: ChunkedArray, rows: RowIndex, values: np.ndarray) -> None:
         """The caller gives up `values`."""
         if self._deferred:
             self._waiting.append((array, rows, values))
         else:
             self._write(array, rows, values)
 
-    def _write(self, array: ChunkedArray, rows: Any, values: np.ndarray) -> None:
+    def _write(self, array: ChunkedArray, rows: RowIndex, values: np.ndarray) -> None:
         with naming_write_errors(self.draft.path):
             self._in_flight.append((array.write(rows, values), values.nbytes))
             self._bytes += values.nbytes

@@ -24,12 +24,13 @@ def selftest(devices: Devices = None, as_json: Json = False) -> None:
         show(json.dumps({"passed": passed, "environment": about, "checks": checks}))
     else:
         rows = [("engine", "kernels", "check", "result", "largest error", "ms a step", "")]
-        for own in results:
-            error = "" if own.error is None else f"{own.error:.1e}"
-            time = "" if own.step_ms is None else f"{own.step_ms:.3g}"
-            rows.append((own.engine, own.kernels, own.check, own.status, error, time, own.note))
+        for result in results:
+            error = "" if result.error is None else f"{result.error:.1e}"
+            time = "" if result.step_ms is None else f"{result.step_ms:.3g}"
+            what = result.engine, result.kernels, result.check
+            rows.append((*what, result.status, error, time, result.note))
         verdict = "No check failed." if passed else "Some checks FAILED. Please report them."
-        if switches := " ".join(dict.fromkeys(own.switch for own in results if own.switch)):
+        if switches := " ".join(dict.fromkeys(filter(None, (result.switch for result in results)))):
             verdict += f" Until they are fixed, train with {switches}."
         show("\n\n".join([format_columns(list(about.items())), format_columns(rows), verdict]))
     if not passed:

@@ -9,6 +9,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from tpurec.cli.flags import Devices, on_all_hosts, request_devices, show
+from tpurec.compat.loggers import quiet_torchrec
 from tpurec.planners.spec.plans import DoesNotFitError
 
 BAG_SIZE = 32
@@ -17,11 +18,15 @@ MAX_IDS = 2**24
 
 
 class Format(StrEnum):
+    """The kind of file that is exported."""
+
     safetensors = "safetensors"
     litert = "litert"
 
 
 class Quantize(StrEnum):
+    """The type that tables can be quantised to."""
+
     int8 = "int8"
 
 
@@ -58,8 +63,6 @@ def export(
     # It needs no chip, and on a pod's chips it would wait for all the other hosts.
     if "cpu" in (os.environ.get("JAX_PLATFORMS") or "cpu").split(","):  # TPU images set "tpu,cpu"
         os.environ["JAX_PLATFORMS"] = "cpu"
-    from tpurec.training.notes import quiet_torchrec
-
     quiet_torchrec()
     from tpurec.embeddings.runtime.mesh import use_devices_of_each
     from tpurec.export import runs

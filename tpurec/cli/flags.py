@@ -1,10 +1,10 @@
-"""Flags that several commands share."""
+"""The flags that several commands share, and how the commands join their hosts and print."""
 
 import contextlib
 import os
 import sys
 from collections.abc import Iterable, Iterator
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 from rich import progress
 from rich.console import Console
@@ -14,6 +14,8 @@ from typer.core import TyperCommand
 from tpurec.embeddings.runtime import processes
 
 MAX_CPU_DEVICES = 64
+
+_Item = TypeVar("_Item")
 
 Json = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
 Devices = Annotated[
@@ -31,10 +33,10 @@ MoreData = Annotated[list[str] | None, Argument(hidden=True, metavar="")]
 
 
 class FileLists(TyperCommand):
-    """Reads `--data a b --test c d` as two lists, which is how a shell's globs arrive."""
+    """A command that reads `--data a b --test c d` as two lists, as a shell's globs arrive."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        lists = {name for own in self.params if own.multiple for name in own.opts}
+        lists = {name for option in self.params if option.multiple for name in option.opts}
         spelled: list[str] = []
         flag = ""
         for argument in args:
@@ -86,7 +88,7 @@ def show(text: str, err: bool = False) -> None:
         echo(text, err=err)
 
 
-def track(items: Iterable[Any], total: int, description: str) -> Iterable[Any]:
+def track(items: Iterable[_Item], total: int, description: str) -> Iterable[_Item]:
     if processes.rank():
         return items
     return progress.track(items, description, total, console=Console(stderr=True))

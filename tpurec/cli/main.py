@@ -8,8 +8,7 @@ from tpurec.cli.devices import calibrate, selftest
 from tpurec.cli.export import export
 from tpurec.cli.flags import FileLists
 from tpurec.cli.planning import plan, size
-from tpurec.cli.predict import predict
-from tpurec.cli.train import train
+from tpurec.cli.train import predict, train
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for command in (plan, size, train, predict, export, selftest, calibrate):

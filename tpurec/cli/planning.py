@@ -1,9 +1,14 @@
-"""`tpurec plan` and `tpurec size`."""
+"""`tpurec plan` and `tpurec size`, and how their arguments become tables and a topology."""
 
 import contextlib
 import enum
+import importlib
 import json
 import os
+import re
+import runpy
+import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -11,21 +16,27 @@ import typer
 from typer import Argument, Option
 
 from tpurec.cli.flags import Json, on_all_hosts, show
-from tpurec.cli.sources import load_tables, load_topology
 from tpurec.embeddings.runtime import processes
 from tpurec.files import drafting_file
+from tpurec.planners.files.documents import as_bytes, is_structured
 from tpurec.planners.files.page import render_page
+from tpurec.planners.files.table_lists import TableList, read_table_list
+from tpurec.planners.files.topology_files import read_topology
 from tpurec.planners.search import search
 from tpurec.planners.search.slices import smallest_slice
 from tpurec.planners.spec.plans import DEFAULT_BATCH_SIZE, Plan
 from tpurec.planners.spec.report import format_bytes, format_columns
 from tpurec.planners.spec.tables import OPTIMIZER_STATE
-from tpurec.planners.spec.topologies import GENERATIONS, parse_slice
+from tpurec.planners.spec.topologies import GENERATIONS, Topology, parse_slice, slice_topology
 
 OptimizerName = enum.StrEnum("OptimizerName", list(OPTIMIZER_STATE))  # type: ignore[misc]
 
+_FUNCTION = re.compile(r"(.+\.py|[\w.]+):(\w+)")
+
 
 class ExchangeDtype(enum.StrEnum):
+    """The type in which rows travel between devices."""
+
     FLOAT32 = "float32"
     BFLOAT16 = "bfloat16"
 
@@ -81,10 +92,10 @@ def plan(
     if topology is not None:  # no device is needed, and libtpu would ask a metadata server
         os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1")
     with on_all_hosts() if topology is None else contextlib.nullcontext():
-        target = load_topology(topology)
+        target = _load_topology(topology)
     if topology is not None and (verify or stablehlo):
         _check_is_slice(target.name, "--verify compiles" if verify else "--stablehlo lowers")
-    listed = load_tables(tables, optimizer and optimizer.value, sample, reserve)
+    listed = _load_tables(tables, optimizer and optimizer.value, sample, reserve)
     result = search(
         listed.tables,
         target,
@@ -164,9 +175,9 @@ def size(
     as_json: Json = False,
 ) -> None:
     """Find the smallest slice of each TPU generation that holds the tables in HBM."""
-    listed = load_tables(tables, optimizer and optimizer.value, sample, reserve)
+    listed = _load_tables(tables, optimizer and optimizer.value, sample, reserve)
     arguments = listed.tables, listed.constraints, batch_size, listed.reserved_bytes
-    found = {name: smallest_slice(own, *arguments) for name, own in GENERATIONS.items()}
+    found = {name: smallest_slice(chip, *arguments) for name, chip in GENERATIONS.items()}
     offers = [offer for offer in found.values() if offer]
     if not offers:
         total = format_bytes(sum(table.nbytes for table in listed.tables))
@@ -178,20 +189,70 @@ def size(
         typer.echo(f"No slice of {', '.join(missing)} holds the tables.", err=True)
     if as_json:
         slices = [
-            {"topology": own.topology.name, "step_ms": own.step_ms, "dollars_per_hour": dollars}
-            | {"num_devices": own.topology.num_devices, "hbm_bytes": own.hbm_bytes}
-            for own, dollars in offers
+            {"topology": best.topology.name, "step_ms": best.step_ms, "dollars_per_hour": dollars}
+            | {"num_devices": best.topology.num_devices, "hbm_bytes": best.hbm_bytes}
+            for best, dollars in offers
         ]
         typer.echo(json.dumps({"slices": slices}))
         return
     rows = [("slice", "devices", "memory of each", "estimated ms a step", "$ an hour")]
-    for own, dollars in offers:
-        slice_, used = own.topology, format_bytes(own.hbm_bytes)
+    for best, dollars in offers:
+        slice_, used = best.topology, format_bytes(best.hbm_bytes)
         memory = f"{used} of {format_bytes(slice_.hbm_bytes)}"
         rows.append(
-            (slice_.name, str(slice_.num_devices), memory, f"{own.step_ms:.3g}", f"{dollars:,.2f}")
+            (slice_.name, str(slice_.num_devices), memory, f"{best.step_ms:.3g}", f"{dollars:,.2f}")
         )
     typer.echo(format_columns(rows))
     typer.echo(
         "Times are for the tables alone. Prices are US on-demand list prices of October 2026."
     )
+
+
+def _load_tables(
+    source: str, optimizer: str | None, sample: Path | None, reserve: str | None
+) -> TableList:
+    function = None if Path(source).exists() else _FUNCTION.fullmatch(source)
+    listed = _from_function(*function.groups()) if function else read_table_list(Path(source))
+    if optimizer is not None:
+        listed = listed.with_optimizer(optimizer)
+    if reserve is not None:
+        listed = replace(listed, reserved_bytes=as_bytes(reserve, "--reserve"))
+    if sample is not None:
+        from tpurec.training.inputs.samples import measure_tables
+
+        listed, note = measure_tables(listed, sample)
+        print(note, file=sys.stderr)
+    return listed
+
+
+def _load_topology(name: str | None) -> Topology:
+    if name is None:
+        from tpurec.embeddings.runtime.mesh import make_mesh, topology_of
+
+        return topology_of(make_mesh())
+    return read_topology(Path(name)) if is_structured(Path(name)) else slice_topology(name)
+
+
+def _from_function(module: str, name: str) -> TableList:
+    """The function runs on the meta device, so that its tables take no memory."""
+    import torch
+
+    from tpurec.modules.sharding.planning import list_tables
+
+    sys.path.insert(0, str(Path(module).parent if module.endswith(".py") else Path.cwd()))
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            is_file = module.endswith(".py")
+            names = runpy.run_path(module) if is_file else vars(importlib.import_module(module))
+            if name not in names:
+                raise AttributeError(f"{module} has no function {name!r}")
+            with torch.device("meta"):
+                listed = list_tables(names[name]())
+    except Exception as error:
+        raise ValueError(
+            f"{module}:{name} gave no model: {type(error).__name__}: {error}. It must take no "
+            "arguments, and return a module or a list of TorchRec's configs."
+        ) from None
+    if not listed.tables:
+        raise ValueError(f"What {module}:{name} returns has no embedding collection.")
+    return listed

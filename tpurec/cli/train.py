@@ -1,15 +1,15 @@
-"""`tpurec train`."""
+"""`tpurec train` and `tpurec predict`."""
 
 import contextlib
-import enum
 import json
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
+from typer.models import OptionInfo
 
 from tpurec.cli.flags import (
     Devices,
@@ -22,8 +22,9 @@ from tpurec.cli.flags import (
     show,
     track,
 )
+from tpurec.compat.loggers import quiet_torchrec
 from tpurec.planners.spec.plans import Plan
-from tpurec.training.notes import Stopped, quiet_torchrec, say
+from tpurec.training.notes import Stopped, say
 
 _METRICS = {
     "auc": "AUC",
@@ -34,14 +35,8 @@ _METRICS = {
 _ONLY_IN_RESULT_FILE = ("calibration", "model_step")
 
 
-class ModelName(enum.StrEnum):
-    DLRM = "dlrm"
-    DCN = "dcn"
-    DEEPFM = "deepfm"
-
-
-def _in(panel: str) -> Any:
-    def option(help: str, metavar: str | None = None, *names: str) -> Any:
+def _in(panel: str) -> Callable[..., OptionInfo]:
+    def option(help: str, metavar: str | None = None, *names: str) -> OptionInfo:
         return Option(*names, help=help, metavar=metavar, rich_help_panel=panel)
 
     return option
@@ -51,7 +46,7 @@ _data, _columns, _loop, _run = map(_in, ("Data", "Columns", "Training", "The run
 _Files = list[str] | None
 _Text = str | None
 _Count = int | None
-_Share = float | None
+_Number = float | None
 
 
 def train(
@@ -64,13 +59,13 @@ def train(
     max_steps: Annotated[_Count, _loop("Stop after this step of the run.")] = None,
     batch_size: Annotated[int, _loop("Rows a step, over all devices and processes.")] = 128,
     test: Annotated[_Files, _data("Score on these.", "FILE...")] = None,
-    test_fraction: Annotated[_Share, _data("Or on this last share of rows. Default: 0.2.")] = None,
+    test_fraction: Annotated[_Number, _data("Or on this last share of rows. Default: 0.2.")] = None,
     devices: Devices = None,
     plan: Annotated[Path | None, _loop("Place tables by this plan.", "FILE")] = None,
     seed: Annotated[int, Option(min=0, max=2**63 - 1, help="For weights and shuffling.")] = 0,
     as_json: Json = False,
     validation: Annotated[_Files, _data("Validate on these.", "FILE...")] = None,
-    validation_fraction: Annotated[_Share, _data("Or on this share of the training rows.")] = None,
+    validation_fraction: Annotated[_Number, _data("Or on this share of the training rows.")] = None,
     streams: Annotated[_Count, _data("Parts read side by side. Default: 8.")] = None,
     shuffle_rows: Annotated[_Count, _data("Rows shuffled at a time. Default: 262,144.")] = None,
     label: Annotated[_Text, _columns('A column of 0 and 1, or "rating>=4".', "COL")] = None,
@@ -83,8 +78,8 @@ def train(
     min_count: Annotated[_Count, _columns("Rarer values share a row. Default: 5.")] = None,
     columns: Annotated[Path | None, _columns("These settings in JSON or YAML.", "FILE")] = None,
     embedding_dim: Annotated[_Count, _loop("The tables' width. Default: 16.")] = None,
-    learning_rate: Annotated[_Share, _loop("Of the dense layers. Default: 0.002.")] = None,
-    table_learning_rate: Annotated[_Share, _loop("Of the tables. Default: 0.05.")] = None,
+    learning_rate: Annotated[_Number, _loop("Of the dense layers. Default: 0.002.")] = None,
+    table_learning_rate: Annotated[_Number, _loop("Of the tables. Default: 0.05.")] = None,
     warmup_steps: Annotated[int, _loop("The learning rates rise for so long.")] = 0,
     decay: Annotated[str, _loop("How they then fall: none, linear or cosine.")] = "none",
     decay_steps: Annotated[_Count, _loop("They reach 0 here. Default: with the epochs.")] = None,
@@ -101,7 +96,8 @@ def train(
     """Train a click model in one compiled step, and report its metrics on held-out rows."""
     request_devices(devices)
     from tpurec.training.inputs.columns.choices import read_choices
-    from tpurec.training.job import JobSettings, run_job
+    from tpurec.training.job import run_job
+    from tpurec.training.settings import MODELS, JobSettings
 
     choices = read_choices(
         columns,
@@ -117,7 +113,7 @@ def train(
         "keep_checkpoints": keep_checkpoints,
     }
     settings = JobSettings(
-        model.lower() if model.lower() in list(ModelName) else model,
+        model.lower() if model.lower() in MODELS else model,
         epochs,
         max_steps,
         batch_size,
@@ -173,3 +169,24 @@ def _format(result: dict[str, Any]) -> str:
         )
         lines.append(f"  {name:<19}{value}")
     return "\n".join(lines)
+
+
+def predict(
+    directory: Annotated[str, Argument(metavar="DIR", help="The --out folder of tpurec train.")],
+    data: Annotated[
+        list[str], Option(metavar="FILE...", help="Files, folders, globs or URIs to predict for.")
+    ],
+    output: Annotated[str, Option("--output", "-o", metavar="OUT.csv")],
+    more_data: MoreData = None,
+    batch_size: Annotated[int, Option(min=1, help="Rows a step, over all devices.")] = 1024,
+    devices: Devices = None,
+    precision: Precision = None,
+) -> None:
+    """Write the click probability of each row, in order."""
+    request_devices(devices)
+    from tpurec.training.prediction import predict_files
+
+    files, precision = data_files(data, more_data), precision and precision.lower()
+    with on_all_hosts():
+        rows = predict_files(directory, files, output, batch_size, devices, track, precision)
+    show(f"Wrote {rows:,} probabilities to {output}.", err=True)

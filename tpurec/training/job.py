@@ -5,19 +5,19 @@ Torch and jax load only once the data has been checked, so that bad input is ref
 
 import contextlib
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
+from tpurec.compat.loggers import quiet_torchrec
 from tpurec.embeddings.runtime import processes
-from tpurec.training.click_logs.clicks import ClickLog, as_dataset
-from tpurec.training.click_logs.splits import Splits, learn_encoding, open_splits, split
 from tpurec.training.inputs.columns.roles import Columns
-from tpurec.training.model.models import make_config
-from tpurec.training.notes import Track, quiet_torchrec, say, untracked
+from tpurec.training.model.configs import make_config
+from tpurec.training.notes import Track, say, untracked
 from tpurec.training.run_folder.folder import RunFolder, check_same_job
 from tpurec.training.settings import JobSettings
+from tpurec.training.splits import Splits, learn_encoding, open_splits
 
-__all__ = ["JobSettings", "Track", "run_job", "train_and_score"]
+__all__ = ["JobSettings", "Track", "run_job"]
 
 
 def run_job(settings: JobSettings, track: Track = untracked) -> dict[str, Any]:
@@ -29,18 +29,15 @@ def run_job(settings: JobSettings, track: Track = untracked) -> dict[str, Any]:
     Raises:
         Stopped: SIGTERM came, and a checkpoint has been saved.
         ConnectionError: another process has died.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from tpurec.training.job import JobSettings, run_job
+        >>> _ = Path("ads.csv").write_text("clicked,country\\n" + "1,Peru\\n0,Chad\\n" * 10)
+        >>> result = run_job(JobSettings(data=("ads.csv",), batch_size=8, devices=2))
+        >>> result["train_rows"], result["test_rows"], result["steps"]
+        (16, 4, 2)
     """
-    return _run(settings, lambda: open_splits(settings), track)
-
-
-def train_and_score(
-    train: ClickLog, test: ClickLog, settings: JobSettings, track: Track
-) -> dict[str, Any]:
-    """`run_job` on rows in memory."""
-    return _run(settings, lambda: split(as_dataset(train), as_dataset(test), settings), track)
-
-
-def _run(settings: JobSettings, open_data: Callable[[], Splits], track: Track) -> dict[str, Any]:
     # Where a step fails because a peer has died, telling the peers of it gives the real cause.
     with processes.before_exchange(), _folder_of(settings) as folder:
         is_taken = processes.from_first("look for a run", folder is not None and folder.has_run())
@@ -49,8 +46,8 @@ def _run(settings: JobSettings, open_data: Callable[[], Splits], track: Track) -
                 f"{settings.out} holds a run already. Go on with it by --resume, replace it by "
                 "--overwrite, or choose another --out."
             )
-        splits = open_data()
-        job = {"settings": settings.steering(), "data": splits.identity()}
+        splits = open_splits(settings)
+        job: dict[str, Any] = {"settings": settings.steering(), "data": splits.identity()}
         check_same_job("Cannot join process 0", processes.from_first("compare jobs", job), job)
         is_new = not (is_taken and settings.resume)
         if folder is None or is_new:

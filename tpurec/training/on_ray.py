@@ -5,13 +5,18 @@ import os
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from tpurec.embeddings.runtime import processes
 from tpurec.embeddings.runtime.processes import Notice
 from tpurec.training.job import run_job
 from tpurec.training.run_folder.folder import RunFolder
 from tpurec.training.settings import JobSettings
+
+if TYPE_CHECKING:
+    from ray.train import RunConfig, ScalingConfig
+
+_Item = TypeVar("_Item")
 
 _FINAL = (
     ValueError,
@@ -28,9 +33,13 @@ _POLL_SECONDS = 1
 
 
 def train_on_ray(
-    job: JobSettings | Callable[[], Any], scaling_config: Any, run_config: Any = None
+    job: JobSettings | Callable[[], object],
+    scaling_config: "ScalingConfig",
+    run_config: "RunConfig | None" = None,
 ) -> Any:
     """Run `job` in each of Ray's workers, joined as by `tpurec.init()`. Returns worker 0's result.
+
+    It needs a Ray cluster. For an example that starts one, see examples/ray_job.py.
 
     Args:
         job: the settings of `tpurec train`, with an `out` that all workers reach. Or your own
@@ -62,22 +71,25 @@ def train_on_ray(
 
 
 class _Ledger:
-    """What outlives an attempt. `owns_folder` once no other job's run can be in `out`."""
+    """A Ray actor with what outlives an attempt.
+
+    `owns_folder` is true once no other job's run can be in `out`.
+    """
 
     def __init__(self) -> None:
         self.owns_folder, self.outcome = False, None
 
-    def read(self) -> dict[str, Any]:
+    def read(self) -> dict[str, object]:
         return vars(self)
 
-    def write(self, **fields: Any) -> None:
+    def write(self, **fields: object) -> None:
         vars(self).update(fields)
 
 
-def _work(job: JobSettings | Callable[[], Any], ledger: Any) -> None:
+def _work(job: JobSettings | Callable[[], object], ledger: Any) -> None:
     import ray
 
-    def note(**fields: Any) -> None:
+    def note(**fields: object) -> None:
         if not processes.rank():
             ray.get(ledger.write.remote(**fields))
 
@@ -94,8 +106,8 @@ def _work(job: JobSettings | Callable[[], Any], ledger: Any) -> None:
     note(outcome=outcome)
 
 
-def _run_job(settings: JobSettings, claim_folder: Callable[[], None]) -> dict[str, Any]:
-    def track(items: Iterable[Any], total: int, description: str) -> Iterable[Any]:
+def _run_job(settings: JobSettings, claim_folder: Callable[[], None]) -> dict[str, object]:
+    def track(items: Iterable[_Item], total: int, description: str) -> Iterable[_Item]:
         claim_folder()  # by now, `overwrite` has done its work
         return _saving_on_preemption(items) if description == "Training" else items
 
@@ -104,7 +116,7 @@ def _run_job(settings: JobSettings, claim_folder: Callable[[], None]) -> dict[st
     return run_job(settings, track)
 
 
-def _saving_on_preemption(steps: Iterable[Any]) -> Iterator[Any]:
+def _saving_on_preemption(steps: Iterable[_Item]) -> Iterator[_Item]:
     """Ray's advice is to save and go on; once the node is gone, it starts the job again.
 
     Asking is a barrier, so process 0's clock says when all do it.

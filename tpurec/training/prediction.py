@@ -12,12 +12,13 @@ from pyarrow import csv
 from scipy.special import expit
 
 from tpurec.buckets import AnyPath, BucketPath, as_path
+from tpurec.compat.loggers import quiet_torchrec
 from tpurec.embeddings.runtime import processes
 from tpurec.files import replacing
 from tpurec.training.inputs.columns.encodings import Encoding, check_sources
 from tpurec.training.inputs.files.datasets import open_dataset
 from tpurec.training.inputs.files.locations import locate
-from tpurec.training.notes import Track, quiet_torchrec, untracked
+from tpurec.training.notes import Track, untracked
 from tpurec.training.run_folder.folder import RunFolder
 from tpurec.training.settings import check_precision
 
@@ -64,7 +65,8 @@ def predict_files(
                 file.write(b"probability\n")
         step = compile(open_run(folder.path).model, loss_fn=click_loss)
         evaluator = Evaluator(step, encoding, min(batch_size, len(data)))
-        for logits in _in_order(own for _, own in evaluator.predict(data, track, "Predicting")):
+        batches = evaluator.predict(data, track, "Predicting")
+        for logits in _in_order(local for _, local in batches):
             if np.isnan(logits).any():
                 raise FloatingPointError("The model predicts NaN; look for a huge dense value.")
             with processes.together("write predictions"):
@@ -77,13 +79,13 @@ def predict_files(
     return len(data)
 
 
-def _in_order(own: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+def _in_order(local: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
     """All logits, in every process. Each has a run of the rows, which waits in a scratch file."""
     if processes.count() == 1:
-        yield from own
+        yield from local
         return
     with tempfile.TemporaryFile() as scratch:
-        scratch.writelines(logits.tobytes() for logits in own)
+        scratch.writelines(logits.tobytes() for logits in local)
         scratch.seek(0)
         for turn in range(processes.count()):
             size = 4 * _ROWS_A_MESSAGE * (turn == processes.rank())
@@ -96,11 +98,11 @@ def _check_output(output: AnyPath, directory: AnyPath, patterns: Sequence[str]) 
         raise ValueError(f"Cannot write {output}. Give a path in a folder that exists.")
     if output.exists() and (not output.is_file() or output.parent == Path("/dev")):
         raise ValueError(f"Cannot write {output}, which is not a plain file.")
-    read: list[AnyPath] = [
-        BucketPath(*own.path.split("/", 1)) if own.is_remote else Path(own.path)
-        for own in locate(patterns)
+    inputs: list[AnyPath] = [
+        BucketPath(*file.path.split("/", 1)) if file.is_remote else Path(file.path)
+        for file in locate(patterns)
     ]
     beside_the_run = directory.iterdir() if directory.is_dir() else []
-    read += [file for file in beside_the_run if file.name.endswith(".json")]
-    if output.resolve() in {path.resolve() for path in read}:
+    inputs += [file for file in beside_the_run if file.name.endswith(".json")]
+    if output.resolve() in {path.resolve() for path in inputs}:
         raise ValueError(f"-o would overwrite {output}, which is read. Choose another name.")

@@ -32,7 +32,10 @@ from tpurec.training.run_folder.folder import RunFolder
 
 @dataclass(frozen=True)
 class Run:
-    """`model` is sharded, in eval mode, and as it was after `step`. `config` is plain JSON."""
+    """The model of a run, with what it was built from.
+
+    `model` is sharded, in eval mode, and as it was after `step`. `config` is plain JSON.
+    """
 
     model: nn.Module
     config: dict[str, Any]
@@ -44,7 +47,18 @@ class Run:
 
 
 def open_run(directory: str | os.PathLike[str] | AnyPath) -> Run:
-    """The model that the run scored or, if it has not finished, its newest whole checkpoint."""
+    """The model that the run scored or, if it has not finished, its newest whole checkpoint.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from tpurec.training.job import JobSettings, run_job
+        >>> from tpurec.training.runs import open_run
+        >>> _ = Path("ads.csv").write_text("clicked,country\\n" + "1,Peru\\n0,Chad\\n" * 10)
+        >>> _ = run_job(JobSettings(data=("ads.csv",), batch_size=8, devices=2, out="run"))
+        >>> run = open_run("run")
+        >>> type(run.model).__name__, run.step, run.encoding.features
+        ('DLRM', 2, ['country'])
+    """
     folder = RunFolder(directory)
     config, result = folder.read_run()["config"], folder.read_result()
     if not folder.saved_steps():

@@ -3,7 +3,6 @@
 import math
 import re
 from dataclasses import asdict, dataclass, field
-from typing import Any
 
 from tpurec.buckets import as_path
 from tpurec.planners.spec.plans import Plan
@@ -32,9 +31,18 @@ _STEERING = (
 
 @dataclass(frozen=True)
 class JobSettings:
-    """Each field is the flag of `tpurec train` of the same name; see docs/training.md.
+    """The settings of a job. Each field is the flag of `tpurec train` of the same name.
 
-    `devices` is for each process. Without `data`, the job trains on a generated click log.
+    `devices` is for each process. Without `data`, the job trains on a generated click log. See
+    docs/training.md.
+
+    Example:
+        >>> import tpurec
+        >>> tpurec.JobSettings("dcn", data=("clicks.tsv",), out="run", patience=3).batch_size
+        128
+        >>> tpurec.JobSettings(resume=True)
+        Traceback (most recent call last):
+        ValueError: --resume needs --out, the folder of the run.
     """
 
     model: str = "dlrm"
@@ -117,7 +125,7 @@ class JobSettings:
         asked = (self.validation, self.validation_fraction, self.validate_every, self.patience)
         return any(asked)
 
-    def steering(self) -> dict[str, Any]:
+    def steering(self) -> dict[str, object]:
         """The settings that a resumed run must share with its start, by flag."""
         chosen = {name: getattr(self, name) for name in _STEERING} | asdict(self.columns)
         if self.decay != "none" and not self.decay_steps:

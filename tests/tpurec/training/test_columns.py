@@ -7,7 +7,6 @@ import pyarrow as pa
 import pytest
 from logs import impressions, write_csv
 
-from tpurec.training.click_logs.splits import learn_encoding, open_splits
 from tpurec.training.inputs.columns.choices import Choices, read_choices
 from tpurec.training.inputs.columns.encodings import Encoding, check_sources
 from tpurec.training.inputs.columns.inference import infer_columns
@@ -17,6 +16,7 @@ from tpurec.training.inputs.files.datasets import Dataset, open_dataset
 from tpurec.training.inputs.files.sources import TableSource
 from tpurec.training.inputs.rows import Rows
 from tpurec.training.settings import JobSettings
+from tpurec.training.splits import learn_encoding, open_splits
 
 LOG = impressions(120)
 

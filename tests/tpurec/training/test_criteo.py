@@ -3,7 +3,8 @@ import gzip
 import numpy as np
 import pytest
 
-from tpurec.training.click_logs.criteo import MISSING, read_criteo
+from tpurec.training.inputs.columns.keys import MISSING
+from tpurec.training.inputs.samples import read_criteo_head
 
 ROWS = [
     ["1", "5", "-1", "", *["7"] * 10, "abc01e23", "", "00000e12", *["ffffffff"] * 23],
@@ -19,7 +20,7 @@ def text(rows=ROWS, separator="\t", end="\n"):
 def read(tmp_path, content):
     path = tmp_path / "clicks.tsv"
     path.write_bytes(content.encode() if isinstance(content, str) else content)
-    return read_criteo([path])
+    return read_criteo_head(path)
 
 
 SAVED_FORMS = {
@@ -47,8 +48,8 @@ def test_files_as_users_save_them(tmp_path, form):
     log = read(tmp_path, SAVED_FORMS[form])
     assert log.labels.tolist() == [1, 0]
     np.testing.assert_array_equal(log.dense[:, :4], [[5, -1, np.nan, 7], [np.nan, 260, 0, 1]])
-    assert log.sparse[0, :4].tolist() == [0xABC01E23, MISSING, 0xE12, 0xFFFFFFFF]
-    assert log.sparse[1, -3:].tolist() == [0x0123BEEF, MISSING, MISSING]
+    assert log.ids[0, :4].tolist() == [0xABC01E23, MISSING, 0xE12, 0xFFFFFFFF]
+    assert log.ids[1, -3:].tolist() == [0x0123BEEF, MISSING, MISSING]
 
 
 @pytest.mark.parametrize(
@@ -85,8 +86,8 @@ def test_line_numbers_carry_across_blocks(tmp_path, monkeypatch):
 
 def test_real_files_give_rows_of_the_clean_one(shared_data):
     def rows(path):
-        log = read_criteo([path])
-        return [row.tobytes() for row in np.c_[log.labels, np.nan_to_num(log.dense), log.sparse]]
+        log = read_criteo_head(path)
+        return [row.tobytes() for row in np.c_[log.labels, np.nan_to_num(log.dense), log.ids]]
 
     clean = rows(shared_data / "criteo" / "criteo.tsv")
     assert len(clean) == 42_032

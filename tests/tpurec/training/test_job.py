@@ -17,15 +17,12 @@ from torchmetrics.functional.classification import binary_auroc
 from torchrec.optim import RowWiseAdagrad
 from twins import plan_as, table
 
-from tpurec.training.click_logs.clicks import generate_clicks
 from tpurec.training.inputs.columns.encodings import Encoding
 from tpurec.training.inputs.files.datasets import open_dataset
 from tpurec.training.inputs.rows import Rows
 from tpurec.training.inputs.shuffling import ShuffledBatches
-from tpurec.training.job import JobSettings, train_and_score
-from tpurec.training.model.batches import BatchEncoder, as_tensors
-from tpurec.training.model.models import build_model
-from tpurec.training.notes import untracked
+from tpurec.training.job import JobSettings, run_job
+from tpurec.training.model.models import as_tensors
 from tpurec.training.runs import build_from_config
 
 
@@ -125,17 +122,10 @@ def test_data_without_sparse_columns_in_several_files_with_a_plan(cli, tmp_path,
     assert result["auc"] == 1
 
 
-def test_the_built_in_signal_is_learned_from_rows_in_memory():
-    log = generate_clicks(17_000)
-    settings = JobSettings("dcn", 1, 150, 100, 0, devices=1)
-    result = train_and_score(log[:15_000], log[15_000:], settings, untracked)
-    assert result["steps"] == 150
+def test_the_signal_of_the_generated_log_is_learned():
+    result = run_job(JobSettings("dcn", 1, 150, 100, 0, devices=1, test_fraction=0.04))
+    assert (result["steps"], result["test_rows"]) == (150, 2000)
     assert result["auc"] > 0.75
-
-    encoder = BatchEncoder(log[:100])
-    model, _ = build_model("dlrm", encoder.table_sizes, None)
-    _, (_, _, labels) = model(next(encoder.batches(log, np.array([7, 2, 900]), 2)))
-    assert labels.tolist() == log.labels[[7, 2]].tolist()
 
 
 @pytest.mark.parametrize(

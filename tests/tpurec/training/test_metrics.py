@@ -5,14 +5,20 @@ import torch
 from torch.nn.functional import binary_cross_entropy
 from torchmetrics.functional.classification import binary_auroc
 
-from tpurec.training.scoring.metrics import Scores, score
+from tpurec.training.scoring.metrics import Scores
+
+
+def score(logits, labels):
+    scores = Scores()
+    scores.add(logits.numpy(), labels.float().numpy(), torch.ones(len(labels)).numpy())
+    return scores.summary()
 
 
 def test_scores_worked_out_by_hand():
     probabilities, labels = torch.tensor([0.8, 0.5, 0.5, 0.2]), torch.tensor([1, 1, 0, 0])
     logloss = -math.log(0.8 * 0.5) / 2
     expected = {"auc": 3.5 / 4, "logloss": logloss, "normalized_entropy": logloss / math.log(2)}
-    assert score(probabilities.logit(), labels) == pytest.approx(expected)
+    assert score(probabilities.logit(), labels) == pytest.approx(expected | {"calibration": 1})
 
 
 def test_labels_that_are_all_alike_have_no_auc():

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -10,19 +9,23 @@ import pyarrow as pa
 
 @dataclass(frozen=True)
 class Rows:
-    """`labels` and `weights` [rows], `dense` and `ids` [rows, columns], and Arrow lists of ids."""
+    """Rows of data as arrays.
+
+    `labels` and `weights` are [rows], and `dense` and `ids` are [rows, columns]. `bags` has an
+    Arrow list of ids for each column of lists.
+    """
 
     labels: np.ndarray
     weights: np.ndarray
     dense: np.ndarray
     ids: np.ndarray
-    bags: tuple[Any, ...]
+    bags: tuple[pa.LargeListArray, ...]
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def __getitem__(self, rows: slice | np.ndarray) -> "Rows":
-        bags = tuple(own[rows] if isinstance(rows, slice) else own.take(rows) for own in self.bags)
+        bags = tuple(bag[rows] if isinstance(rows, slice) else bag.take(rows) for bag in self.bags)
         return Rows(self.labels[rows], self.weights[rows], self.dense[rows], self.ids[rows], bags)
 
     @classmethod
@@ -44,12 +47,12 @@ class Rows:
         return np.concatenate([np.ones(self.ids.size, np.int32), *listed], dtype=np.int32)
 
 
-def as_bags(lengths: np.ndarray, values: np.ndarray) -> Any:
+def as_bags(lengths: np.ndarray, values: np.ndarray) -> pa.LargeListArray:
     return pa.LargeListArray.from_arrays(np.r_[0, np.cumsum(lengths, dtype=np.int64)], values)
 
 
 class Cursor:
-    """Hands out the rows of a stream in runs of any length."""
+    """A place in a stream of rows, from which it hands them out in runs of any length."""
 
     def __init__(self, parts: Iterable[Rows]) -> None:
         self._parts = iter(parts)

@@ -14,7 +14,7 @@ import numpy as np
 
 from tpurec.embeddings.runtime.threads import prefetched
 from tpurec.training.inputs.columns.encodings import Encoding
-from tpurec.training.inputs.files.datasets import Dataset, own_range
+from tpurec.training.inputs.files.datasets import Dataset, local_range
 from tpurec.training.inputs.rows import Cursor, Rows
 
 STREAMS = 8
@@ -26,7 +26,7 @@ SHUFFLE_ROWS = 2**18
 
 @dataclass(frozen=True)
 class ShuffledBatches:
-    """Each epoch has every row once, and its last batch holds the remainder."""
+    """The batches of a run. Each epoch has every row once, and its last batch is the remainder."""
 
     data: Dataset
     encoding: Encoding
@@ -45,7 +45,7 @@ class ShuffledBatches:
 
     def read(self, steps: range) -> Iterator[Rows]:
         """This process's share of the batches of `steps`."""
-        streams, (low, high) = min(self.streams, self.batch_size), own_range(self.batch_size)
+        streams, (low, high) = min(self.streams, self.batch_size), local_range(self.batch_size)
         bounds = [self.batch_size * stream // streams for stream in range(streams + 1)]
         cursors = {
             (first, last): Cursor(prefetched(self._windows(first, last, steps)))
@@ -56,10 +56,12 @@ class ShuffledBatches:
             size, parts = self.size_of(step), []
             for (first, last), cursor in cursors.items():
                 places = (first, max(first, low), min(last, high), last)
-                start, own_start, own_stop, stop = (at * size // self.batch_size for at in places)
-                cursor.take(own_start - start)
-                parts += cursor.take(own_stop - own_start)
-                cursor.take(stop - own_stop)
+                start, local_start, local_stop, stop = (
+                    at * size // self.batch_size for at in places
+                )
+                cursor.take(local_start - start)
+                parts += cursor.take(local_stop - local_start)
+                cursor.take(stop - local_stop)
             yield Rows.join(parts or [self.encoding.blank(0)])
 
     def _windows(self, first: int, last: int, steps: range) -> Iterator[Rows]:

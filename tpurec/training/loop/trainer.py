@@ -1,4 +1,4 @@
-"""The training loop."""
+"""The training loop, and the schedule of its learning rates."""
 
 import contextlib
 import itertools
@@ -7,6 +7,7 @@ import statistics
 import time
 from collections import deque
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,25 +16,51 @@ from tpurec.embeddings.runtime import processes
 from tpurec.embeddings.runtime.processes import Notice
 from tpurec.modules.sharding.shard import fused_optimizer
 from tpurec.step.compiled import compile
-from tpurec.training.click_logs.splits import Splits
 from tpurec.training.inputs.columns.encodings import Encoding
 from tpurec.training.inputs.rows import Rows
 from tpurec.training.inputs.shuffling import ShuffledBatches
-from tpurec.training.loop.schedule import Schedule
 from tpurec.training.loop.watching import Board, announcing_sigterm, profiling
-from tpurec.training.model.batches import Tensors, as_tensors
-from tpurec.training.model.models import build_trainable, click_loss
+from tpurec.training.model.models import Tensors, as_tensors, build_trainable, click_loss
 from tpurec.training.notes import Stopped, Track, say
-from tpurec.training.run_folder.checkpointing import Checkpointer
+from tpurec.training.run_folder.checkpointing import Checkpointer, Progress
 from tpurec.training.run_folder.folder import RunFolder
-from tpurec.training.run_folder.progress import Progress
 from tpurec.training.scoring.evaluation import Evaluator
 from tpurec.training.settings import JobSettings
+from tpurec.training.splits import Splits
 
 VALIDATIONS_PER_EPOCH = 5
 
 
+@dataclass(frozen=True)
+class Schedule:
+    """The warm-up and decay of the learning rates.
+
+    They rise for `warmup_steps`, then fall so as to reach 0 after step `end`.
+    """
+
+    warmup_steps: int
+    decay: str
+    end: int
+
+    def __post_init__(self) -> None:
+        if self.decay != "none" and self.end <= self.warmup_steps:
+            raise ValueError(
+                f"The decay ends at step {self.end:,}, so --warmup-steps must be fewer than that."
+            )
+
+    def factor(self, done: int) -> float:
+        """For the step that follows `done` others."""
+        if done < self.warmup_steps:
+            return (done + 1) / self.warmup_steps
+        if self.decay == "none":
+            return 1.0
+        passed = min(1.0, (done - self.warmup_steps) / (self.end - self.warmup_steps))
+        return 1 - passed if self.decay == "linear" else (1 + math.cos(math.pi * passed)) / 2
+
+
 class Trainer:
+    """A job's model in one compiled step, with the loop that trains, validates and saves it."""
+
     def __init__(
         self,
         config: dict[str, Any],
@@ -105,15 +132,9 @@ class Trainer:
         return self._keep_best()
 
     def _steps(self, steps: range) -> Iterator[None]:
-        settings, progress, features = (
-            self._settings,
-            self.progress,
-            self._batches.encoding.features,
-        )
-        validates, saves = (
-            self._splits.validation and self._validate_every,
-            settings.checkpoint_every,
-        )
+        settings, progress = self._settings, self.progress
+        features, saves = self._batches.encoding.features, settings.checkpoint_every
+        validates = self._splits.validation and self._validate_every
         periods = [period for period in (validates, saves) if period]
         batches = self._batches.read(steps)
 

@@ -8,7 +8,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import jax
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
@@ -26,7 +25,7 @@ _UPLOAD_SECONDS = 30
 
 
 class Board:
-    """Scalars for TensorBoard, which process 0 writes with no exchange.
+    """A log of scalars for TensorBoard, which process 0 writes with no exchange.
 
     On a disk they are written at once, so that a kill loses none. A bucket's objects cannot grow,
     so there each half minute has a file of its own.
@@ -71,7 +70,7 @@ class Board:
             if self._error:
                 raise self._error
 
-    def _write(self, **fields: Any) -> None:
+    def _write(self, **fields: object) -> None:
         if self._folder is None:
             return
         RecordWriter(self._waiting).write(

@@ -1,4 +1,5 @@
 """The model of one job.
 
-A run's config and rows of arrays come in. A sharded model and its batches of tensors go out.
+A model's name and an `Encoding` come in. A config goes out, and from it a sharded model with its
+optimizer.
 """

@@ -1,27 +1,72 @@
-"""Saves a job's checkpoints, keeps the last few, and finds the newest whole one."""
+"""Saves a job's model with its progress, keeps the last few, and finds the newest whole one."""
 
+import base64
 import contextlib
+import math
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
+import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from tpurec import checkpoints
 from tpurec.checkpoints.saving import save_unless
 from tpurec.embeddings.runtime import processes
 from tpurec.training.notes import say
 from tpurec.training.run_folder.folder import RunFolder
-from tpurec.training.run_folder.progress import Progress
+
+
+@dataclass
+class Progress:
+    """Where a run stands. With the model and its optimizers, this is all that a checkpoint needs.
+
+    The place in the data, the shuffling and the learning rates follow from the step. `losses` and
+    `validations` have pairs of a step and a log loss.
+
+    Args:
+        recent: the losses since the last of `losses`.
+        rate: samples a second.
+    """
+
+    step: int = 0
+    recent: list[float] = field(default_factory=list)
+    losses: list[tuple[int, float]] = field(default_factory=list)
+    validations: list[tuple[int, float]] = field(default_factory=list)
+    rate: float = 0.0
+
+    @property
+    def best(self) -> tuple[int, float]:
+        return min(self.validations, key=lambda pair: pair[1], default=(0, math.inf))
+
+    def is_stalled(self, patience: int | None) -> bool:
+        since_best = sum(step > self.best[0] for step, _ in self.validations[-(patience or 1) :])
+        return since_best == patience
+
+    def saved(self) -> dict[str, object]:
+        random = base64.b64encode(torch.get_rng_state().numpy().tobytes()).decode()
+        return asdict(self) | {"random_state": random}
+
+    @classmethod
+    def restore(cls, saved: dict[str, Any]) -> "Progress":
+        """Also sets torch's generator, from which dropout draws."""
+        fields = dict(saved)
+        random = bytearray(base64.b64decode(fields.pop("random_state")))
+        torch.set_rng_state(torch.frombuffer(random, dtype=torch.uint8))
+        return cls(**fields)
 
 
 class Checkpointer:
-    """One save is under way at a time. Older checkpoints go only once it is whole.
+    """The keeper of a job's checkpoints.
+
+    One save is under way at a time. Older checkpoints go only once it is whole.
 
     Args:
         keeps_best: also keep the best validated checkpoint that each kept one knows of.
     """
 
     def __init__(
-        self, folder: RunFolder, model: nn.Module, optimizer: Any, keep: int, keeps_best: bool
+        self, folder: RunFolder, model: nn.Module, optimizer: Optimizer, keep: int, keeps_best: bool
     ) -> None:
         self._folder, self._model, self._optimizer = folder, model, optimizer
         self._keep, self._keeps_best = keep, keeps_best
@@ -100,7 +145,7 @@ def _saved_steps(folder: RunFolder) -> list[int]:
     )
 
 
-def load_newest(folder: RunFolder, model: nn.Module, optimizer: Any) -> dict[str, Any]:
+def load_newest(folder: RunFolder, model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
     """Returns its `extra`. Damaged checkpoints are reported, and passed over."""
     *newer, oldest = reversed(_saved_steps(folder))
     for step in newer:

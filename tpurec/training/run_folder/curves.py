@@ -1,13 +1,13 @@
 """The learning and calibration curves, as one picture."""
 
 import io
-from typing import Any
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from tpurec.buckets import AnyPath
 from tpurec.files import write_whole
-from tpurec.training.run_folder.progress import Progress
+from tpurec.training.run_folder.checkpointing import Progress
 from tpurec.training.scoring.metrics import Scores
 
 
@@ -24,7 +24,7 @@ def draw_curves(path: AnyPath, progress: Progress, model_step: int, test: Scores
     write_whole(path, picture.getvalue())
 
 
-def _draw_learning(axes: Any, progress: Progress, model_step: int, test_loss: float) -> None:
+def _draw_learning(axes: Axes, progress: Progress, model_step: int, test_loss: float) -> None:
     losses = list(progress.losses)
     if progress.recent:
         losses.append((progress.step, sum(progress.recent) / len(progress.recent)))
@@ -37,7 +37,7 @@ def _draw_learning(axes: Any, progress: Progress, model_step: int, test_loss: fl
     axes.xaxis.get_major_locator().set_params(integer=True)
 
 
-def _draw_calibration(axes: Any, test: Scores, ratio: float | None) -> None:
+def _draw_calibration(axes: Axes, test: Scores, ratio: float | None) -> None:
     predicted, real = test.calibration_curve()
     top = 1.05 * max(predicted.max(), real.max(), 1e-6)
     axes.plot([0, top], [0, top], "--", color="grey", linewidth=1, label="perfect")

@@ -1,4 +1,6 @@
-"""A run's folder. With several processes all read it, and only the first changes it.
+"""A run's folder, and the check that a job is the one which the folder was begun by.
+
+With several processes all read the folder, and only the first changes it.
 
 On a disk a lock keeps a second job out, and folders are renamed into and out of place. A bucket has
 neither. There a checkpoint counts while it has its manifest, and the job that wrote run.json last
@@ -11,7 +13,7 @@ import json
 import os
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +29,8 @@ _STEP = re.compile(r"step-(\d+)")
 
 
 class RunFolder:
+    """The `--out` folder of a run: run.json, result.json, checkpoints, logs and curves."""
+
     def __init__(self, path: str | os.PathLike[str] | AnyPath) -> None:
         self.path = as_path(path, "A run's folder")
         self.checkpoints = self.path / "checkpoints"
@@ -82,7 +86,7 @@ class RunFolder:
             left = list(filter(is_draft, entries))
         else:
             steps = map(self.checkpoint, self._listed_steps())
-            left = [own for own in steps if not any(_MANIFEST in n for n in _names_in(own))]
+            left = [saved for saved in steps if not any(_MANIFEST in n for n in _names_in(saved))]
         for folder in left:
             with contextlib.suppress(OSError):
                 remove_tree(folder)
@@ -144,7 +148,7 @@ class RunFolder:
         path = self.path / _RESULT
         return _read(path, "model_step") if path.exists() else None
 
-    def write_result(self, result: dict[str, Any]) -> None:
+    def write_result(self, result: Mapping[str, object]) -> None:
         self.check_ownership()
         write_whole(self.path / _RESULT, _as_json(result))
 
@@ -161,7 +165,7 @@ class RunFolder:
 
     def _listed_steps(self) -> list[int]:
         found = map(_STEP.fullmatch, _names_in(self.checkpoints))
-        return sorted(int(own[1]) for own in found if own)
+        return sorted(int(match[1]) for match in found if match)
 
     def remove_checkpoint(self, step: int) -> None:
         if not self._can_rename:
@@ -195,7 +199,7 @@ def _names_in(folder: AnyPath) -> list[str]:
     return [entry.name for entry in _entries(folder)]
 
 
-def _checksum(value: Any) -> int:
+def _checksum(value: object) -> int:
     return zlib.crc32(json.dumps(value).encode())
 
 
@@ -207,7 +211,7 @@ def _read(path: AnyPath, key: str) -> dict[str, Any]:
     raise ValueError(f"{path} is damaged, or was not written by tpurec train.")
 
 
-def _as_json(document: dict[str, Any]) -> bytes:
+def _as_json(document: Mapping[str, object]) -> bytes:
     return json.dumps(document, indent=1).encode()
 
 
@@ -226,11 +230,11 @@ def check_same_job(refusal: str, saved: dict[str, Any], now: dict[str, Any]) -> 
         raise ValueError(f"{refusal}: {listed}. Give the same flags and data.")
 
 
-def _shown(value: Any) -> str:
+def _shown(value: object) -> str:
     return "not given" if value is None else json.dumps(value)[:200]
 
 
-def _data_changes(role: str, was: Any, now: Any) -> list[str]:
+def _data_changes(role: str, was: dict[str, Any] | None, now: dict[str, Any] | None) -> list[str]:
     if was is None or now is None:
         return [f"it had {'no ' if was is None else ''}{role} rows"]
     for old, new in zip(was["files"], now["files"], strict=False):

@@ -1,4 +1,4 @@
-"""Runs a model over rows without training it."""
+"""Runs a compiled model over rows in eval mode, for its logits or its scores."""
 
 import math
 from collections import deque
@@ -12,21 +12,21 @@ from tpurec.step.compiled import CompiledStep
 from tpurec.training.inputs.columns.encodings import Encoding
 from tpurec.training.inputs.files.datasets import Dataset
 from tpurec.training.inputs.rows import Cursor, Rows
-from tpurec.training.model.batches import Tensors, as_tensors
+from tpurec.training.model.models import Tensors, as_tensors
 from tpurec.training.notes import Track, untracked
 from tpurec.training.scoring.metrics import Scores
 
 
 @dataclass(frozen=True)
 class Evaluator:
-    """Every batch is filled up to one size, so that one program serves all."""
+    """A compiled step that predicts. Every batch is filled up to one size, so one program serves."""
 
     step: CompiledStep
     encoding: Encoding
     batch_size: int
 
     @property
-    def _own_size(self) -> int:
+    def _local_size(self) -> int:
         return math.ceil(self.batch_size / processes.count())
 
     def logits(self, batches: Iterable[Rows]) -> Iterator[tuple[Rows, np.ndarray]]:
@@ -36,7 +36,7 @@ class Evaluator:
         def filled_up() -> Iterator[Tensors]:
             for rows in batches:
                 waiting.append(rows)
-                filling = self.encoding.blank(self._own_size - len(rows))
+                filling = self.encoding.blank(self._local_size - len(rows))
                 yield as_tensors(Rows.join([rows, filling]), features)
 
         was_training = model.training
@@ -50,7 +50,7 @@ class Evaluator:
 
     def predict(self, data: Dataset, track: Track, title: str) -> Iterator[tuple[Rows, np.ndarray]]:
         """This process's share of `data`, in order."""
-        share, size = data.local_rows(), self._own_size
+        share, size = data.local_rows(), self._local_size
         steps = math.ceil(math.ceil(len(data) / processes.count()) / size)
         runs = Cursor(self.encoding.read(share)).runs(len(share), size)
         batches = (next(runs, None) or self.encoding.blank(0) for _ in range(steps))
@@ -67,7 +67,7 @@ class Evaluator:
 
     def check_finite(self, rows: Rows) -> None:
         """A step's loss comes before its update, so it does not vouch for the new weights."""
-        ((_, logits),) = self.logits([rows[: self._own_size]])
+        ((_, logits),) = self.logits([rows[: self._local_size]])
         _refuse_unless(bool(np.isfinite(logits).all()))
 
 

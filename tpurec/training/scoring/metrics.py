@@ -37,8 +37,8 @@ class Scores:
             self._tally.add(keys >> 1, amounts)
 
     def of_all_processes(self) -> "Scores":
-        own = (self._loss, self._dropped_bits, *self._tally.totals())
-        shares, joined = processes.gather("add up metrics", own), Scores()
+        local = (self._loss, self._dropped_bits, *self._tally.totals())
+        shares, joined = processes.gather("add up metrics", local), Scores()
         joined._dropped_bits = max(share[1] for share in shares)
         for loss, dropped_bits, keys, amounts in shares:
             joined._loss += loss
@@ -72,10 +72,3 @@ class Scores:
         weights, clicks, expected = (np.bincount(group, column) for column in amounts.T)
         filled = weights > 0
         return expected[filled] / weights[filled], clicks[filled] / weights[filled]
-
-
-def score(logits: Any, labels: Any) -> dict[str, float | None]:
-    """AUC, log loss and normalized entropy of two tensors."""
-    scores = Scores()
-    scores.add(logits.detach().float().numpy(), labels.float().numpy(), np.ones(len(labels)))
-    return {name: value for name, value in scores.summary().items() if name != "calibration"}

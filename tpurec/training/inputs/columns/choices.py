@@ -1,5 +1,6 @@
 """What the user says about the columns, by flags or in a file."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,10 @@ _OPTIONS = ("transform", "separator", "spelling", "buckets", "min_count", "pooli
 
 @dataclass(frozen=True)
 class Choices:
-    """What is `None` is inferred. `options` has fields of `Dense` or `Sparse`, by column."""
+    """The user's choices of columns and of how they are read.
+
+    What is `None` is inferred. `options` has fields of `Dense` or `Sparse`, by column.
+    """
 
     label: str | None = None
     weight: str | None = None
@@ -38,32 +42,32 @@ class Choices:
         return [name for name in roles if name]
 
 
-def read_choices(path: Path | None, **flags: Any) -> Choices:
+def read_choices(path: Path | None, **flags: object) -> Choices:
     """Those in the JSON or YAML file, and over them the `flags` that are not `None`."""
     choices = Choices()
     if path is not None:
         document = read_structured(path)
         try:
-            choices = Choices(**_read(document, [own.name for own in fields(Choices)]))
+            choices = Choices(**_read(document, [setting.name for setting in fields(Choices)]))
         except ValueError as error:
             raise ValueError(f"{path}: {error}") from None
     return replace(choices, **_read(flags, list(flags)))
 
 
-def _read(document: Any, known: Any) -> dict[str, Any]:
+def _read(document: object, known: Collection[str]) -> dict[str, Any]:
     given = {field_name(key): value for key, value in _mapping(document, known).items()}
     if unknown := sorted(given.keys() - set(known)):
         raise ValueError(f"{unknown[0]!r} is no setting; there are {', '.join(known)}.")
     return {key: _value(key, value) for key, value in given.items() if value is not None}
 
 
-def _mapping(value: Any, keys: Any) -> dict[Any, Any]:
+def _mapping(value: object, keys: Collection[str]) -> dict[object, object]:
     if not isinstance(value, dict):
         raise ValueError(f"Expected a mapping of {', '.join(keys)}, but found {str(value)[:40]!r}.")
     return value
 
 
-def _value(key: str, value: Any) -> Any:
+def _value(key: str, value: object) -> object:
     if key in ("dense", "sparse", "ignore"):
         names = value.split(",") if isinstance(value, str) else value
         if not isinstance(names, list | tuple) or any(isinstance(n, dict | list) for n in names):
@@ -71,7 +75,7 @@ def _value(key: str, value: Any) -> Any:
         return tuple(dict.fromkeys(filter(None, map(column_name, names))))
     if key == "options":
         columns = _mapping(value, ["columns' names"])
-        return {column_name(name): _read(own, _OPTIONS) for name, own in columns.items()}
+        return {column_name(name): _read(options, _OPTIONS) for name, options in columns.items()}
     if key in _WORDS:
         if field_name(value) not in _WORDS[key]:
             raise ValueError(f"{key} is {value!r}; choose one of {', '.join(_WORDS[key])}.")

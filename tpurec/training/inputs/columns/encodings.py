@@ -39,14 +39,14 @@ class Encoding:
     vocabularies: list[np.ndarray]
     mean_weight: float = 1.0
 
-    def to_json(self) -> dict[str, Any]:
-        packed = (base64.b64encode(own.astype("<i8").tobytes()) for own in self.vocabularies)
+    def to_json(self) -> dict[str, object]:
+        packed = (base64.b64encode(keys.astype("<i8").tobytes()) for keys in self.vocabularies)
         return {
             "columns": asdict(self.columns),
             "means": self.means.tolist(),
             "spreads": self.spreads.tolist(),
             "mean_weight": self.mean_weight,
-            "vocabularies": [own.decode() for own in packed],
+            "vocabularies": [text.decode() for text in packed],
         }
 
     @classmethod
@@ -55,7 +55,7 @@ class Encoding:
             Columns.from_json(saved["columns"]),
             np.array(saved["means"], np.float32),
             np.array(saved["spreads"], np.float32),
-            [np.frombuffer(base64.b64decode(own), "<i8") for own in saved["vocabularies"]],
+            [np.frombuffer(base64.b64decode(text), "<i8") for text in saved["vocabularies"]],
             saved["mean_weight"],
         )
 
@@ -98,8 +98,8 @@ class Encoding:
         singles = rows.ids.shape[1]
         ids = np.array(found[:singles]).T if singles else self.blank(len(rows)).ids
         bags = tuple(
-            as_bags(bag.value_lengths().to_numpy(), own)
-            for bag, own in zip(rows.bags, found[singles:], strict=True)
+            as_bags(bag.value_lengths().to_numpy(), values)
+            for bag, values in zip(rows.bags, found[singles:], strict=True)
         )
         return Rows(rows.labels, rows.weights / np.float32(self.mean_weight), dense, ids, bags)
 

@@ -2,8 +2,9 @@
 
 import re
 from collections import Counter
+from collections.abc import Container
 from dataclasses import fields, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -17,6 +18,8 @@ from tpurec.training.inputs.files.sources import DataSource, as_text, is_list, p
 from tpurec.training.inputs.names import CRITEO, CRITEO_DENSE, CRITEO_SPARSE, LABELS, natural_order
 
 SAMPLE_ROWS = 10_000
+
+_Column = TypeVar("_Column", Dense, Sparse)
 
 _INDEX = re.compile(r"unnamed:?_\d+|_index_level_\d+_")
 _ROW_ID = re.compile(
@@ -49,7 +52,7 @@ def infer_columns(data: Dataset, choices: Choices) -> Columns:
         weight = "sample_weight"
 
     listed = {"dense": choices.dense, "sparse": choices.sparse}
-    roles = {known_as(name): role for role, own in listed.items() for name in own or ()}
+    roles = {known_as(name): role for role, group in listed.items() for name in group or ()}
     roles |= dict.fromkeys(map(known_as, choices.ignore), "as asked")
     others = [name for name in dict.fromkeys(names) if name not in ("", label.name, weight)]
     sample = _sample(data, [name for name in others if roles.get(name) != "as asked"])
@@ -79,7 +82,7 @@ def infer_columns(data: Dataset, choices: Choices) -> Columns:
             f"{source.name} has no column to learn from; ignored are {ignored or 'none'}. Name "
             "some with --dense or --sparse."
         )
-    options = {known_as(name): own for name, own in choices.options.items()}
+    options = {known_as(name): values for name, values in choices.options.items()}
     dense, sparse = _with_options(dense, options), _with_options(sparse, options)
     if options:
         raise ValueError(f"There are options for {min(options)!r}, which is not a feature.")
@@ -95,7 +98,7 @@ def infer_columns(data: Dataset, choices: Choices) -> Columns:
     )
 
 
-def _find_label(source: DataSource, given: Any) -> Label:
+def _find_label(source: DataSource, given: Container[str]) -> Label:
     found = [name for name in LABELS if source.has(name) and name not in given]
     if len(found) == 1 or "label" in found:
         return Label(found[0])
@@ -105,7 +108,7 @@ def _find_label(source: DataSource, given: Any) -> Label:
     )
 
 
-def _sample(data: Dataset, names: list[str]) -> dict[str, Any]:
+def _sample(data: Dataset, names: list[str]) -> dict[str, pa.Array]:
     """Lists and times keep their type, and all else is text, so that formats do not differ."""
     head = data[:SAMPLE_ROWS]
     if not all(source.has(name) for source in data.sources for name in names):
@@ -119,11 +122,12 @@ def _sample(data: Dataset, names: list[str]) -> dict[str, Any]:
     return sample
 
 
-def _text(column: Any) -> Any:
+def _text(column: pa.Array) -> pa.Array:
     return plain(column if pa.types.is_string(column.type) else pa.array([], pa.string()))
 
 
-def _share(text: Any, pattern: str) -> float:
+def _fraction(text: pa.Array, pattern: str) -> float:
+    """The fraction of the cells that match."""
     return pc.mean(pc.match_substring_regex(text, pattern)).as_py() or 0.0
 
 
@@ -133,17 +137,18 @@ def _criteo_role(name: str) -> str:
     return "sparse" if name in CRITEO_SPARSE else "not in Criteo's layout"
 
 
-def _is_hexadecimal(columns: list[Any]) -> bool:
-    text = pa.chunked_array([_text(own[:500]) for own in columns if own is not None], pa.string())
+def _is_hexadecimal(columns: list[pa.Array | None]) -> bool:
+    heads = [_text(column[:500]) for column in columns if column is not None]
+    text = pa.chunked_array(heads, pa.string())
     text = text.filter(pc.not_equal(text, ""))
-    return _share(text, "^[0-9a-f]{1,8}$") > 0.9 and _share(text, "[a-f]") > 0.1
+    return _fraction(text, "^[0-9a-f]{1,8}$") > 0.9 and _fraction(text, "[a-f]") > 0.1
 
 
-def _holds_lists(column: Any) -> bool:
-    return is_list(column.type) or _share(_text(column), _LIKE_A_LIST) > 0
+def _holds_lists(column: pa.Array) -> bool:
+    return is_list(column.type) or _fraction(_text(column), _LIKE_A_LIST) > 0
 
 
-def _role(name: str, column: Any) -> str:
+def _role(name: str, column: pa.Array) -> str:
     """`dense`, `sparse`, or the reason to ignore the column."""
     if pa.types.is_temporal(column.type) or _TIME.fullmatch(name):
         return "a time"
@@ -156,31 +161,33 @@ def _role(name: str, column: Any) -> str:
     if not len(text):
         return f"empty in the first {len(column):,} rows"
     if _holds_lists(text):
-        return "a list of fractions" if _share(text, r"^\[\s*-?\d+\.\d*[1-9]") > 0.5 else "sparse"
+        return (
+            "a list of fractions" if _fraction(text, r"^\[\s*-?\d+\.\d*[1-9]") > 0.5 else "sparse"
+        )
     is_distinct = len(pc.unique(text)) == len(column)
     if _INDEX.fullmatch(name) or (is_distinct and (_ROW_ID.fullmatch(name) or _counts_up(text))):
         return "a row id"
     # A few bad cells must not turn numbers into categories: they are reported when read.
-    is_numeric = _share(text, f"{_LIKE_A_NUMBER}|^({'|'.join(parsing.TRUTHS)})$") > 0.6
+    is_numeric = _fraction(text, f"{_LIKE_A_NUMBER}|^({'|'.join(parsing.TRUTHS)})$") > 0.6
     is_id = bool(_ID.fullmatch(name)) and not _NO_ID.fullmatch(name)
-    if is_numeric and not (is_id and _share(text, r"^-?\d*\.\d*[1-9]\d*$") < 0.1):
+    if is_numeric and not (is_id and _fraction(text, r"^-?\d*\.\d*[1-9]\d*$") < 0.1):
         return "dense"
     return "different in every row" if is_distinct and not is_id and len(text) >= 100 else "sparse"
 
 
-def _counts_up(text: Any) -> bool:
-    if len(text) < 20 or _share(text, r"^\d{1,15}(\.0*)?$") < 1:
+def _counts_up(text: pa.Array) -> bool:
+    if len(text) < 20 or _fraction(text, r"^\d{1,15}(\.0*)?$") < 1:
         return False
     return bool((np.diff(text.cast(pa.float64()).to_numpy()) == 1).all())
 
 
-def _with_options(columns: list[Any], options: dict[str, dict[str, Any]]) -> list[Any]:
+def _with_options(columns: list[_Column], options: dict[str, dict[str, Any]]) -> list[_Column]:
     """Takes from `options` those that it applies."""
     changed = []
     for column in columns:
-        own = options.pop(column.name, {})
-        if unknown := own.keys() - {field.name for field in fields(column)}:
+        chosen = options.pop(column.name, {})
+        if unknown := chosen.keys() - {field.name for field in fields(column)}:
             kind = type(column).__name__.lower()
             raise ValueError(f"{column.name!r} is a {kind} column, which has no {min(unknown)}.")
-        changed.append(replace(column, **own))
+        changed.append(replace(column, **chosen))
     return changed

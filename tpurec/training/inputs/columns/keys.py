@@ -3,10 +3,9 @@
 Saved models depend on these functions, so a change to them is a new format of the run folder.
 """
 
-from typing import Any
-
 import numba
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from tpurec.embeddings.runtime.kernel_cache import cached_njit
@@ -24,7 +23,7 @@ _DIGITS = np.array(["0123456789abcdef".find(chr(byte).lower()) for byte in range
 _kernel = cached_njit()
 
 
-def keys_of(text: Any, spelling: str) -> np.ndarray:
+def keys_of(text: pa.Array, spelling: str) -> np.ndarray:
     """The FNV-1a hash of each string, or with "hexadecimal" its value. An empty one is `MISSING`.
 
     "loose" passes over letter case, spaces and quotes around it, and a number's needless zeros.

@@ -1,16 +1,19 @@
-"""Turns cells into numbers and keys, or says which cell is bad."""
+"""Turns cells into numbers, and categorical cells into keys, or says which cell is bad."""
 
 import contextlib
-from typing import Any
+import itertools
+from collections.abc import Callable
+from decimal import Decimal
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tpurec.training.inputs.columns.categories import bag_keys, single_keys
-from tpurec.training.inputs.columns.roles import COMPARISONS, Columns, Label
-from tpurec.training.inputs.files.sources import Cells, as_text, plain
-from tpurec.training.inputs.rows import Rows
+from tpurec.training.inputs.columns.keys import MISSING, NOT_HEXADECIMAL, keys_of
+from tpurec.training.inputs.columns.roles import COMPARISONS, Columns, Label, Sparse
+from tpurec.training.inputs.files.records import bytes_of
+from tpurec.training.inputs.files.sources import Cells, as_text, is_list, plain
+from tpurec.training.inputs.rows import Rows, as_bags
 
 NO_NUMBER = ["", "na", "n/a", "#n/a", "nan", "null", "none", "\\n"]
 TRUTHS = {"true": "1", "false": "0", "yes": "1", "no": "0"}
@@ -18,6 +21,9 @@ NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?$"
 
 _GROUPED = r'^[ "]*-?[1-9]\d{0,2}\.\d{3}[ "]*$'
 _A_NUMBER = "a plain number such as -1 or 4300.5"
+
+_ROUNDED_FROM = 10**11
+"""Spreadsheets write numbers of 12 digits or more as 1.23E+11, and lose the rest."""
 
 
 def parse(cells: Cells, columns: Columns) -> Rows:
@@ -28,12 +34,12 @@ def parse(cells: Cells, columns: Columns) -> Rows:
     dense = _dense(cells, [column.name for column in columns.dense])
     if not columns.decimals:
         _check_points(cells, [column.name for column in columns.dense], dense)
-    ids = single_keys(cells, [own for own in columns.sparse if not own.separator])
-    bags = tuple(bag_keys(cells, own) for own in columns.sparse if own.separator)
+    ids = _single_keys(cells, [sparse for sparse in columns.sparse if not sparse.separator])
+    bags = tuple(_bag_keys(cells, sparse) for sparse in columns.sparse if sparse.separator)
     return Rows(labels, weights, dense.T, ids.T, bags)
 
 
-def shows_decimals(text: Any) -> bool:
+def shows_decimals(text: pa.Array) -> bool:
     has_point = pc.match_substring(text, ".")
     return bool(pc.any(pc.and_not(has_point, pc.match_substring_regex(text, _GROUPED))).as_py())
 
@@ -102,3 +108,68 @@ def _check_points(cells: Cells, names: list[str], dense: np.ndarray) -> None:
                 "thousands. Save the file without thousands separators, or with four decimals, or "
                 "train with `decimals: true` in a --columns file."
             )
+
+
+def _single_keys(cells: Cells, columns: list[Sparse]) -> np.ndarray:
+    """[columns, rows]. Neighbours of one spelling share a call."""
+    groups = itertools.groupby(columns, lambda column: column.spelling)
+    keys = [_joined_keys(cells, [member.name for member in group], kind) for kind, group in groups]
+    joined = keys[0] if len(keys) == 1 else np.concatenate([np.empty(0, np.int64), *keys])
+    return joined.reshape(len(columns), len(cells.numbers))
+
+
+def _joined_keys(cells: Cells, names: list[str], spelling: str) -> np.ndarray:
+    text = pa.concat_arrays([as_text(cells.flat(name, "a single value")) for name in names])
+    rows = len(cells.numbers)
+    return _keys(
+        text, spelling, lambda at, wanted: cells.error(names[at // rows], at % rows, wanted)
+    )
+
+
+def _bag_keys(cells: Cells, column: Sparse) -> pa.LargeListArray:
+    lists = cells[column.name]
+    if not is_list(lists.type) or pa.types.is_nested(lists.type.value_type):
+        lists = _split(as_text(cells.flat(column.name, "a list of values")), column.separator)
+    owners = np.repeat(np.arange(len(lists)), pc.list_value_length(lists).fill_null(0).to_numpy())
+    keys = _keys(
+        as_text(lists.flatten()),
+        column.spelling,
+        lambda at, expected: cells.error(column.name, int(owners[at]), expected),
+    )
+    present = keys != MISSING
+    return as_bags(np.bincount(owners[present], minlength=len(lists)), keys[present])
+
+
+def _split(text: pa.Array, separator: str | None) -> pa.Array:
+    """Cells such as `a|b`, or lists as Python, NumPy and JSON write them."""
+    in_brackets = pc.match_substring_regex(text, r"(?s)^\s*\[.*\]\s*$")
+    if pc.any(in_brackets).as_py():
+        inner, mark = pc.utf8_trim(text, "[]'\" \n"), "\x1f"
+        quoted = pc.replace_substring_regex(inner, r"""['"][,\s]+['"]""", mark)
+        bare = pc.replace_substring_regex(inner, r"[,\s]+", mark)
+        listed = pc.if_else(pc.match_substring_regex(text, r"""^\s*\[\s*['"]"""), quoted, bare)
+        text = pc.if_else(in_brackets, listed, pc.replace_substring(text, separator, mark))
+        separator = mark
+    return pc.split_pattern(text, separator)
+
+
+def _keys(text: pa.Array, spelling: str, error_at: Callable[[int, str], ValueError]) -> np.ndarray:
+    """`error_at` takes a value's place, and what was expected there."""
+    if not len(text):
+        return np.empty(0, np.int64)
+    if spelling == "loose" and (bytes_of(text)[1] == ord("+")).any():
+        text = _without_exponents(text, error_at)
+    keys = keys_of(text, spelling)
+    if spelling == "hexadecimal" and (keys == NOT_HEXADECIMAL).any():
+        raise error_at(int(np.argmax(keys == NOT_HEXADECIMAL)), "up to 8 hexadecimal digits")
+    return keys
+
+
+def _without_exponents(text: pa.Array, error_at: Callable[[int, str], ValueError]) -> pa.Array:
+    """1e+05 is the id 100000."""
+    found = pc.match_substring_regex(plain(text), r"^-?\d(\.\d+)?e\+\d{1,3}$")
+    numbers = list(map(Decimal, plain(text).filter(found).to_pylist()))
+    for at, number in zip(pc.indices_nonzero(found).to_pylist(), numbers, strict=True):
+        if abs(number) >= _ROUNDED_FROM and int(number.as_tuple().exponent) > 0:
+            raise error_at(at, "an id with all its digits")
+    return pc.replace_with_mask(text, found, pa.array([f"{n:f}" for n in numbers], pa.string()))

@@ -3,6 +3,7 @@
 import operator
 import re
 import textwrap
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -44,6 +45,8 @@ class Label:
 
 @dataclass(frozen=True)
 class Dense:
+    """A column of numbers."""
+
     name: str
     transform: str = "log"
 
@@ -53,7 +56,10 @@ class Dense:
 
 @dataclass(frozen=True)
 class Sparse:
-    """With a `separator` a cell is a list. With `buckets` values are hashed, not counted."""
+    """A categorical column.
+
+    With a `separator` a cell is a list. With `buckets` values are hashed, not counted.
+    """
 
     name: str
     separator: str | None = None
@@ -69,7 +75,7 @@ class Sparse:
 
 @dataclass(frozen=True)
 class Columns:
-    """Lists come last in `sparse`.
+    """The roles of all columns of the data. Lists come last in `sparse`.
 
     Args:
         decimals: whether the point in 4.382 is known to be a decimal one.
@@ -89,18 +95,18 @@ class Columns:
     def from_json(cls, saved: dict[str, Any]) -> "Columns":
         parts: dict[str, Any] = {
             "label": Label(**saved["label"]),
-            "dense": tuple(Dense(**own) for own in saved["dense"]),
-            "sparse": tuple(Sparse(**own) for own in saved["sparse"]),
+            "dense": tuple(Dense(**column) for column in saved["dense"]),
+            "sparse": tuple(Sparse(**column) for column in saved["sparse"]),
         }
         return cls(**saved | parts)
 
     @property
     def names(self) -> list[str]:
-        used: list[Any] = [self.label, *self.dense, *self.sparse]
-        return [own.name for own in used if own] + ([self.weight] if self.weight else [])
+        used: list[Label | Dense | Sparse | None] = [self.label, *self.dense, *self.sparse]
+        return [column.name for column in used if column] + ([self.weight] if self.weight else [])
 
     def __str__(self) -> str:
-        roles: dict[str, Any] = {
+        roles: dict[str, Sequence[object]] = {
             "label": [self.label],
             "weight": [self.weight] * bool(self.weight),
             "dense": self.dense or ["none"],
@@ -109,12 +115,12 @@ class Columns:
         }
         lines = (
             textwrap.fill(
-                ", ".join(map(str, own)),
+                ", ".join(map(str, members)),
                 100,
                 initial_indent=f"  {role:<9}",
                 subsequent_indent=" " * 11,
             )
-            for role, own in roles.items()
-            if own
+            for role, members in roles.items()
+            if members
         )
         return "\n".join(["Columns:", *lines])

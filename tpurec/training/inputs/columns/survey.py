@@ -4,7 +4,7 @@ import functools
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,11 +25,11 @@ MAX_DISTINCT = 2_000_000
 
 @sendable
 class _Moments(NamedTuple):
-    """Of each column. `squares` sums the squared distances from `mean`."""
+    """Each column's count and mean. `squares` sums the squared distances from `mean`."""
 
-    count: Any
-    mean: Any
-    squares: Any
+    count: np.ndarray
+    mean: np.ndarray
+    squares: np.ndarray
 
     @classmethod
     def of(cls, values: np.ndarray) -> "_Moments":
@@ -39,9 +39,9 @@ class _Moments(NamedTuple):
 
     def merge(self, other: "_Moments") -> "_Moments":
         count, gap = self.count + other.count, other.mean - self.mean
-        share = other.count / np.maximum(count, 1)
-        squares = self.squares + other.squares + gap**2 * self.count * share
-        return _Moments(count, self.mean + gap * share, squares)
+        part = other.count / np.maximum(count, 1)
+        squares = self.squares + other.squares + gap**2 * self.count * part
+        return _Moments(count, self.mean + gap * part, squares)
 
 
 def parsed(data: Dataset, columns: Columns) -> Iterator[Rows]:
@@ -57,7 +57,9 @@ def check_cells(data: Dataset, columns: Columns) -> None:
 
 def fit_encoding(data: Dataset, columns: Columns) -> Encoding:
     moments = _Moments.of(np.empty((0, len(columns.dense) + 1)))
-    tallies = {n: Tally(1, np.int64) for n, own in enumerate(columns.sparse) if not own.buckets}
+    tallies = {
+        n: Tally(1, np.int64) for n, sparse in enumerate(columns.sparse) if not sparse.buckets
+    }
     with processes.before_exchange():
         for rows in parsed(data.local_rows(), columns):
             moments = moments.merge(_Moments.of(np.c_[compress(rows.dense, columns), rows.weights]))
@@ -72,7 +74,7 @@ def fit_encoding(data: Dataset, columns: Columns) -> Encoding:
         raise ValueError(f"All training rows have the weight 0 in {columns.weight!r}.")
     spreads = np.sqrt(moments.squares / np.maximum(moments.count, 1))[:-1]
     is_scaled = np.array([column.transform != "none" for column in columns.dense], bool)
-    fitted = [_vocabulary(own, tallies.pop(n, None)) for n, own in enumerate(columns.sparse)]
+    fitted = [_vocabulary(sparse, tallies.pop(n, None)) for n, sparse in enumerate(columns.sparse)]
     return Encoding(
         replace(columns, sparse=tuple(column for column, _ in fitted)),
         np.where(is_scaled, moments.mean[:-1], 0).astype(np.float32),
@@ -82,10 +84,10 @@ def fit_encoding(data: Dataset, columns: Columns) -> Encoding:
     )
 
 
-def _vocabulary(column: Sparse, own: Tally | None) -> tuple[Sparse, np.ndarray]:
+def _vocabulary(column: Sparse, local: Tally | None) -> tuple[Sparse, np.ndarray]:
     if column.buckets:
         return column, np.empty(0, np.int64)
-    shares = processes.gather("count values", own.totals() if own else None)
+    shares = processes.gather("count values", local.totals() if local else None)
     tally = Tally(1, np.int64)
     for share in filter(None, shares):
         tally.add(*share)

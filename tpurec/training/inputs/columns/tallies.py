@@ -6,7 +6,7 @@ _MIN_PENDING = 2**16
 
 
 class Tally:
-    """Adds up a row of `width` amounts for each key. Memory follows the number of distinct keys."""
+    """A sum of `width` amounts for each key. Memory follows the number of distinct keys."""
 
     def __init__(self, width: int, dtype: type) -> None:
         none: tuple[np.ndarray, np.ndarray] = np.empty(0, np.int64), np.empty((0, width), dtype)

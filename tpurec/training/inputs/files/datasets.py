@@ -18,7 +18,7 @@ from tpurec.training.notes import say
 
 @dataclass(frozen=True)
 class Dataset:
-    """Rows `start` to `stop` of the sources, joined in order. Slicing it reads nothing."""
+    """A range of the rows of several sources, joined in order. Slicing it reads nothing."""
 
     sources: tuple[DataSource, ...]
     start: int
@@ -37,7 +37,7 @@ class Dataset:
 
     def local_rows(self) -> "Dataset":
         """This process's rows, when each takes a run of them."""
-        return self[slice(*own_range(len(self)))]
+        return self[slice(*local_range(len(self)))]
 
     def pieces(self, names: Iterable[str]) -> Iterator[Piece]:
         names, at = list(names), 0
@@ -48,7 +48,8 @@ class Dataset:
             at += source.rows
 
 
-def own_range(total: int) -> tuple[int, int]:
+def local_range(total: int) -> tuple[int, int]:
+    """This process's part of `range(total)`."""
     rank, count = processes.rank(), processes.count()
     return total * rank // count, total * (rank + 1) // count
 
@@ -61,7 +62,7 @@ def open_dataset(
     Args:
         expected: names of columns, which help to find the header below a title.
     """
-    known = {own for name in expected for own in spellings(name)}
+    known = {spelling for name in expected for spelling in spellings(name)}
     with processes.before_exchange():
         locations = locate(patterns)
     # Without their folders, since hosts may have their copies in different ones.
@@ -73,12 +74,12 @@ def open_dataset(
             "Give all the same files; each takes its share of the rows."
         )
     with processes.before_exchange():
-        own = locations[slice(*own_range(len(locations)))]
-        opened = list(mapped(lambda location: _scan(location, known), own))
+        local = locations[slice(*local_range(len(locations)))]
+        opened = list(mapped(lambda location: _scan(location, known), local))
     indices = itertools.chain(*processes.gather("count rows", opened))
     found = list(map(_source, locations, indices))
     sources = [source for source in found if source is not None and source.rows]
-    empty = [at.name for at, own in zip(locations, found, strict=True) if not (own and own.rows)]
+    empty = [at.name for at, file in zip(locations, found, strict=True) if not (file and file.rows)]
     if not sources:
         raise ValueError(f"{', '.join(empty)[:400]} has no rows of data.")
     if empty:

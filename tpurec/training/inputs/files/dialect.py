@@ -6,9 +6,10 @@ import io
 import re
 from collections import Counter
 from collections.abc import Collection
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from tpurec.embeddings.runtime.messages import sendable
 from tpurec.training.inputs.files.records import Records, split_records
@@ -33,7 +34,10 @@ _VALUE = re.compile(r"[-+]?[\d.,]*\d[\d.,]*(e[-+]?\d+)?|[0-9a-f]{8}|true|false|y
 
 @sendable
 class Dialect(NamedTuple):
-    """`titles` are empty where there is no header. A row has `fewest` to `len(titles)` cells."""
+    """How a text file is written, and the byte and line at which its data begins.
+
+    `titles` are empty where there is no header. A row has `fewest` to `len(titles)` cells.
+    """
 
     separator: str
     titles: list[str]
@@ -47,10 +51,10 @@ def read_dialect(head: bytes, name: str, expected: Collection[str]) -> Dialect |
     """`None` for a file without text. `expected` names help to tell the header from a title."""
     skipped = len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0
     splits = {
-        own: split_records(head[skipped:], own, len(head) < HEAD_BYTES, skipped, 1)
-        for own in _SEPARATORS
+        candidate: split_records(head[skipped:], candidate, len(head) < HEAD_BYTES, skipped, 1)
+        for candidate in _SEPARATORS
     }
-    separator = max(splits, key=lambda own: _evidence(splits[own].widths[:_HEAD_ROWS]))
+    separator = max(splits, key=lambda candidate: _evidence(splits[candidate].widths[:_HEAD_ROWS]))
     records = splits[separator]
     if not len(records.lines):
         if len(head) < HEAD_BYTES:
@@ -77,7 +81,7 @@ def read_dialect(head: bytes, name: str, expected: Collection[str]) -> Dialect |
     return Dialect(separator, titles, by_place, fewest, start, line)
 
 
-def decode(records: Records, name: str) -> Any:
+def decode(records: Records, name: str) -> pa.Array:
     try:
         return records.text.cast("string")
     except ValueError:

@@ -6,7 +6,7 @@ import os
 import posixpath
 import re
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from urllib.parse import unquote
 
 import pyarrow as pa
@@ -24,9 +24,9 @@ _WILDCARD = re.compile(r"[*?[]")
 
 
 class Location(NamedTuple):
-    """`name` is for messages."""
+    """A file on a disk or in a bucket. `name` is for messages."""
 
-    filesystem: Any
+    filesystem: fs.FileSystem
     path: str
     name: str
     size: int
@@ -77,7 +77,7 @@ def _expand(pattern: str) -> list[Location]:
     return [Location(filesystem, file, f"{scheme}{file}", size) for file, size in sizes.items()]
 
 
-def _split(pattern: str) -> tuple[Any, str]:
+def _split(pattern: str) -> tuple[fs.FileSystem, str]:
     """Arrow is shown only a URI's bucket and options, since ?, # and [ mean other things to it."""
     if not (parts := _URI_PARTS.fullmatch(pattern)):
         return fs.LocalFileSystem(), os.path.abspath(os.path.expanduser(pattern))
@@ -85,7 +85,7 @@ def _split(pattern: str) -> tuple[Any, str]:
     return filesystem, posixpath.normpath(f"{root.rstrip('/')}/{(parts['path'] or '').lstrip('/')}")
 
 
-def _find(filesystem: Any, path: str, plain: int) -> dict[str, int]:
+def _find(filesystem: fs.FileSystem, path: str, plain: int) -> dict[str, int]:
     """The sizes of a file, of all files below a folder, or of those that a glob matches.
 
     The first `plain` characters of `path` hold no wildcard.
@@ -111,11 +111,11 @@ class _Tree:
     all its objects below the first folder are listed at once, and folders follow from their names.
     """
 
-    def __init__(self, filesystem: Any) -> None:
+    def __init__(self, filesystem: fs.FileSystem) -> None:
         self._filesystem, self._is_local = filesystem, filesystem.type_name == "local"
-        self._listed: dict[str, dict[str, Any]] = {}
+        self._listed: dict[str, dict[str, fs.FileInfo]] = {}
 
-    def match(self, infos: list[Any], parts: list[str]) -> list[tuple[str, int]]:
+    def match(self, infos: list[fs.FileInfo], parts: list[str]) -> list[tuple[str, int]]:
         """The files, with their sizes, that the `parts` of a glob lead to from each of `infos`."""
         paths = []
         for info in infos:
@@ -125,7 +125,9 @@ class _Tree:
                     paths += self.match([info], parts[1:]) + self.match(children, parts)
                 else:
                     name = parts[0] if parts else "*"
-                    chosen = [own for own in children if fnmatch.fnmatchcase(own.base_name, name)]
+                    chosen = [
+                        child for child in children if fnmatch.fnmatchcase(child.base_name, name)
+                    ]
                     paths += self.match(chosen, parts[1:])
             elif info.type == fs.FileType.File and not parts:
                 paths.append((info.path, info.size))
@@ -133,7 +135,7 @@ class _Tree:
                 raise OSError(f"{info.path} is a broken link, a pipe or a device. Remove it.")
         return paths
 
-    def has_objects_below(self, file: Any) -> bool:
+    def has_objects_below(self, file: fs.FileInfo) -> bool:
         """Some tools mark a folder with an empty object of its very name."""
         try:
             if self._is_local or not self._children(file.path):
@@ -146,7 +148,7 @@ class _Tree:
             raise OSError(f"{file.path} is both a file and a folder. Rename one of them.")
         return True
 
-    def _children(self, folder: str) -> list[Any]:
+    def _children(self, folder: str) -> list[fs.FileInfo]:
         """Writers such as Spark keep their bookkeeping under names that start with . or _."""
         if self._is_local:
             is_folder = os.path.isdir(folder)
@@ -156,7 +158,9 @@ class _Tree:
             if folder not in self._listed:
                 self._list(folder)
             listed = self._listed[folder]
-            infos = [own for key, own in listed.items() if own.size or f"{key}/" not in listed]
+            infos = [
+                entry for key, entry in listed.items() if entry.size or f"{key}/" not in listed
+            ]
         shown = (info for info in infos if not info.base_name.startswith((".", "_")))
         return sorted(shown, key=lambda info: info.path)
 

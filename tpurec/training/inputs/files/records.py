@@ -4,7 +4,7 @@ Arrow's parser cannot count rows, seek to one or tell its line, so it is handed 
 """
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numba
 import numpy as np
@@ -26,7 +26,7 @@ class Records(NamedTuple):
     `hollow` counts those left out that are more than a line end, such as `,,,`.
     """
 
-    text: Any
+    text: pa.Array
     starts: np.ndarray
     lines: np.ndarray
     widths: np.ndarray
@@ -54,7 +54,7 @@ def split_records(data: bytes, separator: str, is_last: bool, start: int, line: 
 
 
 def read_records(
-    stream: Any, name: str, separator: str, start: int, line: int
+    stream: pa.NativeFile, name: str, separator: str, start: int, line: int
 ) -> Iterator[Records]:
     """`stream` stands at byte `start`, where a row begins."""
     rest = b""
@@ -74,7 +74,7 @@ def read_records(
             )
 
 
-def bytes_of(text: Any) -> tuple[np.ndarray, np.ndarray]:
+def bytes_of(text: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     """The offsets of an array of strings, and the bytes that they point into."""
     _, offsets, data = text.buffers()
     bounds = np.frombuffer(offsets, np.int32)[text.offset : text.offset + len(text) + 1]
@@ -87,7 +87,9 @@ def _is_mark(data: np.ndarray) -> np.ndarray:
 
 
 @cached_njit()
-def _scan(data: np.ndarray, marks: np.ndarray, separator: int, is_last: bool) -> tuple[Any, ...]:
+def _scan(
+    data: np.ndarray, marks: np.ndarray, separator: int, is_last: bool
+) -> tuple[np.ndarray, ...]:
     """For each row its first byte, the lines before it, and its cells: 0 if all are empty.
 
     `marks` are the places of quotes and line ends, and last the size of `data`.

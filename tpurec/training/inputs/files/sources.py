@@ -1,4 +1,7 @@
-"""One file, or one table in memory, whose rows can be read from any place."""
+"""Sources of rows, and the `Cells` that they give.
+
+A source is a Parquet file or a table in memory, or in text.py a file of delimited text.
+"""
 
 import abc
 import contextlib
@@ -6,7 +9,7 @@ import functools
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -17,16 +20,18 @@ from tpurec.embeddings.runtime.messages import sendable
 from tpurec.training.inputs.files.locations import Location, reading
 from tpurec.training.inputs.names import column_name, criteo_by_place, is_numbering, spellings
 
+BATCH_ROWS = 4096
+
 
 @dataclass(frozen=True)
 class Cells:
     """Some rows of some columns, by the columns' places. `numbers` are the rows' in messages."""
 
     source: "DataSource"
-    columns: dict[int, Any]
+    columns: dict[int, pa.Array]
     numbers: np.ndarray
 
-    def __getitem__(self, name: str) -> Any:
+    def __getitem__(self, name: str) -> pa.Array:
         return self.columns[self.source.place(name)]
 
     def where(self, row: int) -> str:
@@ -36,7 +41,7 @@ class Cells:
     def is_text(self) -> bool:
         return self.source.is_text
 
-    def flat(self, name: str, expected: str) -> Any:
+    def flat(self, name: str, expected: str) -> pa.Array:
         """A column that must not hold lists."""
         if pa.types.is_nested(self[name].type):
             raise self.error(name, 0, expected)
@@ -51,13 +56,13 @@ class Cells:
         )
 
 
-def is_list(kind: Any) -> bool:
+def is_list(kind: pa.DataType) -> bool:
     return (
         pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
     )
 
 
-def as_text(column: Any) -> Any:
+def as_text(column: pa.Array) -> pa.Array:
     """What the values would be in a text file."""
     if pa.types.is_string(column.type):
         return column
@@ -72,17 +77,15 @@ def as_text(column: Any) -> Any:
     return pa.array(list(map(_spelled, column.to_pylist())), pa.string())
 
 
-def _spelled(cell: Any) -> str | None:
+def _spelled(cell: object) -> str | None:
     if isinstance(cell, bytes):
         return cell.decode(errors="backslashreplace")
     return None if cell is None else str(cell)
 
 
-def plain(text: Any) -> Any:
+def plain(text: pa.Array) -> pa.Array:
+    """The text in lower case, without quotes or spaces around it."""
     return pc.utf8_lower(pc.utf8_trim(text.fill_null(""), '" \t'))
-
-
-BATCH_ROWS = 4096
 
 
 Piece = Callable[[], Cells]
@@ -90,7 +93,10 @@ Piece = Callable[[], Cells]
 
 
 class DataSource(abc.ABC):
-    """`fingerprint` changes with the content. `by_place` names columns that `titles` do not."""
+    """One file or table, whose rows can be read from any place.
+
+    `fingerprint` changes with the content. `by_place` names columns that `titles` do not.
+    """
 
     is_text = False
     hollow_rows = 0
@@ -104,18 +110,18 @@ class DataSource(abc.ABC):
         written = numbered if self.is_numbered else list(map(column_name, titles))
         self.names = [*by_place, *written[len(by_place) :]]
         self._places: dict[str, set[int]] = {}
-        for place, own in [*enumerate(self.names), *enumerate(written)]:
-            self._places.setdefault(own, set()).add(place)
+        for place, column in [*enumerate(self.names), *enumerate(written)]:
+            self._places.setdefault(column, set()).add(place)
         self._found: dict[str, int] = {}
 
     def has(self, name: str) -> bool:
-        return bool(name) and any(own in self._places for own in spellings(name))
+        return bool(name) and any(spelling in self._places for spelling in spellings(name))
 
     def place(self, name: str) -> int:
         if name not in self._found:
             if not self.has(name):
                 raise ValueError(f"{self.name} has no column {name!r}. {self.describe()}")
-            places = next(self._places[own] for own in spellings(name) if own in self._places)
+            places = next(self._places[form] for form in spellings(name) if form in self._places)
             if len(places) > 1:
                 raise ValueError(f"{self.name} has the column {name!r} twice; keep one.")
             self._found[name] = min(places)
@@ -132,7 +138,9 @@ class DataSource(abc.ABC):
 
 
 class TableSource(DataSource):
-    def __init__(self, name: str, table: Any) -> None:
+    """An Arrow table in memory."""
+
+    def __init__(self, name: str, table: pa.Table) -> None:
         super().__init__(name, table.column_names)
         self._batch, self.rows = table.combine_chunks().to_batches()[0], len(table)
         self.fingerprint = zlib.crc32(self._batch.serialize())
@@ -154,6 +162,8 @@ class ParquetIndex(NamedTuple):
 
 
 class ParquetSource(DataSource):
+    """A Parquet file, which is read from the row group that holds a row."""
+
     MAGIC = b"PAR1"
 
     def __init__(self, location: Location, index: ParquetIndex) -> None:
@@ -194,17 +204,17 @@ class ParquetSource(DataSource):
                 for batch in file.iter_batches(BATCH_ROWS, [group], list(fields.values()), False):
                     first, last = max(start, at), min(stop, at + len(batch))
                     if first < last:
-                        own = batch.slice(first - at, last - first)
-                        columns = {place: own.column(field) for place, field in fields.items()}
+                        wanted = batch.slice(first - at, last - first)
+                        columns = {place: wanted.column(field) for place, field in fields.items()}
                         yield _piece(self, columns, first, last - first)
                     at += len(batch)
                     if at >= stop:
                         return
 
 
-def _piece(source: DataSource, columns: dict[int, Any], first: int, rows: int) -> Piece:
-    plain = {
+def _piece(source: DataSource, columns: dict[int, pa.Array], first: int, rows: int) -> Piece:
+    decoded = {
         place: column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
         for place, column in columns.items()
     }
-    return functools.partial(Cells, source, plain, np.arange(first + 1, first + rows + 1))
+    return functools.partial(Cells, source, decoded, np.arange(first + 1, first + rows + 1))

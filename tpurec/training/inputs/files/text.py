@@ -5,7 +5,7 @@ import re
 import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import PurePosixPath
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -28,7 +28,7 @@ _TOTAL = re.compile(rb'[\s",;|]*(grand )?totals?:?"?[\t,;|]', re.IGNORECASE)
 _COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}
 
 
-def open_bytes(location: Location, start: int = 0) -> Any:
+def open_bytes(location: Location, start: int = 0) -> pa.NativeFile:
     """The unpacked bytes from `start` on. A compressed file is unpacked up to there."""
     compression = _COMPRESSIONS.get(PurePosixPath(location.path).suffix.lower())
     if compression is None and start:
@@ -49,10 +49,12 @@ class TextIndex(NamedTuple):
     rows: int = 0
     hollow_rows: int = 0
     fingerprint: int = 0
-    marks: Any = None
+    marks: np.ndarray = np.empty((0, 3), np.int64)
 
 
 class TextSource(DataSource):
+    """A file of delimited text, which is read from the nearest mark before a row."""
+
     is_text = True
 
     def __init__(self, location: Location, index: TextIndex) -> None:
@@ -80,13 +82,12 @@ class TextSource(DataSource):
         return TextIndex(self._dialect, rows, hollow_rows, fingerprint, by_row)
 
     def read(self, places: Sequence[int], start: int, stop: int) -> Iterator[Piece]:
-        at, byte, line = self._marks[
-            np.searchsorted(self._marks[:, 0], start, "right") - 1
-        ].tolist()
+        mark = np.searchsorted(self._marks[:, 0], start, "right") - 1
+        at, byte, line = self._marks[mark].tolist()
         for records in self._records(byte, line):
-            own = slice(max(start - at, 0), stop - at)
-            if len(lines := records.lines[own]):
-                parts = records.text[own], lines, records.widths[own]
+            wanted = slice(max(start - at, 0), stop - at)
+            if len(lines := records.lines[wanted]):
+                parts = records.text[wanted], lines, records.widths[wanted]
                 yield functools.partial(self._parse, places, *parts)
             at += len(records.lines)
             if at >= stop:
@@ -109,7 +110,7 @@ class TextSource(DataSource):
             raise ValueError(f"{self.name}, line {records.lines[row]}: {problem}")
 
     def _parse(
-        self, places: Sequence[int], text: Any, lines: np.ndarray, widths: np.ndarray
+        self, places: Sequence[int], text: pa.Array, lines: np.ndarray, widths: np.ndarray
     ) -> Cells:
         separator, names = self._dialect.separator, list(map(str, range(len(self.names))))
         with reading(self.name):
@@ -134,6 +135,6 @@ class TextSource(DataSource):
         return Cells(self, dict(zip(places, batch.columns, strict=True)), lines)
 
 
-def _joined(text: Any) -> Any:
+def _joined(text: pa.Array) -> np.ndarray:
     bounds, data = bytes_of(text)
     return data[bounds[0] : bounds[-1]]

@@ -1,9 +1,10 @@
-"""Measures the pooling factors and the skew of tables on a sample of their data."""
+"""Measures the pooling factors and the skew of tables on a sample, for `tpurec plan --sample`."""
 
 import itertools
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -12,23 +13,26 @@ import pyarrow.parquet as pq
 from tpurec.planners.files.documents import as_list, field_name, read_delimited
 from tpurec.planners.files.table_lists import TableList
 from tpurec.planners.sizing.traffic import fit_skew
-from tpurec.training.click_logs.clicks import FEATURES
-from tpurec.training.click_logs.criteo import read_first_rows
+from tpurec.training.inputs.columns.roles import Columns, Dense, Label, Sparse
+from tpurec.training.inputs.columns.survey import parsed
+from tpurec.training.inputs.files.datasets import open_head
+from tpurec.training.inputs.names import CRITEO, CRITEO_DENSE, CRITEO_SPARSE
+from tpurec.training.inputs.rows import Rows
 
 MAX_ROWS = 100_000
 """Rows after these are not read."""
 
 
 class _Sample(NamedTuple):
-    """All ids of each feature, as text, by its `field_name`."""
+    """The ids in a file's first rows, as text, by each feature's `field_name`."""
 
     rows: int
-    ids: dict[str, Any]
+    ids: dict[str, pa.Array]
 
 
 def measure_tables(listed: TableList, path: Path) -> tuple[TableList, str]:
     """The tables with what was measured, and a note that says what was."""
-    wanted = {field_name(feature) for own in listed.features.values() for feature in own}
+    wanted = {field_name(feature) for names in listed.features.values() for feature in names}
     is_parquet = path.suffix.lower() in (".parquet", ".pq")
     sample = _read_parquet(path, wanted) if is_parquet else _read_text(path, wanted)
     if not sample.rows or not sample.ids:
@@ -74,7 +78,7 @@ def _read_text(path: Path, wanted: set[str]) -> _Sample:
     """A cell holds one id or several. A file that names no feature may have Criteo's layout."""
     found: dict[str, list[str]] = {}
 
-    def is_header(names: Any) -> bool:
+    def is_header(names: Iterable[str]) -> bool:
         found.update({name: [] for name in names if name in wanted})
         return bool(found)
 
@@ -83,11 +87,25 @@ def _read_text(path: Path, wanted: set[str]) -> _Sample:
         rows += bool(cells)
         for name, ids in found.items():
             ids += as_list(cells.get(name, ""))
-    if found or not wanted & set(FEATURES):
+    if found or not wanted & set(CRITEO_SPARSE):
         return _Sample(rows, {name: pa.array(ids, pa.string()) for name, ids in found.items()})
-    log = read_first_rows(path, MAX_ROWS)
+    log = read_criteo_head(path)
     # A missing value is looked up too, in a row of its own.
-    columns = (pa.array(column).cast(pa.string()) for column in log.sparse.T)
-    return _Sample(
-        len(log), {n: own for n, own in zip(FEATURES, columns, strict=True) if n in wanted}
-    )
+    keys = zip(CRITEO_SPARSE, map(pa.array, log.ids.T), strict=True)
+    return _Sample(len(log), {name: ids.cast(pa.string()) for name, ids in keys if name in wanted})
+
+
+def read_criteo_head(path: Path) -> Rows:
+    """The first rows of a file that must have Criteo's layout. Their ids are keys."""
+    data = open_head(path, MAX_ROWS)
+    if not all(map((source := data.sources[0]).has, CRITEO)):
+        first, width = next(source.read([0], 0, 1))().where(0), len(source.names)
+        problem = "other names" if width == len(CRITEO) else f"not {len(CRITEO)}"
+        raise ValueError(
+            f"{first}: {width} columns, {problem}. "
+            "Criteo's layout is a label, 13 numbers and 26 hexadecimal values in each line; "
+            "name them label, I1 to I13 and C1 to C26."
+        )
+    sparse = tuple(Sparse(name, spelling="hexadecimal") for name in CRITEO_SPARSE)
+    columns = Columns(Label("label"), None, tuple(map(Dense, CRITEO_DENSE)), sparse)
+    return Rows.join(list(parsed(data, columns)))

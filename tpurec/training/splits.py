@@ -1,0 +1,95 @@
+"""The rows that a job trains, validates and tests on, from files or from a generated click log."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from tpurec.training.inputs.columns.encodings import Encoding
+from tpurec.training.inputs.columns.inference import infer_columns
+from tpurec.training.inputs.columns.survey import check_cells, fit_encoding
+from tpurec.training.inputs.files.datasets import Dataset, open_dataset
+from tpurec.training.inputs.files.sources import TableSource
+from tpurec.training.inputs.names import CRITEO, NUM_DENSE, NUM_SPARSE
+from tpurec.training.notes import say
+from tpurec.training.settings import JobSettings
+
+TEST_FRACTION, VALIDATION_FRACTION = 0.2, 0.1
+
+
+class Splits(NamedTuple):
+    """A job's rows, by what they are for.
+
+    `train_rows` counts the data's rows that are not for testing, those that validate too.
+    """
+
+    train: Dataset
+    validation: Dataset | None
+    test: Dataset
+    train_rows: int
+
+    def identity(self) -> dict[str, object]:
+        """What tells these rows from others, wherever the files lie."""
+        parts = {"training": self.train, "validation": self.validation, "test": self.test}
+        return {
+            role: {
+                "rows": [data.start, data.stop],
+                "files": [[file.name, file.rows, file.fingerprint] for file in data.sources],
+            }
+            for role, data in parts.items()
+            if data is not None
+        }
+
+
+def open_splits(settings: JobSettings) -> Splits:
+    """Rows that are held out by a fraction are the last ones."""
+    named = settings.columns.named
+    test = open_dataset(settings.test, named) if settings.test else None
+    data = open_dataset(settings.data, named) if settings.data else generate_clicks()
+    if test is None:
+        cut = _rows_kept(len(data), settings.test_fraction or TEST_FRACTION, "test")
+        data, test = data[:cut], data[cut:]
+    if settings.validation:
+        return Splits(data, open_dataset(settings.validation, named), test, len(data))
+    if not settings.validates:
+        return Splits(data, None, test, len(data))
+    cut = _rows_kept(len(data), settings.validation_fraction or VALIDATION_FRACTION, "validation")
+    return Splits(data[:cut], data[cut:], test, len(data))
+
+
+def learn_encoding(splits: Splits, settings: JobSettings) -> Encoding:
+    """From the training rows alone. Every cell of the job is checked on the way."""
+    columns = infer_columns(splits.train, settings.columns)
+    say(str(columns))
+    for held_out in filter(None, (splits.validation, splits.test)):
+        check_cells(held_out, columns)
+    return fit_encoding(splits.train, columns)
+
+
+def _rows_kept(rows: int, fraction: float, purpose: str) -> int:
+    """The number of rows before the last `fraction`."""
+    cut = int(rows * (1 - fraction) + 1e-9) if 0 < fraction < 1 else 0
+    if not 0 < cut < rows:
+        raise ValueError(
+            f"A {purpose} fraction of {fraction} of {rows} row(s) leaves nothing to train or to "
+            "test on. Choose one between 0 and 1, or give more rows."
+        )
+    return cut
+
+
+def generate_clicks(rows: int = 50_000) -> Dataset:
+    """A click log in Criteo's layout.
+
+    Clicks follow a hidden effect for each id, two counts, and one pair of features.
+    """
+    random = np.random.default_rng(0)
+    sizes = np.geomspace(8, 20_000, NUM_SPARSE).astype(int)
+    sparse = (random.zipf(1.2, (rows, NUM_SPARSE)) - 1) % sizes
+    activity = random.normal(size=(rows, NUM_DENSE))
+    effects = [random.normal(size=size)[ids] for size, ids in zip(sizes, sparse.T, strict=True)]
+    score = 0.3 * np.sum(effects, axis=0) + 0.5 * effects[0] * effects[1]
+    score += 0.6 * (activity[:, 0] - activity[:, 1])
+    clicked = random.logistic(size=rows) < score - score.mean() - 1.5
+    dense = np.floor(np.exp(2 + activity))
+    columns = [clicked.astype(np.float32), *dense.astype(np.float32).T, *sparse.T]
+    return Dataset.of(TableSource("the click log in memory", pa.table(columns, names=CRITEO)))
