@@ -16,9 +16,8 @@ from pathlib import Path
 import numpy as np
 
 from tpurec.training.inputs.columns.choices import Choices
-from tpurec.training.inputs.columns.encodings import Encoding
+from tpurec.training.inputs.columns.encodings import Encoding, fit_encoding
 from tpurec.training.inputs.columns.inference import infer_columns
-from tpurec.training.inputs.columns.survey import fit_encoding
 from tpurec.training.inputs.files.datasets import open_dataset
 from tpurec.training.inputs.shuffling import ShuffledBatches
 

@@ -96,15 +96,11 @@ class BucketPath:
         return [BucketPath(self.bucket, key.removesuffix("/")) for key in sorted(keys)]
 
     def read_bytes(self) -> bytes:
-        return self.read_with_generation()[0]
-
-    def read_with_generation(self) -> tuple[bytes, bytes]:
-        """The content, and a stamp that changes whenever the object is written."""
         with self.naming_errors():
             found = files_in(self.parent).read(self.name).result()
         if found.state == "missing":
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(self))
-        return found.value, found.stamp.generation
+        return found.value
 
     def read_range(self, start: int, size: int) -> bytes:
         with self.naming_errors():
@@ -112,7 +108,7 @@ class BucketPath:
             return blob.download_as_bytes(start=start, end=start + size - 1) if size else b""
 
     def generation(self) -> bytes:
-        """The stamp of the object, or that of its absence."""
+        """A stamp that changes whenever the object is written. Its absence has one too."""
         with self.naming_errors():
             return files_in(self.parent).read(self.name).result().stamp.generation
 
@@ -150,9 +146,7 @@ class BucketPath:
         except ValueError as error:
             if not (of_tensorstore and (found := re.match(r"([A-Z_]{7,}): ", str(error)))):
                 raise
-            raise self._failure(
-                found[1], re.split(r" \[(source loc|tensorstore_spec)", str(error))[0]
-            ) from None
+            raise self._failure(found[1], tensorstore_reason(error)) from None
 
     def _failure(self, kind: str, reason: str) -> OSError:
         code = _CODES.get(kind, errno.EIO)
@@ -184,6 +178,11 @@ def can_rename(path: AnyPath) -> bool:
     )
 
 
+def names_in(folder: AnyPath) -> list[str]:
+    """Those of its entries. What is no folder has none."""
+    return [entry.name for entry in folder.iterdir()] if folder.is_dir() else []
+
+
 def remove_tree(folder: AnyPath) -> None:
     """Remove a folder with all that it holds. It need not exist."""
     if isinstance(folder, BucketPath):
@@ -203,6 +202,11 @@ def kvstore_of(folder: AnyPath) -> dict[str, str]:
 def files_in(folder: AnyPath) -> ts.KvStore:
     """The folder's files. Writes are atomic and synced to the disk, and reads are never cached."""
     return ts.KvStore.open(kvstore_of(folder), context=tensorstore_context()).result()
+
+
+def tensorstore_reason(error: Exception) -> str:
+    """Its message, without the places in TensorStore's source and the spec that follow it."""
+    return re.split(r" \[(?:source locations|tensorstore_spec)", str(error))[0]
 
 
 @functools.cache

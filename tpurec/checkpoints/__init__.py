@@ -7,7 +7,6 @@ Loading goes the other way, and also takes the files of torch and TorchRec. Both
 
 from tpurec.checkpoints.contents import DamagedCheckpoint
 from tpurec.checkpoints.loading import load, read_extra
-from tpurec.checkpoints.saving import save
-from tpurec.checkpoints.writing import PendingSave
+from tpurec.checkpoints.saving import PendingSave, save
 
 __all__ = ["DamagedCheckpoint", "PendingSave", "load", "read_extra", "save"]

@@ -19,7 +19,8 @@ import orbax.checkpoint as ocp
 import tensorstore as ts
 import torch
 
-from tpurec.buckets import AnyPath, BucketPath, files_in, kvstore_of, tensorstore_context
+from tpurec import buckets
+from tpurec.buckets import AnyPath, BucketPath
 from tpurec.checkpoints.contents import (
     DamagedCheckpoint,
     RowIndex,
@@ -46,13 +47,13 @@ class ChunkedArray(SavedArray):
         known = {"shape": self.shape, "data_type": dtype_name(self.dtype), "codecs": _CODECS}
         spec = {
             "driver": "zarr3",
-            "kvstore": kvstore_of(self.folder),
+            "kvstore": buckets.kvstore_of(self.folder),
             "metadata": known | metadata,
             # Otherwise a chunk of zeros has no file, and a lost file reads as zeros.
             "store_data_equal_to_fill_value": True,
             "fill_missing_data_reads": False,
         }
-        return ts.open(spec, context=tensorstore_context(), **mode)  # type: ignore[arg-type]
+        return ts.open(spec, context=buckets.tensorstore_context(), **mode)  # type: ignore[arg-type]
 
     def blocks(self) -> list[RowIndex]:
         """The index of each chunk of a new array."""
@@ -89,7 +90,7 @@ class ChunkedArray(SavedArray):
         self[rows]  # and drop them, so that results which wait their turn take no memory
 
     def _failure(self, error: ValueError) -> Exception:
-        reason = re.split(r" \[(?:source locations|tensorstore_spec)", str(error))[0]
+        reason = buckets.tensorstore_reason(error)
         if re.match("PERMISSION_DENIED|UNAVAILABLE|UNAUTHENTICATED|RESOURCE_EXHAUSTED", reason):
             return OSError(f"Cannot read {self.folder}: {reason}")
         return DamagedCheckpoint(
@@ -98,7 +99,7 @@ class ChunkedArray(SavedArray):
 
 
 class _Creator(ocp.type_handlers.NumpyHandler):
-    """The handler that creates a leaf. Orbax records a NumPy array, so needs no tpurec to read it."""
+    """The handler that creates a leaf. Orbax records a NumPy array, and can read it alone."""
 
     async def serialize(
         self, values: Sequence[ChunkedArray], infos: object, args: object = None
@@ -120,7 +121,7 @@ def create_tree(folder: AnyPath, arrays: Mapping[str, ChunkedArray]) -> None:
         else:
             (scratch := folder).mkdir(parents=True)
         tree = _describe_tree(scratch, arrays) if arrays else b""
-    files_in(folder).write(TREE, tree).result()  # which Orbax does not sync
+    buckets.files_in(folder).write(TREE, tree).result()  # which Orbax does not sync
 
 
 def _describe_tree(folder: Path, arrays: Mapping[str, ChunkedArray]) -> bytes:

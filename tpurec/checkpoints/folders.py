@@ -29,10 +29,6 @@ def locate(path: "str | os.PathLike[str] | AnyPath") -> AnyPath:
     return as_path(path, "A checkpoint's path").resolve()
 
 
-def _array_folders(path: AnyPath) -> list[AnyPath]:
-    return [entry for entry in path.iterdir() if _ARRAYS.fullmatch(entry.name)]
-
-
 def _digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
 
@@ -156,6 +152,6 @@ def _check_replaceable(path: AnyPath) -> None:
 
 
 def _remove_arrays(path: AnyPath, but: str | None) -> None:
-    for folder in _array_folders(path):
-        if folder.name != but:
+    for folder in path.iterdir():
+        if _ARRAYS.fullmatch(folder.name) and folder.name != but:
             remove_tree(folder)

@@ -30,10 +30,9 @@ def import_checkpoint(
 ) -> Contents:
     saved, checks = read_folder(path) if path.is_dir() else read_file(path)
     nodes = dict(_mappings(saved))
-    contents = Contents(_weights(path, nodes, model.state_dict(), key), checks=checks)
-    contents.is_imported = True
+    weights = _weights(path, nodes, model.state_dict(), key)
     numbers = {k: v for k, v in nodes[""].items() if isinstance(v, bool | int | float | str)}
-    contents.extra = numbers or None
+    contents = Contents(weights, extra=numbers or None, checks=checks, is_imported=True)
     unpaired = list(optimizers.plain)
     for state_dict in filter(_is_optimizers, nodes.values()):
         _add_optimizer(contents, state_dict, optimizers, unpaired)

@@ -1,30 +1,58 @@
 """`tpurec.load`: opens a checkpoint, checks it against the model, and only then restores it."""
 
+import copy
 import functools
 import operator
 import os
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 
-from tpurec.buckets import REQUESTS_AT_ONCE, AnyPath, BucketPath
+from tpurec.buckets import REQUESTS_AT_ONCE, AnyPath, BucketPath, names_in
 from tpurec.checkpoints.arrays import ChunkedArray
-from tpurec.checkpoints.contents import Contents, DamagedCheckpoint, materialise, unwrapped
-from tpurec.checkpoints.encoding import decode
+from tpurec.checkpoints.contents import (
+    Contents,
+    DamagedCheckpoint,
+    SavedArray,
+    Trained,
+    as_numpy,
+    decode,
+    id_mappings,
+    materialise,
+    unwrapped,
+)
 from tpurec.checkpoints.folders import check_tree, locate, read_manifest
 from tpurec.checkpoints.importing import import_checkpoint
-from tpurec.checkpoints.matching import optimizer_faults, report_gaps, weight_faults
-from tpurec.checkpoints.optimizers import OptimizerOrList, Optimizers
-from tpurec.checkpoints.restoring import Restorer
+from tpurec.checkpoints.matching import (
+    name_faults,
+    optimizer_faults,
+    report_gaps,
+    slots_of,
+    weight_faults,
+)
+from tpurec.checkpoints.optimizers import Holder, OptimizerOrList, Optimizers, stored_rows
+from tpurec.checkpoints.saving import finish_pending
 from tpurec.checkpoints.torch_files import DCP_METADATA
-from tpurec.checkpoints.writing import finish_pending
+from tpurec.compat.optimizers import warmup_parameter
+from tpurec.compat.parameters import swap_contents
+from tpurec.compat.pytree import tree_map_only
+from tpurec.embeddings.fills import Fill
 from tpurec.embeddings.runtime import processes
+from tpurec.embeddings.store import TableStore
+from tpurec.embeddings.transfer import Block, Part, write_blocks
+from tpurec.modules.sharding.discovery import our_collections
+from tpurec.optim.binding import Binding
+from tpurec.tensors.handle import TableTensor
+from tpurec.tensors.parameter import TableParameter
 
 _CHECKS_AT_ONCE = 4
-_Result = TypeVar("_Result")
+_Value = TypeVar("_Value")
 
 
 def load(
@@ -74,7 +102,7 @@ def restore(where: object, contents: Contents, model: nn.Module, optimizers: Opt
         _refuse(where, weight_faults(contents.weights, model))
         _refuse(where, optimizer_faults(contents, optimizers))
         _in_all_processes(lambda: _run_checks(contents))
-        restorer = _in_all_processes(lambda: Restorer(contents, model, optimizers))
+        restorer = _in_all_processes(lambda: _Restorer(contents, model, optimizers))
         _refuse(where, restorer.restore_dense())
         restorer.restore_optimizers()
         restorer.restore_tables()
@@ -94,7 +122,7 @@ def read_extra(path: str | os.PathLike[str] | AnyPath) -> Any:
 
 
 def _open(path: AnyPath, model: nn.Module, optimizers: Optimizers, key: str | None) -> Contents:
-    names = [entry.name for entry in path.iterdir()] if path.is_dir() else []
+    names = names_in(path)
     if path.is_file() or any(name == DCP_METADATA or name.endswith(".distcp") for name in names):
         if isinstance(path, BucketPath):
             raise ValueError(f"{path} is a checkpoint of torch's. Copy it to a local disk first.")
@@ -128,7 +156,7 @@ def _refuse(path: object, faults: list[str]) -> None:
         raise ValueError(f"{path} does not fit this model. {' '.join(faults[:5])}")
 
 
-def _in_all_processes(read: Callable[[], _Result]) -> _Result:
+def _in_all_processes(read: Callable[[], _Value]) -> _Value:
     """Damage that one process finds is raised as such in all, so all can try another checkpoint."""
     damage = None
     with processes.before_exchange():
@@ -139,3 +167,144 @@ def _in_all_processes(read: Callable[[], _Result]) -> _Result:
     for found in filter(None, processes.gather("check a checkpoint", damage)):
         raise DamagedCheckpoint(found)
     return result
+
+
+def _read(value: _Value) -> _Value:
+    return tree_map_only(SavedArray, lambda array: array[...], value)
+
+
+class _Restorer:
+    """The loading of checked contents, in three stages: dense weights, optimizers and tables.
+
+    Making one reads all that is not a table's, and changes nothing.
+    """
+
+    def __init__(self, contents: Contents, model: nn.Module, optimizers: Optimizers) -> None:
+        self._contents, self._model, self._optimizers = contents, model, optimizers
+        current = model.state_dict(keep_vars=True)
+        self._tables = {
+            key: entry for key, entry in current.items() if isinstance(entry, TableParameter)
+        }
+        self._dense = copy.copy(current)  # which keeps the modules' versions
+        self._dense.clear()
+        self._dense.update(
+            _read(
+                {key: entry for key, entry in contents.weights.items() if key not in self._tables}
+            )
+        )
+        self._warmups, self._hidden = _read(contents.warmups), _read(contents.hidden)
+        self._trained = {}
+        for name, holder in optimizers.holders.items():
+            if saved := contents.trained.get(name):
+                settings = _read(saved.settings)
+                slots = slots_of(holder, settings)
+                state = {key: v if key in slots else _read(v) for key, v in saved.state.items()}
+                self._trained[name] = Trained(saved.optimizer, settings, state)
+        self._parts: dict[TableStore, dict[Part, SavedArray | torch.Tensor]] = defaultdict(dict)
+
+    def restore_dense(self) -> list[str]:
+        """Go through the modules' own hooks. If they object, put back what was there."""
+        before = self._model.state_dict(keep_vars=True)
+        for key, value in list(before.items()):
+            if key in self._tables or is_lazy(value):
+                del before[key]
+            elif isinstance(value, torch.Tensor) and value.is_meta:
+                _give_memory(before.pop(key))
+            else:
+                is_tensor = isinstance(value, torch.Tensor)
+                before[key] = value.detach().clone() if is_tensor else copy.deepcopy(value)
+        try:
+            missing, unexpected = self._model.load_state_dict(self._dense, strict=False)
+            faults = name_faults([key for key in missing if key not in self._tables], unexpected)
+        except (RuntimeError, ValueError, AssertionError) as error:
+            faults = [str(error)]
+        if faults:
+            self._model.load_state_dict(before, strict=False)
+            return faults
+        for path, module in id_mappings(self._model).items():
+            if path in self._hidden:
+                module.load_checkpoint_state(self._hidden[path])
+        return []
+
+    def restore_optimizers(self) -> None:
+        for optimizer, state in zip(self._optimizers.warmups, self._warmups, strict=False):
+            optimizer.state.pop(warmup_parameter(optimizer), None)
+            if state:
+                optimizer.state[warmup_parameter(optimizer)] = state
+            optimizer.post_load_state_dict()
+        for name, saved in self._trained.items():
+            self._restore_state(self._optimizers.holders[name], saved)
+
+    def _restore_state(self, holder: Holder, saved: Trained) -> None:
+        parameter: Any = holder.parameter
+        holder.group.update(saved.settings)
+        if not saved.state and parameter not in holder.optimizer.state:
+            return
+        # TorchRec's wrappers share this dict, and handles to the shards stay good.
+        state, slots = holder.optimizer.state[parameter], slots_of(holder, {})
+        stored = {
+            key: value
+            for key, value in saved.state.items()
+            if key in slots and value is not None
+            if holder.in_backward or not isinstance(value, TableTensor)  # a constant can stay one
+        }
+        kept = {key: state[key] for key in stored if stored_rows(state.get(key))}
+        state.clear()
+        for key, value in saved.state.items():
+            if key not in stored:
+                state[key] = _beside(parameter, value)
+        state.update(kept)
+        if stored or (slots and holder.in_backward):
+            if stored and "step" not in state:  # torch's SGD shows by its buffer that it has begun
+                state["step"] = torch.tensor(1.0, device="cpu")
+            Binding(parameter, holder.optimizer, holder.group, holder.in_backward).prepare()
+        for key, value in stored.items():
+            part = parameter.table, slots[key][0]
+            constant = value.source.constant() if isinstance(value, TableTensor) else None
+            if constant is None:
+                self._parts[parameter.store][part] = value
+            else:
+                parameter.store.fill(*part, Fill(constant))
+
+    def restore_tables(self) -> None:
+        for key, table in self._tables.items():
+            self._parts[table.store][table.table, "weight"] = self._contents.weights[key]
+            torch.autograd.graph.increment_version(table)
+        for path, collection in our_collections(self._model).items():
+            store = collection.store
+            if not store.is_small and path in self._contents.batch_sizes:
+                # No batch has come yet to be planned for, so the saved run's stands in.
+                store.layout(self._contents.batch_sizes[path] * store.results_per_sample)
+        for store, parts in self._parts.items():
+            _write_parts(store, parts, self._contents.reads_at_once)
+
+
+def _write_parts(
+    store: TableStore, parts: Mapping[Part, SavedArray | torch.Tensor], at_once: int
+) -> None:
+    def give(block: Block) -> np.ndarray:
+        dtype = store.tables[block.table].dtype if block.slot == "weight" else "float32"
+        rows = parts[block.table, block.slot][block.rows.start : block.rows.stop]
+        return as_numpy(rows.to(getattr(torch, dtype)))
+
+    write_blocks(store, parts, give, at_once)
+
+
+def _beside(parameter: torch.Tensor, value: _Value) -> _Value:
+    """As in torch, counts stay on the CPU and the rest follows its parameter."""
+
+    def move(tensor: torch.Tensor) -> torch.Tensor:
+        if isinstance(parameter, TableParameter) and isinstance(tensor, TableTensor):
+            return tensor
+        is_like = tensor.shape == parameter.shape and tensor.is_floating_point()
+        dtype = parameter.dtype if is_like and tensor.dim() else tensor.dtype
+        return tensor.to(parameter.device if is_like or tensor.dim() else "cpu", dtype, copy=True)
+
+    return tree_map_only(torch.Tensor, move, value)
+
+
+def _give_memory(tensor: torch.Tensor) -> None:
+    """The object stays the same, so optimizers that hold it keep working."""
+    with torch.inference_mode(False):
+        blank = torch.zeros_like(tensor, device="cpu", requires_grad=tensor.requires_grad)
+    swap_contents(tensor, blank)

@@ -105,7 +105,10 @@ def plan(
         exchange_dtype.value,
     )
     if verify:
-        result = _verified(result, on_devices_present=topology is None)
+        from tpurec.embeddings.diagnostics import verification
+        from tpurec.embeddings.runtime.mesh import devices_present
+
+        result = verification.verify(result, devices_present() if topology is None else None)
     program = stablehlo and _lowered(result, on_devices_present=topology is None)
     if processes.rank():
         return
@@ -135,13 +138,6 @@ def _check_outputs(outputs: list[Path | None], inputs: list[Path | None]) -> Non
         if path.resolve() in taken:
             raise ValueError(f"Writing {path} would overwrite another file of this command.")
         taken.add(path.resolve())
-
-
-def _verified(result: Plan, on_devices_present: bool) -> Plan:
-    from tpurec.embeddings.diagnostics.verification import verify
-    from tpurec.embeddings.runtime.mesh import devices_present
-
-    return verify(result, devices_present() if on_devices_present else None)
 
 
 def _lowered(result: Plan, on_devices_present: bool) -> str:

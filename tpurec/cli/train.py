@@ -1,10 +1,10 @@
 """`tpurec train` and `tpurec predict`."""
 
-import contextlib
 import json
 import signal
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -94,67 +94,40 @@ def train(
     precision: Precision = None,
 ) -> None:
     """Train a click model in one compiled step, and report its metrics on held-out rows."""
+    flags = dict(locals())
     request_devices(devices)
-    from tpurec.training.inputs.columns.choices import read_choices
+    from tpurec.training.inputs.columns.choices import Choices, read_choices
     from tpurec.training.job import run_job
     from tpurec.training.settings import MODELS, JobSettings
 
-    choices = read_choices(
-        columns,
-        **{"label": label, "dense": dense, "sparse": sparse, "ignore": ignore, "weight": weight},
-        **{"transform": transform, "hash_buckets": hash_buckets, "min_count": min_count},
-    )
-    optional: dict[str, Any] = {
-        "streams": streams,
-        "shuffle_rows": shuffle_rows,
-        "embedding_dim": embedding_dim,
-        "learning_rate": learning_rate,
-        "table_learning_rate": table_learning_rate,
-        "keep_checkpoints": keep_checkpoints,
+    flags |= {
+        "model": model.lower() if model.lower() in MODELS else model,
+        "columns": read_choices(columns, **_given(flags, Choices)),
+        "plan": Plan.load(plan) if plan else None,
+        "data": data_files(data, more_data),
+        "test": tuple(test or ()),
+        "validation": tuple(validation or ()),
+        "decay": decay.lower(),
+        "precision": precision and precision.lower(),
     }
-    settings = JobSettings(
-        model.lower() if model.lower() in MODELS else model,
-        epochs,
-        max_steps,
-        batch_size,
-        seed,
-        Plan.load(plan) if plan else None,
-        devices,
-        data=data_files(data, more_data),
-        columns=choices,
-        test=tuple(test or ()),
-        test_fraction=test_fraction,
-        validation=tuple(validation or ()),
-        validation_fraction=validation_fraction,
-        warmup_steps=warmup_steps,
-        decay=decay.lower(),
-        decay_steps=decay_steps,
-        validate_every=validate_every,
-        patience=patience,
-        out=out,
-        checkpoint_every=checkpoint_every,
-        resume=resume,
-        overwrite=overwrite,
-        profile=profile,
-        precision=precision and precision.lower(),
-        **{name: value for name, value in optional.items() if value is not None},
-    )
-    with on_all_hosts(always=True), _exiting_if_stopped():
+    settings = JobSettings(**_given(flags, JobSettings))
+    with on_all_hosts(always=True):
         quiet_torchrec()
-        result = run_job(settings, track)
+        try:
+            result = run_job(settings, track)
+        except Stopped as stopped:
+            say(str(stopped))
+            sys.exit(128 + signal.SIGTERM)
     shown = {name: value for name, value in result.items() if name not in _ONLY_IN_RESULT_FILE}
     if as_json:
         say(_format(result))
     show(json.dumps(shown) if as_json else _format(result))
 
 
-@contextlib.contextmanager
-def _exiting_if_stopped() -> Iterator[None]:
-    try:
-        yield
-    except Stopped as stopped:
-        say(str(stopped))
-        sys.exit(128 + signal.SIGTERM)
+def _given(flags: dict[str, object], settings: type) -> dict[str, Any]:
+    """The flags that were given for a dataclass, whose fields have their names."""
+    names = [field.name for field in fields(settings)]
+    return {name: flags[name] for name in names if flags.get(name) is not None}
 
 
 def _format(result: dict[str, Any]) -> str:

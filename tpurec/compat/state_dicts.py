@@ -49,6 +49,7 @@ def has_load_hooks(module: nn.Module) -> bool:
 
 def offset_in_file(storage: torch.UntypedStorage) -> int:
     """Where the bytes lie of a storage that `torch.load` has put on the meta device."""
+    assert storage._checkpoint_offset is not None
     return storage._checkpoint_offset
 
 

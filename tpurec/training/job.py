@@ -83,7 +83,6 @@ def _train(
                 folder.take_over()
                 if is_new:  # only now, so that a job that cannot start replaces nothing
                     folder.begin(job)
-        trainer.set_damaged_aside()
         model_step = trainer.train(track)
         scores = trainer.evaluator.score(splits.test, track, "Testing")
     summary, progress = scores.summary(), trainer.progress

@@ -14,7 +14,7 @@ from tpurec.training.run_folder.folder import RunFolder
 from tpurec.training.settings import JobSettings
 
 if TYPE_CHECKING:
-    from ray.train import RunConfig, ScalingConfig
+    from ray.train.v2.api.config import RunConfig, ScalingConfig
 
 _Item = TypeVar("_Item")
 

@@ -18,11 +18,9 @@ from tpurec.files import replacing
 from tpurec.training.inputs.columns.encodings import Encoding, check_sources
 from tpurec.training.inputs.files.datasets import open_dataset
 from tpurec.training.inputs.files.locations import locate
-from tpurec.training.notes import Track, untracked
+from tpurec.training.notes import Track
 from tpurec.training.run_folder.folder import RunFolder
 from tpurec.training.settings import check_precision
-
-BATCH_SIZE = 1024
 
 _ROWS_A_MESSAGE = 2**20
 
@@ -31,10 +29,10 @@ def predict_files(
     directory: str | os.PathLike[str],
     patterns: Sequence[str],
     output: str | os.PathLike[str],
-    batch_size: int = BATCH_SIZE,
-    devices: int | None = None,
-    track: Track = untracked,
-    precision: str | None = None,
+    batch_size: int,
+    devices: int | None,
+    track: Track,
+    precision: str | None,
 ) -> int:
     """Returns the number of rows. `output` appears only once it is whole.
 

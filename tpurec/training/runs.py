@@ -17,7 +17,6 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-import torchrec
 from torch import nn
 
 from tpurec.buckets import AnyPath
@@ -75,11 +74,6 @@ def open_run(directory: str | os.PathLike[str] | AnyPath) -> Run:
     return Run(model.eval(), config, step)
 
 
-def build_from_config(config: dict[str, Any], *, stock: bool = False) -> nn.Module:
-    """The model with new weights. A user's `module:function` is imported and called for it.
-
-    Args:
-        stock: use TorchRec's collection instead of ours.
-    """
-    collection = torchrec.EmbeddingBagCollection if stock else EmbeddingBagCollection
-    return build_network(config, collection(table_configs(config)))
+def build_from_config(config: dict[str, Any]) -> nn.Module:
+    """The model with new weights. A user's `module:function` is imported and called for it."""
+    return build_network(config, EmbeddingBagCollection(table_configs(config)))

@@ -14,7 +14,6 @@ PRECISIONS = ("highest", "high", "medium")
 DECAYS = ("none", "linear", "cosine")
 FUNCTION = re.compile(r"(.+\.py|[\w.]+):(\w+)")
 
-WIDTH = 16
 TABLE_LEARNING_RATE = 0.05
 DENSE_LEARNING_RATE = 0.002
 
@@ -62,7 +61,7 @@ class JobSettings:
     streams: int = STREAMS
     shuffle_rows: int = SHUFFLE_ROWS
 
-    embedding_dim: int = WIDTH
+    embedding_dim: int = 16
     learning_rate: float = DENSE_LEARNING_RATE
     table_learning_rate: float = TABLE_LEARNING_RATE
     warmup_steps: int = 0

@@ -5,9 +5,8 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from tpurec.training.inputs.columns.encodings import Encoding
+from tpurec.training.inputs.columns.encodings import Encoding, check_cells, fit_encoding
 from tpurec.training.inputs.columns.inference import infer_columns
-from tpurec.training.inputs.columns.survey import check_cells, fit_encoding
 from tpurec.training.inputs.files.datasets import Dataset, open_dataset
 from tpurec.training.inputs.files.sources import TableSource
 from tpurec.training.inputs.names import CRITEO, NUM_DENSE, NUM_SPARSE

@@ -15,7 +15,7 @@ from torchrec.distributed.types import ShardingPlan
 from twins import bags, fuse, plan_as, table
 
 import tpurec
-from tpurec.checkpoints import DamagedCheckpoint, writing
+from tpurec.checkpoints import DamagedCheckpoint, saving
 from tpurec.embeddings import store
 from tpurec.embeddings.runtime import processes
 
@@ -61,8 +61,8 @@ def main(folder):
     store.SMALL_ELEMENTS, store._BLOCK_ELEMENTS = 0, 64
     model = sharded_model(["row_wise", "table_wise", "data_parallel"])
     tpurec.load(folder / "from_one", model)
-    written, add = [], writing.Writer.add
-    writing.Writer.add = lambda *args: (written.append((args[1].folder.name, args[3])), add(*args))
+    written, add = [], saving.Writer.add
+    saving.Writer.add = lambda *args: (written.append((args[1].folder.name, args[3])), add(*args))
     pending = tpurec.save(folder / "large", model, wait=False)
     while not (folder / "large").exists():  # it takes its place with no call to `wait`
         pending._thread.join(0.01)

@@ -8,10 +8,9 @@ import pytest
 from logs import impressions, write_csv
 
 from tpurec.training.inputs.columns.choices import Choices, read_choices
-from tpurec.training.inputs.columns.encodings import Encoding, check_sources
+from tpurec.training.inputs.columns.encodings import Encoding, check_sources, fit_encoding
 from tpurec.training.inputs.columns.inference import infer_columns
 from tpurec.training.inputs.columns.keys import MISSING, buckets_of, keys_of
-from tpurec.training.inputs.columns.survey import fit_encoding
 from tpurec.training.inputs.files.datasets import Dataset, open_dataset
 from tpurec.training.inputs.files.sources import TableSource
 from tpurec.training.inputs.rows import Rows
@@ -119,7 +118,7 @@ def test_rare_values_share_a_row_and_numbers_are_standardised():
 
 
 def test_a_column_with_too_many_values_is_hashed_and_says_so(monkeypatch, capsys):
-    monkeypatch.setattr("tpurec.training.inputs.columns.survey.MAX_DISTINCT", 5)
+    monkeypatch.setattr("tpurec.training.inputs.columns.encodings.MAX_DISTINCT", 5)
     monkeypatch.setattr("tpurec.training.inputs.columns.tallies._MIN_PENDING", 1)
     monkeypatch.setattr("tpurec.training.inputs.files.sources.BATCH_ROWS", 7)
     encoding, _ = encode(LOG)

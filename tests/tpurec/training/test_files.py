@@ -15,8 +15,8 @@ import pytest
 from logs import impressions, write_csv
 
 from tpurec.training.inputs.columns.choices import Choices
+from tpurec.training.inputs.columns.encodings import parsed
 from tpurec.training.inputs.columns.inference import infer_columns
-from tpurec.training.inputs.columns.survey import parsed
 from tpurec.training.inputs.files.datasets import open_dataset
 from tpurec.training.inputs.files.records import read_records
 from tpurec.training.inputs.rows import Rows

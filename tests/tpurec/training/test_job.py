@@ -14,6 +14,7 @@ from logs import impressions, write_csv
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.nn.functional import binary_cross_entropy_with_logits
 from torchmetrics.functional.classification import binary_auroc
+from torchrec import EmbeddingBagCollection
 from torchrec.optim import RowWiseAdagrad
 from twins import plan_as, table
 
@@ -22,8 +23,7 @@ from tpurec.training.inputs.files.datasets import open_dataset
 from tpurec.training.inputs.rows import Rows
 from tpurec.training.inputs.shuffling import ShuffledBatches
 from tpurec.training.job import JobSettings, run_job
-from tpurec.training.model.models import as_tensors
-from tpurec.training.runs import build_from_config
+from tpurec.training.model.models import as_tensors, build_network, table_configs
 
 
 def train_in_torchrec(run, path, train_rows, batch_size, factors):
@@ -31,7 +31,7 @@ def train_in_torchrec(run, path, train_rows, batch_size, factors):
     config, data = json.loads(Path(run, "run.json").read_text())["config"], open_dataset([path])
     encoding = Encoding.from_json(config["encoding"])
     torch.manual_seed(0)
-    model = build_from_config(config, stock=True)
+    model = build_network(config, EmbeddingBagCollection(table_configs(config)))
     tables = list(model.sparse_arch.parameters())
     dense = [p for name, p in model.named_parameters() if not name.startswith("sparse_arch")]
     optimizers = {RowWiseAdagrad(tables): 0.05, torch.optim.Adam(dense): 0.002}

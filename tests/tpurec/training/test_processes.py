@@ -11,7 +11,7 @@ from logs import impressions, write_csv
 # on from there until process 1 is killed in the middle of a save.
 PROGRAM = """
 import os, signal, sys, jax
-from tpurec.checkpoints import writing
+from tpurec.checkpoints import saving
 from tpurec.cli import main, train
 
 jax.config.update("jax_disable_most_optimizations", True)
@@ -35,7 +35,7 @@ train.track, track = terminated, train.track
 run("broken")
 train.track = track
 if is_second:
-    writing.Writer.finish = lambda self: os.kill(os.getpid(), signal.SIGKILL)
+    saving.Writer.finish = lambda self: os.kill(os.getpid(), signal.SIGKILL)
 run("broken", "--resume", "--checkpoint-every", "4")
 """
 

@@ -4,8 +4,8 @@ import pytest
 
 from tpurec.embeddings.runtime import processes
 from tpurec.training.inputs.columns.choices import Choices
+from tpurec.training.inputs.columns.encodings import fit_encoding
 from tpurec.training.inputs.columns.inference import infer_columns
-from tpurec.training.inputs.columns.survey import fit_encoding
 from tpurec.training.inputs.files.datasets import Dataset
 from tpurec.training.inputs.files.sources import TableSource
 from tpurec.training.inputs.shuffling import ShuffledBatches

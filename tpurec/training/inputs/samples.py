@@ -13,8 +13,8 @@ import pyarrow.parquet as pq
 from tpurec.planners.files.documents import as_list, field_name, read_delimited
 from tpurec.planners.files.table_lists import TableList
 from tpurec.planners.sizing.traffic import fit_skew
+from tpurec.training.inputs.columns.encodings import parsed
 from tpurec.training.inputs.columns.roles import Columns, Dense, Label, Sparse
-from tpurec.training.inputs.columns.survey import parsed
 from tpurec.training.inputs.files.datasets import open_head
 from tpurec.training.inputs.names import CRITEO, CRITEO_DENSE, CRITEO_SPARSE
 from tpurec.training.inputs.rows import Rows

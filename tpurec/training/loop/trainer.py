@@ -100,12 +100,10 @@ class Trainer:
         self._rates: deque[float] = deque(maxlen=1000)
         self._last_rows, self._is_stopping = encoding.blank(0), False
 
-    def set_damaged_aside(self) -> None:
-        if self._saver:
-            self._saver.set_damaged_aside()
-
     def train(self, track: Track) -> int:
         """Returns the step whose weights the model is left with."""
+        if self._saver:
+            self._saver.set_damaged_aside()
         is_over = self.progress.is_stalled(self._settings.patience)
         steps = range(self.progress.step, 0 if is_over else self._last_step)
         with processes.together("begin training"):

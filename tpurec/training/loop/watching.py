@@ -24,7 +24,7 @@ PROFILED_STEPS = 5
 _UPLOAD_SECONDS = 30
 
 
-class Board:
+class Board(contextlib.AbstractContextManager):
     """A log of scalars for TensorBoard, which process 0 writes with no exchange.
 
     On a disk they are written at once, so that a kill loses none. A bucket's objects cannot grow,
@@ -37,9 +37,6 @@ class Board:
         self._file = self._folder and self._new_file()
         self._waiting, self._written_at = io.BytesIO(), time.monotonic()
         self._error: OSError | None = None
-
-    def __enter__(self) -> None:
-        pass
 
     def __exit__(self, *_: object) -> None:
         """The last steps before an error are those that its user will want to see."""
@@ -73,9 +70,8 @@ class Board:
     def _write(self, **fields: object) -> None:
         if self._folder is None:
             return
-        RecordWriter(self._waiting).write(
-            Event(wall_time=time.time(), **fields).SerializeToString()
-        )
+        event = Event(wall_time=time.time(), **fields)
+        RecordWriter(self._waiting).write(event.SerializeToString())
         if self._can_append or time.monotonic() > self._written_at + _UPLOAD_SECONDS:
             self._store()
         if self._error and processes.count() == 1:  # others would be left waiting in their step

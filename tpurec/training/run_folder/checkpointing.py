@@ -56,7 +56,7 @@ class Progress:
         return cls(**fields)
 
 
-class Checkpointer:
+class Checkpointer(contextlib.AbstractContextManager):
     """The keeper of a job's checkpoints.
 
     One save is under way at a time. Older checkpoints go only once it is whole.
@@ -73,9 +73,6 @@ class Checkpointer:
         self._pending: checkpoints.PendingSave | None = None
         self._passed_over: list[int] = []
         self.last_step = 0
-
-    def __enter__(self) -> None:
-        pass
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         """After other errors the processes may be out of step, and could not finish together."""
@@ -140,9 +137,8 @@ class Checkpointer:
 
 
 def _saved_steps(folder: RunFolder) -> list[int]:
-    return processes.from_first(
-        "list checkpoints", [] if processes.rank() else folder.saved_steps()
-    )
+    steps = [] if processes.rank() else folder.saved_steps()
+    return processes.from_first("list checkpoints", steps)
 
 
 def load_newest(folder: RunFolder, model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:

@@ -34,7 +34,7 @@ def _draw_learning(axes: Axes, progress: Progress, model_step: int, test_loss: f
     label = f"test: {test_loss:.4f} after step {model_step:,}"
     axes.plot(model_step, test_loss, "*", color="C3", markersize=13, label=label)
     axes.set(title="Learning", xlabel="step", ylabel="log loss", xlim=(0, None))
-    axes.xaxis.get_major_locator().set_params(integer=True)
+    axes.locator_params("x", integer=True)
 
 
 def _draw_calibration(axes: Axes, test: Scores, ratio: float | None) -> None:

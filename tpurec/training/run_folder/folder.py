@@ -17,7 +17,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from tpurec.buckets import AnyPath, BucketPath, as_path, can_rename, remove_tree
+from tpurec.buckets import AnyPath, BucketPath, as_path, can_rename, names_in, remove_tree
 from tpurec.embeddings.runtime import processes
 from tpurec.files import draft_name, draft_of, is_draft, write_whole, writing
 
@@ -56,7 +56,7 @@ class RunFolder:
 
     def _lock(self, held: contextlib.ExitStack) -> None:
         if self.path.exists() and not self.has_run():
-            names = _names_in(self.path) if self.path.is_dir() else [self.path.name]
+            names = names_in(self.path) if self.path.is_dir() else [self.path.name]
             if others := set(names) - {_LOCK, draft_name(_RUN), "lost+found"}:
                 raise FileExistsError(
                     f"{self.path} holds {min(others)}, and no run of tpurec. Choose a new or empty "
@@ -82,20 +82,18 @@ class RunFolder:
             self.read_run()  # another program's run.json is not ours to write
             self._write_run((self.path / _RUN).read_bytes())
         if self._can_rename:
-            entries = [*_entries(self.checkpoints), *_entries(self.path)]
+            entries = [at / name for at in (self.checkpoints, self.path) for name in names_in(at)]
             left = list(filter(is_draft, entries))
         else:
             steps = map(self.checkpoint, self._listed_steps())
-            left = [saved for saved in steps if not any(_MANIFEST in n for n in _names_in(saved))]
+            left = [saved for saved in steps if not any(_MANIFEST in n for n in names_in(saved))]
         for folder in left:
             with contextlib.suppress(OSError):
                 remove_tree(folder)
 
     def check_ownership(self) -> None:
-        if (
-            isinstance(self.path, BucketPath)
-            and (self.path / _RUN).generation() != self._generation
-        ):
+        run = self.path / _RUN
+        if isinstance(run, BucketPath) and run.generation() != self._generation:
             raise self._taken_over()
 
     def _write_run(self, content: bytes) -> None:
@@ -164,7 +162,7 @@ class RunFolder:
         return [n for n in steps if self._can_rename or (self.checkpoint(n) / _MANIFEST).is_file()]
 
     def _listed_steps(self) -> list[int]:
-        found = map(_STEP.fullmatch, _names_in(self.checkpoints))
+        found = map(_STEP.fullmatch, names_in(self.checkpoints))
         return sorted(int(match[1]) for match in found if match)
 
     def remove_checkpoint(self, step: int) -> None:
@@ -189,14 +187,6 @@ class RunFolder:
             remove_tree(doomed)
             folder = folder.rename(doomed)
         remove_tree(folder)
-
-
-def _entries(folder: AnyPath) -> list[AnyPath]:
-    return list(folder.iterdir()) if folder.is_dir() else []
-
-
-def _names_in(folder: AnyPath) -> list[str]:
-    return [entry.name for entry in _entries(folder)]
 
 
 def _checksum(value: object) -> int:

@@ -19,7 +19,7 @@ from tpurec.training.scoring.metrics import Scores
 
 @dataclass(frozen=True)
 class Evaluator:
-    """A compiled step that predicts. Every batch is filled up to one size, so one program serves."""
+    """A compiled step that predicts. Batches are filled up to one size, for one program."""
 
     step: CompiledStep
     encoding: Encoding

@@ -97,7 +97,7 @@ def _weights(cells: Cells, name: str) -> np.ndarray:
 
 def _check_points(cells: Cells, names: list[str], dense: np.ndarray) -> None:
     """Refuse 4.382 if no other number shows that a point is a decimal one."""
-    if not cells.is_text or not (np.abs(dense - np.rint(dense)) > 0).any():
+    if not cells.source.is_text or not (np.abs(dense - np.rint(dense)) > 0).any():
         return
     if any(shows_decimals(cells[name]) for name in names):
         return

@@ -113,14 +113,7 @@ class Columns:
             "sparse": self.sparse or ["none"],
             "ignored": [f"{name} ({reason})" for name, reason in self.ignored.items()],
         }
-        lines = (
-            textwrap.fill(
-                ", ".join(map(str, members)),
-                100,
-                initial_indent=f"  {role:<9}",
-                subsequent_indent=" " * 11,
-            )
-            for role, members in roles.items()
-            if members
-        )
+        wrapper = textwrap.TextWrapper(100, subsequent_indent=" " * 11)
+        listed = {role: ", ".join(map(str, members)) for role, members in roles.items() if members}
+        lines = (wrapper.fill(f"  {role:<9}{text}") for role, text in listed.items())
         return "\n".join(["Columns:", *lines])

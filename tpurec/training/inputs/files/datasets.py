@@ -8,10 +8,15 @@ from dataclasses import dataclass, replace
 
 from tpurec.embeddings.runtime import processes
 from tpurec.embeddings.runtime.threads import mapped
-from tpurec.training.inputs.files.dialect import HEAD_BYTES, read_dialect
 from tpurec.training.inputs.files.locations import Location, locate, reading
 from tpurec.training.inputs.files.sources import DataSource, ParquetIndex, ParquetSource, Piece
-from tpurec.training.inputs.files.text import TextIndex, TextSource, open_bytes
+from tpurec.training.inputs.files.text import (
+    HEAD_BYTES,
+    TextIndex,
+    TextSource,
+    open_bytes,
+    read_dialect,
+)
 from tpurec.training.inputs.names import spellings
 from tpurec.training.notes import say
 
@@ -90,10 +95,10 @@ def open_dataset(
     return Dataset.of(*sources)
 
 
-def open_head(path: str | os.PathLike[str], rows: int, expected: Collection[str] = ()) -> Dataset:
+def open_head(path: str | os.PathLike[str], rows: int) -> Dataset:
     """The first rows of a file, without a pass over the others."""
     location = locate([path])[0]
-    source = _source(location, _scan(location, expected, rows))
+    source = _source(location, _scan(location, (), rows))
     if source is None or not source.rows:
         raise ValueError(f"{path} has no rows of data.")
     return Dataset.of(source)[:rows]

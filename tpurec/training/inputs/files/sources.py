@@ -35,11 +35,7 @@ class Cells:
         return self.columns[self.source.place(name)]
 
     def where(self, row: int) -> str:
-        return f"{self.source.name}, {'line' if self.is_text else 'row'} {self.numbers[row]}"
-
-    @property
-    def is_text(self) -> bool:
-        return self.source.is_text
+        return f"{self.source.name}, {'line' if self.source.is_text else 'row'} {self.numbers[row]}"
 
     def flat(self, name: str, expected: str) -> pa.Array:
         """A column that must not hold lists."""
