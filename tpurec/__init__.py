@@ -3,10 +3,15 @@
 Names load on first use, so that the command line starts without torch or jax.
 """
 
+import ast
 import importlib
 import sys
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import TYPE_CHECKING
 
+# The one list of public names. Type checkers and the manual read it as it stands, and `_MODULES`
+# is parsed from it.
+# ruff: noqa: F401
 if TYPE_CHECKING:
     from tpurec.checkpoints import load, save
     from tpurec.cluster import init
@@ -27,63 +32,19 @@ if TYPE_CHECKING:
     from tpurec.training.on_ray import train_on_ray
     from tpurec.training.settings import JobSettings
 
-__all__ = [
-    "DistributedModelParallel",
-    "EmbeddingBagCollection",
-    "EmbeddingCollection",
-    "EmbeddingShardingPlanner",
-    "JobSettings",
-    "Plan",
-    "Topology",
-    "TrainPipelineSparseDist",
-    "compile",
-    "describe_tpu",
-    "from_pretrained",
-    "fused_optimizer",
-    "init",
-    "load",
-    "plan",
-    "register_lowering",
-    "save",
-    "save_litert",
-    "save_pretrained",
-    "shard",
-    "train_on_ray",
-    "unshard",
-    "use_devices",
-]
-
 _MODULES = {
-    "DistributedModelParallel": "distributed.model_parallel",
-    "EmbeddingBagCollection": "modules.bags",
-    "EmbeddingCollection": "modules.sequences",
-    "EmbeddingShardingPlanner": "distributed.planner",
-    "JobSettings": "training.settings",
-    "Plan": "planners.spec.plans",
-    "Topology": "planners.spec.topologies",
-    "TrainPipelineSparseDist": "distributed.pipeline",
-    "compile": "step.compiled",
-    "describe_tpu": "embeddings.runtime.offline",
-    "from_pretrained": "export",
-    "fused_optimizer": "modules.sharding.shard",
-    "init": "cluster",
-    "load": "checkpoints",
-    "plan": "modules.sharding.planning",
-    "register_lowering": "dense.lowerings",
-    "save": "checkpoints",
-    "save_litert": "export",
-    "save_pretrained": "export",
-    "shard": "modules.sharding.shard",
-    "train_on_ray": "training.on_ray",
-    "unshard": "modules.sharding.shard",
-    "use_devices": "embeddings.runtime.mesh",
+    alias.name: node.module
+    for node in ast.walk(ast.parse(Path(__file__).read_bytes()))
+    if isinstance(node, ast.ImportFrom) and node.module and node.module.startswith("tpurec.")
+    for alias in node.names
 }
+__all__ = sorted(_MODULES)
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     if name not in _MODULES:
         raise AttributeError(f"module 'tpurec' has no attribute {name!r}")
-    module = importlib.import_module(f"tpurec.{_MODULES[name]}")
+    module = importlib.import_module(_MODULES[name])
     if "torch" in sys.modules:
         importlib.import_module("tpurec.device").claim()
     return getattr(module, name)

@@ -1,11 +1,15 @@
-"""`tpurec.init`: joins the processes of one job, and sees them out."""
+"""`tpurec.init`: joins the processes of one job, and sees them out.
+
+The variables of torchrun or of a TPU pod come in (`hosts`). Out go torch's default process group
+(`network`), JAX's distributed runtime, and the channel on which `embeddings.runtime.processes`
+exchanges messages between hosts (`channel`).
+"""
 
 import atexit
 import os
 import socket
 import sys
 from datetime import timedelta
-from typing import Any
 
 import jax
 import numpy as np
@@ -14,6 +18,7 @@ import torch.distributed as dist
 from tpurec.cluster import hosts, network
 from tpurec.cluster.channel import GlooChannel
 from tpurec.cluster.tensors import register_tensors
+from tpurec.compat.cluster import bind_cpu_collectives, default_store, has_jax_started
 from tpurec.embeddings.runtime import global_arrays, processes
 from tpurec.embeddings.runtime.mesh import devices_present, make_mesh, replicated
 
@@ -31,6 +36,13 @@ def init(timeout: timedelta = TIMEOUT) -> None:
 
     Args:
         timeout: how long to wait for a process that is alive but does not come.
+
+    Example:
+        >>> import tpurec
+        >>> import torch.distributed as dist
+        >>> tpurec.init()  # the first call of a script, which then runs alone or on a pod
+        >>> dist.get_world_size() if dist.is_initialized() else 1
+        1
     """
     if processes.count() > 1:
         return
@@ -40,7 +52,7 @@ def init(timeout: timedelta = TIMEOUT) -> None:
         return
     rank, size = dist.get_rank(), dist.get_world_size()
     network.allow_many_sockets()
-    store = network.unused_keys(dist.distributed_c10d._get_default_store(), rank, size, timeout)
+    store = network.unused_keys(default_store(), rank, size, timeout)
     if not rank:
         store.set("host", network.resolve(_first_host(store), timeout))
     address = network.own_address(store.get("host").decode())
@@ -76,7 +88,7 @@ def _make_process_group(timeout: timedelta) -> None:
         network.start_gloo(store, rank, size, host, timeout)
 
 
-def _first_host(store: Any) -> str:
+def _first_host(store: dist.Store) -> str:
     """A group that the program made itself may have been given an address, or only a file."""
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
@@ -84,13 +96,11 @@ def _first_host(store: Any) -> str:
 
 
 def _start_jax(address: str, timeout: timedelta) -> None:
-    from jax._src import xla_bridge
-
     seen = processes.gather("share out the chips", (socket.gethostname(), hosts.visible_chips()))
     sharers = [rank for rank, theirs in enumerate(seen) if theirs == seen[processes.rank()]]
     coordinator = ""
     with processes.before_exchange():
-        if xla_bridge.backends_are_initialized():
+        if has_jax_started():
             raise RuntimeError(
                 "JAX has been used already, so it cannot join the other processes. Call "
                 "tpurec.init() at the start of the program."
@@ -111,19 +121,7 @@ def _start_jax(address: str, timeout: timedelta) -> None:
         initialization_timeout=int(timeout.total_seconds()),
         coordinator_bind_address=coordinator,
     )
-    _bind_cpu_collectives(address)
-
-
-def _bind_cpu_collectives(address: str) -> None:
-    """JAX has no setting for this, and listens wherever the host's name leads."""
-    from jax._src import distributed, xla_bridge
-    from jax._src.lib import _jax
-
-    def make_client() -> Any:
-        client = distributed.global_state.client
-        return xla_bridge.make_cpu_client(_jax.make_gloo_tcp_collectives(client, address))
-
-    xla_bridge.register_backend_factory("cpu", make_client, priority=0, fail_quietly=False)
+    bind_cpu_collectives(address)
 
 
 def _prepare_cpu_collectives() -> None:

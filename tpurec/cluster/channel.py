@@ -22,9 +22,12 @@ _LONGEST_PADDED = 4096
 
 
 class GlooChannel:
-    """Apart from the program's own process group, which it may use or destroy as it likes."""
+    """A `processes.Channel` on a gloo group of its own.
 
-    def __init__(self, store: Any, rank: int, size: int, timeout: timedelta) -> None:
+    So the program may use or destroy torch's default process group as it likes.
+    """
+
+    def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
         self._store, self._rank, self._size, self.timeout = store, rank, size, timeout
         self._group: Any = dist.ProcessGroupGloo(store, rank, size, timeout)
         self.exchanges = self.sent_bytes = 0
@@ -38,7 +41,7 @@ class GlooChannel:
             notices, padded_size, are_equal, _ = self._compare(head).tolist()
             if are_equal:
                 return [message] * self._size, notices
-            return self._share(message, padded_size), notices
+            return self._gather_unequal(message, padded_size), notices
 
     def _compare(self, head: np.ndarray) -> np.ndarray:
         """Gloo's own collectives would take a hop for each process, and wake a thread at each."""
@@ -54,18 +57,19 @@ class GlooChannel:
         self._wait(*(self._send(verdict, other) for other in others))
         return verdict
 
-    def _send(self, values: np.ndarray, to: int) -> Any:
+    def _send(self, values: np.ndarray, to: int) -> dist.Work:
         self.sent_bytes += values.nbytes
         return self._group.send([torch.from_numpy(values)], to, 0)
 
-    def _share(self, message: bytes, padded_size: int) -> list[bytes]:
-        own = len(message).to_bytes(8, "little") + message[:padded_size].ljust(padded_size)
-        everyone = torch.empty((self._size, len(own)), dtype=torch.uint8, device="cpu")
-        self._wait(self._group.allgather([list(everyone)], [_tensor(bytearray(own))]))
-        self.sent_bytes += (self._size - 1) * max(len(own), len(message))
+    def _gather_unequal(self, message: bytes, padded_size: int) -> list[bytes]:
+        row = len(message).to_bytes(8, "little") + message[:padded_size].ljust(padded_size)
+        sent = torch.frombuffer(bytearray(row), dtype=torch.uint8)
+        everyone = torch.empty((self._size, len(sent)), dtype=torch.uint8, device="cpu")
+        self._wait(self._group.allgather([list(everyone)], [sent]))
+        self.sent_bytes += (self._size - 1) * max(len(sent), len(message))
         messages = []
-        for rank, row in enumerate(everyone.numpy()):
-            size, text = int.from_bytes(row[:8], "little"), row[8:]
+        for rank, received in enumerate(everyone.numpy()):
+            size, text = int.from_bytes(received[:8], "little"), received[8:]
             if size > padded_size:
                 text = np.frombuffer(bytearray(message if rank == self._rank else size), np.uint8)
                 self._wait(self._group.broadcast(torch.from_numpy(text), rank))
@@ -77,7 +81,7 @@ class GlooChannel:
         with self._noticing_losses():
             self._wait(self._group.allreduce([tensor]))
 
-    def _wait(self, *works: Any) -> None:
+    def _wait(self, *works: dist.Work) -> None:
         for work in works:
             work.wait(self.timeout)
 
@@ -93,6 +97,7 @@ class GlooChannel:
             ) from None
 
     def all_come(self) -> bool:
+        """Whether all processes call this within `MEETING_SECONDS`. All get the same answer."""
         key, deadline = f"meeting {self.exchanges}", time.monotonic() + MEETING_SECONDS
         self._store.add(key, 1)
         while (
@@ -101,7 +106,3 @@ class GlooChannel:
             time.sleep(0.002)
         # The first to decide does so for all.
         return self._store.compare_set(f"{key} held", "", str(is_full)) == b"True"
-
-
-def _tensor(data: bytearray) -> torch.Tensor:
-    return torch.frombuffer(data, dtype=torch.uint8)

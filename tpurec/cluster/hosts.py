@@ -1,15 +1,16 @@
-"""Finds the other hosts of a TPU pod, and this process's share of its own host's chips."""
+"""Finds the other hosts of a TPU pod, and which chips of its own host this process takes."""
 
 import importlib.metadata
 import os
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import torch
 
+from tpurec.compat.cluster import detect_pod
 from tpurec.embeddings.runtime.mesh import check_one_slice
 from tpurec.machine import has_tpu
 
@@ -18,6 +19,8 @@ POD_PORT = "8476"
 
 
 class Pod(NamedTuple):
+    """A pod as one of its hosts sees it: the address of the first, their number, and its rank."""
+
     first_host: str
     hosts: int
     rank: int
@@ -69,11 +72,8 @@ def _listed_pod(hosts: list[str]) -> Pod | None:
 
 def _ask_jax(timeout_seconds: int) -> Pod | None:
     """On a TPU VM, it asks the metadata server."""
-    from jax._src.clusters import ClusterEnv
-
-    unset: Any = (None,) * 5
     try:
-        found: Any = ClusterEnv.auto_detect_unset_distributed_params(*unset, timeout_seconds)  # type: ignore[call-arg]
+        first_host, hosts, rank = detect_pod(timeout_seconds)
     except OSError as error:
         warnings.warn(
             f"The metadata server gave no answer ({type(error).__name__}), so this host is taken "
@@ -82,7 +82,7 @@ def _ask_jax(timeout_seconds: int) -> Pod | None:
             stacklevel=4,
         )
         return None
-    return Pod(*found[:3]) if found[1] else None
+    return Pod(first_host, hosts, rank or 0) if first_host and hosts else None
 
 
 def visible_chips() -> list[str | None]:

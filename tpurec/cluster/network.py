@@ -10,7 +10,6 @@ import threading
 import time
 from collections.abc import Iterator
 from datetime import timedelta
-from typing import Any
 
 import psutil
 import torch.distributed as dist
@@ -46,7 +45,7 @@ def listen(address: str, port: int) -> socket.socket:
         ) from None
 
 
-def serve_store(listener: socket.socket, timeout: timedelta) -> Any:
+def serve_store(listener: socket.socket, timeout: timedelta) -> dist.Store:
     """Torch's own server would listen on every interface. Later ones on this port share it."""
     address, port = listener.getsockname()
     return dist.TCPStore(
@@ -60,7 +59,7 @@ def serve_store(listener: socket.socket, timeout: timedelta) -> Any:
     )
 
 
-def open_store(rank: int, host: str, port: int, timeout: timedelta) -> Any:
+def open_store(rank: int, host: str, port: int, timeout: timedelta) -> dist.Store:
     """The store that process 0 or torchrun serves."""
     address = resolve(host, timeout)
     if rank or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
@@ -68,7 +67,7 @@ def open_store(rank: int, host: str, port: int, timeout: timedelta) -> Any:
     return serve_store(listen(address, port), timeout)
 
 
-def unused_keys(store: Any, rank: int, size: int, timeout: timedelta) -> Any:
+def unused_keys(store: dist.Store, rank: int, size: int, timeout: timedelta) -> dist.Store:
     """A part of `store` that no earlier attempt to join has left its keys in.
 
     Torchrun's store outlives restarts, which its agents count differently. So process 0 names the
@@ -90,7 +89,7 @@ def unused_keys(store: Any, rank: int, size: int, timeout: timedelta) -> Any:
     return keys
 
 
-def start_gloo(store: Any, rank: int, size: int, host: str, timeout: timedelta) -> None:
+def start_gloo(store: dist.Store, rank: int, size: int, host: str, timeout: timedelta) -> None:
     """Make torch's default process group. `host` is process 0's."""
     allow_many_sockets()
     store = unused_keys(store, rank, size, timeout)
@@ -104,20 +103,20 @@ def own_address(first_address: str) -> str:
     By itself, gloo listens wherever the host's name leads.
     """
     interfaces = {
-        name: [own.address for own in addresses if own.family == socket.AF_INET]
-        for name, addresses in psutil.net_if_addrs().items()
+        name: [entry.address for entry in entries if entry.family == socket.AF_INET]
+        for name, entries in psutil.net_if_addrs().items()
     }
     if chosen := interfaces.get(os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0]):
         return chosen[0]
     with socket.socket(type=socket.SOCK_DGRAM) as route:
         route.connect((first_address, 1))  # which sends nothing
         address = route.getsockname()[0]
-    for name in (name for name, own in interfaces.items() if address in own):
+    for name in (name for name, addresses in interfaces.items() if address in addresses):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
     return address
 
 
-def probe_ports(store: Any, rank: int, size: int, address: str) -> None:
+def probe_ports(store: dist.Store, rank: int, size: int, address: str) -> None:
     """Each process tries a free port of the next. Behind a firewall, gloo would wait in silence."""
     with socket.create_server((address, 0)) as listener:
         store.set(f"probe {rank}", "{} {}".format(*listener.getsockname()))
@@ -139,7 +138,7 @@ def probe_ports(store: Any, rank: int, size: int, address: str) -> None:
         )
 
 
-def _meet(store: Any, name: str, size: int) -> None:
+def _meet(store: dist.Store, name: str, size: int) -> None:
     if store.add(name, 1) == size:
         store.set(f"all {name}", "")
     store.wait([f"all {name}"])

@@ -7,17 +7,19 @@ import torch
 from tpurec.embeddings.runtime import messages
 
 
-def _fields_of(tensor: torch.Tensor) -> tuple[Any, ...]:
+def _fields_of(tensor: torch.Tensor) -> tuple[object, ...]:
     """A sparse tensor's indices and values, or a dense one's bytes."""
-    own = tensor.detach().cpu()
-    if own.layout != torch.strided:
-        listed = own.to_sparse_coo().coalesce()
-        return own.shape, own.layout, listed.indices(), listed.values()
-    flat = torch.empty(own.numel(), dtype=own.dtype, device="cpu").copy_(own.reshape(-1))
-    return own.shape, own.dtype, flat.view(torch.uint8).numpy()
+    tensor = tensor.detach().cpu()
+    if tensor.layout != torch.strided:
+        listed = tensor.to_sparse_coo().coalesce()
+        return tensor.shape, tensor.layout, listed.indices(), listed.values()
+    flat = torch.empty(tensor.numel(), dtype=tensor.dtype, device="cpu").copy_(tensor.reshape(-1))
+    return tensor.shape, tensor.dtype, flat.view(torch.uint8).numpy()
 
 
-def _tensor_of(shape: tuple[int, ...], kind: Any, *parts: Any) -> torch.Tensor:
+def _tensor_of(
+    shape: tuple[int, ...], kind: torch.dtype | torch.layout, *parts: Any
+) -> torch.Tensor:
     if isinstance(kind, torch.layout):
         indices, values = parts
         listed = torch.sparse_coo_tensor(indices, values, shape, check_invariants=True).coalesce()
@@ -27,7 +29,7 @@ def _tensor_of(shape: tuple[int, ...], kind: Any, *parts: Any) -> torch.Tensor:
     return tensor
 
 
-def _constant_named(name: str) -> Any:
+def _constant_named(name: str) -> torch.dtype | torch.layout:
     if not isinstance(found := vars(torch)[name], torch.dtype | torch.layout):
         raise KeyError(name)
     return found
@@ -36,4 +38,4 @@ def _constant_named(name: str) -> Any:
 def register_tensors() -> None:
     messages.register(torch.Tensor, _fields_of, _tensor_of)
     for kind in (torch.dtype, torch.layout):
-        messages.register(kind, lambda own: [str(own).removeprefix("torch.")], _constant_named)
+        messages.register(kind, lambda value: [str(value).removeprefix("torch.")], _constant_named)
