@@ -55,7 +55,7 @@ def is_setting(name: str) -> bool:
 def stored_rows(tensor: object) -> StoredRows | None:
     """The whole table or slot that a handle stands for, if it is on the shards."""
     source = getattr(tensor, "source", None)
-    rows = getattr(source, "_held", source)
+    rows = getattr(source, "held", source)
     if isinstance(rows, StoredRows) and rows.shape == rows.store.shape(rows.table, rows.slot):
         return rows
     return None

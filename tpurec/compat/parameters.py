@@ -26,7 +26,7 @@ def become(parameter: Tensor, other: Tensor) -> None:
 
 def weights_of(modules: nn.ModuleDict, names: Iterable[str]) -> dict[str, Any]:
     """The `weight` parameter of each. Every lookup asks, and `Module.__getattr__` is slow."""
-    return {name: modules._modules[name]._parameters.get("weight") for name in names}  # type: ignore[union-attr]
+    return {name: modules._modules[name]._parameters.get("weight") for name in names}
 
 
 def reset_method(module: nn.Module) -> Callable[[], None] | None:

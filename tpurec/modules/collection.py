@@ -8,7 +8,7 @@ import abc
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, ClassVar, Self, get_args
+from typing import Any, ClassVar, Self, TypeAlias, get_args
 
 import torch
 from torch import nn
@@ -41,7 +41,7 @@ from tpurec.tensors.parameter import TableParameter, become_table
 from tpurec.tensors.sources import gathering
 from tpurec.tensors.torchtpu import check_chips_are_free
 
-Result = KeyedTensor | dict[str, JaggedTensor]
+Result: TypeAlias = KeyedTensor | dict[str, JaggedTensor]
 """What a pooled collection returns, or a sequence collection."""
 
 _SHARDED = tuple(SHARDED_CLASSES.values())

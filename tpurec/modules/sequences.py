@@ -1,6 +1,6 @@
 """Lookups that return a row for each id."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 import torchrec
@@ -31,6 +31,9 @@ class EmbeddingCollection(Collection, torchrec.EmbeddingCollection):
     tables_attribute = "embeddings"
     configs_method = "embedding_configs"
     pooled = False
+
+    embedding_names_by_table: Callable[[], list[list[str]]]
+    need_indices: Callable[[], bool]
 
     def __init__(
         self,

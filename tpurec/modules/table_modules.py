@@ -54,7 +54,7 @@ def check_table(config: BaseEmbeddingConfig, module: nn.Module, pooled: bool) ->
 class _GuardedTable(nn.Module):
     """A table's module, in which replacing the weight changes the table or else raises."""
 
-    weight: TableParameter
+    weight: Any  # a `TableParameter`, where torch's classes declare a tensor
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _UNSUPPORTED_OPTIONS:

@@ -20,9 +20,10 @@ _NOT_STEPPED = (CombinedOptimizer, *_WRAPPERS, FusedTableOptimizer, EmptyFusedOp
 
 def _unwrapped(optimizer: Optimizer | None) -> Iterator[Optimizer]:
     """`optimizer`, and all the optimizers inside it."""
-    if optimizer is not None:
-        yield optimizer
-    if type(optimizer) is CombinedOptimizer:
+    if optimizer is None:
+        return
+    yield optimizer
+    if isinstance(optimizer, CombinedOptimizer) and type(optimizer) is CombinedOptimizer:
         for _, inner in optimizer.optimizers:
             yield from _unwrapped(inner)
     elif type(optimizer) in _WRAPPERS:

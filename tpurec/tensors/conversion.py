@@ -27,8 +27,8 @@ def to_numpy(tensor: torch.Tensor) -> np.ndarray:
 
 def to_torch(array: jax.Array) -> torch.Tensor:
     """A CPU tensor, which shares memory with an array on a lone CPU device."""
-    devices = array.sharding.device_set
-    if len(devices) == 1 and next(iter(devices)).platform == "cpu":
+    device, *others = array.sharding.device_set
+    if not others and device.platform == "cpu":  # type: ignore[attr-defined]
         return torch.from_dlpack(array.block_until_ready())
     if array.dtype == jnp.bfloat16:
         return torch.from_numpy(np.array(array).view(np.int16)).view(torch.bfloat16)

@@ -41,9 +41,9 @@ class TableTensor(torch.Tensor):
         return handle
 
     @classmethod
-    def __torch_dispatch__(
+    def __torch_dispatch__(  # type: ignore[override]
         cls, op: OpOverload, types: object, args: Any = (), kwargs: Any = None
-    ) -> Any:  # type: ignore[override]
+    ) -> Any:
         kwargs = kwargs or {}
         if any(x.device.type == "tpu" for x in _tensors((args, kwargs))):
             return _through_host(op, args, kwargs)

@@ -138,26 +138,26 @@ class StateRows(Source):
 
     def __init__(self, rows: StoredRows) -> None:
         super().__init__(rows.shape, rows.dtype)
-        self._held: StoredRows | torch.Tensor = rows
+        self.held: StoredRows | torch.Tensor = rows
 
     def move_to_host(self) -> None:
         with gathering():
-            self._held = self.read()
+            self.held = self.read()
 
     def read(self) -> torch.Tensor:
-        return self._held.read() if isinstance(self._held, Source) else self._held
+        return self.held.read() if isinstance(self.held, Source) else self.held
 
     def write(self, values: torch.Tensor) -> None:
-        if isinstance(self._held, Source):
-            self._held.write(values)
+        if isinstance(self.held, Source):
+            self.held.write(values)
         else:
-            self._held = values
+            self.held = values
 
     def shortcut(self, op: OpOverload, *args: Any, **kwargs: Any) -> Source | torch.Tensor | None:
-        if not isinstance(self._held, Source) or op.is_view:  # a view must follow a later move
+        if not isinstance(self.held, Source) or op.is_view:  # a view must follow a later move
             return None
-        result = self._held.shortcut(op, *args, **kwargs)
-        return self if result is self._held else result
+        result = self.held.shortcut(op, *args, **kwargs)
+        return self if result is self.held else result
 
 
 def _seed(generator: torch.Generator | None) -> int:

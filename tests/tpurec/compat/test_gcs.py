@@ -18,5 +18,6 @@ def test_a_client_s_connection_takes_the_request(kind, expected):
         return {"locationType": kind}
 
     unstarted = object.__new__(Client)
+    unstarted._batch_stack = SimpleNamespace(top=None)
     unstarted._base_connection = SimpleNamespace(api_request=api_request)
     assert gcs.is_zonal(unstarted, "bkt") is expected

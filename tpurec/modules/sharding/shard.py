@@ -144,7 +144,7 @@ def unshard(model: Model) -> Model:
                 )
             for name in module.own_attributes:
                 delattr(module, name)
-            module.__class__ = module.stock_class
+            module.__class__ = module.stock_class  # type: ignore[assignment]
         module.__class__ = stock_tables.get(type(module), type(module))
     return stock
 
