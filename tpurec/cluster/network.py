@@ -84,7 +84,7 @@ def unused_keys(store: dist.Store, rank: int, size: int, timeout: timedelta) -> 
         if time.monotonic() > deadline:
             raise dist.DistStoreError(f"Not all processes have come within {timeout}.")
         asked = store.multi_get([f"tpurec asks {other}" for other in range(1, size)])
-        store.multi_set([key.decode() for key in asked], [name] * len(asked))
+        store.multi_set([key.decode() for key in asked], [name] * len(asked))  # type: ignore[attr-defined]
         time.sleep(0.05)
     return keys
 

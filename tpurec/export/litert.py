@@ -6,8 +6,7 @@ import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
-from unittest import mock
+from types import ModuleType
 
 import jax
 import numpy as np
@@ -17,10 +16,12 @@ from torch import nn
 from tpurec.checkpoints.contents import materialise, unwrapped
 from tpurec.embeddings.runtime import processes
 from tpurec.export import outputs, tables
-from tpurec.export.padded import PaddedModel, check_supported, named_results
+from tpurec.export.padded import BagSize, Inputs, PaddedModel, check_supported, named_results
 
 MAX_BYTES = 2**31 - 2**24
 """A FlatBuffer's 2 GiB, less room for the graph."""
+
+_PROGRESS = "LITERT_TORCH_SHOW_PROGRESS"
 
 
 def check_installed() -> None:
@@ -33,10 +34,10 @@ def check_installed() -> None:
 def save_litert(
     model: nn.Module,
     path: str | os.PathLike[str],
-    example: Sequence[Any],
+    example: Sequence[object],
     *,
-    bag_size: int | Mapping[str, int] | None = None,
-    config: Mapping[str, Any] | None = None,
+    bag_size: BagSize = None,
+    config: Mapping[str, object] | None = None,
     quantize: str | None = None,
     overwrite: bool = False,
 ) -> dict[str, list[int]]:
@@ -44,12 +45,23 @@ def save_litert(
 
     The file's inputs are the example's tensors, named as in `forward`, and for each sparse feature
     an int32 matrix with a bag in each row, padded with -1. Returns their shapes, which are fixed.
+    Under `out_of_range="wrap"` the file wraps every other int32 id, as the model does.
 
     Args:
         bag_size: room for so many ids, for all features or by name. The default is the length of
             the example's longest bag.
         config: anything that JSON can hold, to be kept in the file's metadata as "config.json".
         quantize: "int8" for row-wise quantised tables.
+
+    Example:
+        >>> import tempfile, torchrec, tpurec
+        >>> table = torchrec.EmbeddingBagConfig(100, 4, name="t", feature_names=["item"])
+        >>> ids, lengths = torch.tensor([7]), torch.tensor([1])
+        >>> item = torchrec.KeyedJaggedTensor(["item"], ids, lengths=lengths)
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     model = tpurec.EmbeddingBagCollection([table])
+        ...     tpurec.save_litert(model, f"{folder}/model.tflite", (item,), bag_size=3)
+        {'item': [1, 3]}
     """
     check_installed()
     tables.check_quantize(quantize)
@@ -77,9 +89,7 @@ def save_litert(
 
 
 def _check_size(model: nn.Module, in_int8: bool) -> None:
-    weights = tables.table_weights(model)
-    if in_int8 and not weights:
-        raise ValueError("The model has no embedding collection, and only tables are quantised.")
+    weights = tables.table_weights(model, in_int8)
     size = sum(one.nbytes for one in (*model.parameters(), *model.buffers()) if one not in weights)
     size += sum(one.numel() + 8 * len(one) if in_int8 else 4 * one.numel() for one in weights)
     if size > MAX_BYTES:
@@ -89,7 +99,7 @@ def _check_size(model: nn.Module, in_int8: bool) -> None:
         )
 
 
-def _predict(model: nn.Module, example: Sequence[Any]) -> dict[str, torch.Tensor]:
+def _predict(model: nn.Module, example: Sequence[object]) -> dict[str, torch.Tensor]:
     modes = {module: module.training for module in model.modules()}
     try:
         return named_results(model.eval()(*example))
@@ -99,15 +109,18 @@ def _predict(model: nn.Module, example: Sequence[Any]) -> dict[str, torch.Tensor
 
 
 @contextlib.contextmanager
-def _converter() -> Iterator[Any]:
+def _converter() -> Iterator[ModuleType]:
     """litert-torch, kept from printing on stdout and from leaving all of JAX in 64 bits."""
-    had_64_bits = jax.config.read("jax_enable_x64")
+    had_64_bits, progress = jax.config.read("jax_enable_x64"), os.environ.get(_PROGRESS)
     try:
         jax.config.update("jax_enable_x64", True)  # as its first import does
-        with mock.patch.dict(os.environ, LITERT_TORCH_SHOW_PROGRESS="n"):
-            yield importlib.import_module("litert_torch")
+        os.environ[_PROGRESS] = "n"
+        yield importlib.import_module("litert_torch")
     finally:
         jax.config.update("jax_enable_x64", had_64_bits)
+        del os.environ[_PROGRESS]
+        if progress is not None:
+            os.environ[_PROGRESS] = progress
 
 
 def _convert(padded: PaddedModel) -> bytes:
@@ -120,12 +133,12 @@ def _convert(padded: PaddedModel) -> bytes:
             raise NotImplementedError(f"LiteRT cannot convert this model: {reason}") from error
 
 
-def _write(file: Path, content: bytes, inputs: list[str], results: list[str], config: Any) -> None:
+def _write(file: Path, model: bytes, inputs: list[str], results: list[str], config: object) -> None:
     """Names are given only now, since torch would have written them into Python code."""
     from ai_edge_litert import schema_py_generated as schema
     from ai_edge_litert.tools import flatbuffer_utils
 
-    flat = flatbuffer_utils.read_model_from_bytearray(content)
+    flat = flatbuffer_utils.read_model_from_bytearray(model)
     (signature,) = flat.signatureDefs
     for numbered, names in ((signature.inputs, inputs), (signature.outputs, results)):
         for one in numbered:
@@ -136,7 +149,7 @@ def _write(file: Path, content: bytes, inputs: list[str], results: list[str], co
     flatbuffer_utils.write_model(flat, str(file))
 
 
-def _run(file: Path, inputs: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+def _run(file: Path, inputs: Inputs) -> dict[str, torch.Tensor]:
     from ai_edge_litert.interpreter import Interpreter
 
     run = Interpreter(str(file)).get_signature_runner()
@@ -144,7 +157,7 @@ def _run(file: Path, inputs: Mapping[str, torch.Tensor]) -> dict[str, torch.Tens
     return {name: torch.tensor(values) for name, values in results.items()}
 
 
-def _compare(got: Mapping[str, Any], expected: Mapping[str, Any], where: str) -> None:
+def _compare(got: dict[str, torch.Tensor], expected: dict[str, torch.Tensor], where: str) -> None:
     try:
         torch.testing.assert_close(
             got, expected, rtol=1e-3, atol=1e-4, check_dtype=False, check_device=False

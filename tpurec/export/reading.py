@@ -6,6 +6,7 @@ import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from types import EllipsisType
 from typing import Any
 
 import torch
@@ -31,7 +32,7 @@ _LONGEST_HEADER = 10**8  # the format's own limit
 
 def from_pretrained(
     path: str | os.PathLike[str], model: nn.Module | None = None, *, trust_code: bool = False
-) -> Any:
+) -> nn.Module:
     """The model in a folder that `save_pretrained` or `tpurec export` wrote, in eval mode.
 
     Tables in int8 are widened again. All processes call this together.
@@ -41,6 +42,15 @@ def from_pretrained(
         model: the module to load into. Without it, a lone collection or a model of `tpurec train`
             is rebuilt on the devices present, with all of config.json as its `config`.
         trust_code: allow importing the `module:function` that a run's config names.
+
+    Example:
+        >>> import tempfile, torchrec, tpurec
+        >>> table = torchrec.EmbeddingBagConfig(100, 4, name="t", feature_names=["item"])
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     tpurec.save_pretrained(torchrec.EmbeddingBagCollection([table]), folder)
+        ...     model = tpurec.from_pretrained(folder)
+        >>> model.embedding_bags["t"].weight.shape, model.training
+        (torch.Size([100, 4]), False)
     """
     with processes.together("read an export"):
         folder = locate(path)
@@ -81,24 +91,26 @@ def _read_config(folder: AnyPath) -> dict[str, Any]:
 
 
 class _Mapped(SavedArray):
-    def __init__(self, file: Any, key: str) -> None:
+    """A tensor in a local file, which the safetensors library maps."""
+
+    def __init__(self, file: safe_open, key: str) -> None:
         self._file, self._key = file, key
         saved = file.get_slice(key)
         self.shape, self.dtype = tuple(saved.get_shape()), _DTYPES[saved.get_dtype()]
 
-    def __getitem__(self, rows: Any) -> torch.Tensor:
+    def __getitem__(self, rows: slice | EllipsisType) -> torch.Tensor:
         file, key = self._file, self._key
         return file.get_tensor(key) if rows is ... else file.get_slice(key)[rows]
 
 
 class _Remote(SavedArray):
-    """The safetensors library maps a local file. From a bucket, only the rows asked for come."""
+    """A tensor in a file in a bucket, of which only the rows asked for are fetched."""
 
     def __init__(self, file: BucketPath, start: int, entry: dict[str, Any]) -> None:
         self._file, self._start = file, start + entry["data_offsets"][0]
         self.shape, self.dtype = tuple(entry["shape"]), _DTYPES[entry["dtype"]]
 
-    def __getitem__(self, rows: Any) -> torch.Tensor:
+    def __getitem__(self, rows: slice | EllipsisType) -> torch.Tensor:
         shape = self.shape if rows is ... else (rows.stop - rows.start, *self.shape[1:])
         skipped = 0 if rows is ... else rows.start * math.prod(shape[1:]) * self.dtype.itemsize
         tensor = torch.empty(shape, dtype=self.dtype, device="cpu")
@@ -108,11 +120,13 @@ class _Remote(SavedArray):
 
 
 class _Int8(SavedArray):
+    """A quantised table, whose rows are widened as they are read."""
+
     def __init__(self, stored: SavedArray) -> None:
         self._stored, self.dtype = stored, torch.float32
         self.shape = stored.shape[0], stored.shape[1] - tables.SCALE_BYTES
 
-    def __getitem__(self, rows: Any) -> torch.Tensor:
+    def __getitem__(self, rows: slice | EllipsisType) -> torch.Tensor:
         return tables.from_int8(*tables.split_int8(self._stored[rows]))
 
 

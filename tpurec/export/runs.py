@@ -46,6 +46,8 @@ def export_litert(
 
 
 class _Scorer(nn.Module):
+    """A run's model, with named outputs."""
+
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model = model

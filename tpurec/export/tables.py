@@ -1,15 +1,18 @@
 """A model's tables, ours or TorchRec's: their descriptions, their rows, and those rows in int8."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import TypeAlias
 
 import torch
 import torchrec
 from torch import nn
+from torchrec.modules.embedding_configs import BaseEmbeddingConfig
 
 from tpurec.embeddings.store import row_blocks
 from tpurec.tensors.handle import TableTensor
 from tpurec.tensors.sources import gathering
+
+TorchRecCollection: TypeAlias = torchrec.EmbeddingBagCollection | torchrec.EmbeddingCollection
 
 SCALE_BYTES = 4
 """An int8 row ends in its scale and its offset, each a float16."""
@@ -22,31 +25,33 @@ def check_quantize(quantize: str | None) -> None:
         raise ValueError(f'quantize is {quantize!r}; give "int8", or leave it out.')
 
 
-def collections_of(model: nn.Module) -> dict[str, Any]:
-    kinds = (torchrec.EmbeddingBagCollection, torchrec.EmbeddingCollection)
-    return {p: m for p, m in model.named_modules(remove_duplicate=False) if isinstance(m, kinds)}
+def collections_of(model: nn.Module) -> dict[str, TorchRecCollection]:
+    modules = model.named_modules(remove_duplicate=False)
+    return {path: module for path, module in modules if isinstance(module, TorchRecCollection)}
 
 
-def _is_pooled(collection: Any) -> bool:
+def _is_pooled(collection: TorchRecCollection) -> bool:
     return isinstance(collection, torchrec.EmbeddingBagCollection)
 
 
-def configs_of(collection: Any) -> list[Any]:
+def configs_of(collection: TorchRecCollection) -> list[BaseEmbeddingConfig]:
     is_pooled = _is_pooled(collection)
     return collection.embedding_bag_configs() if is_pooled else collection.embedding_configs()
 
 
-def weight_of(collection: Any, table: str) -> torch.Tensor:
+def weight_of(collection: TorchRecCollection, table: str) -> torch.Tensor:
     modules = collection.embedding_bags if _is_pooled(collection) else collection.embeddings
     return modules[table].weight
 
 
-def table_weights(model: nn.Module) -> set[torch.Tensor]:
+def table_weights(model: nn.Module, in_int8: bool) -> set[torch.Tensor]:
     found = collections_of(model).values()
+    if in_int8 and not found:
+        raise ValueError("The model has no embedding collection, and only tables are quantised.")
     return {weight_of(one, config.name) for one in found for config in configs_of(one)}
 
 
-def describe(collection: Any) -> dict[str, Any]:
+def describe(collection: TorchRecCollection) -> dict[str, object]:
     """The constructor's arguments, under TorchRec's names."""
     tables = []
     for config in configs_of(collection):
@@ -71,7 +76,7 @@ def describe(collection: Any) -> dict[str, Any]:
 def blocks_of(table: torch.Tensor) -> Iterator[torch.Tensor]:
     """Plain tensors, in order. For a sharded table, all processes iterate together."""
     for rows in row_blocks(*table.shape):
-        block: Any = table.detach()[rows]
+        block = table.detach()[rows]
         with gathering():  # a short table is one block
             values = block.source.read() if isinstance(block, TableTensor) else block.cpu()
         yield values

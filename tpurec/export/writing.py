@@ -9,7 +9,7 @@ import json
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import torch
 from torch import nn
@@ -20,6 +20,8 @@ from tpurec.export import outputs, tables
 from tpurec.export.outputs import CONFIG, FORMAT_VERSION, INDEX, WEIGHTS
 
 MAX_SHARD_BYTES = 50 * 10**9
+
+_Pieces = Iterator[bytes | memoryview]
 
 DTYPE_CODES = {
     torch.bool: "BOOL",
@@ -32,6 +34,8 @@ DTYPE_CODES = {
 
 
 class _Entry(NamedTuple):
+    """A tensor of the state dict, with the type and shape that it has in the file."""
+
     key: str
     tensor: torch.Tensor
     is_table: bool
@@ -55,7 +59,7 @@ def save_pretrained(
     model: nn.Module,
     path: str | os.PathLike[str],
     *,
-    config: Mapping[str, Any] | None = None,
+    config: Mapping[str, object] | None = None,
     quantize: str | None = None,
     overwrite: bool = False,
     max_shard_bytes: int = MAX_SHARD_BYTES,
@@ -70,13 +74,21 @@ def save_pretrained(
         quantize: "int8" for tables in the row-wise layout of TorchRec's quantised collections.
         overwrite: replace the export in a folder that is not empty. Its other files stay.
         max_shard_bytes: past this size there are several files and an index. No tensor is split.
+
+    Example:
+        >>> import tempfile, torchrec, tpurec
+        >>> table = torchrec.EmbeddingBagConfig(100, 4, name="t", feature_names=["item"])
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     tpurec.save_pretrained(tpurec.EmbeddingBagCollection([table]), folder)
+        ...     sorted(os.listdir(folder))
+        ['config.json', 'model.safetensors']
     """
     with contextlib.ExitStack() as stack:
         with processes.together("export a model"):
             tables.check_quantize(quantize)
             model, where, open_file = unwrapped(model), outputs.locate(path), None
             entries = _entries(model, quantize is not None)
-            text = json.dumps(_config(model, entries, config or {}), indent=2)
+            text = _config(model, entries, config or {})
             files = _shards(entries, max_shard_bytes)
             if not processes.rank():
                 outputs.check_free(where, True, overwrite)
@@ -95,9 +107,7 @@ def save_pretrained(
 
 def _entries(model: nn.Module, in_int8: bool) -> list[_Entry]:
     materialise(model)
-    weights, entries = tables.table_weights(model), []
-    if in_int8 and not weights:
-        raise ValueError("The model has no embedding collection, and only tables are quantised.")
+    weights, entries = tables.table_weights(model, in_int8), []
     for key, value in model.state_dict(keep_vars=True).items():
         if not isinstance(value, torch.Tensor) or value.dtype not in DTYPE_CODES or value.is_meta:
             raise ValueError(
@@ -107,7 +117,7 @@ def _entries(model: nn.Module, in_int8: bool) -> list[_Entry]:
     return entries
 
 
-def _config(model: nn.Module, entries: list[_Entry], given: Mapping[str, Any]) -> dict[str, Any]:
+def _config(model: nn.Module, entries: list[_Entry], given: Mapping[str, object]) -> str:
     if "tpurec" in given:
         raise ValueError("The key 'tpurec' of config.json is taken. Leave it out of config=.")
     collections = tables.collections_of(model)
@@ -116,7 +126,7 @@ def _config(model: nn.Module, entries: list[_Entry], given: Mapping[str, Any]) -
         "collections": {path: tables.describe(one) for path, one in collections.items()},
         "int8_tables": [entry.key for entry in entries if entry.is_int8],
     }
-    return {"architectures": [type(model).__name__], **given, "tpurec": own}
+    return json.dumps({"architectures": [type(model).__name__], **given, "tpurec": own}, indent=2)
 
 
 def _shards(entries: list[_Entry], most_bytes: int) -> dict[str, list[_Entry]]:
@@ -133,10 +143,10 @@ def _shards(entries: list[_Entry], most_bytes: int) -> dict[str, list[_Entry]]:
     return {f"model-{n:05}-of-{len(shards):05}.safetensors": s for n, s in enumerate(shards, 1)}
 
 
-def _pieces(entries: list[_Entry]) -> Iterator[Any]:
+def _pieces(entries: list[_Entry]) -> _Pieces:
     """A file's bytes. Wider dtypes come first, so that every tensor is aligned."""
     entries = sorted(entries, key=lambda entry: -entry.dtype.itemsize)
-    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     start = 0
     for entry in entries:
         place = {"shape": entry.shape, "data_offsets": [start, start + entry.nbytes]}
@@ -148,10 +158,10 @@ def _pieces(entries: list[_Entry]) -> Iterator[Any]:
     for entry in entries:
         for block in tables.blocks_of(entry.tensor) if entry.is_table else [entry.tensor]:
             values = tables.to_int8(block, entry.key) if entry.is_int8 else block
-            yield as_numpy(values).reshape(-1).view("uint8")
+            yield as_numpy(values).reshape(-1).view("uint8").data
 
 
-def _write(open_file: Callable[[str], BinaryIO] | None, name: str, pieces: Iterator[Any]) -> None:
+def _write(open_file: Callable[[str], BinaryIO] | None, name: str, pieces: _Pieces) -> None:
     """Every process takes part in reading the pieces, so all stop if writing one fails."""
     file = None
     for piece in pieces:

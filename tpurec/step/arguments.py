@@ -1,61 +1,83 @@
-"""Takes a step's arguments and results apart into tensors, and puts them together again."""
+"""Takes a model's arguments and results apart into tensors, and puts them together again.
+
+The compiled step and the export to LiteRT both do so.
+"""
 
 import dataclasses
 import enum
 import sys
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, TypeAlias
 
 import torch
 from torchrec import JaggedTensor, KeyedJaggedTensor, KeyedTensor, Pipelineable
 
 CONSTANTS = (type(None), bool, int, float, str, enum.Enum, torch.dtype, torch.device)
 
+Leaf: TypeAlias = torch.Tensor | KeyedJaggedTensor
+
+Structure: TypeAlias = str | tuple[type, Any]
+"""The mark of a leaf, or a type with a constant's value or with pairs of a key and a structure."""
+
 _LEAF = "leaf"
 _RECORDS = (Pipelineable, KeyedTensor, JaggedTensor)
 
 
-def flatten(value: Any, leaves: list[Any]) -> Any:
-    """Append the tensors and `KeyedJaggedTensor`s in `value` to `leaves`; return its structure."""
-    if isinstance(value, torch.Tensor | KeyedJaggedTensor):
+def flatten(value: object, leaves: list[Leaf], strict: bool = True) -> Structure:
+    """Append the tensors and `KeyedJaggedTensor`s in `value` to `leaves`; return its structure.
+
+    Unless `strict`, an object of any other class is kept in the structure as a constant.
+    """
+    if isinstance(value, Leaf):
         leaves.append(value)
         return _LEAF
     if isinstance(value, CONSTANTS):
         return type(value), value
     if isinstance(value, tuple | list):
-        items: Any = enumerate(value)
+        items: Iterable[tuple[object, object]] = enumerate(value)
     elif isinstance(value, Mapping):
         items = value.items()
     elif dataclasses.is_dataclass(value):
         items = ((field.name, getattr(value, field.name)) for field in dataclasses.fields(value))
     elif isinstance(value, _RECORDS):
         items = vars(value).items()
+    elif not strict:
+        return object, value
     else:
         raise TypeError(
             f"A compiled step cannot take or return a {type(value).__name__}. Use tensors, "
             "KeyedJaggedTensors, numbers and strings, in tuples, lists, dicts or dataclasses."
         )
-    return type(value), tuple((key, flatten(item, leaves)) for key, item in items)
+    return type(value), tuple((key, flatten(item, leaves, strict)) for key, item in items)
 
 
-def unflatten(structure: Any, leaves: Iterator[Any]) -> Any:
-    if structure == _LEAF:
+def unflatten(structure: Structure, leaves: Iterator[object]) -> Any:
+    if isinstance(structure, str):
         return next(leaves)
     kind, content = structure
-    if issubclass(kind, CONSTANTS):
+    if kind is object or issubclass(kind, CONSTANTS):
         return content
     items = {key: unflatten(item, leaves) for key, item in content}
     if issubclass(kind, tuple | list):
         return kind(*items.values()) if hasattr(kind, "_fields") else kind(items.values())
     if issubclass(kind, Mapping):
-        return kind(items)
-    record = object.__new__(kind)
+        return kind(items)  # type: ignore[call-arg]
+    record: object = object.__new__(kind)
     for name, item in items.items():
         object.__setattr__(record, name, item)
     return record
 
 
-def named(structure: Any) -> Any:
+def leaf_names(structure: Structure, name: str) -> Iterator[str]:
+    """For each leaf, the field or key that holds it. The items of `name` are `name_0` and so on."""
+    if isinstance(structure, str):
+        yield name
+    elif isinstance(structure[1], tuple):
+        for key, item in structure[1]:
+            yield from leaf_names(item, key if isinstance(key, str) else f"{name}_{key}")
+
+
+def named(structure: object) -> object:
     """A structure as plain data, for a process that has no batch to take it from."""
     if type(structure) is tuple:
         return tuple(map(named, structure))
@@ -68,7 +90,7 @@ def named(structure: Any) -> Any:
     return structure
 
 
-def resolved(plain: Any) -> Any:
+def resolved(plain: object) -> Any:
     """The inverse of `named`. It imports nothing, and takes only classes that `flatten` does."""
     if isinstance(plain, tuple):
         return tuple(map(resolved, plain))
@@ -80,8 +102,8 @@ def resolved(plain: Any) -> Any:
     return kind(plain["member"][1]) if "member" in plain and issubclass(kind, enum.Enum) else kind
 
 
-def _class_named(module: str, name: str) -> Any:
-    kind: Any = type(None)
+def _class_named(module: str, name: str) -> type:
+    kind: object = type(None)
     if (module, name) != ("builtins", "NoneType"):
         kind = sys.modules.get(module)
         for part in name.split("."):

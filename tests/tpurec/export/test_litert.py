@@ -8,6 +8,7 @@ import pytest
 import torch
 import torchrec
 from checkpointed import Ranker
+from torchrec.datasets.utils import Batch
 from twins import bags, sharded_copy, table
 
 import tpurec
@@ -88,3 +89,47 @@ def test_what_litert_cannot_hold_is_refused(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "litert_torch", None)
     with pytest.raises(ImportError, match=r"\[litert\] extra"):
         tpurec.save_litert(Ranker(), path, example)
+
+
+class Nested(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        mean = table("m", 7, pooling=torchrec.PoolingType.MEAN)
+        self.tables = torchrec.EmbeddingBagCollection([mean])
+
+    def forward(self, batch, scales, activation):
+        pooled = self.tables(batch.sparse_features).values() + batch.dense_features
+        return {"y": activation(pooled * scales[0])}
+
+
+def nested_arguments(ids, scale=1.0):
+    batch = Batch(torch.ones(2, 4), bags(f=ids), torch.zeros(2))
+    return batch, [torch.tensor([scale])], torch.neg
+
+
+@pytest.mark.parametrize("policy", ["wrap", "skip"])
+def test_the_file_treats_ids_out_of_range_as_the_model_does(policy, tmp_path, recwarn):
+    model, path = sharded_copy(Nested(), out_of_range=policy), tmp_path / "model.tflite"
+    shapes = tpurec.save_litert(model, path, nested_arguments([[1, 2], [3]]), bag_size=4)
+    assert list(shapes) == ["dense_features", "f", "labels", "scales_0"]
+    assert sum("-1 as padding" in str(one.message) for one in recwarn) == (policy == "wrap")
+
+    ids = [[-2, 3, 2**31 - 1, -(2**31)], [-7, 9]]
+    result = interpreter.Interpreter(str(path)).get_signature_runner()(
+        dense_features=np.ones((2, 4), np.float32),
+        f=np.int32([ids[0], [*ids[1], -1, -1]]),
+        labels=np.zeros(2, np.float32),
+        scales_0=np.float32([3]),
+    )
+    expected = model(*nested_arguments(ids, 3.0))["y"].detach()
+    np.testing.assert_allclose(result["y"], expected, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("policy", "id", "fix"),
+    [("wrap", -1, "id % num_embeddings"), ("wrap", 2**32, "id % num"), ("skip", 2**32, "-1")],
+)
+def test_an_example_id_that_the_file_cannot_take_is_refused(policy, id, fix, tmp_path):
+    model = sharded_copy(Nested(), out_of_range=policy)
+    with pytest.raises(ValueError, match=f"'f' has id {id}, .* Give {fix}"):
+        tpurec.save_litert(model, tmp_path / "model.tflite", nested_arguments([[id], [3]]))
