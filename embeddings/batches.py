@@ -31,8 +31,8 @@ Read = FeatureSpec  # as the pickles of release 0.1 name it
 class Query:
     """The part of a lookup that stays the same from batch to batch.
 
-    Pooled, the result has a row for each sample with the reads side by side. Otherwise it has a
-    row for each id, read after read, and all reads have one width.
+    Pooled, the result has a row for each sample with the features side by side. Otherwise it has a
+    row for each id, feature after feature, and all features have one width.
     """
 
     features: tuple[FeatureSpec, ...]
@@ -45,13 +45,13 @@ class Query:
 
     @cached_property
     def first_columns(self) -> np.ndarray:
-        """Where each read's columns start in the result."""
-        widths = np.array([read.embedding_dim for read in self.features])
+        """Where each feature's columns start in the result."""
+        widths = np.array([feature.embedding_dim for feature in self.features])
         return np.cumsum(widths) - widths if self.pooled else np.zeros_like(widths)
 
     @cached_property
     def limits(self) -> np.ndarray:
-        return np.array([read.num_embeddings for read in self.features], np.int64)
+        return np.array([feature.num_embeddings for feature in self.features], np.int64)
 
     @property
     def width(self) -> int:
@@ -60,30 +60,31 @@ class Query:
     @cached_property
     def features_by_table(self) -> dict[str, list[int]]:
         indices: dict[str, list[int]] = {}
-        for index, read in enumerate(self.features):
-            indices.setdefault(read.table, []).append(index)
+        for index, feature in enumerate(self.features):
+            indices.setdefault(feature.table, []).append(index)
         return indices
 
 
 def query_of(tables: Sequence[Table]) -> Query:
-    """One read for each of the tables' pooling factors."""
+    """One feature for each of the tables' pooling factors."""
     if len({table.pooled or -table.embedding_dim for table in tables}) > 1:
         raise ValueError(
             "A collection's tables are all pooled, or all sequences of one width. Give the others "
             "a collection of their own."
         )
-    reads = tuple(
+    features = tuple(
         FeatureSpec(f"{table.name}/{number}", table.name, table.num_embeddings, table.embedding_dim)
         for table in tables
         for number in range(len(table.pooling_factors))
     )
-    return Query(reads, pooled=tables[0].pooled)
+    return Query(features, pooled=tables[0].pooled)
 
 
 @dataclass(frozen=True)
 class IdBatch:
-    """Bag b holds `ids[offsets[b]:offsets[b + 1]]`; read r owns bags `spans[r, 0]:spans[r, 1]`.
+    """The ids of one batch, for all features of a query.
 
+    Bag b holds `ids[offsets[b]:offsets[b + 1]]`, and feature f owns bags `spans[f, 0]:spans[f, 1]`.
     `weights`, if given, has a float32 for each id. The rest is int64. With several processes, a
     batch is this one's share, unless `is_global` says that each has the same whole batch.
     """
@@ -107,10 +108,8 @@ class IdBatch:
         return int(self.spans[0, 1] - self.spans[0, 0] if query.pooled else self.id_counts.sum())
 
     def first_rows(self, query: Query) -> np.ndarray:
-        """Where each read's rows start in the result."""
-        return (
-            np.zeros(len(self.spans), np.int64) if query.pooled else offsets_of(self.id_counts)[:-1]
-        )
+        """Where each feature's rows start in the result."""
+        return np.zeros_like(self.spans[:, 0]) if query.pooled else offsets_of(self.id_counts)[:-1]
 
 
 @register_jitable(forceinline=True)
@@ -130,7 +129,9 @@ def mean_weight(num_kept: Any) -> Any:
     return 1 / (num_kept + (num_kept == 0))
 
 
-def terms_of(query: Query, batch: IdBatch, index: int) -> tuple[np.ndarray, np.ndarray, Any]:
+def terms_of(
+    query: Query, batch: IdBatch, index: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
     """One feature's result as a sum: the result row, table row and weight of each id that is kept.
 
     The weights are None if all are one.
@@ -152,21 +153,21 @@ def terms_of(query: Query, batch: IdBatch, index: int) -> tuple[np.ndarray, np.n
 
 
 def check_ids(query: Query, batch: IdBatch) -> dict[FeatureSpec, int]:
-    """Refuse an id out of range or, where the query allows those, count them for each read."""
+    """Refuse an id out of range or, where the query allows those, count them by feature."""
     id_spans = batch.id_spans
     counts = _count_out_of_range(batch.ids, id_spans, query.limits)
     found = {}
     for index in counts.nonzero()[0]:
-        read = query.features[index]
+        feature = query.features[index]
         if query.out_of_range == "raise":
             ids = batch.ids[slice(*id_spans[index])]
-            bad = ids[~rows_of_ids(ids, read.num_embeddings, wrap=False)[1]][0]
+            bad = ids[~rows_of_ids(ids, feature.num_embeddings, wrap=False)[1]][0]
             raise IndexError(
-                f"Feature {read.name!r} has id {bad}, but table {read.table!r} has rows 0 to "
-                f"{read.num_embeddings - 1}. Hash the ids into that range, enlarge the table, or "
-                "pass out_of_range='wrap' or 'skip'."
+                f"Feature {feature.name!r} has id {bad}, but table {feature.table!r} has rows 0 to "
+                f"{feature.num_embeddings - 1}. Hash the ids into that range, enlarge the table, "
+                "or pass out_of_range='wrap' or 'skip'."
             )
-        found[read] = int(counts[index])
+        found[feature] = int(counts[index])
     return found
 
 

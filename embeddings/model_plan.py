@@ -133,7 +133,7 @@ class ModelPlan:
                 )
         self._allocated_bytes = claims
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         """A copy starts afresh, and holds the tables of the stores that were copied with it."""
         kept = ("given", "reserved_bytes", "is_planned_by_user")
         return {name: getattr(self, name) for name in kept}

@@ -13,6 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 
 Value = Any
+"""A float32 in a Numba kernel, and an array [..., columns] in a program."""
+
 Sums = tuple[Value, Value, Value, Value]
 
 ZERO, ONE = np.float32(0), np.float32(1)
@@ -79,41 +81,52 @@ def _squared_gradient(w: Value, g: Value, m: Value, v: Value, s: Settings) -> Su
 
 
 def _sgd(w: Value, g: Value, m: Value, v: Value, sums: Sums, s: Settings) -> Value:
+    """w -= lr g."""
     return w - s.lr * g, m, v
 
 
 def _momentum(w: Value, g: Value, m: Value, v: Value, sums: Sums, s: Settings) -> Value:
+    """m = m_keep m + m_gain g;  w -= lr m, or with Nesterov lr (g + m_keep m)."""
     m = _next_m(g, m, s)
     return w - s.lr * where(s.nesterov > ZERO, g + s.m_keep * m, m), m, v
 
 
 def _adagrad(w: Value, g: Value, m: Value, v: Value, sums: Sums, s: Settings) -> Value:
+    """v += g^2;  w -= lr g / (sqrt(v) + eps)."""
     v = v + g * g
     return w - s.lr * g / (sqrt(v) + s.eps), m, v
 
 
 def _rowwise_adagrad(w: Value, g: Value, m: Value, v: Value, sums: Sums, s: Settings) -> Value:
+    """v += mean(g^2) over the row;  w -= lr g / (sqrt(v) + eps)."""
     v = v + sums[0] / s.width
     return w - g * (s.lr / (sqrt(v) + s.eps)), m, v
 
 
 def _rmsprop(w: Value, g: Value, m: Value, v: Value, sums: Sums, s: Settings) -> Value:
+    """v = v_keep v + v_gain g^2;  w -= lr g / (sqrt(v) + eps)."""
     v = _next_v(g * g, v, s)
     return w - s.lr * g * _scale(v, s), m, v
 
 
 def _rmsprop_momentum(w: Value, g: Value, m: Value, v: Value, sums: Sums, s: Settings) -> Value:
+    """v as in RMSprop;  m = m_keep m + g / (sqrt(v) + eps);  w -= lr m."""
     v = _next_v(g * g, v, s)
     m = _next_m(g * _scale(v, s), m, s)
     return w - s.lr * m, m, v
 
 
 def _adam(w: Value, g: Value, m: Value, v: Value, sums: Sums, s: Settings) -> Value:
+    """m and v are running means of g and g^2, and u = m / (sqrt(v) + eps) + decay w;  w -= lr u.
+
+    In u, m and v are divided by their corrections.
+    """
     m, v = _next_m(g, m, s), _next_v(g * g, v, s)
     return w - s.lr * (m * _scale(v, s) + s.decay * w), m, v
 
 
 def _partial_rowwise_adam(w: Value, g: Value, m: Value, v: Value, sums: Sums, s: Settings) -> Value:
+    """Adam, with one v for the row, from mean(g^2)."""
     m, v = _next_m(g, m, s), _next_v(sums[0] / s.width, v, s)
     return w - s.lr * (m * _scale(v, s) + s.decay * w), m, v
 
@@ -124,6 +137,7 @@ def _lamb_terms(w: Value, g: Value, m: Value, v: Value, s: Settings) -> Sums:
 
 
 def _lamb(w: Value, g: Value, m: Value, v: Value, sums: Sums, s: Settings) -> Value:
+    """w -= lr u |w| / |u|, with Adam's u and the norms of the row."""
     m, v = _next_m(g, m, s), _next_v(g * g, v, s)
     return w - s.lr * _trust_ratio(sums[0], sums[1]) * (m * _scale(v, s) + s.decay * w), m, v
 
@@ -134,6 +148,7 @@ def _partial_rowwise_lamb_terms(w: Value, g: Value, m: Value, v: Value, s: Setti
 
 
 def _partial_rowwise_lamb(w: Value, g: Value, m: Value, v: Value, sums: Sums, s: Settings) -> Value:
+    """LAMB, with one v for the row, from mean(g^2)."""
     gg, ww, mm, mw = sums
     m, v = _next_m(g, m, s), _next_v(gg / s.width, v, s)
     scale = _scale(v, s)
@@ -143,7 +158,7 @@ def _partial_rowwise_lamb(w: Value, g: Value, m: Value, v: Value, sums: Sums, s:
 
 
 class Formula(NamedTuple):
-    """`step` returns the next (w, m, v), given the sums over the row of what `terms` returns.
+    """An optimizer. `step` returns the next (w, m, v), given the row's sums of `terms`.
 
     Only the first `num_terms` of those mean anything.
     """

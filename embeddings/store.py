@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from tpurec.embeddings.diagnostics.first_use import checked_layout
+from tpurec.embeddings.engines.base import Engine
 from tpurec.embeddings.fills import Fill
 from tpurec.embeddings.kernels.operands import Arrays
 from tpurec.embeddings.lookup.layout import TableLayout
@@ -242,10 +243,7 @@ class TableStore:
                 if self.is_small and all(self._is_on_host(name, slot) for name in names):
                     every_row = {name: range(self.shape(name, slot)[0]) for name in names}
                     whole = {n: self._read_pending(n, slot, ids) for n, ids in every_row.items()}
-                    arrays[slot], written = (
-                        engine.load(slot, whole),
-                        list(names),
-                    )  # compiles nothing
+                    arrays[slot], written = engine.load(slot, whole), list(names)  # no compiling
                 else:
                     arrays[slot] = engine.allocate(slot)
                     written = [name for name in names if _is_zeros(self._pending.get((name, slot)))]
@@ -264,7 +262,7 @@ class TableStore:
             arrays[slot] = layout.engines[number].fill(arrays[slot], slot, by_table)
         self._pending.clear()
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         """Weights only, since optimizers pickle their own state. Any devices may load it."""
         weights = {}
         for name, table in self.tables.items():
@@ -280,11 +278,10 @@ class TableStore:
         self.model_plan.tables |= {table.path: table for table in state["tables"]}
         self._pending = {(name, "weight"): held for name, held in state["weights"].items()}
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "TableStore":
-        twin = TableStore.__new__(TableStore)
-        twin.__setstate__(
-            self.__getstate__() | {"model_plan": copy.deepcopy(self.model_plan, memo)}
-        )
+    def __deepcopy__(self, memo: dict[int, object]) -> "TableStore":
+        twin: TableStore = TableStore.__new__(TableStore)
+        plan = copy.deepcopy(self.model_plan, memo)
+        twin.__setstate__(self.__getstate__() | {"model_plan": plan})
         twin._devices = self._devices
         return twin
 
@@ -309,13 +306,12 @@ def _bytes_of(layout: TableLayout) -> tuple[int, int]:
     sizes = [0, 0]
     for storage in (storage for engine in layout.engines for storage in engine.storages.values()):
         block = storage.on_device()
-        sizes[storage.on_host and platform(layout.mesh) != "cpu"] += (
-            block.size * block.dtype.itemsize
-        )
+        is_on_host = storage.on_host and platform(layout.mesh) != "cpu"
+        sizes[is_on_host] += block.size * block.dtype.itemsize
     return sizes[0], sizes[1]
 
 
-def _identity(engine: Any, slot: Slot) -> tuple[object, ...]:
+def _identity(engine: Engine, slot: Slot) -> tuple[object, ...]:
     return slot, engine.storages[slot], engine.stack.cores, engine.stack.pieces
 
 

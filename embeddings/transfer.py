@@ -1,6 +1,6 @@
 """Moves runs of consecutive rows between a store's stacks and the hosts.
 
-A stack deals a table's rows over the devices. Here each block has one holder, a device that
+A stack spreads a table's rows over the devices. Here each block has one holder, a device that
 collects its rows from their owners, or hands them out. A host sees only the blocks of its own
 devices. All processes make the same calls.
 """
@@ -28,6 +28,8 @@ from tpurec.planners.spec.tables import Slot
 
 
 class Block(NamedTuple):
+    """Consecutive rows of a table's weights, or of one slot of its optimizer state."""
+
     table: str
     slot: Slot
     rows: range
@@ -45,7 +47,10 @@ class Transfer(NamedTuple):
 
 
 class TransferSchedule(NamedTuple):
-    """A lane carries `capacity` rows in a turn. `local` numbers this process's devices."""
+    """The turns in which blocks travel. A channel between two devices has `capacity` rows a turn.
+
+    `local` numbers this process's devices.
+    """
 
     stack: Stack
     capacity: int
@@ -169,8 +174,10 @@ class _Route(NamedTuple):
     def zeros(self) -> dict[int, np.ndarray]:
         return self.filled(0, storage_dtype(self.storage.dtype), self.storage.width)
 
-    def filled(self, value: Any, dtype: Any, *row_shape: int) -> dict[int, np.ndarray]:
-        """For each device of this process, an array with a lane for every device."""
+    def filled(
+        self, value: int | np.int32, dtype: np.dtype | type, *row_shape: int
+    ) -> dict[int, np.ndarray]:
+        """For each device of this process, an array with a channel for every device."""
         shape = (self.storage.mesh.size, self.channels.capacity, *row_shape)
         return {device: np.full(shape, value, dtype) for device in self.channels.local}
 
@@ -271,7 +278,7 @@ def _collect(storage: Storage, array: jax.Array, rows: jax.Array) -> jax.Array:
 
 
 @functools.lru_cache(maxsize=256)
-def _hand_out(storage: Storage) -> Any:
+def _hand_out(storage: Storage) -> jax.stages.Wrapped:
     def on_device(array: jax.Array, channels: jax.Array, rows: jax.Array, order: Any) -> jax.Array:
         values = jax.lax.all_to_all(channels, AXIS, 1, 1).reshape(-1, *storage.row_shape)
         return storage.put(array, rows.ravel()[order[0]], values[order[0]])

@@ -27,7 +27,7 @@ _PULL_TO_ASSUMED = 0.1
 
 @dataclass(frozen=True)
 class Fit:
-    """`factors` multiply the assumed prices. The errors are medians of relative ones."""
+    """A fitted time model. `factors` multiply the assumed prices; errors are relative medians."""
 
     generation: str
     factors: dict[str, float]

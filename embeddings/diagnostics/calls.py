@@ -6,7 +6,6 @@ case together.
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import jax
 import numpy as np
@@ -39,8 +38,8 @@ def ragged_exchange(mesh: Mesh, dtype: str) -> Pairs:
     counts = generator.integers(size + 1, size=(peers, peers), dtype=np.int32)
     counts[0, 0], counts[-1, 0] = 0, size
 
-    def exchange(comm: AllToAll) -> Callable[[jax.Array], Any]:
-        def on_device(counts: jax.Array) -> Any:
+    def exchange(comm: AllToAll) -> Callable[[jax.Array], object]:
+        def on_device(counts: jax.Array) -> object:
             places = np.arange(size)
             is_used = places < counts[0][:, None]
             ids = (counts[0][:, None] + places + np.arange(peers)[:, None]) % 251 * is_used
@@ -75,7 +74,9 @@ def pallas_kernels(mesh: Mesh, width: int, dtype: str) -> Pairs:
     entries = Entries(ids, bags, generator.random(rows, np.float32))
 
     def use(storage: Storage) -> list[np.ndarray]:
-        def on_device(array: jax.Array, entries: Entries, written: Any, new: Any) -> Any:
+        def on_device(
+            array: jax.Array, entries: Entries, written: jax.Array, new: jax.Array
+        ) -> object:
             pooled = storage.pool(array, entries, 100)
             # The update is in place, so it must follow the lookup, as it does in a step.
             array, pooled = jax.lax.optimization_barrier((array, pooled))
@@ -130,6 +131,6 @@ def sparsecore_calls(mesh: Mesh, width: int, optimizer: str, cores: int) -> Pair
     return list(zip(train("sparsecore"), train("tensorcore"), strict=True))
 
 
-def _run(on_device: Callable[..., Any], mesh: Mesh, *operands: Any) -> list[np.ndarray]:
+def _run(on_device: Callable[..., object], mesh: Mesh, *operands: object) -> list[np.ndarray]:
     results = jax.jit(on_each_device(on_device, mesh))(*global_arrays.split(operands, mesh))
     return list(map(global_arrays.local_part, results))

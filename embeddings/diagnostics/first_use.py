@@ -14,7 +14,7 @@ import warnings
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jax.sharding import Mesh
 
@@ -46,7 +46,7 @@ class _Check(NamedTuple):
     name: str
     switch: str
     case: Callable[..., calls.Pairs]
-    sizes: tuple[Any, ...]
+    sizes: tuple[object, ...]
 
 
 def checked_layout(

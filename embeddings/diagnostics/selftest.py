@@ -66,7 +66,7 @@ _SPLIT_BATCH = Scenario("a batch in several passes", "rowwise_adagrad", 8, 1, ro
 
 @dataclass(frozen=True)
 class Result:
-    """`status` is "ok", "FAILED" or "skipped". `error` is relative to the largest value."""
+    """The outcome of a check: "ok", "FAILED" or "skipped". `error` is relative to the largest."""
 
     engine: str
     kernels: str

@@ -51,10 +51,8 @@ def lower_tables(plan: Plan, devices: Devices) -> jax.stages.Lowered:
     device_samples = samples_per_device(plan.batch_size, mesh.size)
     parts, arrays, buffers, gradients, settings = [], [], [], [], []
     for tables in by_collection(plan.tables).values():
-        layout, samples = (
-            TableLayout(plan, tables.values(), mesh),
-            result_rows(tables, device_samples),
-        )
+        layout = TableLayout(plan, tables.values(), mesh)
+        samples = result_rows(tables, device_samples)
         router = layout.router(query_of(list(tables.values())))
         update, by_stack = layout.plan_update(dict.fromkeys(tables, Settings(active=1)))
         parts.append((layout, router, samples, update))
@@ -66,19 +64,15 @@ def lower_tables(plan: Plan, devices: Devices) -> jax.stages.Lowered:
         )
         settings.append(by_stack)
 
-    def step(arrays: Any, buffers: Any, gradients: Any, settings: Any) -> Any:
-        dist_input, results = [], []
-        for (_, router, samples, _), own, ids in zip(parts, arrays, buffers, strict=True):
-            result, at_owners, _ = router.forward(own, ids, samples)
-            dist_input.append(at_owners)
-            results.append(result)
+    def step(arrays: Any, buffers: Any, gradients: Any, settings: Any) -> object:
+        lookups = zip(parts, arrays, buffers, strict=True)
+        done = [router.forward(own, ids, size) for (_, router, size, _), own, ids in lookups]
+        results, ids = [one[0] for one in done], [one[1] for one in done]
         # Here the tower would stand, which no update can overtake.
-        dist_input, results, gradients = jax.lax.optimization_barrier(
-            (dist_input, results, gradients)
-        )
+        ids, results, gradients = jax.lax.optimization_barrier((ids, results, gradients))
         updated = [
             layout.trace_update(
-                update, arrays[n], [(dist_input[n], router.split(gradients[n]))], settings[n]
+                update, arrays[n], [(ids[n], router.split(gradients[n]))], settings[n]
             )
             for n, (layout, router, _, update) in enumerate(parts)
         ]

@@ -3,7 +3,7 @@
 import abc
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 from tpurec.embeddings.batches import Query
 from tpurec.embeddings.engines import row_access
 from tpurec.embeddings.fills import Fill
-from tpurec.embeddings.kernels.operands import Arrays, PieceSettings
+from tpurec.embeddings.kernels.operands import Arrays, Entries, PieceSettings
 from tpurec.embeddings.optimizers import Settings
 from tpurec.embeddings.packing.flattening import Packer
 from tpurec.embeddings.runtime.mesh import platform
@@ -25,8 +25,16 @@ from tpurec.planners.spec.tables import Slot
 
 _DEVICE = jax.memory.Space.Device
 
-Buffers = Any
-"""What the engine's packer makes of a batch."""
+
+class Buffers(Protocol):
+    """What an engine's packer makes of a batch: a named tuple of arrays [device, ...]."""
+
+    @property
+    def entries(self) -> Entries: ...
+
+
+Own = TypeVar("Own", bound=Buffers)
+Tree = TypeVar("Tree")
 
 
 class StackUpdate(NamedTuple):
@@ -40,10 +48,10 @@ class StackUpdate(NamedTuple):
     groups: tuple[tuple[int, ...], ...] = ()
 
 
-class Engine(abc.ABC):
-    """Holds one stack on a mesh. It keeps no arrays: they come in, and new ones go out.
+class Engine(abc.ABC, Generic[Own]):
+    """One stack on a mesh. It keeps no arrays: they come in, and new ones go out.
 
-    `input_dist`, `lookup`, `per_sample_weight_grads` and `update` are traced into a caller's program.
+    The methods that take buffers are traced into a caller's program.
     """
 
     def __init__(self, stack: Stack, mesh: Mesh, backend: Backend) -> None:
@@ -74,7 +82,7 @@ class Engine(abc.ABC):
         """The inverse of `read_rows`."""
         return row_access.write(self.stack, self.storages[slot], array, table, ids, values)
 
-    def in_turn(self, operands: Any, results: dict[int, Any]) -> Any:
+    def in_turn(self, operands: Tree, results: dict[int, Any]) -> Tree:
         """`operands`, once the stack that was last in `results` is done. This replaces its result.
 
         Left to itself, the TPU compiler runs many stacks at once, and holds the scratch of all.
@@ -102,34 +110,34 @@ class Engine(abc.ABC):
         """What prepares this engine's buffers on the host."""
 
     @abc.abstractmethod
-    def describe_buffers(self, load: Load) -> Buffers:
+    def describe_buffers(self, load: Load) -> Own:
         """The shapes that the packer gives a batch without weights, at these capacities."""
 
-    def _on_all_devices(self, *shape: int, dtype: Any = np.int32) -> jax.ShapeDtypeStruct:
+    def _on_all_devices(self, *shape: int, dtype: type = np.int32) -> Any:
         return jax.ShapeDtypeStruct((self.mesh.size, *shape), dtype)
 
     @abc.abstractmethod
-    def input_dist(self, buffers: Buffers) -> Buffers:
+    def input_dist(self, buffers: Own) -> Own:
         """Bring ids to their owners. The methods below take the result."""
 
     @abc.abstractmethod
-    def lookup(self, weight: jax.Array, buffers: Buffers, rows_per_device: int) -> jax.Array:
+    def lookup(self, weight: jax.Array, buffers: Own, rows_per_device: int) -> jax.Array:
         """The pooled rows of every device."""
 
     @abc.abstractmethod
     def per_sample_weight_grads(
-        self, weight: jax.Array, buffers: Buffers, gradients: jax.Array
+        self, weight: jax.Array, buffers: Own, gradients: jax.Array
     ) -> jax.Array:
-        """The gradient of each entry's gain, laid out as the entries were before delivery."""
+        """The gradient of each entry's weight, laid out as the entries were before `input_dist`."""
 
     @abc.abstractmethod
     def update(
         self,
         arrays: Arrays,
-        lookups: Sequence[tuple[Buffers, jax.Array]],
+        lookups: Sequence[tuple[Own, jax.Array]],
         settings: jax.Array,
         plan: StackUpdate,
-        after: Any,
+        after: object,
     ) -> Arrays:
         """One optimizer step over the gradients of all `lookups`.
 
@@ -138,6 +146,6 @@ class Engine(abc.ABC):
         """
 
 
-def local_block(tree: Any) -> Any:
+def local_block(tree: Tree) -> Tree:
     """Drop the leading axis, of which a device sees one index."""
     return jax.tree.map(lambda array: array[0], tree)

@@ -2,13 +2,15 @@
 
 import functools
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.stages import Wrapped
+from jax.typing import ArrayLike
 
-from tpurec.embeddings.fills import Fill, draw
+from tpurec.embeddings.fills import Fill, draw, wide_ids
 from tpurec.embeddings.kernels import xla
 from tpurec.embeddings.kernels.operands import PADDING, Arrays
 from tpurec.embeddings.kernels.rounding import encode, storage_dtype
@@ -40,7 +42,7 @@ def runs_by_device(stack: Stack) -> Runs:
 
 
 @functools.lru_cache(maxsize=1024)
-def _program(on_device: Callable[..., Any], storage: Storage, *static: Any) -> Any:
+def _program(on_device: Callable[..., jax.Array], storage: Storage, *static: object) -> Wrapped:
     """A program that returns the storage's array, and consumes the old one if it takes one."""
     return jax.jit(
         on_each_device(functools.partial(on_device, storage, *static), storage.mesh),
@@ -130,7 +132,7 @@ def _blocks(
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _gather(storage: Storage, array: jax.Array, rows: Any) -> jax.Array:
+def _gather(storage: Storage, array: jax.Array, rows: ArrayLike) -> jax.Array:
     def on_device(array: jax.Array, rows: jax.Array) -> jax.Array:
         return storage.read(array, rows[0]).reshape(*rows.shape, -1)
 
@@ -146,13 +148,15 @@ def _scatter(storage: Storage, array: jax.Array, rows: jax.Array, values: jax.Ar
 
 
 class _RunFill(NamedTuple):
-    chosen: Any
-    owners: Any
-    first_column: Any
-    columns: Any
-    seed: Any
-    shift: Any
-    scale: Any
+    """How to fill one run of rows. In a program, each field is an array [device, run]."""
+
+    chosen: ArrayLike
+    owners: ArrayLike
+    first_column: ArrayLike
+    columns: ArrayLike
+    seed: ArrayLike
+    shift: ArrayLike
+    scale: ArrayLike
 
 
 def fill(stack: Stack, storage: Storage, array: jax.Array, fills: Mapping[str, Fill]) -> jax.Array:
@@ -174,24 +178,25 @@ def fill(stack: Stack, storage: Storage, array: jax.Array, fills: Mapping[str, F
                 )
             )
         by_run = _RunFill(*(np.array(field)[runs.pieces] for field in zip(*by_piece, strict=True)))
-        random = distribution if by_run.scale.any() else None
+        random = distribution if np.any(by_run.scale) else None
         operands = global_arrays.split((runs, by_run), storage.mesh)
         array = _program(_fill, storage, random)(array, *operands)
     return array
 
 
 def _fill(
-    storage: Storage, random: str | None, array: jax.Array, runs: Any, fills: _RunFill
+    storage: Storage, random: str | None, array: jax.Array, runs: Runs, fills: _RunFill
 ) -> jax.Array:
     def rewrite(rows: jax.Array, block: Arrays) -> tuple[Arrays, jax.Array]:
         run = xla.piece_of(rows, runs.starts[0])
-        own = _RunFill(*(field[0, run][:, None] for field in fills))
-        ids = (rows - runs.starts[0, run])[:, None] * own.owners + runs.first_ids[0, run, None]
+        start, rank, chosen, owners, first_column, width, seed, values, scale = (
+            jnp.asarray(field)[0, run, None] for field in (runs.starts, runs.first_ids, *fills)
+        )
         columns = jnp.arange(storage.width)
-        values = own.shift
         if random:
-            values += own.scale * draw(random, own.seed, ids, own.first_column + columns)
-        values = jnp.where(columns < own.columns, values, 0).reshape(block["weight"].shape)
-        return {"weight": encode(values, storage.dtype)}, own.chosen[:, 0]
+            ids = wide_ids(rows[:, None] - start, owners, rank)
+            values += scale * draw(random, seed, ids, first_column + columns)
+        values = jnp.where(columns < width, values, 0).reshape(block["weight"].shape)
+        return {"weight": encode(values, storage.dtype)}, chosen[:, 0]
 
     return xla.rewrite_in_blocks({"weight": storage}, {"weight": array}, rewrite)["weight"]

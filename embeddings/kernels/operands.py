@@ -1,10 +1,11 @@
 """What the kernels of every platform take, and its meaning. All of it is one device's share."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
 import numpy as np
+from numpy.typing import DTypeLike
 
 from tpurec.planners.spec.tables import Slot
 
@@ -14,26 +15,31 @@ PADDING = np.int32(2**31 - 1)
 Arrays = dict[Slot, jax.Array]
 
 
-class Entries(NamedTuple):
-    """Entry i adds `per_sample_weights[i]` times row `rows[i]` to bag `bags[i]`. A bag's entries are adjacent.
+Buffer: TypeAlias = np.ndarray | jax.Array
+"""An array of a batch: NumPy's while the host packs it, and JAX's in a program."""
 
-    `column_groups` numbers a device's ids so that the column shards of one id have the same number.
+
+class Entries(NamedTuple):
+    """The ids of a batch as rows of a stack. All fields have one shape, [entries] on one device.
+
+    Entry i adds `per_sample_weights[i]` times row `rows[i]` to bag `bags[i]`. A bag's entries are
+    adjacent. `column_groups` gives the column shards of one id the same number.
     """
 
-    rows: Any
-    bags: Any
-    per_sample_weights: Any = None
-    column_groups: Any = None
+    rows: Buffer  # int32
+    bags: Buffer  # int32
+    per_sample_weights: Buffer | None = None  # float32
+    column_groups: Buffer | None = None  # int32
 
 
 class PieceSettings(NamedTuple):
     """The first row of each piece on this device, ascending, and its table's `Settings`."""
 
-    starts: jax.Array
-    settings: jax.Array
+    starts: Buffer  # int32 [pieces]
+    settings: Buffer  # float32 [pieces, fields]
 
 
-def aligned_array(shape: tuple[int, ...], dtype: Any = np.int32) -> np.ndarray:
+def aligned_array(shape: tuple[int, ...], dtype: DTypeLike = np.int32) -> np.ndarray:
     """XLA on CPU reads an array in place only if it starts on a 64-byte boundary."""
     size = math.prod(shape)
     spacious = np.empty(size + 16, dtype)
@@ -41,10 +47,10 @@ def aligned_array(shape: tuple[int, ...], dtype: Any = np.int32) -> np.ndarray:
     return spacious[start : start + size].reshape(shape)
 
 
-def take(array: jax.Array, indices: jax.Array) -> jax.Array:
+def take(array: jax.Array, indices: Buffer) -> jax.Array:
     """Rows of `array`, with zeros for padding."""
     return array.at[indices].get(mode="fill", fill_value=0)
 
 
-def scaled(values: jax.Array, per_sample_weights: jax.Array | None) -> jax.Array:
-    return values if per_sample_weights is None else values * per_sample_weights[:, None]
+def scaled(values: jax.Array, weights: Buffer | None) -> jax.Array:
+    return values if weights is None else values * weights[:, None]

@@ -1,12 +1,19 @@
 """The optimizer's step in XLA, on rows that any storage gathers and writes back."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from tpurec.embeddings.kernels.operands import PADDING, Arrays, Entries, PieceSettings, scaled, take
+from tpurec.embeddings.kernels.operands import (
+    PADDING,
+    Arrays,
+    Buffer,
+    Entries,
+    PieceSettings,
+    scaled,
+    take,
+)
 from tpurec.embeddings.kernels.rounding import GRIDS, decode, encode, round_randomly
 from tpurec.embeddings.optimizers import Settings, apply_formula
 from tpurec.embeddings.storage import Storage
@@ -26,7 +33,7 @@ def update(
     entries: Entries,
     gradients: jax.Array,
     pieces: PieceSettings,
-    after: Any = None,
+    after: object = None,
     sum_column_shards: Callable[[jax.Array], jax.Array] | None = None,
 ) -> Arrays:
     """Sum the gradients of each touched row, then step those rows once.
@@ -60,19 +67,17 @@ def sum_by_distinct_row(entries: Entries, gradients: jax.Array) -> tuple[jax.Arr
     the TPU compiler ten seconds.
     """
     count = len(entries.rows)
-    in_order, order = jax.lax.sort((entries.rows, jnp.arange(count)), num_keys=1)
+    in_order, order = jax.lax.sort((jnp.asarray(entries.rows), jnp.arange(count)), num_keys=1)
     groups = jnp.cumsum(jnp.pad(in_order[1:] != in_order[:-1], (1, 0)))
     rows = jnp.full(count, PADDING).at[groups].set(in_order, indices_are_sorted=True)
-    per_sample_weights = (
-        None if entries.per_sample_weights is None else entries.per_sample_weights[order]
-    )
-    by_entry = scaled(take(gradients, entries.bags[order]), per_sample_weights)
+    weights = None if entries.per_sample_weights is None else entries.per_sample_weights[order]
+    by_entry = scaled(take(gradients, entries.bags[order]), weights)
     sums = jax.ops.segment_sum(by_entry, groups, count, indices_are_sorted=True)
     return rows, groups, order, sums
 
 
 def update_untouched(
-    kind: StackKind, storages: Storages, arrays: Arrays, touched: jax.Array, pieces: PieceSettings
+    kind: StackKind, storages: Storages, arrays: Arrays, touched: Buffer, pieces: PieceSettings
 ) -> Arrays:
     """Step with a zero gradient the other rows of tables whose optimizer moves every row."""
     skip = jnp.zeros(storages["weight"].rows, bool).at[touched].set(True, mode="drop")
@@ -96,10 +101,10 @@ def rewrite_in_blocks(
     num_rows = weight.rows
     size = min(num_rows, round_up(max(1, BLOCK_ELEMENTS // weight.width), weight.block_unit))
 
-    def start_of(index: Any) -> jax.Array:
+    def start_of(index: jax.Array | int) -> jax.Array:
         return jnp.minimum(index * size, num_rows - size)
 
-    def next_block(index: Any, arrays: Arrays) -> Arrays:
+    def next_block(index: jax.Array | int, arrays: Arrays) -> Arrays:
         start = start_of(index)
         rows = start + jnp.arange(size)
         old = {slot: storages[slot].read_block(a, start, size) for slot, a in arrays.items()}
@@ -107,7 +112,7 @@ def rewrite_in_blocks(
         chosen &= rows >= index * size  # the last block overlaps the one before
         return {slot: jnp.where(chosen, new[slot].T, old[slot].T).T for slot in arrays}
 
-    def write(index: Any, arrays: Arrays, block: Arrays) -> Arrays:
+    def write(index: jax.Array | int, arrays: Arrays, block: Arrays) -> Arrays:
         start = start_of(index)
         return {
             slot: storages[slot].write_block(arrays[slot], start, block[slot]) for slot in arrays
@@ -126,12 +131,12 @@ def rewrite_in_blocks(
     return jax.lax.fori_loop(0, turns, visit, (arrays, next_block(0, arrays)))[0]
 
 
-def piece_of(rows: jax.Array, starts: jax.Array) -> jax.Array:
+def piece_of(rows: Buffer, starts: Buffer) -> jax.Array:
     method = "compare_all" if len(starts) <= 32 else "scan"
     return jnp.searchsorted(starts, rows, side="right", method=method) - 1
 
 
-def _settings_of(rows: jax.Array, pieces: PieceSettings) -> Settings:
+def _settings_of(rows: Buffer, pieces: PieceSettings) -> Settings:
     piece = piece_of(rows, pieces.starts)
     return Settings(*(column[piece][:, None] for column in pieces.settings.T))
 

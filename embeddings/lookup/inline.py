@@ -6,7 +6,6 @@ hand-over between threads that takes as long as a small batch's work.
 
 from collections.abc import Sequence
 from types import SimpleNamespace
-from typing import Any
 
 import jax
 import numpy as np
@@ -34,7 +33,9 @@ def suits(engines: Sequence[Engine]) -> bool:
     )
 
 
-def can_update(lookups: Sequence[tuple[PackedBatch, Any]], updates: Sequence[StackUpdate]) -> bool:
+def can_update(
+    lookups: Sequence[tuple[PackedBatch, object]], updates: Sequence[StackUpdate]
+) -> bool:
     is_one_on_host = len(lookups) == 1 and isinstance(lookups[0][1], np.ndarray)
     return is_one_on_host and not any(update.every_row for update in updates)
 
@@ -47,7 +48,7 @@ def look_up(engines: Sequence[Engine], arrays: Sequence[Arrays], batch: PackedBa
         sums = aligned_array((batch.size * feature_shards, kind.width), np.float32)
         cpu.pool_into(sums, kind.dtype, weight, _entries(batch, number), team)
         pooled[number] = sums.reshape(batch.size, feature_shards * kind.width)
-    return np.ascontiguousarray(batch.router.assemble(pooled, batch.size))
+    return np.ascontiguousarray(batch.router.assemble(pooled))
 
 
 def update(
@@ -55,7 +56,7 @@ def update(
     arrays: Sequence[Arrays],
     batch: PackedBatch,
     gradient: np.ndarray,
-    settings: ByStack,
+    settings: ByStack[np.ndarray],
 ) -> None:
     """Writes into `arrays`. Nobody else can hold them, since any other update consumes them."""
     gradients, team = batch.router.split(gradient), openmp_team()
@@ -67,13 +68,9 @@ def update(
 
 
 def _entries(batch: PackedBatch, number: int) -> Entries:
-    rows, bags, per_sample_weights, _ = batch.buffers[number].entries
+    rows, bags, weights, _ = batch.buffers[number].entries
     used = rows[0].searchsorted(PADDING)  # which comes last
-    return Entries(
-        rows[0, :used],
-        bags[0, :used],
-        None if per_sample_weights is None else per_sample_weights[0, :used],
-    )
+    return Entries(rows[0, :used], bags[0, :used], None if weights is None else weights[0, :used])
 
 
 def _memory_of(array: jax.Array) -> np.ndarray:

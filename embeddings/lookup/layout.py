@@ -9,9 +9,9 @@ import numpy as np
 from jax.sharding import Mesh
 
 from tpurec.embeddings.batches import IdBatch, Query
-from tpurec.embeddings.engines.base import Engine, StackUpdate
+from tpurec.embeddings.engines.base import Buffers, Engine, StackUpdate
 from tpurec.embeddings.engines.tensorcore.engine import TensorCoreEngine
-from tpurec.embeddings.kernels.operands import PADDING, Arrays
+from tpurec.embeddings.kernels.operands import PADDING, Arrays, Buffer
 from tpurec.embeddings.lookup import inline
 from tpurec.embeddings.lookup.router import ByStack, PackedBatch, Router
 from tpurec.embeddings.optimizers import Settings
@@ -21,7 +21,7 @@ from tpurec.embeddings.runtime.mesh import sharded, sparsecores_for
 from tpurec.embeddings.runtime.targets import Backend, choose_backend, target_of
 from tpurec.planners.sizing.stacks import Stack, build_stacks
 from tpurec.planners.spec.plans import Plan
-from tpurec.planners.spec.tables import Table
+from tpurec.planners.spec.tables import Slot, Table
 
 
 class UpdatePlan(NamedTuple):
@@ -40,7 +40,7 @@ def _make_engine(stack: Stack, mesh: Mesh, backend: Backend, exchange_dtype: str
 
 
 class TableLayout:
-    """It holds no arrays, so it can be built for devices that are only described.
+    """A collection's engines. It holds no arrays, so it also serves described devices.
 
     Args:
         backend_of: each stack's backend. By default, all have the one that suits the mesh.
@@ -70,7 +70,7 @@ class TableLayout:
         # Jitted for each layout, so that its programs are freed with it.
         jit = functools.partial(jax.jit, out_shardings=sharded(mesh))
         self._run_lookup = jit(self._lookup, static_argnums=(0, 1))
-        self._run_per_sample_weight_grads = jit(self._per_sample_weight_grads, static_argnums=0)
+        self._run_weight_gradients = jit(self._weight_gradients, static_argnums=0)
         self._run_update = jit(
             self._update, static_argnums=(0, 1), donate_argnums=2, out_shardings=self.placements()
         )
@@ -85,14 +85,16 @@ class TableLayout:
         router = self.router(packed.router.query)
         return packed if packed.router is router else router.pack(batch, with_positions)
 
-    def describe(self) -> list[dict[Any, jax.ShapeDtypeStruct]]:
+    def describe(self) -> list[dict[Slot, jax.ShapeDtypeStruct]]:
         return [{slot: own.describe() for slot, own in e.storages.items()} for e in self.engines]
 
-    def placements(self) -> list[dict[Any, Any]]:
+    def placements(self) -> list[dict[Slot, Any]]:
         """The arrays' shardings, for `jit`."""
         return [{slot: own.placement() for slot, own in e.storages.items()} for e in self.engines]
 
-    def plan_update(self, settings: Mapping[str, Settings]) -> tuple[UpdatePlan, ByStack]:
+    def plan_update(
+        self, settings: Mapping[str, Settings]
+    ) -> tuple[UpdatePlan, ByStack[np.ndarray]]:
         """Lay out the settings of the tables that train; the others stay as they are."""
         stacks = sorted({self.stack_of[table] for table in settings})
         for table, own in settings.items():
@@ -121,12 +123,12 @@ class TableLayout:
         self,
         plan: UpdatePlan,
         arrays: Sequence[Arrays],
-        lookups: Sequence[tuple[ByStack, ByStack]],
-        settings: ByStack,
-        after: Sequence[ByStack] = (),
+        lookups: Sequence[tuple[ByStack[Buffers], ByStack[jax.Array]]],
+        settings: ByStack[jax.Array],
+        after: Sequence[ByStack[jax.Array]] = (),
     ) -> list[Arrays]:
-        """Step each stack once, over all `lookups`: pairs of delivered ids and gradients."""
-        updated: ByStack = {}
+        """Step each stack once, over all `lookups`: pairs of ids at their owners and gradients."""
+        updated: ByStack[Arrays] = {}
         for number, update in zip(*plan, strict=True):
             engine = self.engines[number]
             own_ids = engine.in_turn([ids[number] for ids, _ in lookups if number in ids], updated)
@@ -142,10 +144,8 @@ class TableLayout:
 
     def lookup(self, arrays: Sequence[Arrays], batch: PackedBatch) -> jax.Array:
         with scratch_on_the_heap(self.mesh):
-            result, dist_input = self._run_lookup(
-                batch.router, batch.samples, arrays, batch.buffers
-            )
-        batch.dist_input.update(dist_input)
+            result, ids = self._run_lookup(batch.router, batch.samples, arrays, batch.buffers)
+        batch.dist_input.update(ids)
         return result
 
     def weight_gradients(
@@ -154,7 +154,7 @@ class TableLayout:
         """The gradient of each id's weight, over the samples on this process's devices."""
         packed, total = self.repack(batch, packed, with_positions=True), np.zeros(len(batch.ids))
         operands = packed.router, arrays, packed.buffers, _pad(gradient, packed)
-        for number, array in self._run_per_sample_weight_grads(*operands).items():
+        for number, array in self._run_weight_gradients(*operands).items():
             used, by_entry = packed.id_positions[number] != PADDING, global_arrays.local_part(array)
             total += np.bincount(packed.id_positions[number][used], by_entry[used], len(total))
         return total
@@ -175,22 +175,24 @@ class TableLayout:
         with scratch_on_the_heap(self.mesh):
             return self._run_update(routers, plan, arrays, data, by_stack)
 
-    def _lookup(self, router: Router, samples: int, arrays: Any, buffers: ByStack) -> Any:
-        result, dist_input, _ = router.forward(arrays, buffers, samples)
-        exchanged = {
-            n: ids for n, ids in dist_input.items() if self.engines[n].stack.bucketizes_ids
-        }
-        return result, exchanged
+    def _lookup(
+        self, router: Router, samples: int, arrays: Sequence[Arrays], buffers: ByStack[Buffers]
+    ) -> tuple[jax.Array, ByStack[Buffers]]:
+        result, ids, _ = router.forward(arrays, buffers, samples)
+        return result, {n: own for n, own in ids.items() if self.engines[n].stack.bucketizes_ids}
 
-    def _per_sample_weight_grads(
-        self, router: Router, arrays: Any, buffers: Any, gradient: Any
-    ) -> ByStack:
-        return router.per_sample_weight_grads(
-            arrays, router.input_dist(buffers), router.split(gradient)
-        )
+    def _weight_gradients(
+        self, router: Router, arrays: list[Arrays], buffers: ByStack[Buffers], gradient: jax.Array
+    ) -> ByStack[jax.Array]:
+        return router.per_sample_weight_grads(arrays, router.input_dist(buffers), gradient)
 
     def _update(
-        self, routers: Sequence[Router], plan: UpdatePlan, arrays: Any, data: Any, settings: Any
+        self,
+        routers: list[Router],
+        plan: UpdatePlan,
+        arrays: list[Arrays],
+        data: Any,
+        settings: Any,
     ) -> list[Arrays]:
         lookups = [
             (router.input_dist(buffers, dist_input), router.split(gradient))
@@ -199,11 +201,10 @@ class TableLayout:
         return self.trace_update(plan, arrays, lookups, settings)
 
 
-def _pad(gradient: np.ndarray, batch: PackedBatch) -> Any:
+def _pad(gradient: np.ndarray, batch: PackedBatch) -> Buffer:
     missing = batch.samples * batch.router.devices_for(batch) - len(gradient)
     padded = np.pad(gradient, ((0, missing), (0, 0))) if missing else gradient
     if isinstance(padded, jax.Array):  # on the devices already
         return padded
-    return (global_arrays.split if batch.is_global else global_arrays.join)(
-        padded, batch.router.mesh
-    )
+    place = global_arrays.split if batch.is_global else global_arrays.join
+    return place(padded, batch.router.mesh)

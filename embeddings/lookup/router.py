@@ -3,15 +3,16 @@
 import functools
 import operator
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from tpurec.embeddings.batches import IdBatch, Query
-from tpurec.embeddings.engines.base import Engine
+from tpurec.embeddings.engines.base import Buffers, Engine
 from tpurec.embeddings.kernels.operands import Arrays
 from tpurec.embeddings.packing.capacities import Capacities
 from tpurec.embeddings.runtime import global_arrays, processes
@@ -23,7 +24,7 @@ _MAX_SLICES = 64
 
 
 class ColumnSelection:
-    """`matrix[:, columns]` as slices, which are free where the order is kept. -1 gives zeros."""
+    """A matrix's `columns`, as slices, which are free where order is kept. -1 gives zeros."""
 
     def __init__(self, columns: np.ndarray) -> None:
         left, right = columns[:-1], columns[1:]
@@ -36,45 +37,46 @@ class ColumnSelection:
             indices = np.where(self._columns < 0, matrix.shape[1], self._columns)
             return jnp.take(matrix, indices, axis=1, mode="fill", fill_value=0)
         zeros = matrix.__array_namespace__().zeros
-        return side_by_side(
-            [
-                zeros((len(matrix), size), "float32")
-                if first < 0
-                else matrix[:, first : first + size]
-                for first, size in self._runs
-            ]
-        )
+        blocks = [
+            matrix[:, first : first + size] if first >= 0 else zeros((len(matrix), size), "float32")
+            for first, size in self._runs
+        ]
+        return side_by_side(blocks)
 
 
 def side_by_side(blocks: Sequence[Any]) -> Any:
     return blocks[0] if len(blocks) == 1 else blocks[0].__array_namespace__().concat(blocks, axis=1)
 
 
-ByStack = dict[int, Any]
+Item = TypeVar("Item")
+ByStack = dict[int, Item]
 """Something for each stack that a query reads, keyed by the stack's number."""
+
+Sizes = tuple[int, ByStack[list[tuple[Hashable, int]]]]
+"""The padded number of samples, and the capacity of each buffer."""
 
 
 @dataclass(frozen=True)
 class PackedBatch:
-    """`samples` is the padded number of result rows on each device, of which `size` are real.
+    """A batch in buffers for `samples` result rows on each device. Of all, `size` are real.
 
-    With several processes, `size` counts the rows of the batch that was packed, and `id_positions` are
-    those of this process's devices. An eager lookup leaves the ids that it has exchanged in
-    `dist_input`, for backward. `sizes` are those of the buffers, which must be equal in all.
+    With several processes, `size` counts the rows of the batch that was packed, `id_positions` are
+    those of this process's devices, and `sizes` must be equal in all. An eager lookup leaves the
+    ids that it has exchanged in `dist_input`, for backward.
     """
 
     router: "Router"
     size: int
     samples: int
-    buffers: ByStack
-    id_positions: ByStack
+    buffers: ByStack[Buffers]
+    id_positions: ByStack[np.ndarray]
     is_global: bool = False
-    sizes: Any = None
-    dist_input: ByStack = field(default_factory=dict)
+    sizes: Sizes = (0, {})
+    dist_input: ByStack[Buffers] = field(default_factory=dict)
 
 
 class Router:
-    """Packs a query's batches on the host, and maps its result to and from the stacks' rows."""
+    """A query on some engines. It packs batches, and maps results to and from stacks' rows."""
 
     def __init__(self, query: Query, engines: Sequence[Engine]) -> None:
         self.query, self._engines = query, engines
@@ -88,20 +90,14 @@ class Router:
         )
         self._sequence_samples = 0
 
-        first_columns, by_stack = query.first_columns, {}
+        self.feature_shards = {n: len(own.feature_shards) for n, own in self._packers.items()}
+        by_stack = {}
         for number, packer in self._packers.items():
             columns = np.full((len(packer.feature_shards), packer.stack.kind.width), -1)
-            for feature_shard, (read, piece) in packer.feature_shards.items():
-                columns[feature_shard, : len(piece.columns)] = first_columns[read] + np.array(
-                    piece.columns
-                )
+            for at, (feature, piece) in packer.feature_shards.items():
+                columns[at, : len(piece.columns)] = query.first_columns[feature] + piece.columns
             by_stack[number] = columns.ravel()
-        self.feature_shards = {
-            number: len(packer.feature_shards) for number, packer in self._packers.items()
-        }
-        self._from_result = {
-            number: ColumnSelection(columns) for number, columns in by_stack.items()
-        }
+        self._from_result = {n: ColumnSelection(columns) for n, columns in by_stack.items()}
         blocks = [np.concatenate([*by_stack.values()])] if query.pooled else by_stack.values()
         self._to_result = [
             ColumnSelection(np.argsort(own, kind="stable")[-query.width :]) for own in blocks
@@ -138,11 +134,9 @@ class Router:
     def _pack_at(self, batch: IdBatch, samples: int, with_positions: bool) -> PackedBatch:
         size = batch.num_results(self.query)
         packed = self._pack_own(batch, size, samples, with_positions)
-        buffers = global_arrays.join(
-            {number: own for number, (own, _) in packed.items()}, self.mesh
-        )
+        buffers = global_arrays.join({n: own for n, (own, _) in packed.items()}, self.mesh)
         id_positions = {number: own for number, (_, own) in packed.items()}
-        sizes = None
+        sizes: Sizes = samples, {}
         if processes.count() > 1:  # in one order, so that equal sizes make equal messages
             by_stack = self._capacities[samples].items()
             sizes = samples, {n: sorted(own.sizes.items(), key=repr) for n, own in by_stack}
@@ -152,7 +146,9 @@ class Router:
         """How many devices the batch is spread over."""
         return self.num_devices // (1 if batch.is_global else processes.count())
 
-    def _pack_own(self, batch: IdBatch, size: int, samples: int, with_positions: bool) -> ByStack:
+    def _pack_own(
+        self, batch: IdBatch, size: int, samples: int, with_positions: bool
+    ) -> ByStack[Any]:
         capacities = self._capacities[samples]
         while True:
             for own in capacities.values():
@@ -166,7 +162,7 @@ class Router:
             for own in capacities.values():
                 own.make_room()
 
-    def _grow_to(self, offers: Sequence[Any]) -> int:
+    def _grow_to(self, offers: Sequence[Sizes]) -> int:
         """Take on the largest `sizes` of any process. Returns their `samples`."""
         samples = max(theirs for theirs, _ in offers)
         for by_stack in (sizes for theirs, sizes in offers if theirs == samples):
@@ -175,42 +171,40 @@ class Router:
         return samples
 
     def forward(
-        self, arrays: Sequence[Arrays], buffers: ByStack, samples: int
-    ) -> tuple[Any, ByStack, ByStack]:
-        """Trace a whole lookup: `input_dist`, `lookup` and `assemble`.
+        self, arrays: Sequence[Arrays], buffers: ByStack[Buffers], samples: int
+    ) -> tuple[jax.Array, ByStack[Buffers], ByStack[jax.Array]]:
+        """Trace a whole lookup: the ids go to their owners, and pooled rows come back.
 
         Returns:
             The padded result; the ids at their owners, which an update takes; and each stack's
             pooled rows, which an update in the same program must wait for.
         """
         dist_input = self.input_dist(buffers)
-        pooled = self.lookup(arrays, dist_input, samples)
-        return self.assemble(pooled, samples), dist_input, pooled
+        pooled: ByStack[jax.Array] = {}
+        for number, count in self.feature_shards.items():
+            engine, weight = self._engines[number], arrays[number]["weight"]
+            own = engine.in_turn(dist_input[number], pooled)
+            by_bag = engine.lookup(weight, own, samples * count)
+            # A TPU would pad narrow rows to 128 columns, so a sample's features go side by side.
+            pooled[number] = by_bag.reshape(self.num_devices * samples, -1)
+        return self.assemble(pooled), dist_input, pooled
 
-    def input_dist(self, buffers: ByStack, known: ByStack | None = None) -> ByStack:
-        """`known` are the stacks whose ids have been delivered already."""
+    def input_dist(
+        self, buffers: ByStack[Buffers], known: ByStack[Buffers] | None = None
+    ) -> ByStack[Buffers]:
+        """`known` are the stacks whose ids are at their owners already."""
         known = known or {}
         return {n: known.get(n) or self._engines[n].input_dist(one) for n, one in buffers.items()}
 
-    def lookup(self, arrays: Sequence[Arrays], dist_input: ByStack, samples: int) -> ByStack:
-        pooled: ByStack = {}
-        for number, packer in self._packers.items():
-            engine, weight = self._engines[number], arrays[number]["weight"]
-            buffers = engine.in_turn(dist_input[number], pooled)
-            by_bag = engine.lookup(weight, buffers, samples * len(packer.feature_shards))
-            # A TPU would pad narrow rows to 128 columns, so a sample's lanes go side by side.
-            pooled[number] = by_bag.reshape(self.num_devices * samples, -1)
-        return pooled
-
-    def assemble(self, pooled: ByStack, samples: int) -> Any:
-        """The stacks' pooled rows as the query's result, padded to `samples` rows a device."""
+    def assemble(self, pooled: ByStack[Item]) -> Item:
+        """The stacks' pooled rows as the query's result."""
         blocks = [pooled[number] for number in self._packers]
         if self.query.pooled:
             return self._to_result[0].of(side_by_side(blocks))
         # Each id is zero in all stacks but its own.
         return functools.reduce(operator.add, map(ColumnSelection.of, self._to_result, blocks))
 
-    def split(self, gradient: Any) -> ByStack:
+    def split(self, gradient: Item) -> ByStack[Item]:
         """The transpose of `assemble`."""
         return {
             number: columns.of(gradient).reshape(-1, self._engines[number].stack.kind.width)
@@ -218,11 +212,10 @@ class Router:
         }
 
     def per_sample_weight_grads(
-        self, arrays: Sequence[Arrays], dist_input: ByStack, gradients: ByStack
-    ) -> ByStack:
+        self, arrays: Sequence[Arrays], dist_input: ByStack[Buffers], gradient: jax.Array
+    ) -> ByStack[jax.Array]:
+        """The gradient of each entry's weight, from that of the result."""
         return {
-            number: self._engines[number].per_sample_weight_grads(
-                arrays[number]["weight"], dist_input[number], gradients[number]
-            )
-            for number in self._packers
+            n: self._engines[n].per_sample_weight_grads(arrays[n]["weight"], dist_input[n], own)
+            for n, own in self.split(gradient).items()
         }

@@ -3,7 +3,7 @@
 import abc
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numba.extending import register_jitable
@@ -19,21 +19,17 @@ from tpurec.planners.sizing.stacks import Piece, Stack
 host_kernel = cached_njit(error_model="numpy")
 
 _STORE = 32
-_UNUSED = {dtype: np.empty((0, 0), dtype) for dtype in (np.int32, np.float32)}
-_ROUTE = np.dtype(
-    [
-        (field, np.int64)
-        for field in (
-            "read",
-            "limit",
-            "mean",
-            "feature_shard",
-            "first_shard",
-            "first_owner",
-            "owners",
-        )
-    ]
+_UNUSED: dict[type, np.ndarray] = {own: np.empty((0, 0), own) for own in (np.int32, np.float32)}
+_ROUTE_FIELDS = (
+    "feature",
+    "limit",
+    "mean",
+    "feature_shard",
+    "first_shard",
+    "first_owner",
+    "owners",
 )
+_ROUTE = np.dtype([(field, np.int64) for field in _ROUTE_FIELDS])
 
 
 class Flat(NamedTuple):
@@ -44,18 +40,18 @@ class Flat(NamedTuple):
     """
 
     entries: Entries
-    owners: Any
-    id_positions: Any
+    owners: np.ndarray  # empty if every device has every row
+    id_positions: np.ndarray | None
     used: np.ndarray
 
 
 class Packer(abc.ABC):
-    """Packs batches of one query for one stack. A source is a device, or one of its SparseCores.
+    """The host's side of one query on one stack. Each process packs for its own devices.
 
-    Each process packs for its own devices.
+    A source is a device, or one of its SparseCores.
 
-    A source's pooled rows are laid out [sample, lane]. A lane is one column shard of one read
-    when pooled, and one column shard of any read otherwise.
+    A source's pooled rows are laid out [sample, feature shard]. That is one column shard of one
+    feature when pooled, and one column shard of any feature otherwise.
     """
 
     def __init__(self, query: Query, stack: Stack) -> None:
@@ -64,15 +60,14 @@ class Packer(abc.ABC):
         self.feature_shards: dict[int, tuple[int, Piece]] = {}
         routes: list[tuple[int, ...]] = []
         offsets = []
-        for index, read in enumerate(query.features):
-            for shard, piece in enumerate(stack.pieces_by_table.get(read.table, ())):
+        for index, feature in enumerate(query.features):
+            for shard, piece in enumerate(stack.pieces_by_table.get(feature.table, ())):
                 feature_shard = len(routes) if query.pooled else shard
                 self.feature_shards[feature_shard] = (index, piece)
                 owners = piece.devices if stack.bucketizes_ids else range(1)
-                limit, first = read.num_embeddings, shard == 0
-                routes.append(
-                    (index, limit, read.mean, feature_shard, first, owners.start, len(owners))
-                )
+                limit, first = feature.num_embeddings, shard == 0
+                route = index, limit, feature.mean, feature_shard, first, owners.start, len(owners)
+                routes.append(route)
                 offsets.append(np.pad(piece.offsets, (0, stack.num_devices - len(piece.offsets))))
         self._routes = np.array(routes, _ROUTE)
         self._offsets = np.array(offsets, np.int64)
@@ -81,11 +76,11 @@ class Packer(abc.ABC):
     @abc.abstractmethod
     def pack(
         self, batch: IdBatch, samples: int, capacities: Capacities, with_positions: bool
-    ) -> tuple[Any, np.ndarray | None]:
-        """The engine's buffers for `samples` result rows a device, and the entries' origins.
+    ) -> tuple[object, np.ndarray | None]:
+        """The engine's buffers for `samples` result rows a device, and the `id_positions`.
 
-        Every array of the buffers has own devices on its first axis. Their `entries.per_sample_weights`, the
-        origins and the engine's gain gradients all have one layout.
+        Every array of the buffers has own devices on its first axis. The entries' weights, their
+        gradients and the `id_positions` all have one layout.
         """
 
     def flatten(
@@ -110,26 +105,22 @@ class Packer(abc.ABC):
         most = _most_entries(bags, self._routes)
         shape = (len(bounds) - 1, fit(most) if fit else most)
 
-        def buffer(name: str, wanted: bool = True, dtype: Any = np.int32) -> np.ndarray:
+        def buffer(name: str, wanted: bool = True, dtype: type = np.int32) -> np.ndarray:
             if not wanted:
                 return _UNUSED[dtype]
             if fit:
                 return aligned_array(shape, dtype)
             return thread_scratch(shape[0] * shape[1], dtype, name).reshape(shape)
 
-        per_sample_weights = buffer(
-            "per_sample_weights", batch.weights is not None or self._has_means, np.float32
-        )
-        rows, targets, id_positions = (
+        weights = buffer("weights", batch.weights is not None or self._has_means, np.float32)
+        rows, targets, owners = (
             buffer("rows"),
             buffer("bags"),
-            buffer("id_positions", with_positions),
-        )
-        column_groups, owners = (
-            buffer("column_groups", stack.kind.sums_across_shards),
             buffer("owners", stack.bucketizes_ids),
         )
-        # SparseCore's preprocessor wants the bags in order, so all lanes of a sample go together.
+        id_positions = buffer("id_positions", with_positions)
+        column_groups = buffer("column_groups", stack.kind.sums_across_shards)
+        # SparseCore's preprocessor wants the bags in order, so all bags of a sample go together.
         run = 1 if stack.kind.on_sparsecore and feature_shards > 1 else samples
         rule = self.query.out_of_range
         used = np.empty(shape[0], np.int64)
@@ -142,15 +133,12 @@ class Packer(abc.ABC):
             self._offsets,
             (run, feature_shards, rule == "wrap", rule == "raise"),
             (rows, targets, column_groups, id_positions, owners),
-            per_sample_weights,
+            weights,
             used,
         )
         run_on_ranges(work, len(used), rows.size)
-        kept = [
-            array if len(array) else None
-            for array in (per_sample_weights, column_groups, owners, id_positions)
-        ]
-        return Flat(Entries(rows, targets, kept[0], kept[1]), kept[2], kept[3], used)
+        kept = [x if len(x) else None for x in (weights, column_groups, id_positions)]
+        return Flat(Entries(rows, targets, kept[0], kept[1]), owners, kept[2], used)
 
 
 @functools.lru_cache(maxsize=256)
@@ -168,8 +156,12 @@ def _most_entries(bags: tuple[np.ndarray, ...], routes: np.ndarray) -> int:
     for source in range(len(bounds) - 1):  # loops, since array functions take long to compile
         count = 0
         for index in range(len(routes)):
-            read = routes[index]["read"]
-            first, last, shift = spans[read, 0], spans[read, 1], spans[read, 0] - first_rows[read]
+            feature = routes[index]["feature"]
+            first, last, shift = (
+                spans[feature, 0],
+                spans[feature, 1],
+                spans[feature, 0] - first_rows[feature],
+            )
             count += offsets[min(max(shift + bounds[source + 1], first), last)]
             count -= offsets[min(max(shift + bounds[source], first), last)]
         most = max(most, count)
@@ -187,10 +179,8 @@ def _list_bags(
 ) -> None:
     """Each entry's bag. A store of fixed size needs no branch, and the next bag overwrites it."""
     for bag in range(start, stop):
-        at, end = (
-            offsets[np.uintp(bag)] - offsets[start],
-            offsets[np.uintp(bag + 1)] - offsets[start],
-        )
+        at = offsets[np.uintp(bag)] - offsets[start]
+        end = offsets[np.uintp(bag + 1)] - offsets[start]
         target = first_target + bag * feature_shards
         if at + _STORE <= len(targets):
             for step in range(_STORE):
@@ -216,7 +206,7 @@ def _flatten(
     row_offsets: np.ndarray,
     settings: tuple[int, int, bool, bool],
     buffers: tuple[np.ndarray, ...],
-    per_sample_weights: np.ndarray,
+    entry_weights: np.ndarray,
     used: np.ndarray,
     first_source: int,
     last_source: int,
@@ -224,20 +214,22 @@ def _flatten(
     offsets, spans, first_rows, bounds = bags
     run, feature_shards, wrap, all_in_range = settings
     rows, targets, column_groups, id_positions, owners = buffers
-    only_rows = all_in_range and not len(per_sample_weights) + len(column_groups) + len(
-        id_positions
-    ) + len(owners)
+    extras = len(entry_weights) + len(column_groups) + len(id_positions) + len(owners)
+    only_rows = all_in_range and not extras
     for source in range(first_source, last_source):
         place = group = first_group = 0
         for first in range(bounds[source], bounds[source + 1], run):
             last = min(first + run, bounds[source + 1])
             for index in range(len(routes)):
                 route = routes[index]
-                read, limit = route["read"], route["limit"]
+                feature, limit = route["feature"], route["limit"]
                 first_group = group if route["first_shard"] else first_group
                 group = first_group
-                shift = spans[read, 0] - first_rows[read]
-                start, stop = max(shift + first, spans[read, 0]), min(shift + last, spans[read, 1])
+                shift = spans[feature, 0] - first_rows[feature]
+                start, stop = (
+                    max(shift + first, spans[feature, 0]),
+                    min(shift + last, spans[feature, 1]),
+                )
                 first_target = route["feature_shard"] - (shift + bounds[source]) * feature_shards
                 if only_rows and start < stop:  # the usual case, in loops that vectorise
                     own, offset = ids[offsets[start] : offsets[stop]], row_offsets[index, 0]
@@ -266,8 +258,8 @@ def _flatten(
                         targets[source, here] = target
                         if len(owners):
                             owners[source, here] = route["first_owner"] + rank
-                        if len(per_sample_weights):
-                            per_sample_weights[source, here] = (
+                        if len(entry_weights):
+                            entry_weights[source, here] = (
                                 scale * weights[at] if len(weights) else scale
                             )
                         if len(column_groups):
@@ -279,5 +271,5 @@ def _flatten(
         for buffer in (rows, targets, column_groups, id_positions):
             if len(buffer):
                 buffer[source, place:] = PADDING
-        if len(per_sample_weights):
-            per_sample_weights[source, place:] = 0
+        if len(entry_weights):
+            entry_weights[source, place:] = 0

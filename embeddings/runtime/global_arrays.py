@@ -1,6 +1,6 @@
 """Moves arrays between this process's host and a mesh that may span several processes."""
 
-from typing import Any
+from typing import TypeVar
 
 import jax
 import numpy as np
@@ -9,22 +9,24 @@ from jax.sharding import Mesh, Sharding
 from tpurec.embeddings.runtime import processes
 from tpurec.embeddings.runtime.mesh import own_mesh, replicated, sharded
 
+Tree = TypeVar("Tree")
 
-def place(values: np.ndarray, sharding: Any) -> jax.Array:
+
+def place(values: np.ndarray, sharding: Sharding) -> jax.Array:
     """An array that every process has whole. Unlike `device_put`, this exchanges nothing."""
     if processes.count() == 1:
         return jax.device_put(values, sharding)
     return jax.make_array_from_callback(values.shape, sharding, values.__getitem__)
 
 
-def split(tree: Any, mesh: Mesh) -> Any:
+def split(tree: Tree, mesh: Mesh) -> Tree:
     """Operands for `jit`, split on their first axis, from arrays that every process has whole."""
     if processes.count() == 1:
         return tree
     return jax.tree.map(lambda values: place(values, sharded(mesh)), tree)
 
 
-def join(tree: Any, mesh: Mesh) -> Any:
+def join(tree: Tree, mesh: Mesh) -> Tree:
     """Operands for `jit`, split on their first axis, from each process's equal share of them."""
     if processes.count() == 1:
         return tree

@@ -14,26 +14,26 @@ import numba
 from numba.core import caching, serialize
 
 
-def cached_njit(**options: Any) -> Callable[[Callable[..., Any]], Any]:
+def cached_njit(**options: object) -> Callable[[Callable[..., object]], Any]:
     """The kernels release the GIL."""
 
-    def build(function: Callable[..., Any]) -> Any:
+    def build(function: Callable[..., object]) -> Any:
         kernel = numba.njit(nogil=True, **options)(function)
         with contextlib.suppress(RuntimeError, OSError):  # there is nowhere to write
-            kernel._cache = _Cache(function)
+            kernel._cache = _Cache(function)  # noqa: SLF001  # Numba's, and tested in test_containers
         return kernel
 
     return build
 
 
 class _Checksummed(caching.CompileResultCacheImpl):
-    """Damaged machine code would crash the process that loads it."""
+    """A kernel's file, with a checksum. Damaged machine code would crash its process."""
 
-    def reduce(self, compiled: Any) -> tuple[int, bytes]:
+    def reduce(self, compiled: object) -> tuple[int, bytes]:
         content = serialize.dumps(super().reduce(compiled))
         return zlib.crc32(content), content
 
-    def rebuild(self, context: Any, saved: tuple[int, bytes]) -> Any:
+    def rebuild(self, context: object, saved: tuple[int, bytes]) -> object:
         checksum, content = saved
         if zlib.crc32(content) != checksum:
             raise ValueError("The cached kernel is damaged.")
@@ -41,9 +41,11 @@ class _Checksummed(caching.CompileResultCacheImpl):
 
 
 class _Cache(caching.FunctionCache):
+    """A cache whose failures cost a compilation."""
+
     _impl_class = _Checksummed
 
-    def load_overload(self, signature: Any, context: Any) -> Any:
+    def load_overload(self, signature: object, context: object) -> object:
         try:
             return super().load_overload(signature, context)
         except Exception:  # unpickling junk may raise anything
@@ -51,6 +53,6 @@ class _Cache(caching.FunctionCache):
                 self.flush()
             return None
 
-    def save_overload(self, signature: Any, compiled: Any) -> None:
+    def save_overload(self, signature: object, compiled: object) -> None:
         with contextlib.suppress(Exception):
             super().save_overload(signature, compiled)

@@ -10,7 +10,6 @@ import functools
 import os
 from collections.abc import Iterator
 from platform import libc_ver
-from typing import Any
 
 from jax.sharding import Mesh
 
@@ -36,7 +35,7 @@ def scratch_on_the_heap(mesh: Mesh) -> Iterator[None]:
 
 
 @functools.cache
-def _tuned_glibc() -> Any:
+def _tuned_glibc() -> ctypes.CDLL | None:
     """None with another C library, or if the user has tuned its allocator."""
     is_tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
     if is_tuned or libc_ver()[0] != "glibc":

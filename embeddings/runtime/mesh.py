@@ -34,6 +34,13 @@ def use_devices(devices: int | Sequence[Any]) -> Iterator[None]:
     """Collections and plans made in this block use these JAX devices, or the first so many.
 
     With several processes, each gives an equal share of them.
+
+    Example:
+        >>> import torchrec, tpurec
+        >>> table = torchrec.EmbeddingBagConfig(100, 4, name="t", feature_names=["item"])
+        >>> with tpurec.use_devices(1):
+        ...     tpurec.plan(tpurec.EmbeddingBagCollection([table])).topology.num_devices
+        1
     """
     if isinstance(devices, int):
         present = devices_present()
@@ -113,7 +120,7 @@ def devices_of(mesh: Mesh) -> Devices:
     return tuple(mesh.devices.flat) if isinstance(mesh, Mesh) else (first_device(mesh),) * mesh.size
 
 
-def lower(program: Any, mesh: Mesh, *operands: Any) -> jax.stages.Lowered:
+def lower(program: jax.stages.Wrapped, mesh: Mesh, *operands: object) -> jax.stages.Lowered:
     """Lower a jitted function for the mesh's devices, even if they are abstract."""
     if isinstance(mesh, Mesh):
         return program.lower(*operands)
@@ -121,7 +128,9 @@ def lower(program: Any, mesh: Mesh, *operands: Any) -> jax.stages.Lowered:
         return program.trace(*operands).lower(lowering_platforms=(platform(mesh),))
 
 
-def by_rows(sharding: NamedSharding, rank: int, tiling: Any = None) -> Any:
+def by_rows(
+    sharding: NamedSharding, rank: int, tiling: tuple[tuple[int, ...], ...] | None = None
+) -> Any:
     """`sharding` with a row-major layout. JAX takes no layout for abstract devices."""
     if isinstance(sharding.mesh, AbstractMesh):
         return sharding
@@ -145,7 +154,7 @@ def replicated(mesh: Mesh) -> NamedSharding:
     return NamedSharding(mesh, REPLICATED)
 
 
-def on_each_device(function: Callable[..., Any], mesh: Mesh) -> Callable[..., Any]:
+def on_each_device(function: Callable[..., object], mesh: Mesh) -> Callable[..., Any]:
     """Map `function` over the devices' shares of its arguments, all split on their first axis."""
     return jax.shard_map(function, mesh=mesh, in_specs=SHARDED, out_specs=SHARDED, check_vma=False)
 

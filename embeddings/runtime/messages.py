@@ -17,10 +17,10 @@ _PLAIN = {type(None), bool, int, float, str}
 _SIZE_BYTES = 8
 
 _writers: dict[type, tuple[str, Callable[[Any], Any]]] = {}
-_readers: dict[str, Callable[..., Any]] = {}
+_readers: dict[str, Callable[..., object]] = {}
 
 
-def register(kind: type, fields_of: Callable[[Any], Any], build: Callable[..., Any]) -> None:
+def register(kind: type, fields_of: Callable[[Any], Any], build: Callable[..., object]) -> None:
     """Let values of `kind` be sent as `fields_of(value)`, and received as `build(*fields)`."""
     name = f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins.")
     _writers[kind], _readers[name] = (name, fields_of), build
@@ -43,11 +43,11 @@ register(range, lambda own: (own.start, own.stop, own.step), range)
 register(bytes, lambda own: [np.frombuffer(own, np.uint8)], np.ndarray.tobytes)
 
 
-def encode(value: Any) -> bytes:
+def encode(value: object) -> bytes:
     """Equal values of equal types, in equal order, give equal bytes."""
-    buffers: list[Any] = []
+    buffers: list[memoryview] = []
 
-    def tree(value: Any) -> Any:
+    def tree(value: object) -> object:
         if type(value) in _PLAIN:
             return value
         if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
@@ -69,7 +69,7 @@ def encode(value: Any) -> bytes:
 def decode(message: bytes) -> Any:
     at = _SIZE_BYTES + int.from_bytes(message[:_SIZE_BYTES], "little")
 
-    def value(tree: Any) -> Any:
+    def value(tree: object) -> object:
         nonlocal at
         if not isinstance(tree, list):
             return tree

@@ -20,6 +20,10 @@ def describe_tpu(name: str, *, lower_only: bool = False) -> Devices:
     Args:
         lower_only: give abstract devices, which need no libtpu. Programs are lowered for them to
             StableHLO, and cannot be compiled.
+
+    Example:
+        >>> [device.device_kind for device in describe_tpu("v5e-4", lower_only=True)]
+        ['TPU v5 lite', 'TPU v5 lite', 'TPU v5 lite', 'TPU v5 lite']
     """
     generation, shape = parse_slice(name)
     if not lower_only and importlib.util.find_spec("libtpu") is None:

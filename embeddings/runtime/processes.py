@@ -23,6 +23,8 @@ _KINDS = {
 
 
 class Channel(Protocol):
+    """A connection among all processes of a job."""
+
     def all_gather(self, message: bytes, notices: int) -> tuple[list[bytes], int]:
         """Send one message. Returns every process's, in order, and the union of their notices."""
 
@@ -56,6 +58,8 @@ class Notice(enum.IntFlag):
 
 @messages.sendable
 class _Failure(NamedTuple):
+    """An error that one process tells the others of."""
+
     kind: str
     text: str
 

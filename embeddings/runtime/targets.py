@@ -38,7 +38,7 @@ class Target(NamedTuple):
 
 
 class Backend(NamedTuple):
-    """How one stack is served. `kernels` is "pallas", "numba" or "xla"."""
+    """The kernels and exchange of one stack. `kernels` is "pallas", "numba" or "xla"."""
 
     kernels: str
     ragged: bool

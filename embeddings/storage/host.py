@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import compute_on
 
-from tpurec.embeddings.kernels.operands import PADDING
+from tpurec.embeddings.kernels.operands import PADDING, Buffer
 from tpurec.embeddings.runtime.mesh import by_rows, platform, sharded
 from tpurec.embeddings.storage.plain import Storage
 
@@ -16,7 +16,7 @@ _offload = getattr(compute_on, "compute_on2", compute_on.compute_on)  # its name
 
 
 class HostStorage(Storage):
-    """The host checks no bounds, so padding reads and writes a spare last row."""
+    """Storage on the host. That checks no bounds, so padding goes to a spare last row."""
 
     on_host = True
 
@@ -34,7 +34,7 @@ class HostStorage(Storage):
     def zeros(self) -> jax.Array:
         return _on_host(super().zeros, _HOST)
 
-    def take(self, array: jax.Array, rows: jax.Array) -> jax.Array:
+    def take(self, array: jax.Array, rows: Buffer) -> jax.Array:
         def gather(array: jax.Array, rows: jax.Array) -> jax.Array:
             return array.at[rows].get(mode="promise_in_bounds")
 
@@ -54,6 +54,8 @@ class HostStorage(Storage):
         return self.put(array, start + jnp.arange(len(values)), values)
 
 
-def _on_host(function: Callable[..., jax.Array], result_in: Any, *operands: Any) -> jax.Array:
+def _on_host(
+    function: Callable[..., jax.Array], result_in: object, *operands: jax.Array
+) -> jax.Array:
     offloaded = _offload(function, compute_type="device_host", out_memory_spaces=result_in)
     return offloaded(*operands[:1], *jax.device_put(operands[1:], _HOST))

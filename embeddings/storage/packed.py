@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tpurec.embeddings.kernels.operands import PADDING, Entries
+from tpurec.embeddings.kernels.operands import PADDING, Buffer, Entries
 from tpurec.embeddings.kernels.pallas.lines import Lines
 from tpurec.embeddings.kernels.pallas.reading import gather_rows, pool_rows
 from tpurec.embeddings.kernels.pallas.writing import update_rows
@@ -42,13 +42,13 @@ class PackedStorage(Storage):
     def arrange(self, rows: np.ndarray) -> np.ndarray:
         return self._to_words(rows.reshape(-1, self.width), np).reshape(-1, LANES)
 
-    def take(self, array: jax.Array, rows: jax.Array) -> jax.Array:
+    def take(self, array: jax.Array, rows: Buffer) -> jax.Array:
         return self._from_words(array.at[self._places(rows)].get(mode="fill", fill_value=0))
 
     def put(self, array: jax.Array, rows: jax.Array, values: jax.Array) -> jax.Array:
         return array.at[self._places(rows)].set(self._to_words(values), mode="drop")
 
-    def _places(self, rows: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def _places(self, rows: Buffer) -> tuple[jax.Array, jax.Array]:
         """The line and the lane of each word of each row."""
         first, offset, count = (field[:, None] for field in self._lines.locate(rows))
         lines, lanes = jnp.divmod(offset + jnp.arange(self._lines.words), LANES)
@@ -80,7 +80,7 @@ class PackedStorage(Storage):
 class PallasStorage(PackedStorage):
     """The same lines, served by the Pallas kernels."""
 
-    def take(self, array: jax.Array, rows: jax.Array) -> jax.Array:
+    def take(self, array: jax.Array, rows: Buffer) -> jax.Array:
         return self._from_words(gather_rows(self._lines, array, rows))
 
     def put(self, array: jax.Array, rows: jax.Array, values: jax.Array) -> jax.Array:

@@ -10,14 +10,17 @@ import numpy as np
 from jax.sharding import Mesh
 
 from tpurec.embeddings.kernels import cpu
-from tpurec.embeddings.kernels.operands import Entries, scaled, take
+from tpurec.embeddings.kernels.operands import Buffer, Entries, scaled, take
 from tpurec.embeddings.kernels.rounding import decode, storage_dtype
 from tpurec.embeddings.runtime.mesh import sharded
 
 
 @dataclass(frozen=True)
 class Storage:
-    """Methods that take `array` run on one device, and pass rows in their stored bits."""
+    """The form of one array of a stack.
+
+    Methods that take `array` run on one device, and pass rows in their stored bits.
+    """
 
     mesh: Mesh
     rows_in_use: int
@@ -55,7 +58,7 @@ class Storage:
     def zeros(self) -> jax.Array:
         return jnp.zeros(self.on_device().shape, self.on_device().dtype)
 
-    def take(self, array: jax.Array, rows: jax.Array) -> jax.Array:
+    def take(self, array: jax.Array, rows: Buffer) -> jax.Array:
         """Padding gives zeros."""
         return take(array, rows)
 
@@ -69,7 +72,7 @@ class Storage:
     def write_block(self, array: jax.Array, start: jax.Array, values: jax.Array) -> jax.Array:
         return jax.lax.dynamic_update_slice_in_dim(array, values, start, 0)
 
-    def read(self, array: jax.Array, rows: jax.Array) -> jax.Array:
+    def read(self, array: jax.Array, rows: Buffer) -> jax.Array:
         """Rows as float32."""
         return decode(self.take(array, rows), self.dtype)
 

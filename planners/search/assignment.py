@@ -70,8 +70,8 @@ class Assignment:
 
     def copy(self) -> "Assignment":
         twin = copy.copy(self)
-        twin.choices, twin._kinds = list(self.choices), dict(self._kinds)
-        twin._allocated = list(self._allocated)
+        twin.choices = list(self.choices)
+        vars(twin).update(_kinds=dict(self._kinds), _allocated=list(self._allocated))
         return twin
 
     def _in_host_ram(self, kind: StackKind) -> bool:

@@ -1,4 +1,4 @@
-"""Uses an installed wheel from an empty folder. Its arguments are the versions of Python and JAX."""
+"""Uses an installed wheel from an empty folder. It takes the versions of Python and JAX."""
 
 import json
 import os

@@ -8,10 +8,11 @@ from typing import Any
 
 import jax
 import torch
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding
+from jax.stages import Wrapped
 from torch.fx import Node
-from torch.fx.graph import _parse_stack_trace
 
+from tpurec.compat.tracing import source_of
 from tpurec.dense.capture import capture
 from tpurec.dense.graph import Graph, source_line
 from tpurec.dense.lowerings import LOWERINGS
@@ -29,7 +30,7 @@ _MAX_PROGRAMS = 32
 _log = logging.getLogger("tpurec")
 
 
-def call_node(node: Any, values: Mapping[Node, Any]) -> Any:
+def call_node(node: Any, values: Mapping[Node, Any]) -> object:
     args: Any
     args, kwargs = torch.fx.map_arg((node.args, node.kwargs), values.__getitem__)
     # A tensor that has been through XLA may have other strides than it was traced with.
@@ -38,12 +39,12 @@ def call_node(node: Any, values: Mapping[Node, Any]) -> Any:
 
 
 class Segment:
+    """Nodes of a graph that run as one XLA program."""
+
     def __init__(self, nodes: Sequence[Node], mesh: Mesh) -> None:
         for node in nodes:
             if node.target not in LOWERINGS and node.target is not operator.getitem:
-                line = _parse_stack_trace(node.meta.get("stack_trace", ""))
-                where = source_line([(line.file, int(line.lineno))] if line else [])
-                raise missing_lowering(f"{node.target}{where}")
+                raise missing_lowering(f"{node.target}{source_line(source_of(node))}")
         own, self._nodes, self._mesh = set(nodes), nodes, mesh
         sources = (source for node in nodes for source in node.all_input_nodes)
         self._inputs = [node for node in dict.fromkeys(sources) if node not in own]
@@ -67,7 +68,7 @@ class Segment:
             for node, array in zip(self._outputs, results, strict=True)
         }
 
-    def _compile(self, signature: tuple[Any, ...]) -> tuple[Graph, Any]:
+    def _compile(self, signature: tuple[Any, ...]) -> tuple[Graph, Wrapped]:
         for was, now in zip(self._last, signature, strict=False):
             if was != now:
                 _log.info("Recompiling a graph: %s changed to %s.", was, now)
@@ -89,8 +90,10 @@ class Segment:
         return graph, jit_graph(graph, examples, precision, self._mesh)
 
 
-def jit_graph(graph: Graph, examples: Sequence[torch.Tensor], precision: str, mesh: Mesh) -> Any:
-    def tower(arrays: list[jax.Array], seed: jax.Array) -> Any:
+def jit_graph(
+    graph: Graph, examples: Sequence[torch.Tensor], precision: str, mesh: Mesh
+) -> Wrapped:
+    def tower(arrays: list[jax.Array], seed: jax.Array) -> tuple[list[jax.Array], jax.Array]:
         with matmul_precision(precision):
             return graph(arrays, {}, key_of(seed))
 
@@ -98,12 +101,12 @@ def jit_graph(graph: Graph, examples: Sequence[torch.Tensor], precision: str, me
     return jax.jit(tower, in_shardings=(shardings, whole), out_shardings=whole)
 
 
-def _sharding(tensor: torch.Tensor, mesh: Mesh) -> Any:
+def _sharding(tensor: torch.Tensor, mesh: Mesh) -> NamedSharding:
     """Split where the devices get equal shares: they then share the work, and the upload."""
     return sharded(mesh) if tensor.dim() and len(tensor) % mesh.size == 0 else replicated(mesh)
 
 
-def _upload(tensor: torch.Tensor, mesh: Mesh) -> Any:
+def _upload(tensor: torch.Tensor, mesh: Mesh) -> jax.typing.ArrayLike:
     if is_on_device(tensor) and tensor.element_size() <= 4:
         return jax.device_put(array_of(tensor), _sharding(tensor, mesh))
     return to_numpy(tensor)

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from jax.sharding import Mesh
+from sympy import Symbol
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import (
     free_symbols,
@@ -26,12 +27,13 @@ _log = logging.getLogger("tpurec")
 
 
 class Stages:
-    def __init__(self, module: GraphModule, mesh: Mesh, jagged: set[Any]) -> None:
+    """A graph, cut into stages that torch and XLA run in turn."""
+
+    def __init__(self, module: GraphModule, mesh: Mesh, jagged: set[Symbol]) -> None:
         """`jagged` holds the symbols for numbers of ids, which backward learns from forward."""
         for node in module.graph.find_nodes(op="call_function", target=OPERATORS[0]):
-            jagged |= _symbols([node, node.args[2]]) - _symbols(
-                node.args[-2]
-            )  # less the batch size
+            batch_size = _symbols(node.args[-2])
+            jagged |= _symbols([node, node.args[2]]) - batch_size
         self._inputs = module.graph.find_nodes(op="placeholder")
         self._outputs = module.graph.output_node().args[0]
         self._constants = {
@@ -54,8 +56,8 @@ class Stages:
         if left := {str(node.target) for node in calls if _computes_on_jagged_rows(node, jagged)}:
             _log.info("Left to torch, since their sizes depend on data: %s.", sorted(left))
 
-    def __call__(self, *inputs: Any) -> Any:
-        values = self._constants | dict(zip(self._inputs, inputs, strict=True))
+    def __call__(self, *inputs: object) -> object:
+        values: dict[Node, Any] = self._constants | dict(zip(self._inputs, inputs, strict=True))
         for stage in self._stages:
             if isinstance(stage, Segment):
                 values |= stage(values)
@@ -73,7 +75,7 @@ def _tensors(*nodes: Node) -> list[torch.Tensor]:
     return [value for value in _values(*nodes) if isinstance(value, torch.Tensor)]
 
 
-def _is_for_torch(node: Node, earliest: int, jagged: set[Any]) -> bool:
+def _is_for_torch(node: Node, earliest: int, jagged: set[Symbol]) -> bool:
     if node.target is operator.getitem:
         return earliest % 2 == 0
     if node.target in OPERATORS or not _tensors(node) or _depends_on_data(node, jagged):
@@ -86,19 +88,19 @@ def _is_for_torch(node: Node, earliest: int, jagged: set[Any]) -> bool:
     return not has_floats and earliest % 2 == 0
 
 
-def _symbols(arguments: Any) -> set[Any]:
+def _symbols(arguments: object) -> set[Symbol]:
     nodes = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Node)]
     return set(free_symbols([value for value in _values(*nodes) if value is not None]))
 
 
-def _depends_on_data(node: Node, jagged: set[Any]) -> bool:
+def _depends_on_data(node: Node, jagged: set[Symbol]) -> bool:
     # After a graph break, a number of ids looks like any dynamic size but for FBGEMM's use of it.
     is_fbgemm = getattr(node.target, "namespace", "") == "fbgemm"
     symbols = _symbols([node, *node.all_input_nodes])
     return any(is_fbgemm or symbol in jagged or free_unbacked_symbols(symbol) for symbol in symbols)
 
 
-def _computes_on_jagged_rows(node: Node, jagged: set[Any]) -> bool:
+def _computes_on_jagged_rows(node: Node, jagged: set[Symbol]) -> bool:
     if node.target in (operator.getitem, *OPERATORS) or not _depends_on_data(node, jagged):
         return False
     return any(tensor.is_floating_point() for tensor in _tensors(node))

@@ -12,6 +12,7 @@ from pathlib import Path
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
+from tpurec.compat.jax_cache import read_entry
 from tpurec.machine import cache_folder
 
 _MAX_BYTES = 2**31
@@ -42,14 +43,12 @@ def _drop_damaged(folder: Path) -> None:
 
     Only those written since the last start are read.
     """
-    from jax._src.compilation_cache import decompress_executable
-
     stamp = folder / ".checked"
     since = stamp.stat().st_mtime if stamp.exists() else 0
     stamp.touch()
     for entry in (own for own in folder.glob("*-cache") if own.stat().st_mtime >= since):
         try:
-            decompress_executable(entry.read_bytes())[0]
+            read_entry(entry)[0]
             if jax.config.jax_compilation_cache_max_size != -1:  # eviction reads this file
                 entry.with_name(entry.name.replace("-cache", "-atime")).stat()
         except Exception:  # zlib and zstandard each have their own

@@ -2,22 +2,18 @@
 
 import contextlib
 import functools
+import inspect
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from types import FrameType
 from typing import Any
-from unittest import mock
 
 import torch
-from torch._decomp import _core_aten_decompositions_post_autograd, get_decompositions
-from torch._dispatch.python import enable_python_dispatcher
-from torch._export.utils import _compiling_state_context, _special_op_to_preserve_cia
-from torch._functorch._aot_autograd.functional_utils import has_data_mutation
-from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
-from torch.export._trace import _ignore_backend_decomps
-from torch.export.exported_program import _override_composite_implicit_decomp
-from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
 
+from tpurec.compat import tracing
+from tpurec.compat.fields import OpOverload, schema
+from tpurec.compat.patching import replaced
 from tpurec.dense.functions import apply_function
 from tpurec.dense.gradients import GradientMarker
 from tpurec.dense.graph import source_line
@@ -26,7 +22,7 @@ from tpurec.dense.markers import outside_capture, tracer
 from tpurec.dense.residence import METADATA
 from tpurec.tensors.staging import autocasting_on_cpu, on_the_cpu
 
-Observer = Callable[[Any, str, Any], None]
+Observer = Callable[[FrameType, str, object], None]
 
 _BATCH_NORMS = [
     torch.ops.aten._native_batch_norm_legit_functional.default,
@@ -39,16 +35,16 @@ _CHANGED_IN_PLACE = (
 )
 
 
-def decompositions() -> dict[Any, Callable[..., Any]]:
+def decompositions() -> tracing.Decompositions:
     """Torch's rewrites into Core ATen, of the operators that have no lowering of their own."""
-    table = _core_aten_decompositions_post_autograd() | get_decompositions(_BATCH_NORMS)
+    table = tracing.core_decompositions() | tracing.get_decompositions(_BATCH_NORMS)
     return {operator: rule for operator, rule in table.items() if operator not in LOWERINGS}
 
 
 def capture(
     function: Callable[..., Sequence[torch.Tensor]],
     examples: Sequence[torch.Tensor],
-    rewrites: Mapping[Any, Callable[..., Any]] | None = None,
+    rewrites: tracing.Decompositions | None = None,
     observer: Observer | None = None,
 ) -> torch.fx.GraphModule:
     """`function` must reach every tensor that can change through its arguments.
@@ -64,41 +60,29 @@ def capture(
         check_not_changed(tensors)
         return results
 
-    table = decompositions() | dict(rewrites or {})
-    functional = dispatch_functionalize(traced, FunctionalTensorMode())
-    with _tracing(observer):
+    table = decompositions() | (rewrites or {})
+    apply = functools.partial(apply_function, functools.partial(capture, observer=observer))
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        replaced(torch.autograd.Function, apply=classmethod(apply)),
+    ):
         blanks = [torch.empty(x.shape, dtype=x.dtype) for x in examples]
-        module = make_fx(functional, table, "fake", _allow_non_fake_inputs=True)(*blanks)
+        module = tracing.trace(traced, blanks, table, LOWERINGS)
     for node in module.graph.nodes:
-        if isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable:
+        if isinstance(node.target, OpOverload) and schema(node.target).is_mutable:
             raise NotImplementedError(_CHANGED_IN_PLACE)
     return module
 
 
 def check_not_changed(inputs: Sequence[torch.Tensor]) -> None:
-    if any(map(has_data_mutation, inputs)):
+    if any(map(tracing.has_data_mutation, inputs)):
         raise NotImplementedError(_CHANGED_IN_PLACE)
 
 
 def calling_line() -> str:
     """A remark that names the user's line that is running."""
     return source_line(_stack())
-
-
-@contextlib.contextmanager
-def _tracing(observer: Observer | None) -> Iterator[None]:
-    apply: Any = functools.partial(apply_function, functools.partial(capture, observer=observer))
-    whole = {op: _special_op_to_preserve_cia for op in LOWERINGS if op._can_decompose()}
-    with (
-        torch.inference_mode(False),
-        torch.enable_grad(),
-        enable_python_dispatcher(),
-        _compiling_state_context(),  # libraries then leave out checks that read tensors' values
-        _ignore_backend_decomps(),
-        _override_composite_implicit_decomp(whole),
-        mock.patch.object(torch.autograd.Function, "apply", classmethod(apply)),
-    ):
-        yield
 
 
 @contextlib.contextmanager
@@ -112,12 +96,14 @@ def _observing(observer: Observer | None) -> Iterator[None]:
 
 
 class _Calls(TorchFunctionMode):
-    """Sees each call to torch: marks gradients, and notes the caller's line on the new nodes."""
+    """A mode that sees each call to torch. It marks gradients, and notes callers' lines."""
 
     def __init__(self, observer: Observer | None) -> None:
         self._observer, self._marker = observer, GradientMarker()
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable[..., object], types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
         if func in METADATA or func in _SHAPE_QUERIES:
             return func(*args, **(kwargs or {}))
         observing = self._observer is not None and sys.getprofile() is self._observer
@@ -142,8 +128,7 @@ class _Calls(TorchFunctionMode):
 
 
 def _stack() -> list[tuple[str, int]]:
-    frame: Any = sys._getframe()
-    frames = []
+    frame, frames = inspect.currentframe(), []
     while frame is not None:
         if not frame.f_globals.get("__name__", "").startswith("torchrec.sparse"):
             frames.append((frame.f_code.co_filename, frame.f_lineno))

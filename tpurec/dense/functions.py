@@ -7,13 +7,17 @@ from typing import Any
 
 import jax
 import torch
-from torch.autograd.function import FunctionCtx, _is_setup_context_defined
+from torch.autograd.function import FunctionCtx
 from torch.utils.checkpoint import CheckpointFunction
 
 from tpurec.compat.pytree import tree_flatten, tree_unflatten
+from tpurec.compat.tracing import is_setup_context_defined
 from tpurec.dense.graph import Graph
 from tpurec.dense.lowerings.registry import lowers
 from tpurec.dense.markers import outside_capture, stop_gradient, tracer
+
+_Arrays = Sequence[jax.Array]
+_Capture = Callable[..., torch.fx.GraphModule]
 
 _backwards: weakref.WeakValueDictionary[int, Graph] = weakref.WeakValueDictionary()
 
@@ -30,7 +34,7 @@ _with_gradient.register_fake(lambda outputs, *_: [torch.empty_like(x) for x in o
 
 
 @lowers(torch.ops.tpurec.with_gradient.default)
-def _lower(outputs: Any, inputs: Any, saved: Any, number: int) -> Any:
+def _lower(outputs: _Arrays, inputs: _Arrays, saved: _Arrays, number: int) -> _Arrays:
     backward = _backwards[number]
     function: Any = jax.custom_vjp(lambda outputs, inputs, saved: outputs)
     function.defvjp(
@@ -41,22 +45,24 @@ def _lower(outputs: Any, inputs: Any, saved: Any, number: int) -> Any:
 
 
 class _Context(FunctionCtx):
-    def __init__(self, args: Sequence[Any]) -> None:
+    """The `ctx` that a Function's forward and backward get."""
+
+    def __init__(self, args: Sequence[object]) -> None:
         self.needs_input_grad = tuple(map(_is_float, args))
         self.to_save = self.non_differentiable = self.dirty_tensors = ()
 
     @property
-    def saved_tensors(self) -> Any:
+    def saved_tensors(self) -> Sequence[torch.Tensor]:
         return self.to_save
 
 
-def apply_function(capture: Callable[..., Any], function: Any, *args: Any) -> Any:
+def apply_function(capture: _Capture, function: Any, *args: Any) -> object:
     """Stands for `function.apply(*args)` while `capture` runs."""
     if function is CheckpointFunction:  # it only trades time for memory
         return args[0](*args[2:])
     context = _Context(args)
     with torch.no_grad():
-        if _is_setup_context_defined(function.setup_context):
+        if is_setup_context_defined(function.setup_context):
             result = function.forward(*args)
             function.setup_context(context, args, result)
         else:
@@ -84,7 +90,7 @@ def apply_function(capture: Callable[..., Any], function: Any, *args: Any) -> An
 
 
 def _capture_backward(
-    capture: Any, function: Any, context: _Context, args: Any, results: Any, outputs: list[int]
+    capture: _Capture, function: Any, context: _Context, args: Any, results: Any, outputs: list[int]
 ) -> tuple[Graph, list[torch.Tensor], list[torch.Tensor]]:
     """The graph, the arguments that it gives a gradient, and the saved tensors that it takes."""
     fields, structure = tree_flatten(vars(context) | {"non_differentiable": ()})
@@ -118,5 +124,5 @@ def _like(x: torch.Tensor) -> dict[str, Any]:
     return {"size": [int(size) for size in x.shape], "dtype": x.dtype}
 
 
-def _is_float(value: Any) -> bool:
+def _is_float(value: object) -> bool:
     return isinstance(value, torch.Tensor) and value.is_floating_point()

@@ -1,13 +1,13 @@
 """Marks where a captured function stops gradients, which a graph of its operators would forget."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import is_fake
-from torch._subclasses.functional_tensor import FunctionalTensor
 
 from tpurec.compat.pytree import tree_leaves, tree_map_only
+from tpurec.compat.tracing import is_fake, is_in_function, mutations
 from tpurec.dense.markers import stop_gradient
 from tpurec.tensors.handle import TableTensor
 
@@ -25,31 +25,33 @@ _EAGER_ONLY = {
 
 @dataclass
 class _Alias:
-    """In eager mode a detached tensor shares its source's memory. Here each follows the other."""
+    """A detached tensor and its source. They would share memory, so each follows the other."""
 
     source: torch.Tensor
     detached: torch.Tensor
     versions: tuple[int, int]
 
     def write_back(self) -> None:
-        if _version(self.detached) != self.versions[1]:
+        if mutations(self.detached) != self.versions[1]:
             # Autograd would not have seen the change, so the source's gradient passes unchanged.
             zero = torch.where(self.source.isfinite(), self.source - stop_gradient(self.source), 0)
             self.source.copy_(stop_gradient(self.detached) + zero)
-            self.versions = _version(self.source), _version(self.detached)
+            self.versions = mutations(self.source), mutations(self.detached)
 
     def refresh(self) -> None:
-        if _version(self.source) != self.versions[0]:
+        if mutations(self.source) != self.versions[0]:
             self.detached.copy_(stop_gradient(self.source))
-            self.versions = _version(self.source), _version(self.detached)
+            self.versions = mutations(self.source), mutations(self.detached)
 
 
 class GradientMarker:
+    """A stand-in for autograd during capture, which puts `stop_gradient` where it would stop."""
+
     def __init__(self) -> None:
         self._aliases: list[_Alias] = []
         self._stopped: dict[torch.Tensor, int] = {}  # with the version that had no gradient
 
-    def call(self, func: Any, args: Any, kwargs: Any) -> Any:
+    def call(self, func: Callable[..., object], args: Any, kwargs: Any) -> object:
         """`func(*args, **kwargs)`, for any function of torch's that uses its operands' values."""
         if func in _EAGER_ONLY or torch.is_inference_mode_enabled():
             raise NotImplementedError(
@@ -68,9 +70,9 @@ class GradientMarker:
             detached = {x: self._without_gradient(x) for x in operands}
             args, kwargs = tree_map_only(torch.Tensor, detached.__getitem__, (args, kwargs))
             sources = {copy: source for source, copy in detached.items()}
-        versions = {x: _version(x) for x in sources or operands}
+        versions = {x: mutations(x) for x in sources or operands}
         result = func(*args, **kwargs)
-        if any(_version(x) != version for x, version in versions.items()):
+        if any(mutations(x) != version for x, version in versions.items()):
             for alias in reversed(self._aliases):
                 alias.write_back()
             for alias in self._aliases:
@@ -79,35 +81,29 @@ class GradientMarker:
             return result
         for x in tree_leaves(result):
             if isinstance(x, torch.Tensor):
-                self._stopped[x] = _version(x)
+                self._stopped[x] = mutations(x)
         # An operator that works in place returns its operand.
-        changed = {x: sources[x] for x, version in versions.items() if _version(x) != version}
+        changed = {x: sources[x] for x, version in versions.items() if mutations(x) != version}
         return tree_map_only(torch.Tensor, lambda x: changed.get(x, x), result)
 
     def _without_gradient(self, x: torch.Tensor) -> torch.Tensor:
-        return x if x in self._stopped and self._stopped[x] == _version(x) else self._detach(x)
+        return x if x in self._stopped and self._stopped[x] == mutations(x) else self._detach(x)
 
     def _detach(self, x: torch.Tensor) -> torch.Tensor:
         if not x.is_floating_point() or not is_fake(x):
             return x
         detached = stop_gradient(x)
-        self._aliases.append(_Alias(x, detached, (_version(x), _version(detached))))
+        self._aliases.append(_Alias(x, detached, (mutations(x), mutations(detached))))
         return detached
 
 
 def check_no_function_runs() -> None:
     """Capture replaces `Function.apply`, which a name bound to it earlier bypasses."""
-    if not torch._C._is_fwd_grad_enabled():
+    if is_in_function():
         raise NotImplementedError(
             "The model calls a torch.autograd.Function through a stored `apply`, whose backward "
             "tpurec.compile cannot see. Write the call as TheFunction.apply(...)."
         )
-
-
-def _version(x: Any) -> int:
-    """Unlike `x._version`, this counts a batch norm's changes to its statistics."""
-    is_traced = isinstance(x, FunctionalTensor)
-    return torch._functionalize_mutation_counter(x.elem) if is_traced else 0
 
 
 def _check_operand(tensor: torch.Tensor) -> None:

@@ -37,17 +37,15 @@ _SHAPE_ONLY = {
     aten.exponential.default,
 }
 _IGNORED = {aten._assert_tensor_metadata.default}
+_BUILT_IN = {operator.getitem: operator.getitem, stop_gradient: jax.lax.stop_gradient}
 
 
 class Graph:
+    """A captured graph, as a function of JAX arrays."""
+
     def __init__(self, module: torch.fx.GraphModule) -> None:
         check_chips_are_free()
-        self._stop_gradient = stop_gradient
-        self._external = external
-        self._lowerings: dict[Any, Any] = LOWERINGS | {
-            operator.getitem: operator.getitem,
-            self._stop_gradient: jax.lax.stop_gradient,
-        }
+        self._lowerings: dict[object, Any] = LOWERINGS | _BUILT_IN
         self._inputs: list[Node] = list(module.graph.find_nodes(op="placeholder"))
         self._outputs: Any = module.graph.output_node().args[0]
         live = live_nodes(module.graph)
@@ -63,7 +61,7 @@ class Graph:
         self._check_lowerable()
 
     def _check_lowerable(self) -> None:
-        known = self._lowerings.keys() | {self._external}
+        known = self._lowerings.keys() | {external}
         missing = {str(n.target): _source_line(n) for n in self._calls if n.target not in known}
         if missing:
             raise missing_lowering(", ".join(name + line for name, line in missing.items()))
@@ -75,9 +73,6 @@ class Graph:
             torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
             for node in self._calls
         )
-
-    def output_like(self, position: int) -> torch.Tensor:
-        return self._outputs[position].meta["val"]
 
     def is_copy_of_input(self, output: int, position: int) -> bool:
         node = self._outputs[output]
@@ -95,22 +90,25 @@ class Graph:
             is_discrete = isinstance(value, torch.Tensor) and not value.is_floating_point()
             if node not in reached and not is_discrete:
                 reached.add(node)
-                if node.target not in (self._stop_gradient, self._external, *_SHAPE_ONLY):
+                if node.target not in (stop_gradient, external, *_SHAPE_ONLY):
                     stack += node.all_input_nodes
         inputs = {position for position, node in enumerate(self._inputs) if node in reached}
-        return inputs, {node.args[1] for node in reached if node.target is self._external}
+        return inputs, {node.args[1] for node in reached if node.target is external}
 
     def __call__(
-        self, inputs: Sequence[Any], externals: Mapping[str, Any], key: jax.Array | None = None
+        self,
+        inputs: Sequence[jax.Array | None],
+        externals: Mapping[str, jax.Array],
+        key: jax.Array | None = None,
     ) -> tuple[list[jax.Array], jax.Array]:
         """The outputs, and whether every check held. Random operators draw from `key`."""
-        values = dict(zip(self._inputs, inputs, strict=True))
+        values: dict[Node, Any] = dict(zip(self._inputs, inputs, strict=True))
         values |= {node: jnp.asarray(constant) for node, constant in self._constants.items()}
         with collecting_checks() as checks, drawing_from(key):
             for node in self._calls:
                 args: Any
                 args, kwargs = torch.fx.map_arg((node.args, node.kwargs), values.__getitem__)
-                if node.target is self._external:
+                if node.target is external:
                     values[node] = externals[args[1]]
                     continue
                 args = with_large_numbers_as_floats(node.target, args)
@@ -143,7 +141,7 @@ def source_line(stack: Sequence[tuple[str, int]]) -> str:
     return describe_caller([(*frame, linecache.getline(*frame).strip()) for frame in stack])
 
 
-def _strided_arguments(node: Any, values: Mapping[Node, Any]) -> tuple[Any, ...]:
+def _strided_arguments(node: Any, values: Mapping[Node, Any]) -> tuple[object, ...]:
     """`as_strided` addresses the memory of the tensor that its argument is a view of."""
     base, size, stride = node.args[:3]
     while getattr(base.target, "is_view", False) or base.target is operator.getitem:

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
-from unittest import mock
 
 import torch
-from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx import Node
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
+
+from tpurec.compat.tracing import not_compiling, unwrapped
 
 Result = TypeVar("Result")
 
@@ -28,7 +28,9 @@ torch.library.register_fake(stop_gradient)(lambda x: torch.empty_like(x))
 
 
 @torch.library.register_fake(external)
-def _external(anchor: torch.Tensor, name: str, shape: list[Any], dtype: torch.dtype) -> Any:
+def _external(
+    anchor: torch.Tensor, name: str, shape: list[int], dtype: torch.dtype
+) -> torch.Tensor:
     new_size = torch.library.get_ctx().new_dynamic_size
     sizes = [new_size() if isinstance(n, int) and n == ANY_LENGTH else n for n in shape]
     return anchor.new_empty(sizes, dtype=dtype)
@@ -42,14 +44,12 @@ def tracer() -> Any:
 
 def node_of(tensor: torch.Tensor) -> Node:
     """The node that computes the present value of `tensor`."""
-    if isinstance(tensor, FunctionalTensor):
-        tensor = tensor.from_functional()
+    tensor = unwrapped(tensor)
     slot: Any = get_proxy_slot(tensor, tracer(), None)
     return tracer().create_arg(tensor) if slot is None else slot.proxy.node
 
 
 def outside_capture(function: Callable[[], Result]) -> Result:
     """Run `function` on real tensors. Torch keeps its tracing modes and autocast by thread."""
-    flags: Any = {"_is_compiling_flag": False, "_is_exporting_flag": False}
-    with mock.patch.multiple(torch.compiler, **flags), ThreadPoolExecutor(1) as thread:
+    with not_compiling(), ThreadPoolExecutor(1) as thread:
         return thread.submit(function).result()

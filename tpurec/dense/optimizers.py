@@ -25,7 +25,9 @@ class DenseUpdate:
     slots: Slots
 
     @classmethod
-    def prepare(cls, parameter: torch.Tensor, optimizer: Any, group: Any) -> "DenseUpdate":
+    def prepare(
+        cls, parameter: torch.Tensor, optimizer: torch.optim.Optimizer, group: dict[str, object]
+    ) -> "DenseUpdate":
         state = optimizer.state.get(parameter, {})
         rule = next_rule(type(optimizer), group, state)
         slots = {}

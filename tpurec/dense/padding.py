@@ -10,8 +10,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from sympy import Expr, Symbol
 from torch.fx import GraphModule, Interpreter, Node
+from torch.fx.node import Argument
 
+from tpurec.compat.fields import schema
 from tpurec.compat.pytree import tree_leaves, tree_map_only
 from tpurec.dense.capture import capture
 from tpurec.dense.graph import live_nodes
@@ -19,8 +22,7 @@ from tpurec.dense.markers import external, stop_gradient
 
 aten, fbgemm = torch.ops.aten, torch.ops.fbgemm
 
-Sizes = Mapping[Any, int]
-"""By SymPy symbol."""
+Sizes = Mapping[Symbol, int]
 
 _RESHAPES = {aten.view, aten._unsafe_view}
 _COUNTING = {
@@ -64,13 +66,13 @@ _ALONG_DIM = {
 _LOSS = aten.binary_cross_entropy_with_logits
 
 
-def length_of(value: Any) -> Any:
-    """The expression of a tensor's first size, if it is symbolic."""
+def length_of(value: object) -> Expr:
+    """The expression of a tensor's first size, if it is symbolic, and else None."""
     size: Any = value.shape[0] if isinstance(value, torch.Tensor) and value.dim() else 0
     return size.node.expr if _is_symbolic(size) else None
 
 
-def count_name(symbol: Any) -> str:
+def count_name(symbol: Symbol) -> str:
     """The external value that holds the true size of what is padded."""
     return f"count of {symbol}"
 
@@ -87,15 +89,15 @@ def with_sizes(module: GraphModule, sizes: Sizes, padded: bool) -> GraphModule:
     return capture(lambda *inputs: _Sizer(module, sizes, padded, inputs[0]).run(*inputs), examples)
 
 
-def _is_symbolic(size: Any) -> bool:
+def _is_symbolic(size: object) -> bool:
     return isinstance(size, torch.types.py_sym_types) and bool(size.node.expr.free_symbols)
 
 
-def _values(tree: Any) -> list[Any]:
+def _values(tree: Argument) -> list[Any]:
     return tree_leaves(torch.fx.map_arg(tree, lambda node: node.meta.get("val")))
 
 
-def _tensors(tree: Any) -> list[torch.Tensor]:
+def _tensors(tree: Argument) -> list[torch.Tensor]:
     return [value for value in _values(tree) if isinstance(value, torch.Tensor)]
 
 
@@ -108,7 +110,7 @@ def _is_pointwise(node: Node) -> bool:
 
 
 def _argument(node: Any, name: str) -> Any:
-    for position, argument in enumerate(node.target._schema.arguments):
+    for position, argument in enumerate(schema(node.target).arguments):
         if argument.name == name:
             given = node.args[position] if position < len(node.args) else argument.default_value
             return node.kwargs.get(name, given)
@@ -162,13 +164,17 @@ def _keeps_padding_apart(node: Node) -> bool:
 
 
 class _Sizer(Interpreter):
-    def __init__(self, module: GraphModule, sizes: Sizes, padded: bool, anchor: Any) -> None:
+    """An interpreter that runs a graph with a number in place of each symbolic size."""
+
+    def __init__(
+        self, module: GraphModule, sizes: Sizes, padded: bool, anchor: torch.Tensor
+    ) -> None:
         super().__init__(module, garbage_collect_values=False)
         self.extra_traceback = False
         self._sizes, self._padded, self._anchor = sizes, padded, anchor
         self._live = set(live_nodes(module.graph))
 
-    def run_node(self, node: Node) -> Any:
+    def run_node(self, node: Node) -> object:
         like: Any = node.meta.get("val")
         if node.op != "call_function":
             return super().run_node(node)
@@ -193,7 +199,7 @@ class _Sizer(Interpreter):
             return size
         return size.node.pytype(size.node.expr.xreplace(self._sizes))
 
-    def _run_masked(self, node: Any, length: Any, args: Any, kwargs: Any) -> Any:
+    def _run_masked(self, node: Any, length: Expr, args: Any, kwargs: Any) -> object:
         """Select, and never multiply: a padded row may hold NaN, going forward or backward."""
         rows_each, symbol = length.as_coeff_Mul()
         count = int(rows_each) * external(self._anchor, count_name(symbol), [], torch.int32)
@@ -202,7 +208,9 @@ class _Sizer(Interpreter):
         def masked(x: torch.Tensor, filler: int) -> torch.Tensor:
             return x.masked_fill(is_padding.view(-1, *[1] * (x.dim() - 1)), filler)
 
-        def mean(x: torch.Tensor, dim: Any = None, keepdim: bool = False, **options: Any) -> Any:
+        def mean(
+            x: torch.Tensor, dim: Any = None, keepdim: bool = False, **options: Any
+        ) -> torch.Tensor:
             total = x.sum(dim, keepdim, **options)
             return total / (count * (math.prod(x.shape[1:]) // max(1, total.numel())))
 

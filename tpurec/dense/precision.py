@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import torch
@@ -13,7 +12,7 @@ from tpurec.embeddings.runtime.targets import target_of
 _PRECISIONS = {"highest": "highest", "high": "high", "medium": "default"}
 
 
-def matmul_precision(setting: str) -> contextlib.AbstractContextManager[Any]:
+def matmul_precision(setting: str) -> contextlib.AbstractContextManager[object]:
     return jax.default_matmul_precision(_PRECISIONS[setting])
 
 

@@ -14,5 +14,5 @@ def draw_seed(graph: Graph) -> np.ndarray:
     return torch.randint(2**32, (2,), device="cpu").numpy().astype(np.uint32)
 
 
-def key_of(seed: jax.Array) -> jax.Array:
-    return jax.random.wrap_key_data(seed, impl="threefry2x32")
+def key_of(seed: jax.Array | np.ndarray) -> jax.Array:
+    return jax.random.wrap_key_data(jax.numpy.asarray(seed), impl="threefry2x32")

@@ -13,6 +13,7 @@ import torch
 from jax.sharding import NamedSharding
 from torch import nn
 
+from tpurec.compat.fields import HOOK_ACCESS, shares_memory, without_torch_function
 from tpurec.compat.pytree import tree_leaves
 from tpurec.embeddings.runtime import global_arrays
 from tpurec.embeddings.runtime.mesh import own_mesh, replicated
@@ -22,9 +23,9 @@ from tpurec.tensors.memory import is_on_device, lend, take_back
 WRITE_THROUGH_PLATFORMS = {"cpu"}
 """Where a copy is cheap enough that the tensor's own memory is kept current too."""
 
-METADATA = {
+METADATA = HOOK_ACCESS | {
     getattr(getattr(torch.Tensor, name), access)
-    for name in ("grad", "requires_grad", "shape", "dtype", "device", "is_meta", "_backward_hooks")
+    for name in ("grad", "requires_grad", "shape", "dtype", "device", "is_meta")
     for access in ("__get__", "__set__")
 }
 """Uses of a tensor that do not involve its values."""
@@ -32,24 +33,30 @@ METADATA = {
 
 @dataclass
 class _DeviceCopy:
+    """A lent tensor's value on the devices."""
+
     array: jax.Array
     home_is_stale: bool = False
 
 
 class _Lent:
+    """The base of the classes that a tensor has while it is lent."""
+
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls, func: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
         if func in METADATA:
-            with torch._C.DisableTorchFunctionSubclass():
+            with without_torch_function():
                 return func(*args)
         for value in tree_leaves((args, kwargs)):
             bring_home(value)
         return func(*args, **(kwargs or {}))
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: object) -> Any:
         return bring_home(self).__reduce_ex__(protocol)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+    def __deepcopy__(self, memo: dict[int, object]) -> object:
         return bring_home(self).__deepcopy__(memo)
 
     def __repr__(self) -> str:
@@ -57,11 +64,11 @@ class _Lent:
 
 
 class _LentTensor(_Lent, torch.Tensor):  # type: ignore[misc]
-    pass
+    """A lent buffer, or optimizer state."""
 
 
 class _LentParameter(_Lent, nn.Parameter):  # type: ignore[misc]
-    pass
+    """A lent parameter."""
 
 
 _LENT: dict[type, type] = {torch.Tensor: _LentTensor, nn.Parameter: _LentParameter}
@@ -86,8 +93,7 @@ def device_value(tensor: torch.Tensor, sharding: NamedSharding) -> jax.Array:
         return loan.array
     array = global_arrays.place(to_numpy(bring_home(tensor)), sharding)
     # Another tensor on the same memory, as in a held state_dict, could not be watched.
-    is_alone = torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) <= 2
-    if type(tensor) in _LENT and is_alone:
+    if type(tensor) in _LENT and not shares_memory(tensor):
         vars(tensor)["_loan"] = _DeviceCopy(array)
         tensor.__class__ = _LENT[type(tensor)]
     return array
@@ -105,14 +111,14 @@ def set_device_value(tensor: torch.Tensor, array: jax.Array) -> None:
         loan.home_is_stale = True
         if tensor.dtype.is_floating_point:
             # `torch.tensor(x)` and TorchScript bypass the class; better NaN than an old value.
-            with torch._C.DisableTorchFunctionSubclass():
+            with without_torch_function():
                 tensor.detach().fill_(torch.nan)
     if loan is not None:
         loan.array = array
 
 
 def _overwrite(tensor: torch.Tensor, array: jax.Array) -> None:
-    with torch._C.DisableTorchFunctionSubclass():
+    with without_torch_function():
         home, values = tensor.detach(), array.addressable_data(0)
         if home.dtype != torch.float32 or home.is_inference():
             home.copy_(to_torch(values))

@@ -1,14 +1,12 @@
 """`torch.autocast("tpu")`: products in the chosen precision, sensitive operators in float32."""
 
-from typing import Any
-
 import torch
 
+from tpurec.compat.device_slot import without_autocast
+from tpurec.compat.fields import OpOverload
 from tpurec.compat.pytree import tree_map_only
 
 aten = torch.ops.aten
-
-_AUTOCAST = torch._C.DispatchKeySet(torch._C._dispatch_key_parse("AutocastPrivateUse1"))
 
 LOWER_PRECISION = [
     *(op.default for op in (aten.mm, aten.bmm, aten.addmm, aten.baddbmm, aten.matmul, aten.mv)),
@@ -23,11 +21,11 @@ FLOAT32 = [
 ]
 
 
-def cast_and_call(op: Any, *args: Any, **kwargs: Any) -> Any:
+def cast_and_call(op: OpOverload, *args: object, **kwargs: object) -> object:
     dtype = torch.float32 if op in FLOAT32 else torch.get_autocast_dtype("tpu")
 
     def cast(x: torch.Tensor) -> torch.Tensor:
         return x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x
 
-    with torch._C._ExcludeDispatchKeyGuard(_AUTOCAST):
+    with without_autocast():
         return op(*tree_map_only(torch.Tensor, cast, args), **kwargs)

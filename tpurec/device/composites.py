@@ -4,20 +4,23 @@ Most have a result whose size depends on data. They read that one number from th
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from tpurec.compat.fields import OpOverload
 from tpurec.device.execution import run
 
 aten = torch.ops.aten
 
-COMPOSITES: dict[Any, Callable[..., Any]] = {}
+_Kernel = TypeVar("_Kernel", bound=Callable[..., object])
+
+COMPOSITES: dict[OpOverload, Callable[..., object]] = {}
 
 
-def _composite(*operators: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    def register(function: Callable[..., Any]) -> Callable[..., Any]:
+def _composite(*operators: OpOverload) -> Callable[[_Kernel], _Kernel]:
+    def register(function: _Kernel) -> _Kernel:
         COMPOSITES.update(dict.fromkeys(operators, function))
         return function
 
@@ -25,7 +28,7 @@ def _composite(*operators: Any) -> Callable[[Callable[..., Any]], Callable[..., 
 
 
 @_composite(aten._local_scalar_dense.default)
-def item(x: Tensor) -> Any:
+def item(x: Tensor) -> float:
     return x.cpu().item()
 
 
@@ -73,7 +76,11 @@ def index(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
 
 @_composite(aten._index_put_impl_.default)
 def index_put_(
-    x: Tensor, indices: Any, values: Tensor, accumulate: bool = False, unsafe: bool = False
+    x: Tensor,
+    indices: Sequence[Tensor | None],
+    values: Tensor,
+    accumulate: bool = False,
+    unsafe: bool = False,
 ) -> Tensor:
     arguments = (x, _without_masks(x, indices), values, accumulate)
     return x.copy_(run(aten.index_put.default, arguments, {}))
@@ -119,7 +126,7 @@ _composite(aten._efficientzerotensor.default)(torch.zeros)
 
 
 @_composite(aten._embedding_bag_backward.default)
-def embedding_bag_backward(gradient: Tensor, ids: Tensor, offsets: Tensor, *rest: Any) -> Tensor:
+def embedding_bag_backward(gradient: Tensor, ids: Tensor, offsets: Tensor, *rest: object) -> Tensor:
     """The device has no sparse tensors."""
     *before, is_sparse = rest[:7]
     if is_sparse:
@@ -129,7 +136,13 @@ def embedding_bag_backward(gradient: Tensor, ids: Tensor, offsets: Tensor, *rest
 
 @_composite(aten.native_batch_norm.default, aten._native_batch_norm_legit.default)
 def batch_norm(
-    x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, *settings: float
+    x: Tensor,
+    weight: object,
+    bias: object,
+    mean: Tensor | None,
+    variance: Tensor,
+    training: bool,
+    *settings: float,
 ) -> tuple[Tensor, ...]:
     """It updates the running statistics, though its schema does not say so."""
     if mean is None:

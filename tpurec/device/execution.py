@@ -1,7 +1,7 @@
 """Runs one lowering on the device, as a program that is compiled once for each signature."""
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,11 +10,13 @@ import numpy as np
 import torch
 from jax.sharding import Sharding
 
+from tpurec.compat.fields import OpOverload
 from tpurec.compat.pytree import tree_leaves, tree_map_only
 from tpurec.dense.lowerings import LOWERINGS
 from tpurec.dense.lowerings.registry import cast_like, collecting_checks, drawing_from
 from tpurec.dense.precision import matmul_precision
-from tpurec.device import torch_module
+from tpurec.dense.randomness import key_of
+from tpurec.device.generator import generator as default_generator
 from tpurec.tensors import memory
 from tpurec.tensors.strides import StridedView
 
@@ -27,27 +29,27 @@ _FILLS = {aten.full.default, aten.fill.Scalar, aten.scalar_tensor.default}
 
 
 class _Number(NamedTuple):
-    """Stands for a number that is passed as data, so that a new step size compiles nothing."""
+    """A stand-in for a number that is passed as data, so that a new step size compiles nothing."""
 
     kind: type
 
 
 class _Constant(NamedTuple):
-    """With its type, since 1, 1.0 and True are equal as keys."""
+    """An argument that decides the program, with its type: 1, 1.0 and True are equal as keys."""
 
     kind: type
     value: Hashable
 
 
 class _Call:
-    """Splits arguments into what decides the program, and the data that it runs on."""
+    """A call's arguments, split into what decides the program, and the data that it runs on."""
 
-    def __init__(self, op: Any) -> None:
+    def __init__(self, op: OpOverload) -> None:
         self._op = op
         self.operands: list[Any] = []
         self.dtypes: list[torch.dtype] = []
 
-    def describe(self, value: Any, is_in_list: bool = False) -> Hashable:
+    def describe(self, value: object, is_in_list: bool = False) -> Hashable:
         if isinstance(value, torch.Tensor):
             tensor = _on_device(self._op, value)
             self.operands.append(memory.operand(tensor))
@@ -63,10 +65,10 @@ class _Call:
         return _Constant(type(value), value)
 
 
-def run(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def run(op: OpOverload, args: Sequence[object], kwargs: dict[str, Any]) -> Any:
     """The result of `op`, which changes no argument, by its lowering."""
     kwargs = dict(kwargs)
-    generator = kwargs.get("generator") or torch_module.generator
+    generator = kwargs.get("generator") or default_generator
     for name, neutral in (("generator", None), ("device", "meta"), ("pin_memory", False)):
         if name in kwargs:
             kwargs[name] = neutral
@@ -89,11 +91,11 @@ def run(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 @functools.cache
-def _takes_numbers_as_data(op: Any) -> bool:
+def _takes_numbers_as_data(op: OpOverload) -> bool:
     return op in _FILLS or (torch.Tag.pointwise in op.tags and op is not aten.round.decimals)
 
 
-def _on_device(op: Any, tensor: torch.Tensor) -> torch.Tensor:
+def _on_device(op: OpOverload, tensor: torch.Tensor) -> torch.Tensor:
     if tensor.device.type == "tpu":
         return tensor
     if tensor.dim() and (op not in _TAKE_CPU_INDICES or tensor.is_floating_point()):
@@ -113,17 +115,26 @@ def _arguments(signature: Any, fill: Callable[[Any], Any]) -> tuple[list[Any], d
     return build(signature[0]), {name: build(part) for name, part in signature[1]}
 
 
-def _on_meta(part: StridedView | _Number) -> Any:
+def _on_meta(part: StridedView | _Number) -> object:
     if isinstance(part, _Number):
         return part.kind(2)  # any that no operator treats specially
     return torch.empty_strided(part.shape, part.strides, dtype=part.dtype, device="meta")
 
 
 class _Program:
-    """`place` is where the results go, if no operand says so. The last argument is only a key."""
+    """One operator, compiled for one signature.
+
+    `place` is where the results go, if no operand says so. The last argument is only a key.
+    """
 
     def __init__(
-        self, op: Any, lowering: Any, signature: Any, place: Sharding | None, precision: str, _: Any
+        self,
+        op: OpOverload,
+        lowering: Any,
+        signature: Any,
+        place: Sharding | None,
+        precision: str,
+        _: object,
     ) -> None:
         self._op, self._lowering, self._signature = op, lowering, signature
         self._precision = precision
@@ -135,13 +146,15 @@ class _Program:
         self._dtypes = [x.dtype for x in tree_leaves(self._like) if x is not None]
         self._compiled = jax.jit(self._trace, out_shardings=place)
 
-    def _trace(self, operands: list[Any], seed: Any) -> tuple[list[jax.Array], list[jax.Array]]:
+    def _trace(
+        self, operands: list[Any], seed: np.ndarray | None
+    ) -> tuple[list[jax.Array], list[jax.Array]]:
         given = iter(operands)
         args, kwargs = _arguments(
             self._signature,
             lambda part: part.read(*next(given)) if isinstance(part, StridedView) else next(given),
         )
-        key = None if seed is None else jax.random.wrap_key_data(seed, impl="threefry2x32")
+        key = None if seed is None else key_of(seed)
         precision = matmul_precision(self._precision)
         with collecting_checks() as checks, drawing_from(key), precision:
             results = cast_like(self._lowering(*args, **kwargs), self._like)
@@ -155,7 +168,7 @@ class _Program:
                 arrays.append(self._layouts[-1].write(None, np.int32(0), result))
         return arrays, [jnp.asarray(check.holds) for check in checks]
 
-    def __call__(self, call: _Call, seed: Any) -> Any:
+    def __call__(self, call: _Call, seed: np.ndarray | None) -> Any:
         with memory.exactly(call.dtypes + self._dtypes):
             arrays, checks = self._compiled(call.operands, seed)
         for holds, error in zip(checks, self._errors, strict=True):

@@ -11,7 +11,11 @@ fbgemm = torch.ops.fbgemm
 
 
 def permute_bags(
-    order: Tensor, lengths: Tensor, values: Tensor, weights: Any = None, total: int | None = None
+    order: Tensor,
+    lengths: Tensor,
+    values: Tensor,
+    weights: Tensor | None = None,
+    total: int | None = None,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """Reorder the rows of `lengths`, each with its run of values."""
     sizes = lengths.long() if lengths.dim() == 1 else lengths.sum(1)
@@ -23,7 +27,7 @@ def permute_bags(
 
 def permute_flat_bags(
     order: Tensor, lengths: Tensor, values: Tensor, stride: int, *rest: Any
-) -> Any:
+) -> tuple[Tensor | None, ...]:
     new_lengths, *others = permute_bags(order, lengths.view(-1, stride), values, *rest)
     return new_lengths.flatten(), *others
 
@@ -33,19 +37,19 @@ def permute_columns(x: Tensor, offsets: Tensor, order: Tensor, *_: Tensor) -> Te
     return torch.cat([parts[at] for at in order.tolist()], 1)
 
 
-def plan_regrouping(like: Tensor, *names_and_widths: Any) -> Any:
+def plan_regrouping(like: Tensor, *names_and_widths: object) -> Any:
     """Column numbers only, which the host works out and keeps."""
     return fbgemm.kt_regroup_arguments(torch.empty(0, device="cpu"), *names_and_widths)
 
 
-def move_columns(tensors: list[Tensor], moves: Tensor, *_: Any) -> list[Tensor]:
+def move_columns(tensors: list[Tensor], moves: Tensor, *_: object) -> list[Tensor]:
     parts: dict[int, dict[int, Tensor]] = defaultdict(dict)
     for source, target, start, new_start, width, _next in moves.tolist():
         parts[target][new_start] = tensors[source][:, start : start + width]
     return [torch.cat([own[at] for at in sorted(own)], 1) for _, own in sorted(parts.items())]
 
 
-def regroup(tensors: list[Tensor], *names_and_widths: Any) -> list[Tensor]:
+def regroup(tensors: list[Tensor], *names_and_widths: object) -> list[Tensor]:
     return move_columns(tensors, *plan_regrouping(tensors[0], *names_and_widths))
 
 

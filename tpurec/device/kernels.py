@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKey
 
+from tpurec.compat import device_slot
+from tpurec.compat.fields import OpOverload
 from tpurec.dense.lowerings import LOWERINGS
 from tpurec.dense.lowerings.registry import LISTENERS
 from tpurec.device import autocast
@@ -24,7 +25,7 @@ _KEY = "PrivateUse1"
 
 # These change sizes and strides only, so torch's own kernels serve.
 _METADATA_KERNELS = {
-    DispatchKey.CPU: [
+    "CPU": [
         aten._reshape_alias.default,
         aten.as_strided.default,
         aten.is_set_to.default,
@@ -33,7 +34,7 @@ _METADATA_KERNELS = {
         aten.view_as_complex.default,
         aten.view_as_real.default,
     ],
-    DispatchKey.Meta: [
+    "Meta": [
         aten.set_.source_Storage,
         aten.set_.source_Storage_storage_offset,
         aten.set_.source_Tensor,
@@ -52,10 +53,10 @@ _DECOMPOSED_ABOVE_AUTOGRAD = [
 ]
 
 _libraries: dict[str, torch.library.Library] = {}
-_registered: set[Any] = set()
+_registered: set[OpOverload] = set()
 
 
-def _register(op: Any, kernel: Callable[..., Any], key: str = _KEY) -> None:
+def _register(op: OpOverload, kernel: Callable[..., object], key: str = _KEY) -> None:
     if op.namespace not in _libraries:
         _libraries[op.namespace] = torch.library.Library(op.namespace, "IMPL")
     _libraries[op.namespace].impl(op, torch.compiler.disable(kernel), key, allow_override=True)
@@ -63,15 +64,17 @@ def _register(op: Any, kernel: Callable[..., Any], key: str = _KEY) -> None:
         _registered.add(op)
 
 
-def _route(op: Any) -> None:
+def _route(op: OpOverload) -> None:
     """Send `op` to its lowering, past any generic kernel that torch has for it."""
     # A kernel of its own would cut a composite operator off from autograd.
-    is_composite = op.has_kernel_for_dispatch_key(DispatchKey.CompositeImplicitAutograd)
+    is_composite = op.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd)
     if not (is_composite or op.is_view or op in _LEFT_TO_TORCH or op in _registered):
         _register(op, functools.partial(dispatch, op))
 
 
-def _empty(op: Any, *args: Any, device: torch.device | None = None, **options: Any) -> Tensor:
+def _empty(
+    op: OpOverload, *args: object, device: torch.device | None = None, **options: Any
+) -> Tensor:
     if device is not None and device.index:
         raise ValueError(f'There is no {device}: "tpu:0" spans all devices. Use "tpu".')
     like = op(*args, **options, device="meta")
@@ -108,26 +111,20 @@ def _copy(source: Tensor, target: Tensor, non_blocking: bool = False) -> Tensor:
 
 def _can_swap_data(x: Tensor, y: Tensor) -> bool:
     """Lets `Module.to` keep its parameters, so that tied weights and optimizers stay attached."""
-    keys = map(torch._C._dispatch_keys, (x, y))
-    is_plain = not any(own.has(DispatchKey.Python) or own.has(DispatchKey.Meta) for own in keys)
-    return is_plain and x.layout == y.layout
+    return device_slot.is_plain(x) and device_slot.is_plain(y) and x.layout == y.layout
 
 
-def _printed_from_host(format_values: Callable[[Tensor, int], str]) -> Callable[..., str]:
-    """Torch would compile a dozen programs to choose the number of digits."""
-    return lambda x, indent: format_values(x.cpu() if memory.is_on_device(x) else x, indent)
-
-
-def _install(operators: Sequence[Any]) -> None:
+def _install(operators: Sequence[OpOverload]) -> None:
     # Autograd counts its device threads once, perhaps before this; and a thread of its own would
     # not see `use_devices`.
     torch.autograd.set_multithreading_enabled(False)
     torch.backends.mha.set_fastpath_enabled(False)  # fused kernels that only CPU and CUDA have
-    torch._tensor_str._tensor_str = _printed_from_host(torch._tensor_str._tensor_str)
+    # Torch would compile a dozen programs to choose the number of digits.
+    device_slot.print_as(lambda x: x.cpu() if memory.is_on_device(x) else x)
 
     for key, views in _METADATA_KERNELS.items():
         for op in views:
-            _register(op, functools.partial(op._op_dk, key))
+            _register(op, device_slot.kernel_of(op, key))
     for op in (aten.empty.memory_format, aten.empty_strided.default):
         _register(op, functools.partial(_empty, op))
     _registered.add(aten.empty_permuted.default)

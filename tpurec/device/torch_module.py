@@ -6,8 +6,10 @@ import importlib
 from typing import Any
 
 import torch
-from torch.utils import backend_registration
 
+from tpurec.compat.device_slot import register_guard
+from tpurec.compat.fields import OpOverload
+from tpurec.device.generator import generator
 from tpurec.machine import is_emulated
 from tpurec.machine import tpu_is_available as is_available
 
@@ -27,22 +29,6 @@ FACTORIES = [
 
 _library = torch.library.Library("aten", "IMPL")
 
-generator = torch.Generator().manual_seed(torch.initial_seed())
-"""The source of the random operators' keys."""
-
-
-class Hooks(torch._C._acc.PrivateUse1Hooks):
-    """What torch's C++ side asks, even for a `torch.distributed.barrier` on the CPU."""
-
-    def is_built(self) -> bool:
-        return True
-
-    def is_available(self) -> bool:
-        return is_available()
-
-    def has_primary_context(self, index: int) -> bool:
-        return _initialized
-
 
 def allow_pinning() -> None:
     """A DataLoader pins whenever there is an accelerator. Copies to ours gain nothing from it."""
@@ -56,15 +42,13 @@ def _lazy_init() -> None:
     So JAX is left alone until a tensor is made: starting it locks the chips, and cannot be undone
     to join a pod.
     """
-    torch._C._acc.register_python_privateuseone_device_guard(
-        backend_registration._DummyDeviceGuard()
-    )
+    register_guard()
     for op in FACTORIES:
         first_tensor = torch.compiler.disable(functools.partial(_start_and_call, op))
         _library.impl(op, first_tensor, "PrivateUse1")
 
 
-def _start_and_call(op: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+def _start_and_call(op: OpOverload, *args: object, **kwargs: object) -> torch.Tensor:
     start()
     return op(*args, **kwargs)
 
@@ -97,11 +81,11 @@ def current_device() -> int:
     return 0
 
 
-def device(index: Any) -> contextlib.AbstractContextManager[None]:
+def device(index: object) -> contextlib.AbstractContextManager[None]:
     return contextlib.nullcontext()
 
 
-def synchronize(device: Any = None) -> None:
+def synchronize(device: object = None) -> None:
     """Wait for all work that has been started."""
     import jax
 
@@ -115,11 +99,11 @@ def manual_seed_all(seed: int) -> None:
 manual_seed = manual_seed_all
 
 
-def get_rng_state(device: Any = None) -> torch.Tensor:
+def get_rng_state(device: object = None) -> torch.Tensor:
     return generator.get_state()
 
 
-def set_rng_state(state: torch.Tensor, device: Any = None) -> None:
+def set_rng_state(state: torch.Tensor, device: object = None) -> None:
     generator.set_state(state)
 
 

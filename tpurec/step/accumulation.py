@@ -1,7 +1,8 @@
 """The gradients that wait, on the devices, for the last batch of an accumulated step."""
 
 from dataclasses import dataclass, field
-from typing import Any
+
+import jax
 
 from tpurec.embeddings.batches import IdBatch
 from tpurec.step.clipping import Learned
@@ -10,12 +11,12 @@ from tpurec.step.table_update import Lookup
 
 @dataclass
 class Accumulation:
-    """Dense gradients are summed. A lookup's are kept with its ids, and never made table-sized."""
+    """The gradients so far. Dense ones are summed; a lookup's are kept with its ids."""
 
     batches_per_step: int
     batches: int = 0
-    subject: Any = None
-    dense: dict[int, Any] | None = None
+    subject: object = None
+    dense: dict[int, jax.Array] | None = None
     lookups: list[Lookup] = field(default_factory=list)
     ids: list[IdBatch] = field(default_factory=list)
     learned: list[Learned] = field(default_factory=list)
@@ -24,7 +25,7 @@ class Accumulation:
     def is_last(self) -> bool:
         return self.batches + 1 == self.batches_per_step
 
-    def check(self, subject: Any) -> None:
+    def check(self, subject: object) -> None:
         """`subject` is what this batch trains, and how that is laid out."""
         if self.batches and subject != self.subject:
             raise RuntimeError(
@@ -35,7 +36,11 @@ class Accumulation:
         self.subject = subject
 
     def add(
-        self, dense: Any, lookups: list[Lookup], ids: list[IdBatch], learned: list[Learned]
+        self,
+        dense: dict[int, jax.Array],
+        lookups: list[Lookup],
+        ids: list[IdBatch],
+        learned: list[Learned],
     ) -> None:
         """The lists include those of the earlier batches."""
         self.batches += 1

@@ -9,7 +9,7 @@ import logging
 import warnings
 import zlib
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tpurec.dense.padding import length_of
 from tpurec.dense.replicas import copy_from_first_process
@@ -27,8 +27,9 @@ _log = logging.getLogger("tpurec")
 
 @sendable
 class _Offer(NamedTuple):
-    """`route` is equal in processes that can each prepare their own share, and else None.
+    """What one process tells the others before a step.
 
+    `route` is equal in processes that can each prepare their own share, and else None.
     `sizes` are those of the buffers that the share has been packed into.
     """
 
@@ -36,10 +37,12 @@ class _Offer(NamedTuple):
     last_settings: int
     structure: int | None
     route: Hashable
-    sizes: Any
+    sizes: object
 
 
 class Agreement:
+    """The exchanges that one compiled step makes on the host."""
+
     def __init__(self, towers: Towers) -> None:
         self._towers, self.last_settings = towers, 0
         self._shared_state: Hashable = None

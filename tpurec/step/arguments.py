@@ -77,7 +77,7 @@ def leaf_names(structure: Structure, name: str) -> Iterator[str]:
             yield from leaf_names(item, key if isinstance(key, str) else f"{name}_{key}")
 
 
-def named(structure: object) -> object:
+def named(structure: object) -> Any:
     """A structure as plain data, for a process that has no batch to take it from."""
     if type(structure) is tuple:
         return tuple(map(named, structure))

@@ -6,18 +6,21 @@ which ids share a row, and the program adds them up to take the norm.
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from tpurec.embeddings.batches import IdBatch, Query, terms_of
-from tpurec.step.capacities import Capacities
+from tpurec.embeddings.engines.base import Buffers
+from tpurec.embeddings.lookup.router import ByStack
+from tpurec.embeddings.packing.capacities import Capacities
 
 
 class Norm(NamedTuple):
-    """One norm over some dense parameters, and over some reads of each lookup that learns."""
+    """One norm over some dense parameters, and over some features of each lookup that learns."""
 
     order: float
     dense: tuple[int, ...]
@@ -25,25 +28,25 @@ class Norm(NamedTuple):
 
 
 class Terms(NamedTuple):
-    """Term i adds `per_sample_weights[i]` times row `sources[i]` of a lookup's gradient to sum `targets[i]`."""
+    """The terms of rows' gradients: `weights[i]` times `sources[i]` goes to sum `targets[i]`."""
 
-    sources: Any
-    targets: Any
-    per_sample_weights: Any
+    sources: np.ndarray
+    targets: np.ndarray
+    weights: np.ndarray
 
 
 class NormInputs(NamedTuple):
-    """`terms` is keyed by width and lookup. `ends` holds where each lookup's reads end."""
+    """A norm's operands: `terms` by width and lookup, and where each lookup's features end."""
 
-    limit: Any
+    limit: np.float32
     terms: dict[int, dict[int, Terms]]
-    ends: list[Any]
+    ends: list[np.ndarray]
 
 
 class Learned(NamedTuple):
     """A lookup's ids at their owners, its result's gradient, and its position weights if any."""
 
-    dist_input: Any
+    dist_input: ByStack[Buffers]
     gradient: jax.Array
     position_weights: jax.Array | None
 
@@ -53,7 +56,7 @@ def norm_inputs(
     limit: float,
     lookups: Sequence[tuple[int, Query, IdBatch]],
     capacities: Capacities,
-    occasion: Hashable,
+    compile_key: Hashable,
 ) -> NormInputs:
     """`lookups` give the number of their collection, their query and their ids."""
     found: dict[tuple[int, int], list[Terms]] = defaultdict(list)
@@ -63,21 +66,19 @@ def norm_inputs(
         zip(lookups, norm.reads, strict=True)
     ):
         for width, reads in _by_width(query, own).items():
-            for lane, index in enumerate(reads):
+            for place, index in enumerate(reads):
                 read = query.features[index]
                 first = first_rows.setdefault((collection, read.table), num_rows)
                 num_rows = max(num_rows, first + read.num_embeddings)
-                sources, ids, per_sample_weights = terms_of(query, batch, index)
-                per_sample_weights = (
-                    np.ones(len(ids)) if per_sample_weights is None else per_sample_weights
-                )
-                sources = sources * len(reads) + lane if query.pooled else sources
-                found[width, number].append(Terms(sources, first + ids, per_sample_weights))
+                sources, ids, weights = terms_of(query, batch, index)
+                weights = np.ones(len(ids)) if weights is None else weights
+                sources = sources * len(reads) + place if query.pooled else sources
+                found[width, number].append(Terms(sources, first + ids, weights))
     joined = {
         key: Terms(*map(np.concatenate, zip(*own, strict=True))) for key, own in found.items()
     }
-    sizes = capacities.fit(
-        {(norm, *key): len(own.per_sample_weights) for key, own in joined.items()}, occasion
+    sizes = capacities.fit_all(
+        {(norm, *key): len(own.weights) for key, own in joined.items()}, compile_key
     )
     terms: dict[int, dict[int, Terms]] = {}
     for width in {width for width, _ in joined}:
@@ -101,19 +102,15 @@ def clip(
     """The norm, and the gradients after `clip_grad_norm_`."""
     parts = [dense[position] for position in norm.dense]
     for width, by_lookup in inputs.terms.items():
-        sums = jnp.zeros(
-            (sum(len(terms.per_sample_weights) for terms in by_lookup.values()), width)
-        )
-        for number, (sources, targets, per_sample_weights) in by_lookup.items():
+        sums = jnp.zeros((sum(len(terms.weights) for terms in by_lookup.values()), width))
+        for number, (sources, targets, weights) in by_lookup.items():
             query, (_, gradient, position_weights) = queries[number], learned[number]
             if query.pooled:
                 firsts = query.first_columns[_by_width(query, norm.reads[number])[width]]
                 gradient = gradient[:, firsts[:, None] + np.arange(width)].reshape(-1, width)
             if position_weights is not None:
-                per_sample_weights = position_weights[per_sample_weights.astype(jnp.int32)]
-            sums = sums.at[targets].add(
-                gradient[sources] * per_sample_weights[:, None], mode="drop"
-            )
+                weights = position_weights[weights.astype(jnp.int32)]  # type: ignore[assignment]
+            sums = sums.at[targets].add(gradient[sources] * weights[:, None], mode="drop")
         parts.append(sums)
     norms = [jnp.linalg.norm(x.astype(jnp.float32).ravel(), norm.order) for x in parts if x.size]
     total = jnp.linalg.norm(jnp.array(norms), norm.order)
@@ -123,7 +120,7 @@ def clip(
     for query, reads, ends, one in zip(queries, norm.reads, inputs.ends, learned, strict=True):
         is_clipped = np.isin(np.arange(len(query.features)), reads)
         if query.pooled:
-            mask: Any = np.repeat(is_clipped, [read.embedding_dim for read in query.features])
+            mask: ArrayLike = np.repeat(is_clipped, [read.embedding_dim for read in query.features])
         else:
             read_of_row = jnp.searchsorted(ends, jnp.arange(len(one.gradient)), side="right")
             mask = jnp.asarray(is_clipped)[read_of_row, None]
@@ -143,5 +140,5 @@ def _pad(terms: Terms, targets: np.ndarray, size: int) -> Terms:
     return Terms(
         np.pad(terms.sources, spare).astype(np.int32),
         np.pad(targets, spare, constant_values=np.iinfo(np.int32).max).astype(np.int32),
-        np.pad(terms.per_sample_weights, spare).astype(np.float32),
+        np.pad(terms.weights, spare).astype(np.float32),
     )

@@ -15,7 +15,7 @@ from tpurec.modules.sharding.planning import plan_together
 from tpurec.optim.wrappers import clippers, plain_optimizers
 from tpurec.step.accumulation import Accumulation
 from tpurec.step.agreement import Agreement
-from tpurec.step.arguments import flatten
+from tpurec.step.arguments import Leaf, flatten
 from tpurec.step.invocation import Invocation
 from tpurec.step.programs import Programs
 from tpurec.step.request import Request
@@ -30,9 +30,9 @@ _ENDED = object()
 
 def compile(
     model: nn.Module,
-    optimizer: Any = None,
+    optimizer: torch.optim.Optimizer | None = None,
     *,
-    loss_fn: Callable[..., Any] | None = None,
+    loss_fn: Callable[..., object] | None = None,
     max_grad_norm: float | None = None,
     accumulate: int = 1,
 ) -> "CompiledStep":
@@ -49,16 +49,27 @@ def compile(
         loss_fn: captured as `loss_fn(model, *args)`, in place of `model(*args)`.
         max_grad_norm: clips as `clip_grad_norm_` over the parameters of `optimizer` does.
         accumulate: every so many calls make one update, with the mean of their gradients.
+
+    Example:
+        >>> import tpurec
+        >>> model = nn.Linear(1, 1, bias=False)
+        >>> _ = nn.init.ones_(model.weight)
+        >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.25)
+        >>> step = tpurec.compile(model, optimizer, loss_fn=lambda m, x: m(x).square().sum())
+        >>> [step(torch.ones(1)).item() for _ in range(3)]
+        [1.0, 0.25, 0.0625]
     """
     return CompiledStep(model, optimizer, loss_fn, max_grad_norm, accumulate)
 
 
 class CompiledStep:
+    """A training step that `tpurec.compile` has made. Call it with the model's arguments."""
+
     def __init__(
         self,
         model: nn.Module,
-        optimizer: Any,
-        loss_fn: Any,
+        optimizer: torch.optim.Optimizer | None,
+        loss_fn: Callable[..., object] | None,
         max_grad_norm: float | None = None,
         accumulate: int = 1,
     ) -> None:
@@ -78,10 +89,10 @@ class CompiledStep:
         self._agreement = Agreement(self._towers)
         self._programs, self._accumulation = Programs(), Accumulation(accumulate)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Any:
         return self._launch(self._request(args, kwargs)).finish()
 
-    def run(self, batches: Iterable[Any], *, stale_rows: bool = False) -> Iterator[Any]:
+    def run(self, batches: Iterable[object], *, stale_rows: bool = False) -> Iterator[Any]:
         """Yield `step(batch)` for each batch, checking and packing the next while one runs.
 
         A plain tuple is taken as the step's arguments. With several processes, it goes on until
@@ -98,14 +109,14 @@ class CompiledStep:
             raise ValueError("stale_rows=True does not go with accumulate; choose one of them.")
         return self._run_with_stale_rows(batches)
 
-    def _run_with_stale_rows(self, batches: Iterable[Any]) -> Iterator[Any]:
+    def _run_with_stale_rows(self, batches: Iterable[object]) -> Iterator[Any]:
         delayed = DelayedUpdate()
         try:
             yield from self._run(batches, delayed)
         finally:
             delayed.apply_now()
 
-    def _run(self, batches: Iterable[Any], delayed: DelayedUpdate | None) -> Iterator[Any]:
+    def _run(self, batches: Iterable[object], delayed: DelayedUpdate | None) -> Iterator[Any]:
         running: Invocation | None = None
         source = iter(batches)
         while True:
@@ -131,7 +142,7 @@ class CompiledStep:
                     request = self._request(args, {})
             running = self._launch(request, delayed)
 
-    def lower(self, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
+    def lower(self, *args: object, **kwargs: object) -> jax.stages.Lowered:
         """The program for these arguments, from shapes alone. No table is allocated.
 
         With devices from `tpurec.describe_tpu`, its `compile()` runs the TPU compiler. It is the
@@ -141,12 +152,14 @@ class CompiledStep:
         program = invocation.program
         return lower(program.jit(), program.mesh, *invocation.shapes())
 
-    def _request(self, args: Any, kwargs: Any, may_capture: bool = True) -> Any:
+    def _request(
+        self, args: Iterable[object] | None, kwargs: object, may_capture: bool = True
+    ) -> Any:
         """Check a call's arguments and find its tower. `args` is None where the data has ended."""
         share = None
         if args is not None:
             with processes.before_exchange():
-                leaves: list[Any] = []
+                leaves: list[Leaf] = []
                 structure = flatten((tuple(args), kwargs), leaves)
                 share = Share(structure, list(map(to_host, leaves)))
         if processes.count() > 1:

@@ -1,25 +1,21 @@
 """A `KeyedJaggedTensor` as the model sees it during capture."""
 
-import contextlib
 import copy
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from operator import methodcaller
-from typing import Any
-from unittest import mock
 
 import torch
-from torchrec import JaggedTensor, KeyedJaggedTensor, KeyedTensor
-from torchrec.sparse.jagged_tensor import _regroup_keyed_tensors
+from torchrec import JaggedTensor, KeyedJaggedTensor
 
+from tpurec.compat.jagged import ComputedFeatures, constructor_arguments
+from tpurec.compat.tracing import check
 from tpurec.step.host import Host, HostFn
 from tpurec.step.prelude import Prelude, reading
 
-_PARTS = ("values", "weights", "lengths", "offsets")
 
-
-def _assumed(method: str, follows_from_shapes: bool = False) -> Callable[["Features"], Any]:
-    def assumed(self: "Features") -> Any:
+def _assumed(method: str, follows_from_shapes: bool = False) -> Callable[["Features"], object]:
+    def assumed(self: "Features") -> object:
         what = f"a KeyedJaggedTensor's {method}()"
         read = self._then(methodcaller(method))
         return copy.copy(self.prelude.assume(read, what, follows_from_shapes))
@@ -27,14 +23,12 @@ def _assumed(method: str, follows_from_shapes: bool = False) -> Callable[["Featu
     return assumed
 
 
-class Features(KeyedJaggedTensor):
-    """Each method is repeated on the real one at every step. `read` gives that."""
-
-    _length_per_key = _offset_per_key = _index_per_key = None
+class Features(ComputedFeatures):
+    """A stand-in whose methods are repeated at every step on the real one, which `read` gives."""
 
     def __init__(self, prelude: Prelude, read: HostFn) -> None:
         self.prelude, self.read = prelude, read
-        self._keys = list(prelude.example(read, "builds a KeyedJaggedTensor").keys())
+        super().__init__(list(prelude.example(read, "builds a KeyedJaggedTensor").keys()))
         self._shipped: dict[tuple[str | None, str], torch.Tensor] = {}
 
     @classmethod
@@ -42,15 +36,14 @@ class Features(KeyedJaggedTensor):
         return cls(prelude, lambda host: host.leaves[index])
 
     @classmethod
-    def of(cls, prelude: Prelude, features: Any) -> "Features":
+    def of(cls, prelude: Prelude, features: object) -> "Features":
         """`features`, which the model may have built from tensors of its own."""
         if not isinstance(features, KeyedJaggedTensor):
             raise TypeError(f"Expected a KeyedJaggedTensor, got {type(features).__name__}.")
         if isinstance(features, Features):
             return features
-        fields = {name: getattr(features, f"_{name}") for name in (*_PARTS, "stride")}
+        fields = constructor_arguments(features)
         fields["stride"] = None if fields["stride"] is None else int(fields["stride"])
-        fields["stride_per_key_per_rank"] = features._stride_per_key_per_rank
         inverse_keys, fields["inverse"] = features.inverse_indices_or_none() or (None, None)
         reads = {name: reading(x) for name, x in fields.items() if isinstance(x, torch.Tensor)}
         keys, prelude.reads_samples = list(features.keys()), True
@@ -72,19 +65,15 @@ class Features(KeyedJaggedTensor):
     offset_per_key = _assumed("offset_per_key")
     lengths_offset_per_key = _assumed("lengths_offset_per_key")
 
-    _values = property(lambda self: self._part(None, "values"))
-    _weights = property(lambda self: self._weights_of(None))
-    _lengths = property(lambda self: self._part(None, "lengths"))
-    _offsets = property(lambda self: self._part(None, "offsets"))
+    values, lengths, offsets = (
+        functools.partialmethod(lambda self, part: self._part(None, part), part)
+        for part in ("values", "lengths", "offsets")
+    )
 
-    def lengths(self) -> torch.Tensor:
-        return self._lengths
+    def weights_or_none(self) -> torch.Tensor | None:
+        return self._weights_of(None)
 
-    def offsets(self) -> torch.Tensor:
-        return self._offsets
-
-    @property
-    def _inverse_indices(self) -> Any:
+    def inverse_indices_or_none(self) -> tuple[list[str], torch.Tensor] | None:
         inverse = self._then(methodcaller("inverse_indices_or_none"))
         keys = self.prelude.assume(lambda host: (host.get(inverse) or [None])[0], "inverse_indices")
         return keys and (keys, self.prelude.ship(lambda h: h.get(inverse)[1], "inverse_indices"))
@@ -94,7 +83,7 @@ class Features(KeyedJaggedTensor):
         return JaggedTensor(values, self._weights_of(key), lengths)
 
     def to_dict(self, compute_offsets: bool = True) -> dict[str, JaggedTensor]:
-        return {key: self[key] for key in self._keys}
+        return {key: self[key] for key in self.keys()}
 
     def split(self, segments: list[int]) -> list["Features"]:
         parts = self._then(methodcaller("split", list(segments)))
@@ -103,15 +92,15 @@ class Features(KeyedJaggedTensor):
             for at in range(len(segments))
         ]
 
-    def permute(self, indices: list[int], indices_tensor: Any = None) -> "Features":
+    def permute(self, indices: list[int], indices_tensor: object = None) -> "Features":
         return Features(self.prelude, self._then(methodcaller("permute", list(indices))))
 
-    def to(self, device: Any, non_blocking: bool = False, dtype: Any = None) -> "Features":
+    def to(self, device: object, non_blocking: bool = False, dtype: object = None) -> "Features":
         if dtype is None:
             return self
         return Features(self.prelude, self._then(methodcaller("to", device, dtype=dtype)))
 
-    def _then(self, function: Callable[[Any], Any]) -> HostFn:
+    def _then(self, function: Callable[[KeyedJaggedTensor], object]) -> HostFn:
         return lambda host: function(host.get(self.read))
 
     def _part(self, key: str | None, part: str) -> torch.Tensor:
@@ -127,21 +116,5 @@ class Features(KeyedJaggedTensor):
         if not self.prelude.assume(has_weights, "whether a KeyedJaggedTensor has weights"):
             return None
         weights = self._part(key, "weights")
-        torch._check(weights.shape[0] == self._part(key, "values").shape[0])
+        check(weights.shape[0] == self._part(key, "values").shape[0])
         return weights
-
-
-def regroup(module: Any, keyed_tensors: list[KeyedTensor]) -> dict[str, torch.Tensor]:
-    """Stands for `KTRegroupAsDict.forward`, which changes the module at its first call."""
-    groups = module.embedding_cast(_regroup_keyed_tensors(keyed_tensors, module._groups))
-    return dict(zip(module._keys, groups, strict=True))
-
-
-@contextlib.contextmanager
-def tracing_torchrec() -> Iterator[None]:
-    """Swap in the equivalents that read no tensor's values."""
-    with (
-        mock.patch.object(KeyedJaggedTensor, "sync", lambda self: self),
-        mock.patch.object(KeyedTensor, "regroup", staticmethod(_regroup_keyed_tensors)),
-    ):
-        yield

@@ -13,6 +13,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Mapping
 from types import (
     BuiltinMethodType,
+    FrameType,
     FunctionType,
     MemberDescriptorType,
     MethodType,
@@ -42,7 +43,7 @@ _ANY_NAME = object()
 
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 
-_CALLABLE_PARTS: dict[Any, tuple[str, ...]] = {
+_CALLABLE_PARTS: dict[type, tuple[str, ...]] = {
     MethodType: ("__self__", "__func__"),
     BuiltinMethodType: ("__self__",),
     functools.partial: ("func", "args", "keywords"),
@@ -53,9 +54,11 @@ _CALLABLE_PARTS: dict[Any, tuple[str, ...]] = {
 
 
 class Guard(NamedTuple):
+    """A value as it was at capture, and a way to read it again."""
+
     path: str
-    read: Callable[[], Any]
-    value: Any
+    read: Callable[[], object]
+    value: object
     by_value: bool = True
 
     def holds(self) -> bool:
@@ -74,12 +77,14 @@ class Guard(NamedTuple):
 
 
 class Guards:
-    def __init__(self, model: nn.Module, roots: Mapping[str, Any]) -> None:
+    """The guards of one captured graph."""
+
+    def __init__(self, model: nn.Module, roots: Mapping[str, object]) -> None:
         self._guards: list[Guard] = []
         self._generators: list[Guard] = []
         self._names: set[Hashable] = {"_modules", "_forward_hooks", "_forward_pre_hooks"}
         self._waiting: dict[Hashable, list[Callable[[], None]]] = defaultdict(list)
-        self._seen: dict[Hashable, Any] = {}
+        self._seen: dict[Hashable, object] = {}
         self._own_modules = set(map(id, model.modules()))
         for path, root in roots.items():
             self._visit(path, root)
@@ -101,7 +106,7 @@ class Guards:
                     "Draw with torch, or pass the number as a tensor."
                 )
 
-    def observe(self, frame: Any, event: str, callee: Any) -> None:
+    def observe(self, frame: FrameType, event: str, callee: Any) -> None:
         """A profile function. It runs before the frame does, so it sees values as they were."""
         code = frame.f_code
         module = frame.f_globals.get("__name__", "")
@@ -127,22 +132,24 @@ class Guards:
             for follow in self._waiting.pop(name, ()):
                 follow()
 
-    def _when(self, name: Hashable, follow: Callable[..., None], *args: Any) -> None:
+    def _when(self, name: Hashable, follow: Callable[..., None], *args: object) -> None:
         if name in self._names:
             follow(*args)
         else:
             self._waiting[name].append(functools.partial(follow, *args))
 
-    def _is_new(self, key: Hashable, owner: Any) -> bool:
+    def _is_new(self, key: Hashable, owner: object) -> bool:
         is_new = key not in self._seen
         self._seen[key] = owner  # kept, so that its id is not reused
         return is_new
 
-    def _watch_entry(self, path: str, space: Any, name: str, value: Any = MISSING) -> None:
+    def _watch_entry(
+        self, path: str, space: Mapping[str, object], name: str, value: object = MISSING
+    ) -> None:
         if self._is_new((id(space), name), space):
             self._watch(path, functools.partial(space.get, name, MISSING), value)
 
-    def _watch(self, path: str, read: Callable[[], Any], value: Any = MISSING) -> None:
+    def _watch(self, path: str, read: Callable[[], object], value: object = MISSING) -> None:
         value = read() if value is MISSING else value
         if is_plain(value):
             self._guards.append(Guard(path, read, copy.deepcopy(value)))
@@ -205,5 +212,5 @@ class Guards:
                     read = functools.partial(getattr, owner, name, MISSING)
                     self._when(name, self._watch, f"{path}.{name}", read)
 
-    def _added(self, space: Mapping[str, Any], known: frozenset[str]) -> bool:
+    def _added(self, space: Mapping[str, object], known: frozenset[str]) -> bool:
         return not known.issuperset(space) and not self._names.isdisjoint(space.keys() - known)

@@ -11,23 +11,28 @@ import torch
 from torch.fx import Node
 
 from tpurec.dense.markers import external
+from tpurec.step.arguments import Leaf
 from tpurec.tensors.staging import to_host
 
 HostFn = Callable[["Host"], Any]
 
 
 class NotOnHostError(NotImplementedError):
-    pass
+    """An error for a value that only the devices can compute."""
 
 
 class Host:
     """The values of one call. `inputs` are the graph's, with None for those that train."""
 
     def __init__(
-        self, leaves: list[Any], inputs: dict[Node, Any], constants: Any, reads: dict[str, HostFn]
+        self,
+        leaves: list[Leaf],
+        inputs: dict[Node, object],
+        constants: object,
+        reads: dict[str, HostFn],
     ) -> None:
         self.leaves, self._inputs, self._constants, self._reads = leaves, inputs, constants, reads
-        self._known: dict[Any, Any] = {}
+        self._known: dict[object, Any] = {}
 
     def get(self, read: HostFn) -> Any:
         if read not in self._known:
@@ -50,7 +55,7 @@ class Host:
         arguments = {id(leaf) for leaf in self.leaves}
         return any(n in self._known and id(x) not in arguments for n, x in self._inputs.items())
 
-    def _compute(self, node: Any) -> Any:
+    def _compute(self, node: Any) -> object:
         if node.op == "get_attr":
             return getattr(self._constants, node.target)
         if node.op == "placeholder":

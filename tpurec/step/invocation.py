@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import torch
 
+from tpurec.compat.torchrec_settings import Clipper
 from tpurec.dense.padding import length_of
 from tpurec.dense.randomness import draw_seed
 from tpurec.dense.residence import device_value, set_device_value
@@ -18,7 +19,7 @@ from tpurec.embeddings.runtime.malloc import scratch_on_the_heap
 from tpurec.embeddings.runtime.mesh import make_mesh, replicated
 from tpurec.step.accumulation import Accumulation
 from tpurec.step.arguments import unflatten
-from tpurec.step.clipping import Norm, norm_inputs
+from tpurec.step.clipping import Norm, NormInputs, norm_inputs
 from tpurec.step.program import Gathered, Inputs, Program, State
 from tpurec.step.request import Request
 from tpurec.step.table_update import DelayedUpdate, Lookup, TableUpdate
@@ -28,6 +29,8 @@ from tpurec.tensors.memory import from_array, is_on_device
 
 
 class Invocation:
+    """One call of a compiled step, from its operands to its result."""
+
     def __init__(
         self,
         request: Request,
@@ -56,7 +59,7 @@ class Invocation:
             Lookup(collections.index(site.collection), packed.router, packed.samples)
             for site, packed in zip(tower.sites, self._packed, strict=True)
         )
-        occasion = (lookups, _shapes([packed.buffers for packed in self._packed]))
+        compile_key = (lookups, _shapes([packed.buffers for packed in self._packed]))
         formulas = tuple((at, update.rule.formula) for at, update in trainees.dense.items())
         table_updates = tuple(plan for plan, _ in updates)
         if trainees:
@@ -65,10 +68,10 @@ class Invocation:
         learning = sorted(tower.gradient_sources[1])
         self._learners = [*accumulation.lookups, *(lookups[n] for n in learning)]
         self._ids = [*accumulation.ids, *(request.batches[n].ids for n in learning)]
-        self._norms = self._plan_norms(occasion) if accumulation.is_last else []
+        self._norms = self._plan_norms(compile_key) if accumulation.is_last else []
         self.program = Program(
             tower,
-            tower.graph_for(request.counts, occasion),
+            tower.graph_for(request.counts, compile_key),
             meshes.pop(),
             layouts,
             lookups,
@@ -81,9 +84,9 @@ class Invocation:
             delayed.update if delayed else None,
         )
         waiting = (delayed or accumulation).learned if accumulation.is_last else []
-        self.buffer_shapes = occasion[1], _shapes([waiting, [own for *_, own in self._norms]])
+        self.buffer_shapes = compile_key[1], _shapes([waiting, [own for *_, own in self._norms]])
 
-    def _plan_norms(self, occasion: Hashable) -> list[tuple[Any, Norm, Any]]:
+    def _plan_norms(self, compile_key: Hashable) -> list[tuple[Clipper, Norm, NormInputs]]:
         lookups = [
             (lookup.collection, lookup.router.query, ids)
             for lookup, ids in zip(self._learners, self._ids, strict=True)
@@ -99,12 +102,12 @@ class Invocation:
             )
             if clipper.order is not None and (dense or any(reads)):
                 norm, capacities = Norm(clipper.order, dense, reads), self._request.tower.clip_sizes
-                inputs = norm_inputs(norm, clipper.max_norm, lookups, capacities, occasion)
+                inputs = norm_inputs(norm, clipper.max_norm, lookups, capacities, compile_key)
                 planned.append((clipper, norm, inputs))
         return planned
 
     def _operands(
-        self, tables: Any, place: Callable[[torch.Tensor], Any], seed: Any
+        self, tables: Any, place: Callable[[torch.Tensor], Any], seed: np.ndarray
     ) -> tuple[State, Inputs, Gathered]:
         trained, held = self._trainees.dense, self._accumulation
         dense: Any = {
@@ -150,7 +153,7 @@ class Invocation:
         tables = [layout.describe() for layout in self.program.layouts]
         return self._operands(tables, describe, np.zeros(2, np.uint32))
 
-    def launch(self, compiled: Any) -> None:
+    def launch(self, compiled: jax.stages.Wrapped) -> None:
         """Start the program. The old state is consumed, so the new takes its place at once."""
         everywhere = replicated(self.program.mesh)
         tables = [store.materialize() for store in self._stores]
@@ -168,7 +171,7 @@ class Invocation:
             for slot, tensor in update.tensors.items():
                 set_device_value(tensor, state.dense[position][slot])
 
-    def finish(self) -> Any:
+    def finish(self) -> object:
         """Wait for the program, and return what the model would."""
         if not self._outputs.indices_in_range:
             self._request.remaps.undo()
@@ -212,6 +215,6 @@ class Invocation:
         return tensor[rows.own] if rows and has_rows else tensor
 
 
-def _shapes(tree: Any) -> Hashable:
+def _shapes(tree: object) -> Hashable:
     leaves, structure = jax.tree.flatten(tree)  # which holds the limits of SparseCore calls
     return structure, *map(np.shape, leaves)

@@ -6,24 +6,27 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from sympy import Symbol
 
+from tpurec.compat import tracing
 from tpurec.dense.capture import calling_line
 from tpurec.dense.markers import ANY_LENGTH, external, node_of, outside_capture, tracer
+from tpurec.step.arguments import Leaf
 from tpurec.step.host import Host, HostFn, NotOnHostError
 
 aten = torch.ops.aten
 
 
 class Condition(NamedTuple):
-    """A graph holds only for calls in which `read` gives `value`."""
+    """An assumption of a graph, which holds only for calls in which `read` gives `value`."""
 
     read: HostFn
-    value: Any
+    value: object
     what: str
 
 
 class Lengths(enum.Enum):
-    """How a graph treats the numbers of ids, from the most general way to the least."""
+    """The ways in which a graph treats the numbers of ids, from the most general to the least."""
 
     FREE = enum.auto()
     LINKED = enum.auto()  # those that are equal in the example batch have one symbol
@@ -38,14 +41,16 @@ class Prelude:
         self._treatment, self._fixed_at = treatment, fixed_at
         self.reads: dict[str, HostFn] = {}
         self.conditions: list[Condition] = []
-        self.lengths: dict[Any, HostFn] = {}
+        self.lengths: dict[Symbol, HostFn] = {}
         """For each symbol, the tensor whose length it is."""
         self.reads_samples = False
         """Whether the host needs more of a batch than its shapes, apart from the lookups."""
         self.feature_parts: list[torch.Tensor] = []
-        self._by_length: dict[int, Any] = {}
+        self._by_length: dict[int, tuple[int, HostFn]] = {}
 
-    def begin(self, anchor: Any, leaves: list[Any], inputs: Sequence[Any]) -> None:
+    def begin(
+        self, anchor: torch.Tensor, leaves: list[Leaf], inputs: Sequence[torch.Tensor | None]
+    ) -> None:
         self._anchor, self.root = anchor, tracer().root
         self.placeholders = list(tracer().graph.find_nodes(op="placeholder"))
         self._example = self.host(leaves, inputs)
@@ -53,28 +58,27 @@ class Prelude:
     @property
     def anchor(self) -> torch.Tensor:
         """Unwrapped within a decomposition, which runs beneath functionalization."""
-        is_above = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FUNCTIONAL)
-        return self._anchor if is_above else self._anchor.from_functional()
+        return self._anchor if tracing.is_functionalizing() else tracing.unwrapped(self._anchor)
 
-    def host(self, leaves: list[Any], inputs: Sequence[Any]) -> Host:
+    def host(self, leaves: list[Leaf], inputs: Sequence[torch.Tensor | None]) -> Host:
         return Host(
             leaves, dict(zip(self.placeholders, inputs, strict=True)), self.root, self.reads
         )
 
-    def end(self) -> dict[Any, int]:
+    def end(self) -> dict[Symbol, int]:
         """Let go of the example batch, and return its lengths."""
         shapes = self.placeholders[0].meta["val"].fake_mode.shape_env
         self._relations = [a.expr for own in shapes.deferred_runtime_asserts.values() for a in own]
         for relation in self._relations:
             sides = [shapes.replace(side) for side in relation.args if side.is_Symbol]
             if relation.is_Equality and len({side for side in sides if side.is_Symbol}) == 2:
-                shapes._set_replacement(*sides, "equal lengths are padded alike")
+                tracing.equate_symbols(shapes, sides[0], sides[1], "equal lengths are padded alike")
         example = vars(self).pop("_example")
         if not self._relations_hold(example):
             raise ValueError("The numbers of ids do not fit the shapes that the model gives them.")
         return self.counts(example)
 
-    def counts(self, host: Host) -> dict[Any, int]:
+    def counts(self, host: Host) -> dict[Symbol, int]:
         return {symbol: len(host.get(read)) for symbol, read in self.lengths.items()}
 
     def failure(self, host: Host) -> str | None:
@@ -134,7 +138,7 @@ class Prelude:
         self._by_length[length] = tensor.shape[0], read
         return tensor
 
-    def rewrites(self) -> dict[Any, Callable[..., Any]]:
+    def rewrites(self) -> tracing.Decompositions:
         """Decompositions of the operators whose result or its shape depends on data."""
         return {
             aten._local_scalar_dense.default: self._scalar,
@@ -145,19 +149,21 @@ class Prelude:
             torch.ops.fbgemm.dense_to_jagged.default: self._to_jagged,
         }
 
-    def _scalar(self, x: torch.Tensor) -> Any:
+    def _scalar(self, x: torch.Tensor) -> float:
         line = calling_line()
         return self.assume(reading(x, operator.methodcaller("item")), f"a tensor's value{line}")
 
     def _nonzero(self, x: torch.Tensor) -> torch.Tensor:
         return self.ship(reading(x, torch.nonzero), "what a mask selects", jagged=True)
 
-    def _repeats(self, counts: torch.Tensor, output_size: Any = None) -> Any:
+    def _repeats(self, counts: torch.Tensor, output_size: object = None) -> object:
         if isinstance(output_size, int):
             return NotImplemented
         return self.ship(reading(counts, torch.repeat_interleave), "what is repeated", jagged=True)
 
-    def _to_jagged(self, dense: torch.Tensor, offsets: Any, total_L: Any = None) -> Any:
+    def _to_jagged(
+        self, dense: torch.Tensor, offsets: Sequence[torch.Tensor], total_L: object = None
+    ) -> object:
         if total_L is not None:
             return NotImplemented
         rows = reading(offsets[-1], lambda ends: torch.empty(int(ends[-1])))
@@ -165,7 +171,9 @@ class Prelude:
         return torch.ops.fbgemm.dense_to_jagged(dense, offsets, total)
 
 
-def reading(tensor: torch.Tensor, function: Callable[[Any], Any] = lambda x: x) -> HostFn:
+def reading(
+    tensor: torch.Tensor, function: Callable[[torch.Tensor], object] = lambda x: x
+) -> HostFn:
     """Applies `function` to the true value of a tensor that is being captured."""
     node = node_of(tensor)
     return lambda host: function(host.value(node))
@@ -179,7 +187,7 @@ def _index_by_mask(x: torch.Tensor, indices: Sequence[Any]) -> Any:
     for index, mask in zip(indices, is_mask, strict=True):
         if mask:
             for axis, size in enumerate(index.shape, len(places)):
-                torch._check_index(size == x.shape[axis], lambda: "The mask has another shape.")
+                tracing.check_index(size == x.shape[axis], lambda: "The mask has another shape.")
         places += index.nonzero().unbind(1) if mask else [index]
     return aten.index(x, places)
 

@@ -1,17 +1,20 @@
 """Lookup, tower, backward and all updates, traced into one XLA program."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import Mesh
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
 
 from tpurec.dense.graph import Graph
 from tpurec.dense.optimizers import Slots, step_dense
 from tpurec.dense.precision import matmul_precision
 from tpurec.dense.randomness import key_of
+from tpurec.embeddings.engines.base import Buffers
 from tpurec.embeddings.kernels.operands import Arrays
 from tpurec.embeddings.lookup.layout import TableLayout, UpdatePlan
 from tpurec.embeddings.lookup.router import ByStack
@@ -19,9 +22,12 @@ from tpurec.embeddings.optimizers import Settings
 from tpurec.embeddings.runtime import processes
 from tpurec.embeddings.runtime.mesh import replicated, sharded
 from tpurec.step.clipping import Learned, Norm, NormInputs, clip
-from tpurec.step.sites import FIXED_GAINS
+from tpurec.step.sites import FIXED_WEIGHTS
 from tpurec.step.table_update import Lookup, TableUpdate
 from tpurec.step.tower import Tower
+
+_Dense = dict[int, jax.Array]
+"""An array for some of the tower's state, or of its lookups, by position."""
 
 _SWITCHES = [Settings._fields.index(name) for name in ("active", "every_row")]
 
@@ -34,27 +40,29 @@ class State(NamedTuple):
 
 
 class Inputs(NamedTuple):
-    """`fixed` is the rest of the tower's state. The settings are rows of `Settings`."""
+    """What a step only reads. `fixed` is the rest of the state; settings are rows of `Settings`."""
 
-    fixed: dict[int, Any]
+    fixed: _Dense
     arguments: list[Any]
-    ids: list[ByStack]
-    externals: dict[str, Any]
-    table_settings: list[ByStack]
-    dense_settings: Any
+    ids: list[ByStack[Buffers]]
+    externals: dict[str, jax.Array]
+    table_settings: list[ByStack[np.ndarray]]
+    dense_settings: np.ndarray
     norms: list[NormInputs]
-    seed: Any
+    seed: jax.Array
 
 
 class Gathered(NamedTuple):
     """Gradients that have not been applied yet."""
 
-    dense: dict[int, Any]
+    dense: _Dense
     learned: list[Learned]
-    table_settings: Any = ()  # of a delayed update
+    table_settings: Sequence[ByStack[Any]] = ()  # of a delayed update
 
 
 class Outputs(NamedTuple):
+    """What a step hands to the host: the model's results, changed buffers, and gradient norms."""
+
     results: list[jax.Array]
     buffers: dict[int, jax.Array]
     indices_in_range: jax.Array
@@ -89,7 +97,7 @@ class Program:
         """So that process 0's seed reaches the others with no exchange on the host."""
         return self.graph.is_random and processes.count() > 1
 
-    def jit(self) -> Any:
+    def jit(self) -> jax.stages.Wrapped:
         split: Any = sharded(self.mesh)
         whole: Any = replicated(self.mesh)
         state = State(tables=[layout.placements() for layout in self.layouts], dense=whole)
@@ -103,7 +111,7 @@ class Program:
             donate_argnums=0,
         )
 
-    def _argument_shardings(self) -> list[Any]:
+    def _argument_shardings(self) -> list[NamedSharding]:
         return [
             sharded(self.mesh) if is_split(shape, self.mesh) else replicated(self.mesh)
             for shape in self.tower.argument_shapes
@@ -113,20 +121,11 @@ class Program:
         self, state: State, inputs: Inputs, held: Gathered
     ) -> tuple[State, Outputs, Gathered]:
         weights = {position: arrays["weight"] for position, arrays in state.dense.items()}
-        per_sample_weights, gains_vjp = jax.vjp(
-            functools.partial(self._position_gains, inputs), weights
-        )
-        dist_input, pooled, looked_up = [], [], {}
-        for number, lookup in enumerate(self.lookups):
-            router, ids = (
-                lookup.router,
-                _with_gains(inputs.ids[number], per_sample_weights.get(number, {})),
-            )
-            dist_input.append(router.input_dist(ids))
-            pooled.append(
-                router.lookup(state.tables[lookup.collection], dist_input[-1], lookup.samples)
-            )
-            looked_up[number] = router.assemble(pooled[-1], lookup.samples)
+        per_id, per_id_vjp = jax.vjp(functools.partial(self._per_sample_weights, inputs), weights)
+        looked_up, dist_input, pooled = {}, {}, {}
+        for n, (collection, router, samples) in enumerate(self.lookups):
+            ids, arrays = _with_weights(inputs.ids[n], per_id.get(n, {})), state.tables[collection]
+            looked_up[n], dist_input[n], pooled[n] = router.forward(arrays, ids, samples)
 
         with matmul_precision(self.matmul_precision):
             tower = functools.partial(self._tower, inputs)
@@ -135,16 +134,13 @@ class Program:
             backward = jax.grad(tower, argnums=(0, 1), has_aux=True)
             (gradients, lookup_gradients), outputs = backward(weights, looked_up)
 
-        per_sample_weight_grads = {
-            n: self.lookups[n].router.per_sample_weight_grads(
-                state.tables[self.lookups[n].collection],
-                dist_input[n],
-                self.lookups[n].router.split(lookup_gradients[n]),
-            )
-            for n in per_sample_weights
+        per_id_grads = {
+            n: router.per_sample_weight_grads(state.tables[at], dist_input[n], lookup_gradients[n])
+            for n, (at, router, _) in enumerate(self.lookups)
+            if n in per_id
         }
-        if per_sample_weights:
-            gradients = jax.tree.map(jnp.add, gradients, gains_vjp(per_sample_weight_grads)[0])
+        if per_id:
+            gradients = jax.tree.map(jnp.add, gradients, per_id_vjp(per_id_grads)[0])
         if held.dense:
             gradients = jax.tree.map(jnp.add, gradients, held.dense)
         learning, vectors = sorted(self.tower.gradient_sources[1]), self._vectors(inputs, weights)
@@ -164,13 +160,11 @@ class Program:
             lambda rows: rows.at[:, _SWITCHES].multiply(outputs.indices_in_range),
             (inputs.table_settings, inputs.dense_settings),
         )
-        results = [*enumerate(pooled), *per_sample_weight_grads.items()]
+        results = [*pooled.items(), *per_id_grads.items()]
         readers = [(self.lookups[n].collection, result) for n, result in results]
         if self.delayed is None:
-            update, unapplied = (
-                TableUpdate(self.layouts, self.table_updates, learners),
-                Gathered({}, []),
-            )
+            update = TableUpdate(self.layouts, self.table_updates, learners)
+            unapplied = Gathered({}, [])
             tables = update.trace(state.tables, learned, table_settings, readers)
         else:
             unapplied = Gathered({}, learned, table_settings)
@@ -181,13 +175,15 @@ class Program:
         }
         return State(tables, dense), outputs, unapplied
 
-    def _tower(self, inputs: Inputs, weights: Any, looked_up: Any) -> tuple[jax.Array, Outputs]:
+    def _tower(
+        self, inputs: Inputs, weights: _Dense, looked_up: _Dense
+    ) -> tuple[jax.Array, Outputs]:
         state = [value for _, value in sorted((inputs.fixed | weights).items())]
         externals = dict(inputs.externals)
         for name, (number, read) in self.tower.rows.items():
             size, *_ = self.graph.external_shapes.get(name, [0])
             rows = looked_up[number]
-            if read is not None:  # what follows the read's own rows is masked by the graph
+            if read is not None:  # what follows the feature's rows is masked by the graph
                 spacious = jnp.pad(rows, ((0, size), (0, 0)))
                 rows = jax.lax.dynamic_slice_in_dim(spacious, externals[start_name(name)], size)
             externals[name] = rows[:size]  # a batch's padding ends here
@@ -198,36 +194,36 @@ class Program:
         loss = results[0].sum() / self.batches_per_step if results else jnp.zeros(())
         return loss, Outputs(results, buffers, in_range, [])
 
-    def _vectors(self, inputs: Inputs, weights: Any) -> dict[int, jax.Array]:
-        """For each position-weighted lookup, the weights that its packed gains are indices into."""
+    def _vectors(self, inputs: Inputs, weights: _Dense) -> dict[int, jax.Array]:
+        """For each position-weighted lookup, the vector that its packed weights index."""
         state = inputs.fixed | weights
         return {
-            number: jnp.concatenate([jnp.array(FIXED_GAINS), *(state[at] for at in positions)])
+            number: jnp.concatenate([jnp.array(FIXED_WEIGHTS), *(state[at] for at in positions)])
             for number, positions in self.tower.position_weights.items()
         }
 
-    def _position_gains(self, inputs: Inputs, weights: Any) -> dict[int, ByStack]:
-        per_sample_weights = {}
-        for number, vector in self._vectors(inputs, weights).items():
-            per_sample_weights[number] = {
-                stack: vector[buffers.entries.per_sample_weights.astype(jnp.int32)]
+    def _per_sample_weights(self, inputs: Inputs, weights: _Dense) -> dict[int, ByStack[jax.Array]]:
+        return {
+            number: {
+                stack: vector[jnp.asarray(buffers.entries.per_sample_weights).astype(jnp.int32)]
                 for stack, buffers in inputs.ids[number].items()
             }
-        return per_sample_weights
+            for number, vector in self._vectors(inputs, weights).items()
+        }
 
 
-def is_split(shape: Any, mesh: Mesh) -> bool:
+def is_split(shape: Sequence[int] | None, mesh: Mesh) -> bool:
     """Arguments are split by sample where the devices get equal shares; XLA slices the others."""
-    return bool(shape) and shape[0] % mesh.size == 0
+    return not shape[0] % mesh.size if shape else False
 
 
 def start_name(rows: str) -> str:
-    """The external value that tells where a read's rows start in its lookup's result."""
+    """The external value that tells where a feature's rows start in its lookup's result."""
     return f"start of {rows}"
 
 
-def _with_gains(ids: ByStack, per_sample_weights: ByStack) -> ByStack:
+def _with_weights(ids: ByStack[Any], weights: ByStack[jax.Array]) -> ByStack[Buffers]:
     return ids | {
         stack: ids[stack]._replace(entries=ids[stack].entries._replace(per_sample_weights=values))
-        for stack, values in per_sample_weights.items()
+        for stack, values in weights.items()
     }

@@ -3,7 +3,8 @@
 import logging
 import warnings
 from collections.abc import Hashable
-from typing import Any
+
+from jax.stages import Wrapped
 
 from tpurec.dense.cache import use_persistent_cache
 from tpurec.embeddings.runtime import processes
@@ -29,13 +30,17 @@ _REASONS = {
 
 
 class Programs:
+    """The programs that a step has compiled most recently."""
+
     def __init__(self) -> None:
-        self._jitted: dict[tuple[Program, Hashable], Any] = {}
+        self._jitted: dict[tuple[Program, Hashable], Wrapped] = {}
         self._compilations = 0
 
-    def get(self, program: Program, buffer_shapes: Hashable, captured_because: str | None) -> Any:
+    def get(
+        self, program: Program, buffer_shapes: Hashable, captured_because: str | None
+    ) -> Wrapped:
         key = (program, buffer_shapes)
-        if key not in self._jitted:
+        if not (is_held := key in self._jitted):
             self._announce(captured_because or self._reason(program))
             use_persistent_cache()
             is_for_tpu = self._compilations == 1 and target_of(program.mesh).tpu_kind
@@ -45,7 +50,7 @@ class Programs:
                     "TPU, and a long compile. For one pass, call "
                     'torch.set_float32_matmul_precision("medium"), or give --precision medium.'
                 )
-        jitted = self._jitted[key] = self._jitted.pop(key, None) or program.jit()
+        jitted = self._jitted[key] = self._jitted.pop(key) if is_held else program.jit()
         if len(self._jitted) > MAX_PROGRAMS:
             del self._jitted[next(iter(self._jitted))]
         return jitted

@@ -3,7 +3,7 @@
 import dis
 import logging
 import sys
-from types import CodeType, ModuleType
+from types import CellType, CodeType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torchrec.modules.mc_modules import ManagedCollisionModule
 
+from tpurec.compat.fields import version
 from tpurec.step.arguments import CONSTANTS
 
 _LIBRARIES = {"torch", "torchrec", "fbgemm_gpu", "tpurec", "jax", "numpy", "sympy"}
@@ -20,11 +21,11 @@ _STATEFUL_MODULES = {"os", "random", "numpy", "numpy.random"}
 MISSING = object()
 
 
-def is_library(module: Any) -> bool:
+def is_library(module: object) -> bool:
     return str(module).partition(".")[0] in _LIBRARIES
 
 
-def is_opaque(value: Any) -> bool:
+def is_opaque(value: object) -> bool:
     """Libraries' own state, which is large, and changes without changing a result."""
     if isinstance(value, ModuleType):
         return is_library(value.__name__) and value.__name__ not in _STATEFUL_MODULES
@@ -42,24 +43,19 @@ def is_plain(value: Any, depth: int = 8) -> bool:
     return isinstance(value, (*CONSTANTS, bytes, np.generic))
 
 
-def content_of(array: Any) -> Any:
+def content_of(array: np.ndarray | torch.Tensor) -> bytes | int | None:
     """The bytes of a small array, which can also change through memory that it shares."""
     if isinstance(array, np.ndarray):
         return array.tobytes()
     if type(array) is not torch.Tensor or array.requires_grad or array.is_meta:
-        return None if array.requires_grad else array._version
+        return None if array.requires_grad else version(array)
     if array.numel() > 2**16 and not array.is_inference():
-        return array._version
-    return (
-        array.to("cpu", copy=True, memory_format=torch.contiguous_format)
-        .view(-1)
-        .view(torch.uint8)
-        .numpy()
-        .tobytes()
-    )
+        return version(array)
+    copy = array.to("cpu", copy=True, memory_format=torch.contiguous_format)
+    return copy.view(-1).view(torch.uint8).numpy().tobytes()
 
 
-def cell_value(cell: Any) -> Any:
+def cell_value(cell: CellType) -> object:
     try:
         return cell.cell_contents
     except ValueError:  # the variable is not bound yet

@@ -7,7 +7,8 @@ So mappings and evicted rows change only when the batch's program is launched.
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+
+from torch.optim import Optimizer
 
 from tpurec.modules.managed_collision.collection import ManagedCollisions
 from tpurec.modules.managed_collision.eviction import note_optimizer
@@ -33,7 +34,7 @@ def capture_remap(
     prelude: Prelude,
     sites: list[RemapSite],
     collisions: ManagedCollisions,
-    features: Any,
+    features: object,
     mutate_miss_lengths: bool = True,
 ) -> Features:
     """Stands for `ManagedCollisions.forward` during capture."""
@@ -51,7 +52,7 @@ def refuse_open_slots() -> None:
 
 
 class Remaps:
-    """Those of one call."""
+    """The remappings of one call."""
 
     def __init__(self, sites: Sequence[RemapSite], host: Host) -> None:
         self._remappings: list[Remapping] = [host.get(site.read) for site in sites]
@@ -72,7 +73,7 @@ class Remaps:
         return any(remapping.is_stale() for remapping in self._remappings)
 
     @contextlib.contextmanager
-    def applied(self, optimizer: Any) -> Iterator[None]:
+    def applied(self, optimizer: Optimizer | None) -> Iterator[None]:
         """Change mappings and rows, for good unless the block raises or `undo` is called."""
         for plain in plain_optimizers(optimizer) if self.reset_rows else ():
             note_optimizer(plain)

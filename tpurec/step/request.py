@@ -9,7 +9,7 @@ import torch
 from jax.sharding import Mesh
 
 from tpurec.dense.padding import count_name
-from tpurec.embeddings.lookup.router import PackedBatch
+from tpurec.embeddings.lookup.router import PackedBatch, Sizes
 from tpurec.embeddings.runtime import global_arrays, processes
 from tpurec.step.host import Host
 from tpurec.step.program import is_split, start_name
@@ -20,9 +20,9 @@ from tpurec.tensors.conversion import to_numpy
 
 
 class Request:
-    """`tower` fits the call while its guards hold, and `assumptions` do.
+    """A call that is ready to be launched.
 
-    `rows` is None in a lone process.
+    `tower` fits it while its guards and `assumptions` hold. `rows` is None in a lone process.
     """
 
     def __init__(
@@ -47,7 +47,7 @@ class Request:
         self.reads_buffers = host.has_read_buffers()
         self._packed: dict[int, PackedBatch] = {}
 
-    def pack_alone(self) -> list[Any]:
+    def pack_alone(self) -> list[tuple[int, Sizes]]:
         """Pack with no exchange. Returns the sizes; unless all get the same, call `unpack`."""
         for number, (site, batch) in enumerate(zip(self.tower.sites, self.batches, strict=True)):
             if layout := site.collection.store.current_layout:
@@ -79,7 +79,7 @@ class Request:
             placed.append(array)
         return placed
 
-    def externals(self, shapes: dict[str, Any]) -> dict[str, Any]:
+    def externals(self, shapes: dict[str, tuple[int, ...]]) -> dict[str, Any]:
         """The host's values for a graph whose external values have these shapes."""
         values: dict[str, Any] = {count_name(s): np.int32(n) for s, n in self.counts.items()}
         for name, array in self._shipped.items():

@@ -13,7 +13,7 @@ from torchrec import KeyedJaggedTensor
 
 from tpurec.embeddings.runtime import processes
 from tpurec.modules.lookup.features import check_features
-from tpurec.step.arguments import named, resolved
+from tpurec.step.arguments import Leaf, Structure, named, resolved
 
 
 class Rows(NamedTuple):
@@ -27,8 +27,8 @@ class Rows(NamedTuple):
 class Share(NamedTuple):
     """One process's flattened arguments."""
 
-    structure: Any
-    leaves: list[Any]
+    structure: Structure
+    leaves: list[Leaf]
 
     @property
     def size(self) -> int:
@@ -37,7 +37,7 @@ class Share(NamedTuple):
                 return leaf.stride()
         return next((len(leaf) for leaf in self.leaves if leaf.dim()), 0)
 
-    def has_rows(self, leaf: Any) -> bool:
+    def has_rows(self, leaf: Leaf) -> bool:
         if isinstance(leaf, KeyedJaggedTensor):
             return True
         return leaf.dim() > 0 and len(leaf) == self.size
@@ -52,7 +52,7 @@ class Share(NamedTuple):
                     "size for each feature. Give every feature the full batch, or train eagerly."
                 )
 
-    def global_shape(self, leaf: Any, described: Any) -> Hashable:
+    def global_shape(self, leaf: Leaf, described: Any) -> Hashable:
         """`described` as it would be if all processes had a share of this size."""
         if isinstance(leaf, KeyedJaggedTensor):
             return described[0], leaf.stride() * processes.count()
@@ -93,7 +93,7 @@ def gather_batch(share: Share | None, with_structure: bool) -> tuple[Share, Rows
         return Share(share.structure if share else resolved(present[0].structure), leaves), rows
 
 
-def _as_tensors(leaf: Any) -> Any:
+def _as_tensors(leaf: Leaf) -> Any:
     """A tensor, or the parts of a `KeyedJaggedTensor`. Empty ids may come as floats."""
     if isinstance(leaf, torch.Tensor):
         return leaf
@@ -102,11 +102,11 @@ def _as_tensors(leaf: Any) -> Any:
     return leaf.keys(), values, leaf.weights_or_none(), lengths
 
 
-def _rebuilt(sent: Any) -> Any:
+def _rebuilt(sent: Any) -> Leaf:
     return sent if isinstance(sent, torch.Tensor) else KeyedJaggedTensor(*sent)
 
 
-def _joined(shares: Sequence[Share], position: int) -> Any:
+def _joined(shares: Sequence[Share], position: int) -> Leaf:
     leaves = [share.leaves[position] for share in shares]
     if isinstance(leaves[0], KeyedJaggedTensor):
         return _joined_features(leaves)

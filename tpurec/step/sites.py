@@ -16,23 +16,26 @@ from torchrec.modules.feature_processor_ import (
 )
 from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
 
+from tpurec.compat.jagged import bags_and_processors, with_weights
 from tpurec.embeddings.batches import IdBatch
 from tpurec.modules.collection import Collection
 from tpurec.modules.lookup.features import read_features
 from tpurec.step.host import Host, HostFn
 
-FIXED_GAINS = (0.0, 1.0)
+FIXED_WEIGHTS = (0.0, 1.0)
 """Position weights are looked up in one vector that starts with these: padding, and no weight."""
 
 
 class SiteBatch(NamedTuple):
+    """The ids that a site looks up in one step, and how many of each feature were skipped."""
+
     ids: IdBatch
     skipped: Counter[str]
 
 
 @dataclass(frozen=True, eq=False)
 class Site:
-    """`features` gives the `KeyedJaggedTensor` that is looked up."""
+    """A call of a collection. `features` gives the `KeyedJaggedTensor` that is looked up."""
 
     collection: Collection
     features: HostFn
@@ -40,17 +43,16 @@ class Site:
 
     def read(self, host: Host) -> SiteBatch:
         features = host.get(self.features)
-        if self.position_weights is None:
-            batch, _, skipped = self.collection.read_batch(features)
-        else:
-            batch, _, skipped = self.collection.read_batch(self._with_positions(features))
+        if self.position_weights is not None:
+            features = self._with_positions(features)
+        batch, _, skipped = self.collection.read_batch(features)
         return SiteBatch(batch, skipped)
 
     def _with_positions(self, features: KeyedJaggedTensor) -> KeyedJaggedTensor:
         """`features`, weighted by each id's index into the vector of position weights."""
         assert self.position_weights is not None
         read_features(features, self.collection.query)  # checked, before lengths are trusted
-        indices, first = {}, len(FIXED_GAINS)
+        indices, first = {}, len(FIXED_WEIGHTS)
         for key, bags in features.to_dict().items():
             indices[key] = torch.ones(len(bags.values()))
         for key, weights in self.position_weights.items():
@@ -64,9 +66,7 @@ class Site:
                 starts = np.repeat(np.cumsum(lengths) - lengths, lengths)
                 indices[key] = torch.from_numpy(first + np.arange(len(starts)) - starts).float()
             first += weights.shape[0]
-        weighted = object.__new__(KeyedJaggedTensor)
-        vars(weighted).update(vars(features), _weights=torch.cat(list(indices.values())))
-        return weighted
+        return with_weights(features, torch.cat(list(indices.values())))
 
 
 def possible_sites(model: nn.Module) -> dict[nn.Module, Callable[[HostFn], Site]]:
@@ -76,11 +76,9 @@ def possible_sites(model: nn.Module) -> dict[nn.Module, Callable[[HostFn], Site]
         if isinstance(module, Collection):
             makers[module] = functools.partial(Site, module)
         elif isinstance(module, FeatureProcessedEmbeddingBagCollection):
-            makers[module] = functools.partial(
-                Site,
-                module._embedding_bag_collection,
-                position_weights=_position_weights(module._feature_processors),
-            )
+            bags, processors = bags_and_processors(module)
+            weights = _position_weights(processors)
+            makers[module] = functools.partial(Site, bags, position_weights=weights)
     return makers
 
 

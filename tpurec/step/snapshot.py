@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
+from tpurec.compat.fields import has_backward_hooks
 from tpurec.modules.managed_collision.collection import our_collisions
 from tpurec.step.arguments import CONSTANTS
 from tpurec.tensors.parameter import TableParameter
@@ -24,7 +25,7 @@ def dense_state(model: nn.Module) -> dict[str, torch.Tensor]:
 
 def check_no_backward_hooks(model: nn.Module) -> None:
     for module in model.modules():
-        if module._backward_hooks or module._backward_pre_hooks:
+        if has_backward_hooks(module):
             raise NotImplementedError(
                 f"A {type(module).__name__} has a backward hook, which a compiled step would not "
                 "call. Remove it, or train eagerly."

@@ -32,8 +32,8 @@ class TableUpdate(NamedTuple):
         self,
         tables: Sequence[list[Arrays]],
         learned: Sequence[Learned],
-        settings: Sequence[ByStack],
-        readers: Sequence[tuple[int, ByStack]] = (),
+        settings: Sequence[ByStack[jax.Array]],
+        readers: Sequence[tuple[int, ByStack[jax.Array]]] = (),
     ) -> list[list[Arrays]]:
         """`readers` are the program's results that read a collection's weights, with its index."""
         updated = list(tables)
@@ -54,15 +54,15 @@ class DelayedUpdate:
 
     stores: Sequence[TableStore] = ()
     update: TableUpdate = TableUpdate()  # noqa: RUF009  # immutable
-    learned: Any = ()
-    settings: Any = ()
-    _programs: dict[TableUpdate, Any] = field(default_factory=dict)
+    learned: list[Learned] = field(default_factory=list)
+    settings: Sequence[ByStack[Any]] = ()
+    _programs: dict[TableUpdate, jax.stages.Wrapped] = field(default_factory=dict)
 
     def apply_now(self) -> None:
         stores, update, operands = self.stores, self.update, (self.learned, self.settings)
         if not stores:
             return
-        self.stores, self.update, self.learned, self.settings = (), TableUpdate(), (), ()
+        self.stores, self.update, self.learned, self.settings = (), TableUpdate(), [], ()
         if update.layouts != tuple(store.layout() for store in stores):
             raise RuntimeError(
                 "The tables were planned or stacked anew inside run(stale_rows=True), so the last "

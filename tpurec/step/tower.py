@@ -3,29 +3,31 @@
 import contextlib
 import functools
 import zlib
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
 import torchrec
+from sympy import Symbol
 from torch import nn
-from torchrec import JaggedTensor, KeyedJaggedTensor
+from torchrec import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 from torchrec.modules.mc_modules import ManagedCollisionCollection, ManagedCollisionModule
 from torchrec.modules.regroup import KTRegroupAsDict
 
+from tpurec.compat.jagged import regroup, regroup_in_torch
+from tpurec.compat.patching import replaced
 from tpurec.dense.capture import capture, check_not_changed
 from tpurec.dense.graph import Graph, live_nodes, source_line
 from tpurec.dense.markers import external
 from tpurec.dense.padding import Sizes, find_obstacle, length_of, with_sizes
+from tpurec.embeddings.packing.capacities import Capacities
 from tpurec.modules.collection import Collection
 from tpurec.modules.managed_collision.collection import ManagedCollisions
 from tpurec.step import snapshot
-from tpurec.step.arguments import flatten, unflatten
-from tpurec.step.capacities import Capacities
-from tpurec.step.features import Features, regroup, tracing_torchrec
+from tpurec.step.arguments import Leaf, Structure, flatten, unflatten
+from tpurec.step.features import Features
 from tpurec.step.guards import Guards
-from tpurec.step.host import Host
+from tpurec.step.host import Host, HostFn
 from tpurec.step.prelude import Prelude
 from tpurec.step.remaps import RemapSite, capture_remap, refuse_open_slots
 from tpurec.step.sites import Site, possible_sites
@@ -46,24 +48,25 @@ class Rows(NamedTuple):
 
 
 class Tower:
-    """The graph's inputs are `state`, the tensor arguments and an anchor, in that order.
+    """A model's dense part, as a captured graph.
 
-    Its outputs are the result's tensors, then every buffer's next value.
+    The graph's inputs are `state`, the tensor arguments and an anchor, in that order. Its
+    outputs are the result's tensors, then every buffer's next value.
     """
 
     def __init__(
         self,
         forward: Any,
         state: dict[str, torch.Tensor],
-        structure: Any,
-        leaves: list[Any],
+        structure: Structure,
+        leaves: list[Leaf],
         prelude: Prelude,
     ) -> None:
-        self.prelude, self._sizes, self.clip_sizes = prelude, Capacities(), Capacities()
+        self.prelude, self._sizes, self.clip_sizes = prelude, Capacities(1.25), Capacities(1.25)
         self.sites: list[Site] = []
         self.remap_sites: list[RemapSite] = []
         self.rows: dict[str, Rows] = {}
-        self.result_structure: Hashable = None
+        self.result_structure: Structure = ""
         self.num_results = 0
         self.guards = Guards(forward, {"model": forward.model, "loss_fn": forward.loss_fn})
         buffers = [name for name, tensor in state.items() if not isinstance(tensor, nn.Parameter)]
@@ -87,7 +90,7 @@ class Tower:
                 raise TypeError("A compiled step cannot return a KeyedJaggedTensor; return parts.")
             return results + [values[name] for name in buffers]
 
-        with snapshot.unchanged(forward), tracing_torchrec(), self._replacing_modules(forward):
+        with snapshot.unchanged(forward), self._replacing_modules(forward):
             examples = [*state.values(), *tensors, torch.empty(0)]
             self._module = capture(run, examples, prelude.rewrites(), self.guards.observe)
         self.guards.close()
@@ -125,7 +128,7 @@ class Tower:
         self.gradient_sources = positions, sites
         """The places in the state, and the sites, that the loss passes a gradient to."""
 
-    def host(self, state: dict[str, torch.Tensor], leaves: list[Any]) -> Host:
+    def host(self, state: dict[str, torch.Tensor], leaves: list[Leaf]) -> Host:
         return self.prelude.host(leaves, _host_inputs(state, leaves))
 
     @functools.cached_property
@@ -150,11 +153,11 @@ class Tower:
                 "does, or call model.eval() to predict."
             )
 
-    def graph_for(self, counts: Sizes, occasion: Hashable) -> Graph:
-        """The graph for a batch with these numbers of ids. See `Capacities.fit`."""
+    def graph_for(self, counts: Sizes, compile_key: Hashable) -> Graph:
+        """The graph for a batch with these numbers of ids. See `Capacities.fit_all`."""
         sizes = {symbol: count for symbol, count in counts.items() if symbol in self.symbols}
         if self.obstacle is None:
-            sizes = self._sizes.fit(sizes, occasion)
+            sizes = self._sizes.fit_all(sizes, compile_key)
         return self.sized(tuple(sizes.items()))
 
     def why_sizes_matter(self) -> str:
@@ -163,7 +166,7 @@ class Tower:
         line = source_line(self.obstacle.meta.get("caller", ()))
         return f"the number of ids changed, and padding could reach {self.obstacle.target}{line}"
 
-    def _sized(self, sizes: tuple[Any, ...]) -> Graph:
+    def _sized(self, sizes: tuple[tuple[Symbol, int], ...]) -> Graph:
         if not self.prelude.lengths:
             return Graph(self._module)
         return Graph(with_sizes(self._module, dict(sizes), padded=self.obstacle is None))
@@ -171,8 +174,12 @@ class Tower:
     def _replacing_modules(self, model: nn.Module) -> contextlib.ExitStack:
         patches = contextlib.ExitStack()
 
-        def replace(module: nn.Module, name: str, method: Any, *args: Any) -> None:
-            patches.enter_context(mock.patch.object(module, name, functools.partial(method, *args)))
+        def replace(owner: object, name: str, method: Callable[..., object], *args: object) -> None:
+            patches.enter_context(replaced(owner, **{name: functools.partial(method, *args)}))
+
+        # TorchRec's own read tensors' values.
+        patches.enter_context(replaced(KeyedJaggedTensor, sync=lambda self: self))
+        patches.enter_context(replaced(KeyedTensor, regroup=staticmethod(regroup_in_torch)))
 
         for module, make in possible_sites(model).items():
             # A collection's own `forward` may be a subclass's, which must still run.
@@ -189,13 +196,14 @@ class Tower:
                 replace(module, "open_slots", refuse_open_slots)
         return patches
 
-    def _look_up(self, make: Any, features: Any) -> Any:
-        features, number = Features.of(self.prelude, features), len(self.sites)
+    def _look_up(self, make: Callable[[HostFn], Site], given: object) -> object:
+        features, number = Features.of(self.prelude, given), len(self.sites)
         site = make(features.read)
         self.sites.append(site)
-        collection, query = site.collection, site.collection.query
+        collection: Any = site.collection
+        query = site.collection.query
 
-        def rows(size: Any, read: int | None = None) -> torch.Tensor:
+        def rows(size: int, read: int | None = None) -> torch.Tensor:
             name = f"lookup {number}, read {read}"
             self.rows[name] = Rows(number, read)
             return external(self.prelude.anchor, name, [size, query.width], torch.float32)
@@ -214,12 +222,12 @@ class Tower:
         return result
 
 
-def _host_inputs(state: dict[str, torch.Tensor], leaves: list[Any]) -> list[Any]:
+def _host_inputs(state: dict[str, torch.Tensor], leaves: list[Leaf]) -> list[torch.Tensor | None]:
     buffers = [None if isinstance(tensor, nn.Parameter) else tensor for tensor in state.values()]
     return [*buffers, *(leaf for leaf in leaves if isinstance(leaf, torch.Tensor)), torch.empty(0)]
 
 
-def _refuse_unsharded(*args: Any, **kwargs: Any) -> None:
+def _refuse_unsharded(*args: object, **kwargs: object) -> None:
     raise NotImplementedError(
         "The model calls one of TorchRec's own collections. Apply tpurec.shard(model) first."
     )

@@ -11,6 +11,7 @@ from tpurec.dense.graph import source_line
 from tpurec.modules.collection import Collection
 from tpurec.modules.managed_collision.collection import ManagedCollisions
 from tpurec.step import snapshot
+from tpurec.step.arguments import Leaf, Structure
 from tpurec.step.prelude import Lengths, Prelude
 from tpurec.step.programs import MAX_PROGRAMS
 from tpurec.step.request import Request
@@ -20,11 +21,13 @@ from tpurec.tensors.staging import autocast_dtype
 
 
 class _Forward(nn.Module):
-    def __init__(self, model: nn.Module, loss_fn: Callable[..., Any] | None) -> None:
+    """A model with its loss function, as one module."""
+
+    def __init__(self, model: nn.Module, loss_fn: Callable[..., object] | None) -> None:
         super().__init__()
         self.model, self.loss_fn = model, loss_fn
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: object, **kwargs: object) -> object:
         if self.loss_fn is None:
             return self.model(*args, **kwargs)
         return self.loss_fn(self.model, *args, **kwargs)
@@ -52,7 +55,9 @@ class _Signature(NamedTuple):
 
 
 class Towers:
-    def __init__(self, model: nn.Module, loss_fn: Callable[..., Any] | None) -> None:
+    """The towers that a step has captured most recently."""
+
+    def __init__(self, model: nn.Module, loss_fn: Callable[..., object] | None) -> None:
         self.model, self._forward = model, _Forward(model, loss_fn)
         self._towers: dict[Tower, _Signature] = {}
 
@@ -114,7 +119,9 @@ class Towers:
         layout = tuple((name, id(x), x.shape, x.dtype) for name, x in self.state().items())
         return layout, autocast_dtype() or False
 
-    def _capture(self, state: dict[str, Any], structure: Hashable, leaves: list[Any]) -> Tower:
+    def _capture(
+        self, state: dict[str, torch.Tensor], structure: Structure, leaves: list[Leaf]
+    ) -> Tower:
         for name, tensor in state.items():
             if tensor.dtype == torch.float64 or tensor.is_meta:
                 raise TypeError(

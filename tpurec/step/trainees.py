@@ -2,10 +2,11 @@
 
 import warnings
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
+from torch.optim import Optimizer
 
+from tpurec.compat.fields import has_hooks, in_backward_optimizers, is_fused
 from tpurec.dense.optimizers import DenseUpdate
 from tpurec.embeddings.optimizers import Settings
 from tpurec.modules.collection import Collection
@@ -18,9 +19,9 @@ from tpurec.tensors.parameter import TableParameter
 
 @dataclass
 class Trainees:
-    """`dense` is keyed by place in the tower's state, and `tables` by collection and name."""
+    """What a step trains: `dense` by place in its state, and `tables` by collection and name."""
 
-    optimizer: Any = None
+    optimizer: Optimizer | None = None
     clippers: list[Clipper] = field(default_factory=list)
     dense: dict[int, DenseUpdate] = field(default_factory=dict)
     tables: dict[Collection, dict[str, Binding]] = field(default_factory=dict)
@@ -59,7 +60,7 @@ class Trainees:
 
 def _clips(clipper: Clipper, parameter: torch.Tensor) -> bool:
     """A parameter that is stepped in backward has no gradient left by the time of clipping."""
-    return parameter in clipper.parameters and not hasattr(parameter, "_in_backward_optimizers")
+    return parameter in clipper.parameters and not is_fused(parameter)
 
 
 def clips_tables(clippers: list[Clipper]) -> bool:
@@ -73,7 +74,10 @@ def clips_tables(clippers: list[Clipper]) -> bool:
 
 
 def find_trainees(
-    tower: Tower, state: dict[str, torch.Tensor], optimizer: Any, clippers: list[Clipper]
+    tower: Tower,
+    state: dict[str, torch.Tensor],
+    optimizer: Optimizer | None,
+    clippers: list[Clipper],
 ) -> Trainees:
     """The parameters that the loss reaches, that require a gradient and that have an optimizer."""
     owners = {
@@ -87,7 +91,7 @@ def find_trainees(
     for position, (name, parameter) in enumerate(state.items()):
         if position in positions and parameter.requires_grad:
             _check_no_hooks(name, parameter)
-            in_backward = getattr(parameter, "_in_backward_optimizers", ())
+            in_backward = in_backward_optimizers(parameter)
             if len(in_backward) > 1:
                 raise NotImplementedError(f"{name} has several optimizers in backward; attach one.")
             for attached in in_backward:
@@ -119,7 +123,7 @@ def find_trainees(
 
 
 def _check_no_hooks(name: str, parameter: torch.Tensor) -> None:
-    if parameter._backward_hooks:
+    if has_hooks(parameter):
         raise NotImplementedError(
             f"{name} has a gradient hook, which a compiled step would not call. Remove it, or "
             "train eagerly."

@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from tpurec.embeddings.kernels.operands import PADDING, Entries
+from tpurec.embeddings.kernels.operands import PADDING, Buffer, Entries
 from tpurec.embeddings.runtime.mesh import AXIS
 from tpurec.planners.spec.buffers import round_up
 from tpurec.planners.spec.sparsecore import ALIGNMENT
 
-GAPS: tuple[Any, ...] = (PADDING, PADDING, jnp.nan)
-"""The row, bag and gain between partitions, as the preprocessor leaves them."""
+GAPS: tuple[jax.typing.ArrayLike, ...] = (PADDING, PADDING, jnp.nan)
+"""The row, bag and weight between partitions, as the preprocessor leaves them."""
 
 
 @jax.tree_util.register_static
@@ -39,14 +39,14 @@ class Limits:
 
 
 class Call(NamedTuple):
-    """One device's ids. Once delivered, a batch's arrays have two more axes: device and pass.
+    """One device's ids. After `input_dist`, a batch's arrays have two more axes: device and pass.
 
     A batch that one call cannot take is split by row, so that each row is in one pass only. The
-    packer lists the passes, to spare the host a copy; only gains from weights come stacked.
+    packer lists the passes, to spare the host a copy; only given weights come stacked.
     """
 
     entries: Entries
-    pointers: Any
+    pointers: Any  # int32 [cores * pointers_per_core]
     limits: Limits
 
 
@@ -60,23 +60,22 @@ def decode(call: Call) -> tuple[jax.Array, Entries]:
     The partition of padding is one past the last.
     """
     limits = call.limits
-    rows, bags, per_sample_weights = (field.reshape(limits.cores, -1) for field in call.entries[:3])
+    rows, bags, weights = jax.tree.map(lambda x: x.reshape(limits.cores, -1), call.entries[:3])
     ends = call.pointers.reshape(limits.cores, -1)[:, : limits.partitions]
     positions = jnp.arange(rows.shape[1])
     partitions = jax.vmap(lambda own: jnp.searchsorted(own, positions, side="right"))(ends)
     starts = jnp.take_along_axis(jnp.pad(aligned(ends), ((0, 0), (1, 0))), partitions, axis=1)
     used = (partitions < limits.partitions) & (positions >= starts)
     clean = (jnp.where(used, rows, PADDING), jnp.where(used, bags, PADDING))
-    return jnp.where(used, partitions, limits.partitions), Entries(
-        *clean, jnp.where(used, per_sample_weights, 0)
-    )
+    partitions = jnp.where(used, partitions, limits.partitions)
+    return partitions, Entries(*clean, jnp.where(used, weights, 0))
 
 
-def stack_ids(partitions: jax.Array, rows: jax.Array, limits: Limits) -> jax.Array:
+def stack_ids(partitions: jax.Array, rows: Buffer, limits: Limits) -> jax.Array:
     return jnp.where(rows == PADDING, PADDING, rows * limits.partitions + partitions)
 
 
-def device_bags(bags: jax.Array, limits: Limits) -> jax.Array:
+def device_bags(bags: Buffer, limits: Limits) -> jax.Array:
     """Bags [core, position] as rows of the device's result."""
     first_bags = jnp.arange(limits.cores)[:, None] * limits.bags_per_core
     return jnp.where(bags == PADDING, PADDING, first_bags + bags).ravel()
@@ -93,7 +92,7 @@ def first_of_each_id(ids: jax.Array) -> jax.Array:
 
 
 def rows_asked_here(
-    partitions: jax.Array, rows: jax.Array, limits: Limits, num_rows: int
+    partitions: jax.Array, rows: Buffer, limits: Limits, num_rows: int
 ) -> jax.Array:
     """For the entries of all devices, the row in this device's array, or padding."""
     partitions, rows = jax.lax.all_gather((partitions.ravel(), rows.ravel()), AXIS, tiled=True)

@@ -19,11 +19,9 @@ from tpurec.embeddings.runtime.mesh import AXIS
 
 def lookup(call: Call, weight: jax.Array) -> jax.Array:
     result = jax.eval_shape(hardware.lookup, call, weight)  # the library's own checks
-    rows, bags, per_sample_weights, _ = _requests(call, len(weight))
+    rows, bags, weights, _ = _requests(call, len(weight))
     fetched = jax.lax.psum_scatter(take(weight, rows), AXIS, tiled=True)
-    return jax.ops.segment_sum(scaled(fetched, per_sample_weights), bags, len(result)) + _penalty(
-        call
-    )
+    return jax.ops.segment_sum(scaled(fetched, weights), bags, len(result)) + _penalty(call)
 
 
 def update(
@@ -33,8 +31,8 @@ def update(
     step: RowStep,
     settings: jax.Array,
 ) -> list[jax.Array]:
-    requested, bags, per_sample_weights, _ = _requests(call, len(arrays[0]))
-    by_entry = scaled(take(gradients, bags), per_sample_weights) + _penalty(call)
+    requested, bags, weights, _ = _requests(call, len(arrays[0]))
+    by_entry = scaled(take(gradients, bags), weights) + _penalty(call)
     everyone = jax.lax.all_gather(by_entry, AXIS, tiled=True)
     rows, *_, summed = sum_by_distinct_row(one_bag_each(requested), everyone)
     wide_settings = (jnp.broadcast_to(value, summed.shape) for value in settings)
@@ -43,10 +41,10 @@ def update(
 
 
 def _requests(call: Call, num_rows: int) -> Entries:
-    """The rows that all devices ask of this one, with this one's own bags and gains."""
-    partitions, (rows, bags, per_sample_weights, _) = calls.decode(call)
+    """The rows that all devices ask of this one, with this one's own bags and weights."""
+    partitions, (rows, bags, weights, _) = calls.decode(call)
     rows = calls.rows_asked_here(partitions, rows, call.limits, num_rows)
-    return Entries(rows, calls.device_bags(bags, call.limits), per_sample_weights.ravel())
+    return Entries(rows, calls.device_bags(bags, call.limits), jax.tree.map(jnp.ravel, weights))
 
 
 def _penalty(call: Call) -> jax.Array:

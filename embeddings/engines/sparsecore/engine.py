@@ -30,7 +30,9 @@ from tpurec.planners.spec.sparsecore import distinct_ids_limit
 from tpurec.planners.spec.tables import SUMS_OVER_ROW, Slot
 
 
-class SparseCoreEngine(Engine):
+class SparseCoreEngine(Engine[Call]):
+    """A stack that SparseCores look up and update."""
+
     def __init__(self, stack: Stack, mesh: Mesh, backend: Backend) -> None:
         super().__init__(stack, mesh, backend)
         self._cores: Any = hardware if platform(mesh) == "tpu" else emulation
@@ -43,7 +45,7 @@ class SparseCoreEngine(Engine):
         sizes = load.feature_shards, load.bags, load.ids, load.distinct
         limits = calls.Limits(cores, cores * self.mesh.size, *sizes)
 
-        def like(size: int, dtype: Any = np.int32) -> list[jax.ShapeDtypeStruct]:
+        def like(size: int, dtype: type = np.int32) -> Any:
             return [self._on_all_devices(size, dtype=dtype)] * load.passes
 
         size = cores * load.entries
@@ -53,7 +55,7 @@ class SparseCoreEngine(Engine):
     def input_dist(self, buffers: Call) -> Call:
         """The cores exchange ids and rows inside each call, so this only stacks the passes."""
 
-        def stack(field: Any) -> jax.Array:
+        def stack(field: list[jax.Array] | jax.Array) -> jax.Array:
             return jnp.stack(field, axis=1) if isinstance(field, list) else field
 
         return jax.tree.map(stack, buffers, is_leaf=lambda field: isinstance(field, list))
@@ -106,9 +108,11 @@ class SparseCoreEngine(Engine):
         lookups: Sequence[tuple[Call, jax.Array]],
         settings: jax.Array,
         plan: StackUpdate,
-        after: Any,
+        after: object,
     ) -> Arrays:
-        def on_device(arrays: Arrays, lookups: Any, settings: Any, runs: Any, after: Any) -> Arrays:
+        def on_device(
+            arrays: Arrays, lookups: Any, settings: Any, runs: Any, after: object
+        ) -> Arrays:
             arrays, _ = jax.lax.optimization_barrier((arrays, after))
             lookups = [
                 (local_block(own), _pad(gradients, own.limits)) for own, gradients in lookups
@@ -173,8 +177,8 @@ def _for_each_pass(passes: Call, apply: Callable[[Call, Any], Any], state: Any) 
 def _pad(gradients: jax.Array, limits: calls.Limits) -> jax.Array:
     """The gradients with a row for each of the call's bags.
 
-    They come with a sample's lanes side by side. The TPU compiler takes a minute to lay those end
-    to end, unless several samples are first joined into rows of whole vectors.
+    They come with a sample's features side by side. The TPU compiler takes a minute to lay those
+    end to end, unless several samples are first joined into rows of whole vectors.
     """
     width, bags = gradients.shape[1], limits.cores * limits.bags_per_core
     by_sample = gradients.reshape(-1, limits.feature_shards * width)

@@ -19,7 +19,7 @@ from tpurec.embeddings.engines.sparsecore.optimizer import RowStep
 from tpurec.embeddings.kernels.operands import PADDING
 
 _ROUND_ROBIN = 1
-_FIRST_ARRAY = 5  # after the pointers, rows, bags, gains and gradients
+_FIRST_ARRAY = 5  # after the pointers, rows, bags, weights and gradients
 
 
 def lookup(call: Call, weight: jax.Array) -> jax.Array:
@@ -65,8 +65,8 @@ _update_p.def_abstract_eval(lambda *operands, num_arrays, **_: operands[_FIRST_A
 
 
 def _lower_update(
-    context: Any, *operands: Any, num_arrays: int, limits: Limits, body: str
-) -> list[Any]:
+    context: mlir.LoweringRuleContext, *operands: Any, num_arrays: int, limits: Limits, body: str
+) -> list[ir.Value]:
     module = context.module_context
     name = mlir.merge_mlir_modules(
         module.module,

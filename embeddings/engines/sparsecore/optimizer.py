@@ -1,7 +1,6 @@
 """Our optimizers, as the function of one row that a SparseCore's backward call takes."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +23,7 @@ def row_step(optimizer: str) -> RowStep:
         def widen(values: jax.Array) -> jax.Array:
             return jax.lax.broadcast_in_dim(values, weight.shape, range(values.ndim))
 
-        state: dict[str, Any] = dict(zip(extents, map(widen, rest), strict=False))
+        state: dict[str, jax.Array] = dict(zip(extents, map(widen, rest), strict=False))
         settings = Settings(*rest[len(extents) :])
         gradient = effective_gradient(weight, gradient, settings)
         operands = (weight, gradient, state.get("momentum1"), state.get("momentum2"))

@@ -1,6 +1,7 @@
 """Sizes SparseCore's limits from the data, and splits a batch that no limit could hold."""
 
 import functools
+from typing import Any, cast
 
 import numpy as np
 
@@ -19,6 +20,8 @@ _LOW_WORD, _WORD_BITS = np.uint64(0xFFFFFFFF), np.uint64(32)
 
 
 class SparseCorePacker(Packer):
+    """A packer whose buffers are the operands of SparseCore's calls."""
+
     def __init__(self, query: Query, stack: Stack) -> None:
         super().__init__(query, stack)
         self._partitions = stack.num_devices * stack.cores
@@ -51,20 +54,12 @@ class SparseCorePacker(Packer):
 
         ids = capacities.fit((passes, "ids"), result.most_ids)
         distinct = capacities.fit((passes, "distinct"), result.most_distinct, self._most_distinct)
-        per_sample_weights, id_positions = (
-            _trace_back(flat, result, cores) if traced else (result.per_sample_weights, None)
+        weights, id_positions = (
+            _trace_back(flat, result, cores) if traced else (result.weights, None)
         )
-        limits = Limits(
-            cores,
-            self._partitions,
-            len(self.feature_shards),
-            bags_per_core,
-            max(ids, distinct),
-            distinct,
-        )
-        return Call(
-            Entries(result.rows, result.bags, per_sample_weights), result.pointers, limits
-        ), id_positions
+        sizes = len(self.feature_shards), bags_per_core, max(ids, distinct), distinct
+        entries = Entries(*cast(Any, (result.rows, result.bags, weights)))  # listed by pass
+        return Call(entries, result.pointers, Limits(cores, self._partitions, *sizes)), id_positions
 
     def _sort(
         self, flat: Flat, passes: int, traced: bool, bags_per_core: int, capacities: Capacities
@@ -85,25 +80,21 @@ class SparseCorePacker(Packer):
 
 
 def _trace_back(flat: Flat, result: Sorted, cores: int) -> tuple[np.ndarray, np.ndarray | None]:
-    """Give the sorted entries their true bags, in place. Returns their gains and their origins."""
+    """Give the sorted entries their true bags, in place. Returns their weights and id positions."""
     devices, size = result.rows[0].shape
     shape = (devices, len(result.rows), size)
-    per_sample_weights = (
-        np.ones(shape, np.float32)
-        if flat.entries.per_sample_weights is None
-        else np.zeros(shape, np.float32)
-    )
+    weights = np.full(shape, flat.entries.per_sample_weights is None, np.float32)
     id_positions = None if flat.id_positions is None else np.full(shape, PADDING)
     for number, (places, pointers) in enumerate(zip(result.bags, result.pointers, strict=True)):
         wanted = [
             (flat.id_positions, id_positions),
-            (flat.entries.per_sample_weights, per_sample_weights),
+            (flat.entries.per_sample_weights, weights),
         ]
         fields = [(values, out[:, number]) for values, out in wanted if values is not None]  # type: ignore[index]
         for values, out in (*fields, (flat.entries.bags, places)):
             work = functools.partial(_gather, values, places, pointers, out, cores)
             run_on_ranges(work, len(values), places.size)
-    return per_sample_weights, id_positions
+    return weights, id_positions
 
 
 @host_kernel

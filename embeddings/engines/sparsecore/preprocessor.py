@@ -1,8 +1,8 @@
 """Calls jax-tpu-embedding's preprocessor, which sorts ids into the format of `calls`."""
 
 import functools
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from jax_tpu_embedding.sparsecore.lib.nn import embedding, embedding_spec
@@ -17,7 +17,7 @@ class Sorted(NamedTuple):
     pointers: list[np.ndarray]
     rows: list[np.ndarray]
     bags: list[np.ndarray]
-    per_sample_weights: list[np.ndarray]
+    weights: list[np.ndarray]
     most_ids: int
     most_distinct: int
 
@@ -56,19 +56,19 @@ def preprocess(
             "This is a bug in tpurec; please report it."
         )
 
-    def by_pass(arrays: Any) -> list[np.ndarray]:
+    def by_pass(arrays: Mapping[str, np.ndarray]) -> list[np.ndarray]:
         return [arrays[name] for name in names]
 
-    def most(counts: Any) -> int:
+    def most(counts: Mapping[str, np.ndarray]) -> int:
         return max(int(own.max()) for own in counts.values())
 
-    pointers, rows, bags, per_sample_weights = map(by_pass, result.sparse_dense_matmul_input)
+    pointers, rows, bags, weights = map(by_pass, result.sparse_dense_matmul_input)
     observed = most(stats.max_ids_per_partition), most(stats.max_unique_ids_per_partition)
-    return Sorted(pointers, rows, bags, per_sample_weights, *observed)
+    return Sorted(pointers, rows, bags, weights, *observed)
 
 
 @functools.lru_cache(maxsize=1024)
-def _spec(name: str, num_bags: int, limit: int, buffer_size: int) -> Any:
+def _spec(name: str, num_bags: int, limit: int, buffer_size: int) -> embedding_spec.FeatureSpec:
     """A stack as one table with one feature. Only the sizes matter to the preprocessor."""
     common = {"optimizer": embedding_spec.SGDOptimizerSpec(), "combiner": "sum"}
     table = embedding_spec.TableSpec(

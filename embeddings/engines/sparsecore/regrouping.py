@@ -38,15 +38,14 @@ def merge(lookups: Sequence[tuple[Call, jax.Array]], most_distinct: int) -> Merg
     parts, gradients, bags_per_core, ids, distinct = [], [], 0, 0, 0
     for passes, own_gradients in lookups:
         limits, count = passes.limits, len(passes.pointers)
-        partitions, (rows, bags, per_sample_weights, _) = jax.vmap(calls.decode, out_axes=1)(passes)
+        partitions, (rows, bags, weights, _) = jax.vmap(calls.decode, out_axes=1)(passes)
         bags = jnp.where(bags == PADDING, PADDING, bags + bags_per_core)
-        parts.append(
-            [x.reshape(limits.cores, -1) for x in (partitions, rows, bags, per_sample_weights)]
-        )
+        fields = jax.tree.leaves((partitions, rows, bags, weights))
+        parts.append([x.reshape(limits.cores, -1) for x in fields])
         gradients.append(own_gradients.reshape(limits.cores, limits.bags_per_core, -1))
         bags_per_core += limits.bags_per_core
         ids, distinct = ids + count * limits.ids, distinct + count * limits.distinct_ids
-    joined = [jnp.concatenate(fields, axis=1) for fields in zip(*parts, strict=True)]
+    joined = [jnp.concatenate(field, axis=1) for field in zip(*parts, strict=True)]
     partitions, *entries = jax.lax.sort(joined, dimension=1, num_keys=3)
     return Merged(
         partitions,
@@ -97,7 +96,7 @@ def _call_of(merged: Merged, chosen: jax.Array) -> Call:
     places = jnp.where(chosen, first_places + _by_entry(starts, merged) + ranks, PADDING).ravel()
     fields = (
         jnp.full(limits.cores * size, gap, values.dtype).at[places].set(values.ravel(), mode="drop")
-        for values, gap in zip(merged.entries, calls.GAPS, strict=False)
+        for values, gap in zip(jax.tree.leaves(merged.entries), calls.GAPS, strict=True)
     )
     ends = starts + counts
     spare = jnp.repeat(calls.aligned(ends[:, -1:]), limits.pointers_per_core - limits.partitions, 1)

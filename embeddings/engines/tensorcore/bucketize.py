@@ -1,4 +1,4 @@
-"""Deals each device's entries to the devices that own their rows."""
+"""Sorts each device's entries into buckets, by the device that owns their rows."""
 
 import functools
 from typing import Any
@@ -12,7 +12,7 @@ from tpurec.embeddings.engines.tensorcore.strategies import (
     OwnRows,
     PartialSums,
 )
-from tpurec.embeddings.kernels.operands import PADDING, Entries, aligned_array
+from tpurec.embeddings.kernels.operands import PADDING, Buffer, Entries, aligned_array
 from tpurec.embeddings.packing.capacities import Capacities
 from tpurec.embeddings.packing.flattening import Flat, Packer, host_kernel
 from tpurec.planners.sizing.stacks import Stack
@@ -22,7 +22,7 @@ _GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
 
 
 class Bucketizer(Packer):
-    """The first batch of each size decides the delivery: the one that moves fewer rows."""
+    """A packer that takes, at the first batch of each size, the strategy that moves fewer rows."""
 
     def __init__(self, query: Query, stack: Stack) -> None:
         super().__init__(query, stack)
@@ -47,12 +47,12 @@ class Bucketizer(Packer):
     def _distinct_rows(self, flat: Flat, capacities: Capacities) -> DistinctRows:
         places, counts = self._distinct(flat)
         size = capacities.fit("ids", int(counts.max()), self._most_per_peer)
-        rows, bags, per_sample_weights, column_groups = flat.entries
+        rows, bags, weights, column_groups = flat.entries
         wanted, column_groups = (
             self._spread(flat, values, places, size) for values in (rows, column_groups)
         )
-        np.add(flat.owners * size, places, out=rows, where=rows != PADDING)
-        return DistinctRows(Entries(rows, bags, per_sample_weights), wanted, column_groups, counts)
+        np.add(flat.owners * size, places, out=np.asarray(rows), where=rows != PADDING)
+        return DistinctRows(Entries(rows, bags, weights), wanted, column_groups, counts)
 
     def _partial_sums(
         self, flat: Flat, samples: int, capacities: Capacities
@@ -75,7 +75,7 @@ class Bucketizer(Packer):
     def _sums(self, flat: Flat) -> tuple[np.ndarray, ...]:
         return _number_entries_and_sums(flat.entries.bags, flat.owners, flat.used, self.stack.peers)
 
-    def _spread(self, flat: Flat, values: Any, places: np.ndarray, size: int) -> Any:
+    def _spread(self, flat: Flat, values: Buffer | None, places: np.ndarray, size: int) -> Any:
         """A value for each entry, laid out [source, owner, place]."""
         if values is None:
             return None

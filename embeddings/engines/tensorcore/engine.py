@@ -23,7 +23,7 @@ from tpurec.embeddings.engines.tensorcore.strategies import (
     PartialSums,
 )
 from tpurec.embeddings.kernels import cpu, xla
-from tpurec.embeddings.kernels.operands import Arrays, Entries, PieceSettings
+from tpurec.embeddings.kernels.operands import Arrays, Buffer, Entries, PieceSettings
 from tpurec.embeddings.runtime.mesh import on_each_device, platform
 from tpurec.embeddings.runtime.targets import Backend
 from tpurec.embeddings.storage import NativeStorage
@@ -31,7 +31,9 @@ from tpurec.planners.sizing.loads import Load
 from tpurec.planners.sizing.stacks import Stack
 
 
-class TensorCoreEngine(Engine):
+class TensorCoreEngine(Engine[DistStrategy]):
+    """A stack that the devices' main cores look up and update."""
+
     def __init__(self, stack: Stack, mesh: Mesh, backend: Backend, exchange_dtype: str) -> None:
         super().__init__(stack, mesh, backend)
         self.comm = exchange.AllToAll(backend.ragged, exchange_dtype, platform(mesh) == "cpu")
@@ -42,7 +44,7 @@ class TensorCoreEngine(Engine):
     def describe_buffers(self, load: Load) -> DistStrategy:
         like, peers = self._on_all_devices, self.stack.peers
 
-        def column_groups(*shape: int) -> Any:
+        def column_groups(*shape: int) -> Buffer | None:
             return like(*shape) if self.stack.kind.sums_across_shards else None
 
         at_home, counts = Entries(like(load.entries), like(load.entries)), like(peers)
@@ -51,11 +53,8 @@ class TensorCoreEngine(Engine):
         if load.distinct:
             wanted = peers, load.distinct
             return DistinctRows(at_home, like(*wanted), column_groups(*wanted), counts)
-        sent = Entries(
-            like(peers, load.ids),
-            like(peers, load.ids),
-            column_groups=column_groups(peers, load.ids),
-        )
+        ids = like(peers, load.ids)
+        sent = Entries(ids, ids, column_groups=column_groups(peers, load.ids))
         return PartialSums(sent, like(peers, load.sums), counts, counts)
 
     def input_dist(self, buffers: DistStrategy) -> DistStrategy:
@@ -87,11 +86,11 @@ class TensorCoreEngine(Engine):
         lookups: Sequence[tuple[DistStrategy, jax.Array]],
         settings: jax.Array,
         plan: StackUpdate,
-        after: Any,
+        after: object,
     ) -> Arrays:
         kind, storages = self.stack.kind, self.storages
 
-        def on_device(arrays: Arrays, lookups: Any, pieces: PieceSettings, after: Any) -> Arrays:
+        def on_device(arrays: Arrays, lookups: Any, pieces: PieceSettings, after: object) -> Arrays:
             strategies = [local_block(buffers) for buffers, _ in lookups]
             parts = list(map(self._at_owner, strategies, (gradients for _, gradients in lookups)))
             entries, gradients = exchange.merge_lookups(parts)

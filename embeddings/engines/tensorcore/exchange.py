@@ -5,14 +5,15 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from tpurec.embeddings.kernels.operands import PADDING, Entries, scaled, take
+from tpurec.embeddings.kernels.operands import PADDING, Buffer, Entries, scaled, take
 from tpurec.embeddings.runtime.mesh import AXIS
 from tpurec.planners.spec.buffers import EXCHANGE_UNIT
 
 
 class AllToAll(NamedTuple):
-    """If `ragged`, padding stays at home. Rows and their gradients travel as `dtype`.
+    """An all-to-all. If `ragged`, padding stays at home. Rows and gradients travel as `dtype`.
 
     The `counts` of the methods are [sent or received, peer], as the ids travel.
     """
@@ -21,14 +22,14 @@ class AllToAll(NamedTuple):
     dtype: str = "float32"
     emulated: bool = False
 
-    def both_ways(self, *sent: jax.Array) -> list[jax.Array]:
+    def both_ways(self, *sent: Buffer) -> list[jax.Array]:
         """`counts` from the numbers sent. A source's host does not know what others send."""
         by_peer = jnp.stack(sent, axis=1)
         return list(
             jnp.stack([by_peer, swap(by_peer) if self.ragged else by_peer]).transpose(2, 0, 1)
         )
 
-    def send(self, by_peer: jax.Array, counts: jax.Array, padding: Any = 0) -> jax.Array:
+    def send(self, by_peer: Buffer, counts: Buffer, padding: int | np.int32 = 0) -> jax.Array:
         """Send `by_peer[i]` to device i, and return what each sent here."""
         if not self.ragged:
             return swap(by_peer)
@@ -47,15 +48,15 @@ class AllToAll(NamedTuple):
             axis_name=AXIS,
         ).reshape(by_peer.shape)
 
-    def rows_to_owners(self, rows: jax.Array, counts: jax.Array) -> jax.Array:
+    def rows_to_owners(self, rows: jax.Array, counts: Buffer) -> jax.Array:
         by_peer = rows.reshape(counts.shape[1], -1, rows.shape[1]).astype(self.dtype)
         return self.send(by_peer, counts).reshape(rows.shape).astype(jnp.float32)
 
-    def rows_to_sources(self, rows: jax.Array, counts: jax.Array) -> jax.Array:
+    def rows_to_sources(self, rows: jax.Array, counts: Buffer) -> jax.Array:
         return self.rows_to_owners(rows, counts[::-1])
 
-    def send_entries(self, entries: Entries, counts: jax.Array) -> Entries:
-        """One all-to-all for rows, bags and gains. `column_groups` stay, as they describe the source."""
+    def send_entries(self, entries: Entries, counts: Buffer) -> Entries:
+        """One all-to-all for rows, bags and weights. `column_groups` describe the source."""
         fields, (peers, size) = [entries.rows, entries.bags], entries.rows.shape
         if entries.per_sample_weights is not None:
             fields.append(jax.lax.bitcast_convert_type(entries.per_sample_weights, jnp.int32))
@@ -63,12 +64,10 @@ class AllToAll(NamedTuple):
         received = self.send(in_units.reshape(peers, size, -1), counts, PADDING)
         parts = jnp.split(received.reshape(in_units.shape), len(fields), axis=2)
         rows, bags, *rest = (part.reshape(peers, size) for part in parts)
-        per_sample_weights = [
+        weights = [
             jax.lax.bitcast_convert_type(part * (rows != PADDING), jnp.float32) for part in rest
         ]
-        return Entries(
-            rows, bags, per_sample_weights[0] if per_sample_weights else None, entries.column_groups
-        )
+        return Entries(rows, bags, weights[0] if weights else None, entries.column_groups)
 
 
 def _emulated_ragged(
@@ -85,17 +84,15 @@ def _emulated_ragged(
     return output
 
 
-def swap(by_peer: jax.Array) -> jax.Array:
-    return by_peer if len(by_peer) == 1 else jax.lax.all_to_all(by_peer, AXIS, 0, 0)
+def swap(by_peer: Buffer) -> jax.Array:
+    return jnp.asarray(by_peer) if len(by_peer) == 1 else jax.lax.all_to_all(by_peer, AXIS, 0, 0)
 
 
 def merge_sources(entries: Entries, bags_per_source: int) -> Entries:
     """Entries [source, position] as one list, in which each source has bags of its own."""
     bags = _shift(entries.bags, jnp.arange(len(entries.bags))[:, None] * bags_per_source)
-    per_sample_weights = (
-        None if entries.per_sample_weights is None else entries.per_sample_weights.ravel()
-    )
-    return Entries(entries.rows.ravel(), bags.ravel(), per_sample_weights)
+    weights = None if entries.per_sample_weights is None else entries.per_sample_weights.ravel()
+    return Entries(entries.rows.ravel(), bags.ravel(), weights)
 
 
 def merge_lookups(lookups: Sequence[tuple[Entries, jax.Array]]) -> tuple[Entries, jax.Array]:
@@ -104,18 +101,15 @@ def merge_lookups(lookups: Sequence[tuple[Entries, jax.Array]]) -> tuple[Entries
         return lookups[0]
     parts, first_bag = [], 0
     for entries, gradients in lookups:
-        per_sample_weights = (
-            jnp.ones(entries.rows.shape)
-            if entries.per_sample_weights is None
-            else entries.per_sample_weights
-        )
-        parts.append((entries.rows, _shift(entries.bags, first_bag), per_sample_weights, gradients))
+        rows, bags, weights, _ = entries
+        weights = jnp.ones(rows.shape) if weights is None else weights
+        parts.append((rows, _shift(bags, first_bag), weights, gradients))
         first_bag += len(gradients)
-    rows, bags, per_sample_weights, gradients = map(jnp.concatenate, zip(*parts, strict=True))
-    return Entries(rows, bags, per_sample_weights), gradients
+    rows, bags, weights, gradients = map(jnp.concatenate, zip(*parts, strict=True))
+    return Entries(rows, bags, weights), gradients
 
 
-def one_bag_each(rows: jax.Array) -> Entries:
+def one_bag_each(rows: Buffer) -> Entries:
     return Entries(rows, jnp.where(rows == PADDING, PADDING, jnp.arange(len(rows))))
 
 
@@ -139,7 +133,7 @@ def share_with_replicas(
     return one_bag_each(jnp.where(touched > 0, jnp.arange(num_rows), PADDING)), sums
 
 
-def sum_column_shards(values: jax.Array, column_groups: jax.Array, num_groups: int) -> jax.Array:
+def sum_column_shards(values: jax.Array, column_groups: Any, num_groups: int) -> jax.Array:
     """Sum a value for each received entry across the column shards of the same id.
 
     Those shards sit on any devices, but all came from one source, so they meet there.
@@ -149,5 +143,5 @@ def sum_column_shards(values: jax.Array, column_groups: jax.Array, num_groups: i
     return swap(take(totals, column_groups)).reshape(values.shape)
 
 
-def _shift(bags: jax.Array, by: jax.Array | int) -> jax.Array:
+def _shift(bags: Buffer, by: jax.Array | int) -> jax.Array:
     return jnp.where(bags == PADDING, PADDING, bags + by)

@@ -4,25 +4,26 @@ Each is the buffers of a batch, with methods that one device runs on its own sha
 
 - `input_dist` brings the ids to their owners; the other methods are called on its result.
 - `at_owner` gives the entries that this device pools, and their number of bags.
-- `output_dist` turns those bags' sums into the pooled rows; `output_dist_backward` is its transpose.
-- `per_sample_weight_grads` has the layout that `entries` had before delivery.
+- `output_dist` turns those bags' sums into pooled rows; `output_dist_backward` is its transpose.
+- `per_sample_weight_grads` has the layout that `entries` had before `input_dist`.
 - `sum_column_shards` sums a value for each of the owner's entries across column shards.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from tpurec.embeddings.engines.tensorcore import exchange
 from tpurec.embeddings.engines.tensorcore.exchange import AllToAll
-from tpurec.embeddings.kernels.operands import PADDING, Entries, scaled, take
+from tpurec.embeddings.kernels.operands import PADDING, Buffer, Entries, scaled, take
 
-ReadRows = Callable[[jax.Array], jax.Array]
+ReadRows = Callable[[Buffer], jax.Array]
 
 
 class OwnRows(NamedTuple):
-    """The device has every row: it is alone, or the stack is replicated."""
+    """Buffers for a device that has every row: it is alone, or the stack is replicated."""
 
     entries: Entries
 
@@ -44,19 +45,21 @@ class OwnRows(NamedTuple):
         return (read(self.entries.rows) * take(gradients, self.entries.bags)).sum(-1)
 
     def sum_column_shards(self, values: jax.Array) -> jax.Array:
-        return exchange.sum_column_shards(values, self.entries.column_groups[None], len(values))
+        return exchange.sum_column_shards(
+            values, jnp.asarray(self.entries.column_groups)[None], len(values)
+        )
 
 
 class PartialSums(NamedTuple):
-    """Entries [owner, place] travel, and an owner returns one sum for each bag that it has ids of.
+    """Buffers whose entries [owner, place] travel. An owner returns a sum for each of their bags.
 
-    `targets` names the pooled row that each sum is added to. Suits long bags on few devices.
+    That suits long bags on few devices.
     """
 
     entries: Entries
-    targets: Any
-    id_counts: Any
-    sum_counts: Any
+    targets: Buffer  # int32 [owner, sum]: the pooled row that each sum is added to
+    id_counts: Buffer  # int32 [owner]
+    sum_counts: Buffer  # int32 [owner]
 
     def input_dist(self, comm: AllToAll) -> "PartialSums":
         ids, sums = comm.both_ways(self.id_counts, self.sum_counts)
@@ -86,15 +89,15 @@ class PartialSums(NamedTuple):
 
 
 class DistinctRows(NamedTuple):
-    """Each distinct id travels once, in `wanted` [owner, place], and its row comes back.
+    """Buffers in which each distinct id travels once, and its row comes back.
 
     The entries stay at home and index those rows. Suits short bags, and ids that repeat.
     """
 
     entries: Entries
-    wanted: Any
-    column_groups: Any
-    counts: Any
+    wanted: Buffer  # int32 [owner, place]
+    column_groups: Buffer | None  # as `wanted`
+    counts: Buffer  # int32 [owner]
 
     def input_dist(self, comm: AllToAll) -> "DistinctRows":
         (counts,) = comm.both_ways(self.counts)
@@ -104,8 +107,8 @@ class DistinctRows(NamedTuple):
         return exchange.one_bag_each(self.wanted.ravel()), self.wanted.size
 
     def output_dist(self, comm: AllToAll, sums: jax.Array, num_pooled: int) -> jax.Array:
-        rows, bags, per_sample_weights, _ = self.entries
-        by_entry = scaled(take(comm.rows_to_sources(sums, self.counts), rows), per_sample_weights)
+        rows, bags, weights, _ = self.entries
+        by_entry = scaled(take(comm.rows_to_sources(sums, self.counts), rows), weights)
         return jax.ops.segment_sum(by_entry, bags, num_pooled)
 
     def output_dist_backward(self, comm: AllToAll, gradients: jax.Array) -> jax.Array:

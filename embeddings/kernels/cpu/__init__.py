@@ -21,7 +21,7 @@ from tpurec.embeddings.kernels.cpu.threads import (
     thread_scratch,
 )
 from tpurec.embeddings.kernels.cpu.updating import update_kernel
-from tpurec.embeddings.kernels.operands import Arrays, Entries, PieceSettings, aligned_array
+from tpurec.embeddings.kernels.operands import Arrays, Buffer, Entries, PieceSettings, aligned_array
 from tpurec.planners.sizing.stacks import StackKind
 from tpurec.planners.spec.tables import Slot
 
@@ -31,14 +31,14 @@ _ROW_COST = 64
 """Reaching a row takes about as long as working on so many elements."""
 
 _MOMENTS: tuple[Slot, ...] = ("momentum1", "momentum2")
-_NO_GAINS = np.empty(0, np.float32)
+_NO_WEIGHTS = np.empty(0, np.float32)
 _NO_MOMENT = np.empty((0, 0), np.float32)
 
 
 def zeros(shape: tuple[int, ...], dtype: np.dtype) -> jax.Array:
     """On huge pages where Linux has them, since rows are read at random."""
 
-    def call(_: Any, out: Any) -> None:
+    def call(_: object, out: object) -> None:
         array = np.asarray(out)
         if hasattr(mmap, "MADV_HUGEPAGE"):
             first_page = array.ctypes.data - array.ctypes.data % mmap.PAGESIZE
@@ -54,7 +54,7 @@ def zeros(shape: tuple[int, ...], dtype: np.dtype) -> jax.Array:
 def pool(dtype: str, weight: jax.Array, entries: Entries, num_bags: int) -> jax.Array:
     team = share_of_cores(_mesh_size())
 
-    def call(_: Any, out: Any, weight: Any, entries: Entries) -> None:
+    def call(_: object, out: object, weight: object, entries: Entries) -> None:
         pool_into(np.asarray(out), dtype, np.asarray(weight), entries, team)
 
     result = jax.ShapeDtypeStruct((num_bags, weight.shape[1]), np.float32)
@@ -67,11 +67,11 @@ def update(
     entries: Entries,
     gradients: jax.Array,
     pieces: PieceSettings,
-    after: Any = None,
+    after: object = None,
 ) -> Arrays:
     slots, team = list(arrays), share_of_cores(_mesh_size())
 
-    def call(_: Any, outs: list[Any], *inputs: Any) -> None:
+    def call(_: object, outs: list[object], *inputs: Any) -> None:
         entries, gradients, pieces, _after = inputs[len(slots) :]
         views = dict(zip(slots, map(np.asarray, outs), strict=True))
         update_in_place(kind, views, entries, gradients, pieces, team)
@@ -84,11 +84,11 @@ def update(
 def pool_into(
     out: np.ndarray, dtype: str, weight: np.ndarray, entries: Entries, team: ThreadTeam
 ) -> None:
-    rows, bags, per_sample_weights = _entry_views(entries)
+    rows, bags, weights = _entry_views(entries)
     clear_empty_bags(out, bags)
     kernel = pooling_kernel(dtype, _fixed_width(weight))
     parts = count_parts((len(rows) + len(out)) * (weight.shape[1] + _ROW_COST), team)
-    work = functools.partial(kernel, out, _frozen(weight), rows, bags, per_sample_weights, parts)
+    work = functools.partial(kernel, out, _frozen(weight), rows, bags, weights, parts)
     run_in_parts(work, parts, team)
 
 
@@ -96,11 +96,11 @@ def update_in_place(
     kind: StackKind,
     arrays: Mapping[Slot, np.ndarray],
     entries: Entries,
-    gradients: Any,
+    gradients: Buffer,
     pieces: PieceSettings,
     team: ThreadTeam,
 ) -> None:
-    weight, (rows, bags, per_sample_weights) = arrays["weight"], _entry_views(entries)
+    weight, (rows, bags, weights) = arrays["weight"], _entry_views(entries)
     moments = (arrays[s].reshape(len(weight), -1) if s in arrays else _NO_MOMENT for s in _MOMENTS)
     kernel = update_kernel(kind.optimizer, kind.dtype, _fixed_width(weight))
     step = functools.partial(kernel, weight, *moments, *map(_frozen, (gradients, *pieces)))
@@ -113,7 +113,7 @@ def update_in_place(
     def work(part: int) -> None:
         # Backwards, since the rows that were looked up last are still in the cache.
         first, stop, scratch = bounds[-part - 2], bounds[-part - 1], spare.pop()
-        groups = group_by_row(rows, bags, per_sample_weights, first, stop, scratch)
+        groups = group_by_row(rows, bags, weights, first, stop, scratch)
         step(groups, aligned_array((1, kind.width), np.float32))
         spare.append(scratch)
 
@@ -129,7 +129,7 @@ def _mesh_size() -> int:
     return jax.sharding.get_abstract_mesh().size
 
 
-def _frozen(buffer: Any) -> np.ndarray:
+def _frozen(buffer: object) -> np.ndarray:
     """Numba compiles anew for each mix of writable and read-only arguments."""
     view = np.asarray(buffer).view()
     view.flags.writeable = False
@@ -137,7 +137,5 @@ def _frozen(buffer: Any) -> np.ndarray:
 
 
 def _entry_views(entries: Entries) -> list[np.ndarray]:
-    per_sample_weights = (
-        _NO_GAINS if entries.per_sample_weights is None else entries.per_sample_weights
-    )
-    return [_frozen(entries.rows), _frozen(entries.bags), _frozen(per_sample_weights)]
+    weights = _NO_WEIGHTS if entries.per_sample_weights is None else entries.per_sample_weights
+    return [_frozen(entries.rows), _frozen(entries.bags), _frozen(weights)]

@@ -35,11 +35,8 @@ def _bounds(sample: np.ndarray, starts: np.ndarray, num_rows: int, parts: int) -
     bounds[0] = 0
     for part in range(1, parts if count else 0):
         at = count * part // parts
-        low, high, bound = (
-            sample[max(0, at - slack)],
-            sample[min(count - 1, at + slack)],
-            sample[at],
-        )
+        low, high = sample[max(0, at - slack)], sample[min(count - 1, at + slack)]
+        bound = sample[at]
         for start in starts:
             bound = start if low <= start <= high else bound
         bounds[part] = max(bound, bounds[part - 1])
@@ -65,12 +62,12 @@ def _radix_pass(keys: np.ndarray, ordered: np.ndarray, shift: np.uint64, bits: n
 def group_by_row(
     rows: np.ndarray,
     bags: np.ndarray,
-    per_sample_weights: np.ndarray,
+    weights: np.ndarray,
     first: int,
     stop: int,
     scratch: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    """The distinct rows in `first:stop`, where each one's entries start, and their bags and gains.
+    """The distinct rows in `first:stop`, where their entries start, and their bags and weights.
 
     The sort is stable, so sums do not depend on the number of threads.
     """
@@ -81,7 +78,7 @@ def group_by_row(
         block, inside = rows[start : start + _BLOCK], np.int32(0)
         for at in range(len(block)):  # vectorised, to pass quickly over other parts' tables
             inside = np.int32(inside + (np.uint32(block[at] - low) < span))
-        if inside == len(block) and not len(per_sample_weights):  # vectorised too
+        if inside == len(block) and not len(weights):  # vectorised too
             own_keys, own_bags = keys[count:], bags[start:]
             for at in range(len(block)):
                 own_keys[at] = np.uint64(block[at] - low) << _HALF | np.uint64(own_bags[at])
@@ -89,7 +86,7 @@ def group_by_row(
             continue
         for entry in range(start, start + len(block) if inside else start):
             within = np.uint32(rows[np.uintp(entry)] - low)
-            payload = entry if len(per_sample_weights) else bags[np.uintp(entry)]
+            payload = entry if len(weights) else bags[np.uintp(entry)]
             keys[count] = np.uint64(within) << _HALF | np.uint64(payload)
             count += np.uint64(within < span)
     bits = 1
@@ -103,9 +100,7 @@ def group_by_row(
 
     distinct, starts = results.view(np.int32)[:size], results.view(np.int32)[size:]
     sorted_bags = spare.view(np.int32)[:count]
-    sorted_gains = spare.view(np.float32)[
-        size : size + (np.int64(count) if len(per_sample_weights) else 0)
-    ]
+    sorted_weights = spare.view(np.float32)[size : size + (np.int64(count) if len(weights) else 0)]
     found, previous = np.uint64(0), np.int32(-1)
     for at in range(count):
         row = np.int32(np.int32(keys[at] >> _HALF) + low)
@@ -113,7 +108,7 @@ def group_by_row(
         found += np.uint64(row != previous)
         previous, sorted_bags[at] = row, np.int32(keys[at])
     starts[found] = count
-    for at in range(len(sorted_gains)):
+    for at in range(len(sorted_weights)):
         origin = np.uint32(sorted_bags[at])
-        sorted_bags[at], sorted_gains[at] = bags[origin], per_sample_weights[origin]
-    return distinct[:found], starts, sorted_bags, sorted_gains
+        sorted_bags[at], sorted_weights[at] = bags[origin], weights[origin]
+    return distinct[:found], starts, sorted_bags, sorted_weights

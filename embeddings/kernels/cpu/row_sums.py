@@ -9,9 +9,12 @@ from typing import Any
 import numba
 from llvmlite import ir
 from numba.core import cgutils
+from numba.core.base import BaseContext
 from numba.extending import intrinsic
 
 from tpurec.embeddings.kernels.cpu.scalars import CACHE_LINE, prefetch
+
+_Values = list[ir.Value]
 
 _LANES_FOR_ANY_WIDTH = (64, 16, 4, 1)
 _MOST_LANES = 128
@@ -19,17 +22,17 @@ _MOST_LANES = 128
 
 @intrinsic(prefer_literal=True)
 def sum_rows(_: Any, target: Any, source: Any, run: Any, dtype: Any, width: Any, ahead: Any) -> Any:
-    """`out[at] = sum(per_sample_weights[i] * matrix[rows[i]] for i in range(*run))`. No gains mean all ones.
+    """`out[at] = sum(weights[i] * matrix[rows[i]] for i in range(*run))`.
 
     Args:
         target: `(out, at)`.
-        source: `(matrix, rows, per_sample_weights)`.
+        source: `(matrix, rows, weights)`. No weights mean all ones.
         dtype: of the matrix. This and the rest are constants.
         width: of the matrix, or 0 for any.
         ahead: by how many entries rows are prefetched.
     """
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+    def emit(context: BaseContext, builder: ir.IRBuilder, _: object, args: _Values) -> None:
         (out, at), given, bounds = (cgutils.unpack_tuple(builder, value) for value in args[:3])
         out, *arrays = (
             context.make_array(kind)(context, builder, value)
@@ -54,23 +57,27 @@ def sum_rows(_: Any, target: Any, source: Any, run: Any, dtype: Any, width: Any,
 
 
 class _Loop:
+    """The loop over a run's entries, which `emit` writes for some columns."""
+
     def __init__(
-        self, builder: Any, source: list[Any], run: list[Any], width: Any, dtype: str, ahead: int
+        self,
+        builder: ir.IRBuilder,
+        source: _Values,
+        run: _Values,
+        width: ir.Value,
+        dtype: str,
+        ahead: int,
     ) -> None:
         self._builder, self._source, self._run = builder, source, run
         self._width, self._dtype, self._ahead = width, dtype, ahead
 
-    def emit(self, column: Any, lanes: int) -> Any:
+    def emit(self, column: ir.Value, lanes: int) -> ir.Value:
         """The sum of so many columns, as a vector."""
-        builder, (_, rows, per_sample_weights), (start, stop) = (
-            self._builder,
-            self._source,
-            self._run,
-        )
+        builder, (_, rows, weights), (start, stop) = self._builder, self._source, self._run
         index, floats = start.type, ir.VectorType(ir.FloatType(), lanes)
         element, itemsize = (ir.FloatType(), 4) if self._dtype == "float32" else (ir.IntType(16), 2)
         total = cgutils.alloca_once_value(builder, floats(None))
-        has_gains = builder.icmp_signed(">", per_sample_weights.nitems, index(0))
+        has_weights = builder.icmp_signed(">", weights.nitems, index(0))
         one = cgutils.alloca_once_value(builder, ir.FloatType()(1))
         with cgutils.for_range(builder, stop, start) as loop:
             ahead = builder.add(loop.index, index(self._ahead))
@@ -82,10 +89,10 @@ class _Loop:
                 self._address(loop.index, column), ir.VectorType(element, lanes).as_pointer()
             )
             values = self._widen(builder.load(pointer, align=itemsize))
-            per_sample_weight = builder.load(
-                builder.select(has_gains, builder.gep(per_sample_weights.data, [loop.index]), one)
+            weight = builder.load(
+                builder.select(has_weights, builder.gep(weights.data, [loop.index]), one)
             )
-            first = builder.insert_element(floats(None), per_sample_weight, index(0))
+            first = builder.insert_element(floats(None), weight, index(0))
             spread = builder.shuffle_vector(
                 first, first, ir.VectorType(ir.IntType(32), lanes)(None)
             )
@@ -93,13 +100,13 @@ class _Loop:
             builder.store(builder.fadd(builder.load(total), scaled, flags=["contract"]), total)
         return builder.load(total)
 
-    def _address(self, entry: Any, column: Any) -> Any:
+    def _address(self, entry: ir.Value, column: ir.Value) -> ir.Value:
         builder, (matrix, rows, _) = self._builder, self._source
         row = builder.sext(builder.load(builder.gep(rows.data, [entry])), entry.type)
         return builder.gep(matrix.data, [builder.add(builder.mul(row, self._width), column)])
 
-    def _widen(self, stored: Any) -> Any:
-        def vector(element: Any) -> Any:
+    def _widen(self, stored: ir.Value) -> ir.Value:
+        def vector(element: ir.Type) -> ir.Type:
             return ir.VectorType(element, stored.type.count)
 
         builder, floats, words = self._builder, vector(ir.FloatType()), vector(ir.IntType(32))

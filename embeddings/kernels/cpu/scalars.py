@@ -4,22 +4,26 @@ import hashlib
 import inspect
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
-import numba
 import numpy as np
 from llvmlite import ir
+from numba import float32, intp, uint16, uint32, void
 from numba.core import cgutils
+from numba.core.types import Type
 from numba.extending import intrinsic, overload, register_jitable
 
 from tpurec.embeddings import optimizers
 from tpurec.embeddings.kernels import rounding
+from tpurec.embeddings.optimizers import Value
 from tpurec.embeddings.runtime.kernel_cache import cached_njit
 
 # Reordered sums vectorise; infinities and NaNs keep their meaning.
 OPTIONS = {"fastmath": {"reassoc", "contract", "nsz", "arcp"}, "error_model": "numpy"}
 
 CACHE_LINE = 64
+
+_Emit = Callable[[ir.IRBuilder, ir.Value], ir.Value | None]
+_FLOAT, _HALF = ir.FloatType(), ir.HalfType()
 
 kernel = cached_njit(**OPTIONS)
 inlined = register_jitable(forceinline=True, **OPTIONS)
@@ -44,45 +48,28 @@ def specialised_kernel(*variant: object) -> Callable[[Callable[..., None]], Call
     return build
 
 
-def _llvm_function(name: str) -> Any:
+def _instruction(takes: Type, gives: Type, emit: _Emit) -> Callable[[Value], Value]:
+    """A function of one scalar for kernels, whose LLVM code is `emit(builder, value)`."""
+    return intrinsic(lambda _, value: (gives(takes), lambda c, b, s, args: emit(b, *args)))
+
+
+def _llvm_function(name: str) -> Callable[[Value], Value]:
     """Numba's own `sqrt` and `floor` are library calls, which keep a loop from vectorising."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.call(builder.module.declare_intrinsic(name, [ir.FloatType()]), args)
-
-    return intrinsic(lambda _, value: (numba.float32(numba.float32), emit))
+    return _instruction(
+        float32, float32, lambda b, x: b.call(b.module.declare_intrinsic(name, [_FLOAT]), [x])
+    )
 
 
 _sqrt, _floor = _llvm_function("llvm.sqrt"), _llvm_function("llvm.floor")
+_bits = _instruction(float32, uint32, lambda b, x: b.bitcast(x, ir.IntType(32)))
+_from_bits = _instruction(uint32, float32, lambda b, x: b.bitcast(x, _FLOAT))
+_widen_float16 = _instruction(uint16, float32, lambda b, x: b.fpext(b.bitcast(x, _HALF), _FLOAT))
+_narrow_float16 = _instruction(
+    float32, uint16, lambda b, x: b.bitcast(b.fptrunc(x, _HALF), ir.IntType(16))
+)
 
 
-@intrinsic
-def _bits(_: Any, value: Any) -> Any:
-    return numba.uint32(numba.float32), lambda c, b, s, args: b.bitcast(args[0], ir.IntType(32))
-
-
-@intrinsic
-def _from_bits(_: Any, bits: Any) -> Any:
-    return numba.float32(numba.uint32), lambda c, b, s, args: b.bitcast(args[0], ir.FloatType())
-
-
-@intrinsic
-def _widen_float16(_: Any, bits: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.fpext(builder.bitcast(args[0], ir.HalfType()), ir.FloatType())
-
-    return numba.float32(numba.uint16), emit
-
-
-@intrinsic
-def _narrow_float16(_: Any, value: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.bitcast(builder.fptrunc(args[0], ir.HalfType()), ir.IntType(16))
-
-    return numba.uint16(numba.float32), emit
-
-
-def prefetch(builder: Any, address: Any) -> None:
+def prefetch(builder: ir.IRBuilder, address: ir.Value) -> None:
     """Emit a hint to load a line into the second cache. Any address is safe.
 
     The first cache can wait for far fewer lines at once, which on Zen 4 nearly halves the rate.
@@ -94,17 +81,12 @@ def prefetch(builder: Any, address: Any) -> None:
     builder.call(function, [builder.bitcast(address, pointer), for_reading, second, data_cache])
 
 
-@intrinsic
-def _prefetch(_: Any, address: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        prefetch(builder, builder.inttoptr(args[0], cgutils.voidptr_t))
-
-    return numba.void(numba.intp), emit
+_prefetch = _instruction(intp, void, lambda b, x: prefetch(b, b.inttoptr(x, cgutils.voidptr_t)))
 
 
 @inlined
 def prefetch_row(matrix: np.ndarray, row: int, fixed_width: int) -> None:
-    start = numba.intp(matrix.ctypes.data) + row * matrix.strides[0]
+    start = intp(matrix.ctypes.data) + row * matrix.strides[0]
     for line in range(0, matrix.itemsize * (fixed_width or matrix.shape[1]), CACHE_LINE):
         _prefetch(start + line)
 
@@ -115,40 +97,25 @@ def rows_ahead(distance: int, fixed_width: int) -> int:
 
 
 @inlined
-def _same(value: Any) -> Any:
-    return value
-
-
-@inlined
-def _load_float16(bits: Any) -> Any:
-    return _widen_float16(bits)
-
-
-@inlined
-def _store_float16(value: Any) -> Any:
-    return _narrow_float16(value)
-
-
-@inlined
-def _load_bfloat16(bits: Any) -> Any:
+def _load_bfloat16(bits: np.uint16) -> np.float32:
     return _from_bits(np.uint32(np.uint32(bits) << 16))
 
 
 @inlined
-def _store_bfloat16(value: Any) -> Any:
+def _store_bfloat16(value: np.float32) -> np.uint16:
     bits = _bits(value)
     nearest_even = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
     return np.uint16(nearest_even if value == value else 0x7FC0)
 
 
 CODECS = {
-    "float32": (_same, _same),
-    "float16": (_load_float16, _store_float16),
+    "float32": (inlined(lambda x: x),) * 2,
+    "float16": (inlined(lambda x: _widen_float16(x)), inlined(lambda x: _narrow_float16(x))),
     "bfloat16": (_load_bfloat16, _store_bfloat16),
 }
 """How to load a stored weight as float32, and how to store it."""
 
-_SCALAR_FORMS: dict[Callable[..., Any], Callable[..., Any]] = {
+_SCALAR_FORMS: dict[Callable[..., object], Callable[..., object]] = {
     optimizers.sqrt: lambda x: _sqrt(x),
     optimizers.where: lambda condition, x, y: x if condition else y,
     rounding.as_uint32: lambda x: np.uint32(x),
@@ -158,7 +125,7 @@ _SCALAR_FORMS: dict[Callable[..., Any], Callable[..., Any]] = {
 }
 
 
-def _register(function: Callable[..., Any]) -> None:
+def _register(function: Callable[..., object]) -> None:
     scalar_form = _SCALAR_FORMS.get(function, function)
     options = {"forceinline": True, **OPTIONS}
     overload(function, jit_options=options, strict=False)(lambda *args: scalar_form)

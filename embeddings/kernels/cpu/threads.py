@@ -10,7 +10,7 @@ import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numba
 import numpy as np
@@ -28,7 +28,7 @@ _Task = ctypes.CFUNCTYPE(None)
 
 
 class ThreadTeam(NamedTuple):
-    """`run(task, most)` calls `task` in each of `size` threads, of which `most` can be of use."""
+    """A team of `size` threads. `run(task, most)` calls `task` in each; `most` can be of use."""
 
     size: int
     run: Callable[[Callable[[], None], int], None]
@@ -39,7 +39,7 @@ def _pool(process_id: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(numba.config.NUMBA_NUM_THREADS, "tpurec")
 
 
-def thread_scratch(size: int, dtype: Any, purpose: str) -> np.ndarray:
+def thread_scratch(size: int, dtype: type, purpose: str) -> np.ndarray:
     """Kept between calls: faulting in fresh pages would cost as much as the work that uses them."""
     held, key = vars(_thread), f"{purpose} {dtype.__name__}"
     if key not in held or len(held[key]) < size:
@@ -106,7 +106,7 @@ def openmp_team() -> ThreadTeam:
 
 
 @functools.cache
-def _loaded_openmp() -> Any:
+def _loaded_openmp() -> ctypes.CDLL | None:
     try:
         return ctypes.CDLL("libgomp.so.1", os.RTLD_NOLOAD)
     except OSError:

@@ -8,17 +8,19 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from tpurec.embeddings.kernels.operands import PADDING
+from tpurec.embeddings.kernels.operands import PADDING, Buffer
 from tpurec.planners.spec.buffers import LANES
 
-Ref = Any
+Ref: TypeAlias = Any
+Copy: TypeAlias = Any
+"""A kernel's view of memory, and a DMA between two. Pallas exports no type for either."""
 
 FIRST, OFFSET, COUNT = range(3)
 """The first fields of a row: its first line, its first lane there, and its lines (0: padding)."""
@@ -52,7 +54,7 @@ class Lines:
         """Rows for each step of the grid."""
         return max(8, _LINES_IN_FLIGHT // self.span // 8 * 8)
 
-    def locate(self, rows: jax.Array) -> list[jax.Array]:
+    def locate(self, rows: Buffer) -> list[jax.Array]:
         # In two parts, since a row's first word may lie beyond int32.
         used = rows != PADDING
         group, within = jnp.divmod(jnp.where(used, rows, 0), LANES)
@@ -60,7 +62,7 @@ class Lines:
         count = (offset + self.words + LANES - 1) // LANES
         return [group * self.words + line, offset, jnp.where(used, count, 0)]
 
-    def in_blocks(self, values: jax.Array) -> jax.Array:
+    def in_blocks(self, values: Buffer) -> jax.Array:
         """`values` padded with zeros to whole blocks, as [block, row, ...]."""
         padding = [(0, -len(values) % self.block)] + [(0, 0)] * (values.ndim - 1)
         return jnp.pad(values, padding).reshape(-1, self.block, *values.shape[1:])
@@ -69,10 +71,10 @@ class Lines:
         self,
         kernel: Callable[..., None],
         table: jax.Array,
-        fields: Sequence[jax.Array],
+        fields: Sequence[Buffer],
         operands: Sequence[tuple[jax.Array, pl.BlockSpec]],
         out: tuple[jax.ShapeDtypeStruct, pl.BlockSpec],
-        scratch: Sequence[Any] = (),
+        scratch: Sequence[Ref] = (),
         overwrites: int | None = None,
         reads_table: bool = True,
     ) -> jax.Array:
@@ -89,8 +91,8 @@ class Lines:
             step = pl.program_id(0)
             slot = step % 2
 
-            def each_read(fields: Ref, slot: Any, act: Callable[[Any], None]) -> None:
-                def read(row: Any, k: int) -> Any:
+            def each_read(fields: Ref, slot: jax.Array, act: Callable[[Copy], None]) -> None:
+                def read(row: jax.Array, k: int) -> Copy:
                     source = table.at[pl.ds(fields[FIRST, row] + k, 1)]
                     target = fetched.at[slot, k, pl.ds(row, 1)]
                     return pltpu.make_async_copy(source, target, arrivals.at[slot])
@@ -103,7 +105,7 @@ class Lines:
                 each_read(own, slot, wait)
             kernel(own, fetched.at[slot], *rest)
 
-        def scalars(index: Callable[[Any], Any]) -> pl.BlockSpec:
+        def scalars(index: Callable[[jax.Array], jax.Array]) -> pl.BlockSpec:
             shape = (None, len(fields), self.block)
             return pl.BlockSpec(shape, lambda step: (index(step), 0, 0), memory_space=pltpu.SMEM)
 
@@ -129,11 +131,13 @@ class Lines:
             name=f"tpurec_{kernel.__name__}",
         )(by_block, by_block, table, *(operand for operand, _ in operands))
 
-    def each_line(self, count: Callable[[Any], Any], act: Callable[[Any, int], None]) -> None:
+    def each_line(
+        self, count: Callable[[jax.Array], jax.Array], act: Callable[[jax.Array, int], None]
+    ) -> None:
         """Call `act(row, k)` for the first `count(row)` lines of each row of the block."""
 
         @pl.loop(0, self.block)
-        def _(row: Any) -> None:
+        def _(row: jax.Array) -> None:
             for k in range(self.span):
                 pl.when(k < count(row))(functools.partial(act, row, k))
 
@@ -141,7 +145,7 @@ class Lines:
         """For a matrix with a row of whole lines for each row of the block."""
         return pl.BlockSpec((self.block, self.per_row * LANES), lambda step: (step, 0))
 
-    def extract(self, fields: Ref, fetched: Ref, row: Any) -> list[jax.Array]:
+    def extract(self, fields: Ref, fetched: Ref, row: jax.Array) -> list[jax.Array]:
         """A fetched row, moved to lane 0. The lanes past its end hold anything."""
         parts = [fetched[k, pl.ds(row, 1)] for k in range(self.span)]
         if self.is_aligned:
@@ -161,9 +165,9 @@ def lanes() -> jax.Array:
     return jax.lax.broadcasted_iota(jnp.int32, (1, LANES), 1)
 
 
-def start(copy: Any) -> None:
+def start(copy: Copy) -> None:
     copy.start()
 
 
-def wait(copy: Any) -> None:
+def wait(copy: Copy) -> None:
     copy.wait()

@@ -1,7 +1,5 @@
 """The Pallas kernel that updates packed rows in place."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
@@ -12,6 +10,7 @@ from tpurec.embeddings.kernels.pallas.lines import (
     FIRST,
     IN_HBM,
     OFFSET,
+    Copy,
     Lines,
     Ref,
     lanes,
@@ -32,7 +31,7 @@ def update_rows(lines: Lines, table: jax.Array, rows: jax.Array, words: jax.Arra
 
     def update(fields: Ref, fetched: Ref, new: Ref, out: Ref, held: Ref, departures: Ref) -> None:
         @pl.loop(0, lines.block)
-        def _merge(row: Any) -> None:
+        def _merge(row: jax.Array) -> None:
             whole, offset = new[pl.ds(row, 1)], fields[OFFSET, row]
             parts = [whole[:, k * LANES : (k + 1) * LANES] for k in range(lines.per_row)]
             if lines.is_aligned:
@@ -52,7 +51,7 @@ def update_rows(lines: Lines, table: jax.Array, rows: jax.Array, words: jax.Arra
                 fetched[k, pl.ds(row, 1)] = line
                 held[...] = jnp.where(k < fields[COUNT, row], line, held[...])
 
-        def store(row: Any, k: int) -> Any:
+        def store(row: jax.Array, k: int) -> Copy:
             target = out.at[pl.ds(fields[FIRST, row] + k, 1)]
             return pltpu.make_async_copy(fetched.at[k, pl.ds(row, 1)], target, departures)
 

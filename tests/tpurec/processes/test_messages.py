@@ -13,7 +13,6 @@ import torch
 from twins import dlrm, dlrm_batch
 
 import tpurec
-import tpurec.embeddings.store  # which registers plans
 from tpurec.cluster.tensors import register_tensors
 from tpurec.embeddings.runtime.messages import decode, encode
 from tpurec.step.arguments import flatten, named, resolved

@@ -46,7 +46,7 @@ def convolution(
 
 @lowers(aten.convolution_backward.default)
 def convolution_backward(
-    gradient: Array, x: Array, weight: Array, bias_sizes: Any, *settings: Any
+    gradient: Array, x: Array, weight: Array, bias_sizes: object, *settings: Any
 ) -> tuple[Array | None, ...]:
     *settings, wanted = settings  # type: ignore[assignment]
     bias = jnp.zeros(gradient.shape[1], gradient.dtype)

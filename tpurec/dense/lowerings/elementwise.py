@@ -8,7 +8,15 @@ import jax
 import jax.numpy as jnp
 from jax.scipy import special
 
-from tpurec.dense.lowerings.registry import LOWERINGS, Array, aten, floating, lowers, require
+from tpurec.dense.lowerings.registry import (
+    LOWERINGS,
+    Array,
+    Scalar,
+    aten,
+    floating,
+    lowers,
+    require,
+)
 
 _TO_FLOAT: dict[Any, Callable[[Array], Array]] = {
     aten.acos: jnp.acos,
@@ -100,16 +108,16 @@ def absolute(x: Array) -> Array:
 
 
 @lowers(aten.add.Tensor, aten.add.Scalar)
-def add(x: Array, y: Array, alpha: Any = 1) -> Array:
+def add(x: Array, y: Array, alpha: Scalar = 1) -> Array:
     return jnp.add(x, _scaled(y, alpha))
 
 
 @lowers(aten.sub.Tensor, aten.sub.Scalar)
-def subtract(x: Array, y: Array, alpha: Any = 1) -> Array:
+def subtract(x: Array, y: Array, alpha: Scalar = 1) -> Array:
     return jnp.subtract(x, _scaled(y, alpha))
 
 
-def _scaled(y: Array, alpha: Any) -> Array:
+def _scaled(y: Array, alpha: Scalar) -> Array:
     return y if isinstance(alpha, int) and alpha == 1 else alpha * y
 
 
@@ -150,13 +158,13 @@ def power(x: Array, exponent: Array) -> Array:
 
 
 @lowers(aten.clamp.default)
-def clamp(x: Array, low: Any = None, high: Any = None) -> Array:
+def clamp(x: Array, low: Scalar | None = None, high: Scalar | None = None) -> Array:
     x = x if low is None else jnp.where(x <= low, low, x)
     return x if high is None else jnp.where(x >= high, high, x)
 
 
 @lowers(aten.clamp.Tensor)
-def clamp_between(x: Array, low: Array = None, high: Array = None) -> Array:
+def clamp_between(x: Array, low: Array | None = None, high: Array | None = None) -> Array:
     if low is None or high is None:
         return jnp.minimum(x, high) if low is None else jnp.maximum(x, low)
     pinned = jnp.where(x < low, low, jnp.where(x > high, high, x))

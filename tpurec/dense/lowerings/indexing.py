@@ -1,7 +1,6 @@
 """Operators that pick elements."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,12 +8,14 @@ import jax.numpy as jnp
 from tpurec.dense.lowerings.registry import Array, aten, lowers, require, require_in_range
 
 
-def _along(x: Array, dim: int, index: Any) -> tuple[Any, ...]:
+def _along(x: Array, dim: int, index: object) -> tuple[object, ...]:
     return (*[slice(None)] * (dim % x.ndim), index)
 
 
 @lowers(aten.slice.Tensor)
-def take_slice(x: Array, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Array:
+def take_slice(
+    x: Array, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
+) -> Array:
     return x[_along(x, dim, slice(start, end, step))]
 
 
@@ -25,7 +26,12 @@ def select(x: Array, dim: int, index: int) -> Array:
 
 @lowers(aten.slice_scatter.default)
 def put_slice(
-    x: Array, source: Array, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
+    x: Array,
+    source: Array,
+    dim: int = 0,
+    start: int | None = None,
+    end: int | None = None,
+    step: int = 1,
 ) -> Array:
     return x.at[_along(x, dim, slice(start, end, step))].set(source)
 
@@ -35,7 +41,7 @@ def put_selected(x: Array, source: Array, dim: int, index: int) -> Array:
     return x.at[_along(x, dim, index)].set(source)
 
 
-def checked_indices(x: Array, indices: Sequence[Array | None]) -> tuple[Any, ...]:
+def checked_indices(x: Array, indices: Sequence[Array | None]) -> tuple[object, ...]:
     """`indices` as JAX takes them."""
     if any(along is not None and along.dtype in (bool, jnp.uint8) for along in indices):
         raise NotImplementedError(

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import torch
 import torchrec  # noqa: F401 (loads FBGEMM)
 
-from tpurec.dense.lowerings.registry import Array, lowers, require
+from tpurec.dense.lowerings.registry import Array, Scalar, lowers, require
 
 fbgemm = torch.ops.fbgemm
 
@@ -23,7 +23,7 @@ def lengths_to_offsets(lengths: Array) -> Array:
 
 @lowers(fbgemm.jagged_to_padded_dense.default, fbgemm.jagged_to_padded_dense_forward.default)
 def to_padded(
-    values: Array, offsets: Sequence[Array], max_lengths: Sequence[int], padding_value: Any = 0
+    values: Array, offsets: Sequence[Array], max_lengths: Sequence[int], padding_value: Scalar = 0
 ) -> Array:
     require(offsets[-1][-1] <= len(values))
     rows, absent = jnp.arange(len(offsets[0]) - 1), len(values)
@@ -37,7 +37,7 @@ def to_padded(
 
 @lowers(fbgemm.jagged_1d_to_dense.default, fbgemm.jagged_2d_to_dense.default)
 def to_dense(
-    values: Array, offsets: Array, max_sequence_length: int, padding_value: Any = 0
+    values: Array, offsets: Array, max_sequence_length: int, padding_value: Scalar = 0
 ) -> Array:
     return to_padded(values, [offsets], [max_sequence_length], padding_value)
 

@@ -1,6 +1,6 @@
 """Matrix products, distances and losses."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +8,7 @@ import numpy as np
 
 from tpurec.dense.lowerings.elementwise import absolute
 from tpurec.dense.lowerings.reductions import vector_norm
-from tpurec.dense.lowerings.registry import Array, aten, lowers, require
+from tpurec.dense.lowerings.registry import Array, Scalar, aten, lowers, require
 
 _NO_REDUCTION, _MEAN = 0, 1
 
@@ -16,13 +16,13 @@ lowers(aten.mm.default, aten.bmm.default, aten.mv.default, aten.dot.default)(jnp
 
 
 @lowers(aten.addmm.default, aten.addmv.default)
-def addmm(bias: Array, x: Array, y: Array, beta: Any = 1, alpha: Any = 1) -> Array:
+def addmm(bias: Array, x: Array, y: Array, beta: Scalar = 1, alpha: Scalar = 1) -> Array:
     product = x @ y if alpha == 1 else alpha * (x @ y)
     return product if beta == 0 else product + (bias if beta == 1 else beta * bias)
 
 
 @lowers(aten._trilinear.default)
-def trilinear(x: Array, y: Array, z: Array, *axes: Any) -> Array:
+def trilinear(x: Array, y: Array, z: Array, *axes: Sequence[int]) -> Array:
     """`nn.Bilinear`. `axes` lists those that each operand lacks, and then those to sum over."""
     *lacking, summed = axes[:4]
     every = range(x.ndim + len(lacking[0]))

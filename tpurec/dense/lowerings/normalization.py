@@ -59,7 +59,13 @@ def batch_norm_untracked(
 
 @lowers(aten._native_batch_norm_legit_no_training.default)
 def batch_norm_frozen(
-    x: Array, weight: Any, bias: Any, mean: Array, variance: Array, momentum: float, eps: float
+    x: Array,
+    weight: Array | None,
+    bias: Array | None,
+    mean: Array,
+    variance: Array,
+    momentum: float,
+    eps: float,
 ) -> tuple[Array, Array, Array]:
     mean, variance = _by_channel(x, *jax.lax.stop_gradient((floating(mean), floating(variance))))
     y = (x - mean) * jax.lax.rsqrt(variance + eps)

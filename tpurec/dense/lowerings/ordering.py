@@ -1,7 +1,5 @@
 """Sorting, and searching in what is sorted."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
@@ -9,7 +7,9 @@ from tpurec.dense.lowerings.registry import Array, aten, lowers
 
 
 @lowers(aten.sort.default, aten.sort.stable)
-def sort(x: Array, dim: int = -1, descending: bool = False, stable: Any = None) -> Any:
+def sort(
+    x: Array, dim: int = -1, descending: bool = False, stable: object = None
+) -> tuple[Array, ...]:
     if not x.ndim:
         return x, jnp.zeros((), int)
     order = jnp.argsort(x, dim, descending=descending)
@@ -17,7 +17,9 @@ def sort(x: Array, dim: int = -1, descending: bool = False, stable: Any = None) 
 
 
 @lowers(aten.topk.default)
-def top(x: Array, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
+def top(
+    x: Array, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
+) -> tuple[Array, ...]:
     if not x.ndim:
         return sort(x)
     if not largest:
@@ -37,7 +39,7 @@ def search_sorted(
     out_int32: bool = False,
     right: bool = False,
     side: str | None = None,
-    sorter: Array = None,
+    sorter: Array | None = None,
 ) -> Array:
     def search(row: Array, values: Array) -> Array:
         return bucketize(values, row, right=right or side == "right")

@@ -20,7 +20,7 @@ _GROWING = _SHIFTS | {
 }
 
 
-def with_large_numbers_as_floats(op: Any, args: Any) -> Any:
+def with_large_numbers_as_floats(op: object, args: Any) -> Any:
     """Beside a float tensor, a Python integer beyond 32 bits is only a large number."""
     has_floats = any(hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jnp.floating) for x in args)
     if not has_floats or torch.Tag.pointwise not in getattr(op, "tags", ()):
@@ -28,7 +28,7 @@ def with_large_numbers_as_floats(op: Any, args: Any) -> Any:
     return [float(x) if type(x) is int and abs(x) >= 2**31 else x for x in args]
 
 
-def require_no_overflow(op: Any, args: Any, kwargs: Any, result: Array) -> None:
+def require_no_overflow(op: object, args: Any, kwargs: Any, result: Array) -> None:
     """`result` stands for an int64 tensor. The same operation on floats must stay in range."""
     if op in _GROWING and result.dtype == jnp.int32:
         floats = [x.astype(jnp.float32) if hasattr(x, "astype") else x for x in args]

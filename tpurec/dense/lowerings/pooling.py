@@ -12,9 +12,17 @@ import numpy as np
 from tpurec.dense.lowerings.convolution import per_axis
 from tpurec.dense.lowerings.registry import LOWERINGS, Array, aten, floating, lowers
 
+_Window = int | Sequence[int]
+"""A setting of a window: one for all axes, or one for each."""
+
 
 def _windows(
-    sizes: Sequence[int], kernel: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool
+    sizes: Sequence[int],
+    kernel: _Window,
+    stride: _Window,
+    padding: _Window,
+    dilation: _Window,
+    ceil_mode: bool,
 ) -> Iterator[np.ndarray]:
     """For each axis, the positions [window, tap] that are read, those in the padding included."""
     settings = (per_axis(v, len(sizes)) for v in (kernel, stride or kernel, padding, dilation))
@@ -39,9 +47,9 @@ def mix_axes(x: Array, matrices: Sequence[np.ndarray]) -> Array:
 def _average(
     count: int,
     x: Array,
-    kernel: Any,
-    stride: Any = (),
-    padding: Any = 0,
+    kernel: _Window,
+    stride: _Window = (),
+    padding: _Window = 0,
     ceil_mode: bool = False,
     count_include_pad: bool = True,
     divisor_override: int | None = None,
@@ -68,10 +76,10 @@ def adaptive_average(x: Array, output_size: Sequence[int]) -> Array:
 def _maximum(
     count: int,
     x: Array,
-    kernel: Any,
-    stride: Any = (),
-    padding: Any = 0,
-    dilation: Any = 1,
+    kernel: _Window,
+    stride: _Window = (),
+    padding: _Window = 0,
+    dilation: _Window = 1,
     ceil_mode: bool = False,
 ) -> tuple[Array, Array]:
     sizes = x.shape[-count:]

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import torch
 
-from tpurec.dense.lowerings.registry import Array, aten, floating, lowers, next_key, require
+from tpurec.dense.lowerings.registry import Array, Scalar, aten, floating, lowers, next_key, require
 from tpurec.tensors.conversion import jax_dtype
 
 
@@ -17,7 +17,7 @@ def _draws(*operators: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]
 
     def register(draw: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(draw)
-        def lowering(*args: Any, generator: Any = None, **kwargs: Any) -> Any:
+        def lowering(*args: Any, generator: object = None, **kwargs: Any) -> Any:
             if generator is not None:
                 raise NotImplementedError(
                     "A compiled step cannot draw from a torch.Generator of the model's own. Leave "
@@ -36,7 +36,9 @@ def _shape(size_or_like: Any) -> Sequence[int]:
 
 
 @_draws(aten.rand.default, aten.rand.generator, aten.rand_like.default)
-def rand(key: Array, like: Any, dtype: torch.dtype | None = None, **_: Any) -> Array:
+def rand(
+    key: Array, like: Array | Sequence[int], dtype: torch.dtype | None = None, **_: object
+) -> Array:
     # Drawn in the result's own type, since rounding to it could give 1.
     own = jax_dtype(dtype) if dtype else getattr(like, "dtype", jnp.float32)
     return jax.random.uniform(key, _shape(like), own)
@@ -48,7 +50,7 @@ def uniform(key: Array, like: Array, low: float = 0.0, high: float = 1.0) -> Arr
 
 
 @_draws(aten.randn.default, aten.randn.generator, aten.randn_like.default)
-def randn(key: Array, like: Any, **_: Any) -> Array:
+def randn(key: Array, like: Array | Sequence[int], **_: object) -> Array:
     return jax.random.normal(key, _shape(like), jnp.float32)
 
 
@@ -63,7 +65,9 @@ def normal_like(key: Array, like: Array, mean: float = 0.0, std: float = 1.0) ->
     aten.normal.Tensor_Tensor,
     aten.normal.float_float,
 )
-def normal(key: Array, mean: Any, std: Any = 1.0, size: Any = None, **_: Any) -> Array:
+def normal(
+    key: Array, mean: Scalar, std: Scalar = 1.0, size: Sequence[int] | None = None, **_: object
+) -> Array:
     shape = jnp.broadcast_shapes(jnp.shape(mean), jnp.shape(std)) if size is None else size
     return jax.lax.stop_gradient(mean + std * randn(key, shape))
 
@@ -75,18 +79,18 @@ def exponential(key: Array, like: Array, rate: float = 1.0) -> Array:
 
 
 @_draws(aten.randint.low, aten.randint.low_generator)
-def randint(key: Array, low: int, high: int, size: Sequence[int], **_: Any) -> Array:
+def randint(key: Array, low: int, high: int, size: Sequence[int], **_: object) -> Array:
     return jax.random.randint(key, size, low, high)
 
 
 @_draws(aten.randint.default, aten.randint.generator)
-def randint_below(key: Array, high: int, size: Sequence[int], **_: Any) -> Array:
+def randint_below(key: Array, high: int, size: Sequence[int], **_: object) -> Array:
     return randint(key, 0, high, size)
 
 
 @_draws(aten.randint_like.default, aten.randint_like.low_dtype, getattr(aten.random, "from"))
 @_draws(aten.random.to)
-def randint_like(key: Array, like: Array, *bounds: int, **_: Any) -> Array:
+def randint_like(key: Array, like: Array, *bounds: int, **_: object) -> Array:
     low, high = (0, *bounds)[-2:]
     return randint(key, low, high, like.shape)
 
@@ -102,12 +106,12 @@ def any_whole_number(key: Array, like: Array) -> Array:
 
 
 @_draws(aten.randperm.default, aten.randperm.generator)
-def permutation(key: Array, n: int, **_: Any) -> Array:
+def permutation(key: Array, n: int, **_: object) -> Array:
     return jax.random.permutation(key, n)
 
 
 @_draws(aten.bernoulli.p, aten.bernoulli.Tensor)
-def bernoulli_like(key: Array, like: Array, p: Any = 0.5) -> Array:
+def bernoulli_like(key: Array, like: Array, p: Scalar = 0.5) -> Array:
     require((p >= 0) & (p <= 1), "a probability is outside [0, 1].")
     return rand(key, like.shape) < p
 

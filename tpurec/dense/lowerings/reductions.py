@@ -6,15 +6,19 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import torch
 
 from tpurec.dense.lowerings.elementwise import absolute
-from tpurec.dense.lowerings.registry import LOWERINGS, Array, aten, floating, lowers
+from tpurec.dense.lowerings.registry import LOWERINGS, Array, Scalar, aten, floating, lowers
 from tpurec.tensors.conversion import jax_dtype
 
 
 def _reduction(function: Callable[..., Array]) -> Callable[..., Array]:
     def reduce(
-        x: Array, dim: int | Sequence[int] | None = None, keepdim: bool = False, dtype: Any = None
+        x: Array,
+        dim: int | Sequence[int] | None = None,
+        keepdim: bool = False,
+        dtype: torch.dtype | None = None,
     ) -> Array:
         axes = dim if isinstance(dim, int) else tuple(dim or ()) or None
         x = x if dtype is None else x.astype(jax_dtype(dtype))
@@ -35,12 +39,14 @@ lowers(aten.any.default, aten.any.dim)(_reduction(jnp.any))
 
 
 @lowers(aten.any.dims)
-def any_along(x: Array, dim: Sequence[int] | None = None, keepdim: bool = False) -> Array:
+def any_along(x: Array, dim: int | Sequence[int] | None = None, keepdim: bool = False) -> Array:
     """Unlike in other reductions, an empty list means no axis."""
     return jnp.any(x, dim if x.ndim else None, keepdims=keepdim)
 
 
-def _extreme(find: Callable[..., Array], x: Array, dim: int, keepdim: bool = False) -> Any:
+def _extreme(
+    find: Callable[..., Array], x: Array, dim: int, keepdim: bool = False
+) -> tuple[Array, ...]:
     """Among equal values, the first gets the whole gradient."""
     if not x.ndim:
         return x, jnp.zeros((), int)
@@ -60,7 +66,11 @@ def _root(total: Array, order: float) -> Array:
 
 @lowers(aten.linalg_vector_norm.default)
 def vector_norm(
-    x: Array, order: float = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None
+    x: Array,
+    order: float = 2,
+    dim: int | Sequence[int] | None = None,
+    keepdim: bool = False,
+    dtype: torch.dtype | None = None,
 ) -> Array:
     sizes = absolute(floating(x))
     if order == 0:
@@ -73,7 +83,12 @@ def vector_norm(
 
 
 @lowers(aten.var.correction)
-def variance(x: Array, dim: Any = None, correction: Any = None, keepdim: bool = False) -> Array:
+def variance(
+    x: Array,
+    dim: int | Sequence[int] | None = None,
+    correction: Scalar | None = None,
+    keepdim: bool = False,
+) -> Array:
     x = floating(x)
     squares = _sum(jnp.square(x - _mean(x, dim, True)), dim, keepdim)
     count = x.size // max(squares.size, 1)
@@ -81,25 +96,33 @@ def variance(x: Array, dim: Any = None, correction: Any = None, keepdim: bool = 
 
 
 @lowers(aten.std.correction)
-def deviation(x: Array, dim: Any = None, correction: Any = None, keepdim: bool = False) -> Array:
+def deviation(
+    x: Array,
+    dim: int | Sequence[int] | None = None,
+    correction: Scalar | None = None,
+    keepdim: bool = False,
+) -> Array:
     return _root(variance(x, dim, correction, keepdim), 2)
 
 
 @lowers(aten.var_mean.correction)
 def variance_and_mean(
-    x: Array, dim: Any = None, correction: Any = None, keepdim: bool = False
-) -> tuple[Array, Array]:
+    x: Array,
+    dim: int | Sequence[int] | None = None,
+    correction: Scalar | None = None,
+    keepdim: bool = False,
+) -> tuple[Array, ...]:
     return variance(x, dim, correction, keepdim), _mean(x, dim, keepdim)
 
 
 @lowers(aten.std_mean.correction)
-def deviation_and_mean(x: Array, *args: Any, **kwargs: Any) -> tuple[Array, Array]:
+def deviation_and_mean(x: Array, *args: Any, **kwargs: Any) -> tuple[Array, ...]:
     spread, mean = variance_and_mean(x, *args, **kwargs)
     return _root(spread, 2), mean
 
 
 def _accumulation(function: Callable[..., Array]) -> Callable[..., Array]:
-    def accumulate(x: Array, dim: int, dtype: Any = None) -> Array:
+    def accumulate(x: Array, dim: int, dtype: torch.dtype | None = None) -> Array:
         x = x if dtype is None else x.astype(jax_dtype(dtype))
         x = floating(x) if jnp.issubdtype(x.dtype, jnp.inexact) else x.astype(int)
         return function(x, axis=dim % x.ndim) if x.ndim else x

@@ -8,22 +8,26 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 import torch
 import torchrec
 
+from tpurec.compat.fields import OpOverload, overload_of, schema
 from tpurec.tensors.conversion import jax_dtype
 
 aten = torch.ops.aten
 
-Array = Any
+Array: TypeAlias = jax.Array
+Scalar: TypeAlias = float | jax.Array
+"""A number that torch passes as a `Scalar`. The "tpu" device passes it on as data."""
+
 Lowering = TypeVar("Lowering", bound=Callable[..., Any])
 
 LOWERINGS: dict[Any, Callable[..., Any]] = {}
-LISTENERS: list[Callable[[Any], None]] = []
+LISTENERS: list[Callable[[OpOverload], None]] = []
 """Each is told of operators that are registered later."""
 
 _LIBRARIES = (
@@ -33,6 +37,8 @@ _LIBRARIES = (
 
 
 class Check(NamedTuple):
+    """A condition on a lowering's operands, and what torch raises where it fails."""
+
     holds: jax.Array
     error: Exception
 
@@ -41,7 +47,7 @@ _checks: ContextVar[list[Check]] = ContextVar("checks")
 _key: ContextVar[jax.Array | None] = ContextVar("key", default=None)
 
 
-def lowers(*operators: Any) -> Callable[[Lowering], Lowering]:
+def lowers(*operators: OpOverload) -> Callable[[Lowering], Lowering]:
     def register(lowering: Lowering) -> Lowering:
         for operator in operators:
             LOWERINGS[operator] = lowering
@@ -52,7 +58,7 @@ def lowers(*operators: Any) -> Callable[[Lowering], Lowering]:
     return register
 
 
-def register_lowering(operator: Any) -> Callable[[Lowering], Lowering]:
+def register_lowering(operator: object) -> Callable[[Lowering], Lowering]:
     """Decorate a JAX function to run in place of `operator`, compiled and on the "tpu" device.
 
     It takes the operator's arguments, with JAX arrays for tensors, and returns an array or a
@@ -61,14 +67,25 @@ def register_lowering(operator: Any) -> Callable[[Lowering], Lowering]:
     Args:
         operator: an overload such as `torch.ops.aten.special_i0e.default`, or the result of
             `torch.library.custom_op`.
+
+    Example:
+        >>> import tpurec
+        >>> @torch.library.custom_op("example::cube", mutates_args=())
+        ... def cube(x: torch.Tensor) -> torch.Tensor:
+        ...     return x**3
+        >>> _ = cube.register_fake(torch.empty_like)
+        >>> _ = tpurec.register_lowering(cube)(lambda x: x * x * x)
+        >>> step = tpurec.compile(torch.nn.Identity().eval(), loss_fn=lambda model, x: cube(x))
+        >>> step(torch.tensor([2.0]))
+        tensor([8.])
     """
-    overload = getattr(operator, "_opoverload", operator)
-    if not isinstance(overload, torch._ops.OpOverload):
+    overload = overload_of(operator)
+    if not isinstance(overload, OpOverload):
         raise TypeError(
             f"{operator!r} is not an operator overload. Pass one such as "
             "torch.ops.aten.special_i0e.default, or the result of torch.library.custom_op."
         )
-    if overload._schema.is_mutable:
+    if schema(overload).is_mutable:
         raise ValueError(
             f"{overload} changes an argument, which a JAX function cannot. Register the form of "
             "it that returns a new tensor."
@@ -112,7 +129,7 @@ def require_in_range(indices: Array, low: int, high: int) -> None:
 
 
 def require(
-    condition: Array, problem: str = "the values of its arguments do not fit together."
+    condition: Array | bool, problem: str = "the values of its arguments do not fit together."
 ) -> None:
     _checks.get().append(Check(jnp.all(condition), RuntimeError(problem)))
 

@@ -15,7 +15,9 @@ _BILINEAR, _NEAREST = 0, 1
 _ZEROS, _REFLECTION = 0, 2
 
 
-def _axes(x: Array, sizes: Any, factors: Any) -> Iterator[tuple[int, int, np.float32]]:
+def _axes(
+    x: Array, sizes: Sequence[int] | None, factors: Any
+) -> Iterator[tuple[int, int, np.float32]]:
     """Each spatial axis's old size, new size, and step in the old for a step in the new."""
     for axis, old in enumerate(x.shape[2:]):
         new = sizes[axis] if sizes else int(old * factors[axis])
@@ -23,7 +25,7 @@ def _axes(x: Array, sizes: Any, factors: Any) -> Iterator[tuple[int, int, np.flo
 
 
 @lowers(aten.upsample_nearest2d.vec)
-def resize_nearest(x: Array, sizes: Sequence[int] | None, factors: Any) -> Array:
+def resize_nearest(x: Array, sizes: Sequence[int] | None, factors: Sequence[float] | None) -> Array:
     for axis, (old, new, step) in enumerate(_axes(x, sizes, factors), 2):
         places = (np.arange(new, dtype=np.float32) * step).astype(np.int32)
         x = jnp.take(x, places.clip(max=old - 1), axis)
@@ -31,7 +33,9 @@ def resize_nearest(x: Array, sizes: Sequence[int] | None, factors: Any) -> Array
 
 
 @lowers(aten.upsample_bilinear2d.vec)
-def resize_linear(x: Array, sizes: Any, align_corners: bool, factors: Any) -> Array:
+def resize_linear(
+    x: Array, sizes: Sequence[int] | None, align_corners: bool, factors: Sequence[float] | None
+) -> Array:
     matrices = []
     for old, new, step in _axes(x, sizes, factors):
         if align_corners or old == new:

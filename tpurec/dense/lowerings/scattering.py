@@ -1,13 +1,12 @@
 """Operators that write to picked elements."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from tpurec.dense.lowerings.indexing import checked_indices, gather
-from tpurec.dense.lowerings.registry import Array, aten, lowers, require, require_in_range
+from tpurec.dense.lowerings.registry import Array, Scalar, aten, lowers, require, require_in_range
 
 
 @lowers(aten.index_put.default)
@@ -36,7 +35,7 @@ def masked_scatter(x: Array, mask: Array, source: Array) -> Array:
     return jnp.where(mask, source.ravel()[jnp.cumsum(mask).reshape(mask.shape) - 1], x)
 
 
-def _scatter(method: str, x: Array, dim: int, index: Array, source: Any) -> Array:
+def _scatter(method: str, x: Array, dim: int, index: Array, source: Scalar) -> Array:
     """`x.at[...].method(source)` at the places that torch's scatter means by `index`."""
     if not index.size:
         return x
@@ -50,12 +49,12 @@ def _scatter(method: str, x: Array, dim: int, index: Array, source: Any) -> Arra
 
 
 @lowers(aten.scatter.src, aten.scatter.value)
-def scatter(x: Array, dim: int, index: Array, source: Any) -> Array:
+def scatter(x: Array, dim: int, index: Array, source: Scalar) -> Array:
     return _scatter("set", x, dim, index, source)
 
 
 @lowers(aten.scatter_add.default)
-def scatter_add(x: Array, dim: int, index: Array, source: Array) -> Array:
+def scatter_add(x: Array, dim: int, index: Array, source: Scalar) -> Array:
     return _scatter("add", x, dim, index, source)
 
 

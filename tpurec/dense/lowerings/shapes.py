@@ -1,17 +1,16 @@
 """Operators that rearrange tensors."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from tpurec.dense.lowerings.registry import Array, aten, lowers
+from tpurec.dense.lowerings.registry import Array, Scalar, aten, lowers
 from tpurec.tensors.strides import strided_view
 
 
 @lowers(aten.alias.default, aten.clone.default, aten._to_copy.default, aten.lift_fresh_copy.default)
-def same(x: Array, **_: Any) -> Array:
+def same(x: Array, **_: object) -> Array:
     return x
 
 
@@ -88,7 +87,7 @@ def windows(x: Array, dim: int, size: int, step: int) -> Array:
 
 
 @lowers(aten.constant_pad_nd.default)
-def pad(x: Array, widths: Sequence[int], value: Any = 0) -> Array:
+def pad(x: Array, widths: Sequence[int], value: Scalar = 0) -> Array:
     pairs = [(before, after, 0) for before, after in zip(widths[::2], widths[1::2], strict=True)]
     unpadded = [(0, 0, 0)] * (x.ndim - len(pairs))
     return jax.lax.pad(x, jnp.asarray(value, x.dtype), unpadded + pairs[::-1])
