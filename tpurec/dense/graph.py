@@ -74,6 +74,9 @@ class Graph:
             for node in self._calls
         )
 
+    def output_like(self, position: int) -> torch.Tensor:
+        return self._outputs[position].meta["val"]
+
     def is_copy_of_input(self, output: int, position: int) -> bool:
         node = self._outputs[output]
         return node.target is aten.clone.default and node.args[0] is self._inputs[position]

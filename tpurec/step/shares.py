@@ -83,7 +83,7 @@ def gather_batch(share: Share | None, with_structure: bool) -> tuple[Share, Rows
             list(map(_as_tensors, share.leaves)),
         )
     received = processes.gather("gather a batch", sent)
-    shares = [one and Share(one[0], list(map(_rebuilt, one[1]))) for one in received]
+    shares = [Share(one[0], list(map(_rebuilt, one[1]))) if one else None for one in received]
     sizes = [one.size if one else 0 for one in shares]
     present = [one for one in shares if one]
     leaves = [_joined(present, position) for position in range(len(present[0].leaves))]

@@ -165,8 +165,10 @@ def clamp(x: Array, low: Scalar | None = None, high: Scalar | None = None) -> Ar
 
 @lowers(aten.clamp.Tensor)
 def clamp_between(x: Array, low: Array | None = None, high: Array | None = None) -> Array:
-    if low is None or high is None:
-        return jnp.minimum(x, high) if low is None else jnp.maximum(x, low)
+    if low is None:
+        return x if high is None else jnp.minimum(x, high)
+    if high is None:
+        return jnp.maximum(x, low)
     pinned = jnp.where(x < low, low, jnp.where(x > high, high, x))
     return jnp.where(low == high, pinned, jnp.minimum(jnp.maximum(x, low), high))
 

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -118,11 +118,12 @@ def _maximum_backward(count: int, gradient: Array, x: Array, *settings: Any) -> 
 
 for _count in (2, 3):
     _averaging = functools.partial(_average, _count)
-    for _name, _lowering in {
+    _by_name: dict[str, Callable] = {
         "avg_pool{}d": _averaging,
         "avg_pool{}d_backward": functools.partial(_backward, _averaging),
         "_adaptive_avg_pool{}d_backward": functools.partial(_adaptive_backward, _count),
         "max_pool{}d_with_indices": functools.partial(_maximum, _count),
         "max_pool{}d_with_indices_backward": functools.partial(_maximum_backward, _count),
-    }.items():
+    }
+    for _name, _lowering in _by_name.items():
         LOWERINGS[getattr(aten, _name.format(_count)).default] = _lowering
