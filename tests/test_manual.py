@@ -1,6 +1,6 @@
 """The manual's code, the examples and the notebooks. The Ray example is in test_ray.py."""
 
-import importlib.util
+import itertools
 import json
 import re
 import runpy
@@ -29,16 +29,31 @@ def figures_of(monkeypatch, capsys):
     return run
 
 
+def code_of(page):
+    return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def needs_libtpu(source):
+    return ".compile().memory_analysis" in source
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
 def test_a_page_s_links_and_code_work(page, emulated_tpu):
-    text = page.read_text()
-    for target in re.findall(r"\]\(([^)#:]+)[)#]", text):
+    for target in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text()):
         assert (page.parent / target).exists()
-    if page.parent.name == "docs":
-        names = {}
-        for source in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
-            if ".compile().memory_analysis" not in source or importlib.util.find_spec("libtpu"):
-                exec(source, names)
+    names = {}
+    for source in itertools.filterfalse(needs_libtpu, code_of(page)):
+        exec(source, names)
+
+
+@pytest.mark.libtpu
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if any(map(needs_libtpu, code_of(page)))], ids=lambda p: p.name
+)
+def test_a_page_s_code_that_needs_libtpu_works(page, emulated_tpu):
+    names = {}
+    for source in code_of(page):
+        exec(source, names)
 
 
 def test_the_manual_includes_every_example():

@@ -1,4 +1,8 @@
-"""How a device keeps one array of a stack, and gets at its rows."""
+"""How a device keeps one array of a stack, and gets at its rows.
+
+An array and row numbers come in, and those rows or the updated array go out. The array is `plain`,
+`packed` into lines of 128 numbers, or in the `host`'s memory.
+"""
 
 from jax.sharding import Mesh
 

@@ -62,6 +62,13 @@ class Plan:
 
     No plan for these tables is estimated to be faster than `lower_bound_ms`. `memory` breaks a
     device's estimate down, and `verified_bytes` is the compiler's figure for it.
+
+    Example:
+        >>> import torchrec, tpurec
+        >>> made = tpurec.plan([torchrec.EmbeddingBagConfig(1000, 8, name="ads")], "v5e-4")
+        >>> made.save("plan.json")
+        >>> tpurec.Plan.load("plan.json").tables == made.tables
+        True
     """
 
     topology: Topology

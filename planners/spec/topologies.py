@@ -16,12 +16,18 @@ HOST_SHARE = 0.75
 
 @dataclass(frozen=True)
 class Topology:
-    """Sizes and bandwidths (bytes a second) are those of one device.
+    """The devices that a plan is for. Sizes and bandwidths (bytes a second) are those of one.
 
     `exchange_bandwidth` is what each sends in an all-to-all. `host_bytes` is its share of the
     host's RAM for tables; 0 means that the host has none apart from the devices' own. A plan
     leaves `headroom_bytes` free. `generation` names the kind of device, such as "v5p" or "cpu";
     "tpu" is a TPU of a generation that is not listed here.
+
+    Example:
+        >>> import torchrec, tpurec
+        >>> eight = tpurec.Topology("eight of 16 GiB", 8, 16 * 2**30)
+        >>> tpurec.plan([torchrec.EmbeddingBagConfig(1000, 8, "ads")], eight).topology.num_devices
+        8
     """
 
     name: str

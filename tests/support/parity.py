@@ -1,16 +1,17 @@
 """One case of tables, plan, batches and optimizers, compared with unsharded TorchRec."""
 
 import copy
+import math
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from unittest import mock
 
 import torch
 import torchrec
 from oracles import OnTouchedRows
 from torch.distributed.optim import _apply_optimizer_in_backward
-from torchrec import EmbeddingBagConfig, KeyedJaggedTensor, optim
-from twins import assert_close, assert_same_weights
+from torchrec import DataType, EmbeddingBagConfig, KeyedJaggedTensor, optim
+from twins import assert_close
 
 import tpurec
 from tpurec.planners.spec.placements import Placement, Shard, cut_columns
@@ -27,6 +28,8 @@ ORDINARY = [
     (torch.optim.Adam, ADAPTIVE | {"weight_decay": 0.1}),
     (torch.optim.AdamW, ADAPTIVE | {"betas": (0.8, 0.9)}),
     (optim.RowWiseAdagrad, ADAPTIVE),
+    (torch.optim.RMSprop, ADAPTIVE | {"alpha": 0.5, "weight_decay": 0.1}),
+    (torch.optim.RMSprop, ADAPTIVE | {"alpha": 0.5, "momentum": 0.5}),
 ]
 FUSED = [
     *ORDINARY,
@@ -54,6 +57,7 @@ class Case:
     lookups: int = 1
     seed: int = 0
     sparsecores: int = 0
+    out_of_range: str = "raise"
 
 
 def placement(config, sharding, shard_width, device_ranges, engine="tensorcore"):
@@ -79,18 +83,44 @@ class Model(torch.nn.Module):
         return sum((self.gain * values + 0.3).tanh().sum() for values in outputs) / 4, outputs
 
 
-def draw_features(case, fixed_lengths):
+def draw_features(case):
     limits = [
         min((c.num_embeddings for c in case.configs if feature in c.feature_names), default=5)
         for feature in FEATURES
     ]
     lengths = torch.randint(case.longest + 1, (len(FEATURES), case.batch_size))
-    lengths = lengths if fixed_lengths is None else fixed_lengths
     ids = torch.cat(
         [torch.randint(n, (int(own.sum()),)) for n, own in zip(limits, lengths, strict=True)]
     )
     weights = torch.randn(len(ids)) if case.weighted else None
     return KeyedJaggedTensor(FEATURES, ids, weights, lengths.ravel())
+
+
+def with_ids_out_of_range(case, features):
+    """A batch that the case's rule for such ids makes the same as `features`."""
+    ids, weights, lengths = features.values(), features.weights_or_none(), features.lengths()
+    period = math.lcm(*(config.num_embeddings for config in case.configs))
+    if case.out_of_range == "wrap":
+        ids = ids + period * torch.randint(-(2**20), 2**20, ids.shape)
+    elif case.out_of_range == "skip":
+        extra = torch.randint(2, lengths.shape)
+        bag_of_id = torch.cat([torch.repeat_interleave(own) for own in (extra, lengths)])
+        order, lengths = bag_of_id.argsort(stable=True), lengths + extra
+        bad = torch.tensor([-1, period, 2**40])[torch.randint(3, (int(extra.sum()),))]
+        ids = torch.cat([bad, ids])[order]
+        weights = torch.cat([torch.ones(len(bad)), weights])[order] if case.weighted else None
+    return KeyedJaggedTensor(FEATURES, ids, weights, lengths)
+
+
+@torch.no_grad()
+def adopt_rounding(ours, stock, check):
+    """Half-precision rows are rounded at random, to a neighbour of the float32 oracle's."""
+    for own, theirs in zip(ours.tables.parameters(), stock.tables.parameters(), strict=True):
+        if own.dtype != torch.float32:
+            if check:
+                gap = torch.finfo(own.dtype).eps
+                torch.testing.assert_close(own.float(), theirs, rtol=gap, atol=2e-5)
+            theirs.copy_(own.float())
 
 
 def attach_optimizers(case, model, is_stock):
@@ -118,28 +148,30 @@ def attach_optimizers(case, model, is_stock):
 
 def check(case, compiled):
     torch.manual_seed(case.seed)
-    pooled = isinstance(case.configs[0], EmbeddingBagConfig)
-    if pooled:
-        stock = Model(torchrec.EmbeddingBagCollection(case.configs, case.weighted))
-    else:
-        stock = Model(torchrec.EmbeddingCollection(case.configs))
+
+    def build(configs):
+        if isinstance(configs[0], EmbeddingBagConfig):
+            return Model(torchrec.EmbeddingBagCollection(configs, case.weighted))
+        return Model(torchrec.EmbeddingCollection(configs))
+
+    stock = build([replace(config, data_type=DataType.FP32) for config in case.configs])
+    ours = build(copy.deepcopy(case.configs))
+    ours.load_state_dict(stock.state_dict())
     plan = tpurec.Plan(
         Topology("test", case.devices, 2**30, sparsecores=case.sparsecores), tuple(case.placements)
     )
     with tpurec.use_devices(case.devices):
-        ours = tpurec.shard(copy.deepcopy(stock), plan)
+        ours = tpurec.shard(ours, plan, out_of_range=case.out_of_range)
+    adopt_rounding(ours, stock, check=False)
     stock_optimizer, oracles = attach_optimizers(case, stock, is_stock=True)
     our_optimizer, _ = attach_optimizers(case, ours, is_stock=False)
     step = tpurec.compile(ours, our_optimizer)
-    # A compiled sequence lookup compiles again for each number of ids.
-    fixed = (
-        torch.randint(case.longest + 1, (3, case.batch_size)) if compiled and not pooled else None
-    )
 
     for _ in range(3):
-        batches = [draw_features(case, fixed) for _ in range(case.lookups)]
+        batches = [draw_features(case) for _ in range(case.lookups)]
+        given = [with_ids_out_of_range(case, features) for features in batches]
         with mock.patch.dict(os.environ, TPUREC_KERNELS=case.kernels):
-            result = step(batches) if compiled else ours(batches)
+            result = step(given) if compiled else ours(given)
             if not compiled:
                 result[0].backward()
                 our_optimizer.step()
@@ -152,5 +184,7 @@ def check(case, compiled):
             features = case.configs[index].feature_names
             oracle.step(torch.cat([batch[f].values() for batch in batches for f in features]))
         assert_close(result[1], expected[1], atol=2e-5)
-    assert_same_weights(ours, stock, atol=2e-5)
+        adopt_rounding(ours, stock, check=True)
+    weights = {name: value.float() for name, value in ours.state_dict().items()}
+    assert_close(weights, dict(stock.state_dict()), atol=2e-5)
     return ours.tables

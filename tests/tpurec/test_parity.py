@@ -6,10 +6,11 @@
 import os
 
 import pytest
+import torch
 from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 from parity import ADAPTIVE, FEATURES, FUSED, ORDINARY, Case, check, placement
-from torchrec import EmbeddingConfig, PoolingType, optim
+from torchrec import DataType, EmbeddingConfig, PoolingType, optim
 from twins import table
 
 from tpurec.planners.spec.placements import ENGINES, SHARDINGS
@@ -47,7 +48,7 @@ def cases(draw):
     common_width, configs = draw(widths), []
     for index in range(draw(st.integers(1, 3))):
         features = draw(st.lists(st.sampled_from(FEATURES), min_size=1, max_size=2, unique=True))
-        rows = draw(st.sampled_from([9, 1, 2, 30]))
+        rows = draw(st.sampled_from([9, 1, 2, 30, 5000]))
         if pooled:
             is_mean = not weighted and draw(st.booleans())
             pooling = PoolingType.MEAN if is_mean else PoolingType.SUM
@@ -64,10 +65,16 @@ def cases(draw):
     chosen = [draw(st.just(common_optimizer) | optimizers) for _ in configs]
     engines = st.sampled_from([name for name in ENGINES if name != "sparsecore" or devices != 3])
     engines = st.just(draw(engines)) | engines
+    placed_all = [
+        draw(placements(c, devices, engines, o[1])) for c, o in zip(configs, chosen, strict=True)
+    ]
+    for config, placed, (mode, *_) in zip(configs, placed_all, chosen, strict=True):
+        if pooled and mode != "ordinary" and placed.engine != "sparsecore":
+            config.data_type = draw(st.sampled_from([DataType.FP32, DataType.FP16, DataType.BF16]))
     return Case(
         devices,
         configs,
-        [draw(placements(c, devices, engines, o[1])) for c, o in zip(configs, chosen, strict=True)],
+        placed_all,
         chosen,
         weighted,
         kernels=draw(st.sampled_from(["auto", "auto", "xla", "pallas"])),
@@ -76,21 +83,34 @@ def cases(draw):
         lookups=draw(st.integers(1, 2)),
         seed=draw(st.integers(0, 2**16)),
         sparsecores=draw(st.sampled_from([2, 4])),
+        out_of_range=draw(st.sampled_from(["raise", "wrap", "skip"][: 2 + pooled])),
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
-@seed(int(os.environ.get("TPUREC_SEED", 0)))
-@settings(
-    max_examples=int(os.environ.get("TPUREC_EXAMPLES", 16)),
-    deadline=None,
-    database=None,
-    phases=[Phase.generate],  # each case compiles, so shrinking would take hours
-    suppress_health_check=list(HealthCheck),
-)
-@given(case=cases())
-def test_drawn_cases_match_torchrec(case, compiled):
-    check(case, compiled)
+def test_drawn_cases_match_torchrec(compiled):
+    @seed(2 * int(os.environ.get("TPUREC_SEED", 0)) + compiled)
+    @settings(
+        max_examples=int(os.environ.get("TPUREC_EXAMPLES", 16)),
+        deadline=None,
+        database=None,
+        phases=[Phase.generate],  # each case compiles, so shrinking would take hours
+        suppress_health_check=list(HealthCheck),
+    )
+    @given(cases())
+    def matches(case):
+        check(case, compiled)
+
+    matches()
+
+
+@pytest.mark.parametrize("momentum", [0, 0.5])
+def test_rmsprop_on_every_engine(momentum, quick_xla):
+    configs = [table(engine, 9, 10, "ab") for engine in ENGINES]
+    placed = [placement(config, "row_wise", 10, [range(2)], config.name) for config in configs]
+    optimizers = [("fused", torch.optim.RMSprop, ADAPTIVE | {"momentum": momentum})] * len(configs)
+    check(Case(2, configs, placed, optimizers, kernels="pallas", sparsecores=2), compiled=False)
 
 
 @pytest.mark.parametrize(("kind", "options"), FUSED, ids=lambda x: getattr(x, "__name__", ""))

@@ -82,7 +82,7 @@ def gather_batch(share: Share | None, with_structure: bool) -> tuple[Share, Rows
             named(share.structure) if with_structure else None,
             list(map(_as_tensors, share.leaves)),
         )
-    received = processes.gather("gather a batch", sent)
+    received: list[Any] = processes.gather("gather a batch", sent)
     shares = [Share(one[0], list(map(_rebuilt, one[1]))) if one else None for one in received]
     sizes = [one.size if one else 0 for one in shares]
     present = [one for one in shares if one]

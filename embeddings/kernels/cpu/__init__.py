@@ -1,4 +1,7 @@
-"""Numba kernels that XLA calls on its own buffers. They mirror the XLA reference."""
+"""Numba kernels that XLA calls on its own buffers.
+
+The operands of `kernels.xla` come in, and the same results go out.
+"""
 
 import ctypes
 import functools

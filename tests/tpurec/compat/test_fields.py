@@ -30,6 +30,46 @@ def test_a_parameter_tells_its_optimizer_in_backward():
     assert fields.is_fused(weight) and optimizer.param_groups[0]["lr"] == 0.5
 
 
+def test_a_custom_operator_tells_its_overload():
+    @torch.library.custom_op("contract::twice", mutates_args=())
+    def twice(x: torch.Tensor) -> torch.Tensor:
+        return 2 * x
+
+    overload = torch.ops.contract.twice.default
+    assert fields.overload_of(twice) is fields.overload_of(overload) is overload
+
+
+def test_a_tensor_tells_whether_another_is_on_its_storage():
+    x = torch.ones(2)
+    view = x.detach()[1:]
+    assert fields.shares_memory(x)
+    del view
+    assert not fields.shares_memory(x)
+
+
+@pytest.mark.parametrize("kind", ["full_backward_hook", "full_backward_pre_hook"])
+def test_a_module_tells_its_backward_hooks(kind):
+    module = torch.nn.Identity()
+    with getattr(module, f"register_{kind}")(print):
+        assert fields.has_backward_hooks(module)
+    assert not fields.has_backward_hooks(module)
+
+
+def test_a_subclass_sees_its_hooks_read_and_set_unless_told_not_to():
+    seen = set()
+
+    class Watched(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            seen.add(function)
+            with fields.without_torch_function():
+                return function(*args, **kwargs or {})
+
+    x = torch.ones(1, requires_grad=True).as_subclass(Watched)
+    x._backward_hooks = x._backward_hooks
+    assert seen == fields.HOOK_ACCESS
+
+
 def test_trees_come_apart_and_together():
     tree = {"a": [1, "x"], "b": (2,)}
     leaves, structure = pytree.tree_flatten(tree)

@@ -58,7 +58,7 @@ def own_rows(tensor, sizes):
 
 
 def mixed_tables():
-    """A table for each engine and way of delivery."""
+    """A table for each engine, and for each way in which rows reach their samples."""
     configs = [table(name, 40, 6, [name]) for name in "abcd"]
     stock = torchrec.EmbeddingBagCollection(configs, is_weighted=True)
     placed = (
@@ -85,7 +85,10 @@ def eager_tables_take_the_mean_gradient_of_unequal_shares():
         assert_close(result, own_rows(expected, sizes), atol=1e-4)
         (expected.sin().sum() / 2).backward()
         result.sin().sum().backward()
-        assert mine.weights().grad.shape == mine.weights().shape
+        # Like any input's gradient, it is that of this process's own loss.
+        counts = [share[key].values().numel() for key in "abcd" for share in shares]
+        parts = whole.weights().grad.split(counts)[dist.get_rank() :: 2]
+        assert_close(mine.weights().grad, 2 * torch.cat(parts), atol=1e-4)
     assert_same_weights(tpurec.unshard(ours), stock, atol=1e-4)
 
 
@@ -123,10 +126,12 @@ def unseeded_copies_are_equal_before_and_after_a_step():
                 (rows * torch.rand(8, 4)).sum().backward()
 
 
-def compiled_twins():
+def compiled_twins(fused=True):
     stock = dlrm()
     stock.model.over_arch = nn.Sequential(nn.BatchNorm1d(14), stock.model.over_arch)
     ours = tpurec.shard(copy.deepcopy(stock), plan_as(stock, ["row_wise", "table_wise"]))
+    if not fused:
+        return stock, ours, *(torch.optim.SGD(m.parameters(), lr=0.1) for m in (stock, ours))
     fuse(torch.optim.Adagrad, tables_of(stock), tables_of(ours), **ADAPTIVE)
     dense = [[p for n, p in m.named_parameters() if "embedding" not in n] for m in (stock, ours)]
     if dist.get_rank():
@@ -158,6 +163,19 @@ def a_compiled_step_is_that_of_the_global_batch():
     features = bags(**{name: [[0], [own([0, 99])]] for name in DLRM_FEATURES})
     with pytest.raises(IndexError, match="Feature 'a' has id 99"):
         step(Batch(torch.zeros(2, 5), features, torch.zeros(2).long()))
+
+
+@case
+def accumulated_batches_make_one_update():
+    stock, ours, stock_optimizer, optimizer = compiled_twins(fused=False)
+    shares = [[dlrm_batch(size) for size in sizes] for sizes in [(4, 4), (5, 3), (4, 4), (4, 4)]]
+    results = list(tpurec.compile(ours, optimizer, accumulate=2).run(map(own, shares)))
+    for first in (0, 2):
+        losses = [stock(joined(batches))[0] for batches in shares[first : first + 2]]
+        assert_close([loss for loss, _ in results[first : first + 2]], losses)
+        (sum(losses) / 2).backward()
+        stock_optimizer.step(), stock_optimizer.zero_grad()
+    assert_same_weights(tpurec.unshard(ours), stock, atol=1e-5)
 
 
 class History(nn.Module):

@@ -122,6 +122,19 @@ def test_accumulated_batches_make_one_clipped_update_in_fused_tables_too():
     assert_trained_alike(ours, stock)
 
 
+def test_run_accumulates_as_a_loop_does():
+    stock, ours = pair()
+    theirs, batches = sgd(stock.parameters()), [random_bags("fg") for _ in range(4)]
+    results = list(tpurec.compile(ours, sgd(ours.parameters()), accumulate=2).run(batches))
+    for first in (0, 2):
+        losses = [stock(features) for features in batches[first : first + 2]]
+        assert_close(results[first : first + 2], losses)
+        theirs.zero_grad()
+        (sum(losses) / 2).backward()
+        theirs.step()
+    assert_trained_alike(ours, stock)
+
+
 @pytest.mark.parametrize("options", [{"accumulate": 0}, {"max_grad_norm": 1.0}], ids=str)
 def test_options_that_could_do_nothing_are_refused(options):
     with pytest.raises(ValueError, match=next(iter(options))):
