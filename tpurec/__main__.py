@@ -1,3 +1,5 @@
+"""`python -m tpurec`."""
+
 from tpurec.cli.main import main
 
 main()

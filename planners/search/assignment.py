@@ -16,6 +16,8 @@ _MEMORY_WEIGHT = 0.01
 
 
 class Choice(NamedTuple):
+    """A table's option, with the device on which each of its shards starts."""
+
     option: Option
     first_devices: tuple[int, ...]
 

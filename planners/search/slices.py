@@ -13,6 +13,8 @@ from tpurec.planners.spec.topologies import Generation
 
 
 class Offer(NamedTuple):
+    """A plan for one slice, with the price of renting that slice."""
+
     plan: Plan
     dollars_per_hour: float
 

@@ -18,7 +18,7 @@ ENGINES = ("sparsecore", "tensorcore", "host")
 
 @dataclass(frozen=True)
 class Shard:
-    """A range of columns whose rows are dealt round-robin over a range of devices."""
+    """A range of columns whose rows are spread round-robin over a range of devices."""
 
     columns: range
     devices: range
@@ -26,6 +26,8 @@ class Shard:
 
 @dataclass(frozen=True)
 class Placement:
+    """Where one table lives: its sharding type, its shards and the engine that holds them."""
+
     table: Table
     sharding: str
     shards: tuple[Shard, ...]

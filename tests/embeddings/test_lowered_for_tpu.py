@@ -167,8 +167,8 @@ def test_sparsecores_rare_programs_lower_too(kernels, pallas_calls, monkeypatch)
 
     both = (router, router)
     assert counts(layout._run_update, both, update, arrays, lookups, settings) == {UPDATE: 2}
-    assert counts(
-        layout._run_per_sample_weight_grads, router, arrays, packed.buffers, gradient
-    ) == {LOOKUP: 1}
+    assert counts(layout._run_weight_gradients, router, arrays, packed.buffers, gradient) == {
+        LOOKUP: 1
+    }
     program, rows = jax.jit(on_each_device(rewrite, mesh)), np.zeros(1024, np.int32)
     assert counts(program, storage.describe(), rows)[PALLAS] == pallas_calls

@@ -15,12 +15,12 @@ from checkpointed import Ranker, assert_equal_weights, batches
 from logs import impressions, write_csv
 from safetensors.torch import load as load_safetensors
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from tpurec.checkpoints.writing import Writer
 from twins import eager_step, fuse, table
 
 import tpurec
 from tpurec import buckets
 from tpurec.checkpoints import DamagedCheckpoint
+from tpurec.checkpoints.saving import Writer
 from tpurec.training.inputs.files.datasets import open_dataset
 from tpurec.training.inputs.files.locations import locate
 from tpurec.training.job import JobSettings, run_job

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import importlib
 from typing import Any
 
 import torch
@@ -65,7 +64,8 @@ def start() -> None:
             "and leave JAX_PLATFORMS unset. Elsewhere, set TPUREC_EMULATE=1 to put it on the "
             "devices present."
         )
-    importlib.import_module("tpurec.device.kernels")
+    import tpurec.device.kernels  # noqa: F401
+
     _initialized = True
 
 

@@ -19,7 +19,7 @@ class EmbeddingCollection(Collection, torchrec.EmbeddingCollection):
 
     Example:
         >>> import torch, torchrec, tpurec
-        >>> config = torchrec.EmbeddingConfig(100, 8, name="items", feature_names=["seen"])
+        >>> config = torchrec.EmbeddingConfig(100, 8, name="item", feature_names=["seen"])
         >>> tables = tpurec.EmbeddingCollection([config])
         >>> ids, lengths = torch.tensor([3, 7, 9]), torch.tensor([2, 1])
         >>> seen = tables(torchrec.KeyedJaggedTensor(["seen"], ids, lengths=lengths))["seen"]

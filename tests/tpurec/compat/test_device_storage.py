@@ -12,8 +12,8 @@ pytestmark = pytest.mark.usefixtures("emulated_tpu")
 
 def test_a_new_tensor_is_on_the_device_and_grows_with_its_strides():
     torch.ones(1, device="tpu")
-    tensor = device_storage.new_tensor((2, 3), torch.float32)
-    assert (tensor.device.type, tensor.untyped_storage().nbytes()) == ("tpu", 24)
+    tensor = device_storage.new_tensor((0,), torch.float32)
+    assert (tensor.device.type, tensor.untyped_storage().nbytes()) == ("tpu", 0)
     device_storage.restride(tensor, (4, 3), (1, 4), 1)
     assert (tensor.stride(), tensor.untyped_storage().nbytes()) == ((1, 4), 52)
 

@@ -4,8 +4,8 @@ import inspect
 from types import SimpleNamespace
 
 import pytest
+from google.cloud._http import JSONConnection
 from google.cloud.storage import Client
-from google.cloud.storage._http import Connection
 
 from tpurec.compat import gcs
 
@@ -13,7 +13,7 @@ from tpurec.compat import gcs
 @pytest.mark.parametrize(("kind", "expected"), [("zone", True), ("region", False)])
 def test_a_client_s_connection_takes_the_request(kind, expected):
     def api_request(*args):
-        request = inspect.signature(Connection.api_request).bind(None, *args).arguments
+        request = inspect.signature(JSONConnection.api_request).bind(None, *args).arguments
         assert (request["method"], request["path"]) == ("GET", "/b/bkt/storageLayout")
         return {"locationType": kind}
 

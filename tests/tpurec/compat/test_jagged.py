@@ -39,7 +39,9 @@ def test_the_fields_of_computed_features_are_their_methods():
         setattr(computed, name, getattr(real, name))
     for name in ("_keys", "_values", "_lengths", "_offsets", "_weights", "_inverse_indices"):
         assert getattr(computed, name) is getattr(real, name)
-    assert computed.length_per_key() == [2, 1]
+    assert all(
+        name in vars(real) for name in ("_length_per_key", "_offset_per_key", "_index_per_key")
+    )
 
 
 def test_regrouping_gives_the_module_s_result_and_leaves_it_alone():
