@@ -70,7 +70,7 @@ def test_rare_updates_and_row_access_work_in_place_too(engine):
     rows, values = np.zeros((4, 256), np.int32), np.zeros((4, 256, 16), np.float32)
     for lowered in (
         layout._run_update.lower((router, router), update, arrays, lookups, settings),
-        layout._run_per_sample_weight_grads.lower(router, arrays, packed.buffers, gradient),
+        layout._run_weight_gradients.lower(router, arrays, packed.buffers, gradient),
         row_access._program(row_access._fill, storage, None).lower(storage.describe(), runs, fills),
         row_access._program(row_access._scatter, storage).lower(storage.describe(), rows, values),
     ):

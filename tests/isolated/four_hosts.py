@@ -144,9 +144,9 @@ def selftest_compares_each_hosts_rows():
     ):
         results = selftest.run_checks(lambda items, *_: items)
         assert [own.status for own in results] == ["ok", "ok"], results
-        share = selftest.shares.local_part
+        share = selftest.global_arrays.local_part
         with mock.patch.object(
-            selftest.shares, "local_part", lambda x: share(x) + (processes.rank() == 2)
+            selftest.global_arrays, "local_part", lambda x: share(x) + (processes.rank() == 2)
         ):
             assert selftest.run_checks(lambda items, *_: items)[0].status == "FAILED"
 

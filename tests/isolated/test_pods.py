@@ -48,10 +48,10 @@ def test_four_hosts_work_together_until_one_is_killed(cloud, tmp_path):
 COMMANDS = """
 import sys, jax
 from tpurec.cli import main
-from tpurec.embeddings.diagnostics import fitting, selftest
+from tpurec.embeddings.diagnostics import calibrate, selftest
 
 jax.config.update("jax_disable_most_optimizations", True)
-subjects, selftest._CHECKS, fitting.NUM_PLANS = selftest._subjects, selftest._CHECKS[:1], 1
+subjects, selftest._CHECKS, calibrate.NUM_PLANS = selftest._subjects, selftest._CHECKS[:1], 1
 selftest._subjects = lambda topology: subjects(topology)[-1:]
 for command in (["selftest"], ["calibrate"], ["plan", sys.argv[1]]):
     sys.argv[1:] = [*command, "--json"]
