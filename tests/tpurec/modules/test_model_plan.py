@@ -14,6 +14,7 @@ import tpurec
 from tpurec.embeddings import model_plan
 from tpurec.embeddings.engines.base import Engine
 from tpurec.embeddings.runtime import processes
+from tpurec.optim.rules import _RULES
 from tpurec.planners.spec.plans import DoesNotFitError
 from tpurec.planners.spec.topologies import slice_topology
 
@@ -140,3 +141,13 @@ def test_properties_allocate_nothing_and_ask_no_process(monkeypatch):
             if isinstance(getattr(type(owner), name), property):
                 getattr(owner, name)
     assert collection.plan.tables[0].table.optimizer == "rowwise_adagrad"
+
+
+@pytest.mark.parametrize("kind", _RULES, ids=lambda kind: f"{kind.__module__}.{kind.__name__}")
+def test_an_optimizer_with_default_options_is_planned_for_as_it_trains(kind):
+    stock = torchrec.EmbeddingBagCollection([table()])
+    by_class = tpurec.plan(stock, optimizer=kind).tables[0].table.optimizer
+    fuse(kind, stock, lr=0.1)
+    attached, ours = tpurec.plan(stock).tables[0].table.optimizer, tpurec.shard(stock)
+    ours(bags(f=[[1]])).values().sum().backward()
+    assert by_class == attached == ours.store.tables["t"].optimizer

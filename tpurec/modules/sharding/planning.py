@@ -1,5 +1,6 @@
 """`tpurec.plan`: TorchRec's configs, models and constraints, handed to the planner."""
 
+import inspect
 from collections.abc import Iterable, Mapping
 from dataclasses import fields, replace
 
@@ -130,9 +131,11 @@ def _table_list(tables: list[tuple[Table, BaseEmbeddingConfig]], reserved_bytes:
 
 
 def formula_of(optimizer_class: type, options: Mapping[str, object] | None = None) -> str:
-    """Only the state's shape matters here, so any defaults will do."""
-    any_defaults = {k: v for defaults in FBGEMM_DEFAULTS.values() for k, v in defaults.items()}
-    return next_rule(optimizer_class, any_defaults | dict(options or {}), {}).formula
+    """Only the state's shape matters here, so the class's defaults will do for missing options."""
+    parameters = inspect.signature(optimizer_class).parameters.values()
+    defaults = {one.name: one.default for one in parameters if one.default is not one.empty}
+    defaults |= FBGEMM_DEFAULTS.get(optimizer_class, {})
+    return next_rule(optimizer_class, defaults | dict(options or {}), {}).formula
 
 
 def _constraint(table: Table, given: ParameterConstraints) -> Constraint:
