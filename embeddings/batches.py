@@ -104,8 +104,12 @@ class IdBatch:
         starts, stops = self.id_spans.T
         return stops - starts
 
+    @property
+    def num_samples(self) -> int:
+        return int(self.spans[0, 1] - self.spans[0, 0])
+
     def num_results(self, query: Query) -> int:
-        return int(self.spans[0, 1] - self.spans[0, 0] if query.pooled else self.id_counts.sum())
+        return self.num_samples if query.pooled else int(self.id_counts.sum())
 
     def first_rows(self, query: Query) -> np.ndarray:
         """Where each feature's rows start in the result."""

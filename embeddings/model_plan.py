@@ -1,9 +1,10 @@
 """The one plan that all collections of a model share."""
 
 import contextlib
-from collections.abc import Collection, Iterable, Sequence
+import weakref
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jax.sharding import Mesh
 
@@ -15,14 +16,19 @@ from tpurec.planners.spec.placements import Placement
 from tpurec.planners.spec.plans import DEFAULT_BATCH_SIZE, DoesNotFitError, Plan
 from tpurec.planners.spec.report import format_bytes
 from tpurec.planners.spec.tables import MAX_POOLING_FACTOR, Table
+from tpurec.planners.spec.topologies import Topology
+
+if TYPE_CHECKING:
+    from tpurec.embeddings.store import TableStore
 
 
 class ModelPlan:
     """A model's plan, with the tables that it must hold as they are now.
 
     Unless a plan is `given`, it is made at the first lookup, for all tables and that batch size.
-    When a table's optimizer or dtype changes, the memory is estimated again. If it no longer fits,
-    a given plan is refused, and any other is made anew around the collections that are unchanged.
+    A collection whose own first lookup is of another size is then estimated for that. When a
+    table's optimizer or dtype changes, the memory is estimated again too. If it no longer fits, a
+    given plan is refused, and any other is made anew, around the unchanged collections if it can.
 
     Args:
         reserved_bytes: what an automatic plan leaves on each device, for the dense tower.
@@ -35,6 +41,7 @@ class ModelPlan:
         self.is_planned_by_user = given is not None
         """If so, a call that fails its check on a TPU is refused, and not replaced."""
         self.tables = {table.path: table for table in tables}
+        self.stores = weakref.WeakValueDictionary[str, "TableStore"]()
         self._plan = given
         self._batch_sizes: dict[str, int] = {}
         self._unchanged: set[str] = set()
@@ -48,21 +55,36 @@ class ModelPlan:
         self.tables[table.path] = replace(self.tables[table.path], **fields)
         self._unchanged.discard(table.collection)
 
+    def check_optimizers(self, optimizers: Mapping[Table, str], mesh: Mesh) -> None:
+        """Refuse new optimizers whose state would not fit. Nothing changes."""
+        trial = object.__new__(ModelPlan)
+        vars(trial).update(vars(self), tables=dict(self.tables), _unchanged=set(self._unchanged))
+        for table, optimizer in optimizers.items():
+            trial.change(table, optimizer=optimizer)
+        if self._plan is not None:
+            trial._check_growth(trial.propose(table.collection, mesh))
+
     def batch_size(self, collection: str) -> int:
         """That of its first lookup. For sequences, it is the number of ids of one feature."""
         return self._batch_sizes.get(collection, DEFAULT_BATCH_SIZE)
 
-    def propose(self, collection: str, mesh: Mesh, batch_size: int | None = None) -> Plan:
-        """The plan by which `collection` would be laid out now. Nothing changes."""
+    def propose(
+        self, collection: str, mesh: Mesh, batch_size: int | None = None, samples: int | None = None
+    ) -> Plan:
+        """The plan by which `collection` would be laid out now. Nothing changes.
+
+        `samples` is the size of the batch in which a sequence collection got `batch_size` ids.
+        """
+        if self.given:
+            return self._plan or self.given
+        sizes = ({collection: batch_size} if batch_size else {}) | self._batch_sizes
         plan = self._plan
         if plan is None:
-            topology, size = topology_of(mesh), batch_size or DEFAULT_BATCH_SIZE
-            return search(list(self.tables.values()), topology, None, size, self.reserved_bytes)
-        if self.given:
-            return plan
-        sizes = {collection: batch_size or plan.batch_size} | self._batch_sizes
+            is_pooled = any(t.pooled for t in self.tables.values() if t.collection == collection)
+            size = (batch_size if is_pooled else samples) or DEFAULT_BATCH_SIZE
+            return self._search(topology_of(mesh), size, sizes)
         placements = [
-            replace(placement, table=self._expected(placement.table.path, sizes, plan.batch_size))
+            replace(placement, table=self._expected(placement.table, sizes, plan.batch_size))
             for placement in plan.tables
         ]
         if placements == list(plan.tables):
@@ -71,33 +93,49 @@ class ModelPlan:
             with contextlib.suppress(ValueError):
                 if fits(in_place := _estimated(placements, plan)):
                     return in_place
-        return _plan_around(placements, self._unchanged, plan)
+        with contextlib.suppress(DoesNotFitError):
+            return _plan_around(placements, self._unchanged, plan)
+        return self._search(plan.topology, plan.batch_size, sizes)
 
-    def _expected(self, path: str, batch_sizes: dict[str, int], batch_size: int) -> Table:
-        """A sequence collection's first lookup tells how many ids a sample has."""
-        table = self.tables[path]
-        if table.pooled or table.collection not in batch_sizes:
-            return table
-        length = min(batch_sizes[table.collection] / batch_size, MAX_POOLING_FACTOR)
-        return replace(table, pooling_factors=(length,) * len(table.pooling_factors))
+    def _search(self, topology: Topology, batch_size: int, sizes: dict[str, int]) -> Plan:
+        tables = [self._expected(table, sizes, batch_size) for table in self.tables.values()]
+        try:
+            return search(tables, topology, None, batch_size, self.reserved_bytes)
+        except DoesNotFitError:
+            if all(table.collection in sizes for table in tables):
+                raise
+        # A collection that has had no batch yet may get a far smaller one.
+        tables = [t if t.collection in sizes else replace(t, num_poolings=0) for t in tables]
+        return search(tables, topology, None, batch_size, self.reserved_bytes)
 
-    def agree(self, collection: str, mesh: Mesh, batch_size: int | None) -> Plan:
+    def _expected(self, planned: Table, sizes: dict[str, int], batch_size: int) -> Table:
+        """A collection's first lookup tells how many bags, or ids, it gets for each sample."""
+        table = self.tables[planned.path]
+        if table.collection not in sizes:
+            return replace(table, num_poolings=planned.num_poolings)
+        count = sizes[table.collection] / batch_size
+        if table.pooled or count > MAX_POOLING_FACTOR:
+            return replace(table, num_poolings=count)
+        return replace(table, pooling_factors=(count,) * len(table.pooling_factors))
+
+    def agree(
+        self, collection: str, mesh: Mesh, batch_size: int | None, samples: int | None
+    ) -> Plan:
         """Process 0's proposal, since hosts and their batches may differ. All call this."""
         with processes.before_exchange():
-            plan = self.propose(collection, mesh, batch_size)
+            plan = self.propose(collection, mesh, batch_size, samples)
             if plan.topology.num_devices != mesh.size:
                 raise ValueError(
                     f"The plan is for {plan.topology.num_devices} devices ({plan.topology.name}), "
                     f"but the mesh has {mesh.size}. Plan again for the devices present."
                 )
-            if self.given:
-                self._check_growth(plan)
+            self._check_growth(plan)
         return processes.from_first("share a plan", plan)
 
     def _check_growth(self, plan: Plan) -> None:
         grown = {
             entry.table.path: replace(entry.table, dtype=table.dtype, optimizer=table.optimizer)
-            for table, entry in plan.entries_for(self.tables.values())
+            for table, entry in plan.entries_for(self.tables.values() if self.given else ())
             if table.nbytes > entry.table.nbytes
         }
         now = [replace(one, table=grown.get(one.table.path, one.table)) for one in plan.tables]
@@ -109,14 +147,22 @@ class ModelPlan:
                 f"now has {table.optimizer} in {table.dtype}. The plan then needs "
                 f"{format_bytes(estimate.hbm_bytes)} of memory on each device, and may take "
                 f"{format_bytes(plan.topology.usable_bytes)}. Shard by tpurec.plan(model, "
-                f"optimizer={table.optimizer!r}), or choose an optimizer with less state."
+                f"optimizer={table.optimizer!r}), or choose a smaller dtype or optimizer."
             )
 
-    def adopt(self, plan: Plan, collection: str, batch_size: int | None) -> None:
-        """Record that `collection` has been laid out by `plan`."""
+    def adopt(self, plan: Plan, collection: str, batch_size: int | None) -> list["TableStore"]:
+        """Record that `collection` has been laid out by `plan`. Returns others that must move."""
+        before = {(p.table.path, p.engine, p.shards) for p in (self._plan or plan).tables}
+        moved = {
+            p.table.collection
+            for p in plan.tables
+            if (p.table.path, p.engine, p.shards) not in before
+        }
         self._plan = plan
         self._batch_sizes.setdefault(collection, batch_size or plan.batch_size)
         self._unchanged.add(collection)
+        moved &= self._allocated_bytes.keys() | self._unchanged
+        return [store for path, store in self.stores.items() if path in moved - {collection}]
 
     def claim_memory(self, collection: str, mesh: Mesh, device_bytes: int, host_bytes: int) -> None:
         """Refuse arrays that the machine cannot hold. A plan may be for a larger one."""

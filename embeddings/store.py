@@ -69,11 +69,14 @@ class TableStore:
         if plan is not None:
             check_plan(plan).placements_for(tables)
         self.model_plan = ModelPlan(tables, plan)
+        self.model_plan.stores[self.collection] = self
 
     def join(self, model_plan: ModelPlan, collection: str) -> None:
         """Move to a model's plan, in which this collection goes by its module path."""
+        self.model_plan.stores.pop(self.collection, None)
         self.tables = {name: replace(t, collection=collection) for name, t in self.tables.items()}
         self.model_plan, self._layout = model_plan, None
+        model_plan.stores[collection] = self
         for table in self.tables.values():
             if OPTIMIZER_STATE[table.optimizer]:  # the model shows fused optimizers only
                 model_plan.change(table, optimizer=table.optimizer)
@@ -94,11 +97,12 @@ class TableStore:
         """`layout()`, if that would not have to ask the other processes."""
         return self._layout
 
-    def layout(self, results: int | None = None) -> TableLayout:
+    def layout(self, results: int | None = None, samples: int | None = None) -> TableLayout:
         """Plan and stack the tables, if that is still to do. All processes call this together.
 
         Args:
             results: the rows of a lookup's result, over all processes.
+            samples: the size of that lookup's batch, likewise.
         """
         if self._layout is None:
             with processes.before_exchange():
@@ -106,13 +110,20 @@ class TableStore:
             processes.check_equal("place tables", self.tables, "their tables or optimizers")
             processes.check_equal("choose kernels", switches, "their TPUREC_ variables")
             batch_size = None if results is None else max(1, results // self.results_per_sample)
-            plan = self.model_plan.agree(self.collection, mesh, batch_size)
+            plan = self.model_plan.agree(self.collection, mesh, batch_size, samples)
             plan, self._layout = checked_layout(
                 plan, self.tables.values(), mesh, not self.model_plan.is_planned_by_user
             )
-            self.model_plan.adopt(plan, self.collection, batch_size)
             self._devices = devices_of(mesh)
+            for other in self.model_plan.adopt(plan, self.collection, batch_size):
+                other.make_way()
         return self._layout
+
+    def make_way(self) -> None:
+        """Move to where a new plan has these tables, before another collection takes the room."""
+        self._layout = None
+        if self._allocated:
+            self.materialize()
 
     @property
     def results_per_sample(self) -> int:
@@ -149,7 +160,8 @@ class TableStore:
         self._pending.update({(name, slot): Fill() for slot in OPTIMIZER_STATE[optimizer]})
 
     def set_dtype(self, name: str, dtype: str) -> None:
-        if self.tables[name].dtype not in (dtype, "float32") and (name, "weight") in self._pending:
+        is_rounded = (name, "weight") not in self._pending and self._holds_as_is(name)
+        if self.tables[name].dtype not in (dtype, "float32") and not is_rounded:
             self.materialize()  # so that the values are rounded to the format that they leave
         self._change(name, dtype=dtype)
 
@@ -173,12 +185,16 @@ class TableStore:
         if self._is_on_host(name, slot):
             return processes.from_first("share rows", self._read_pending(name, slot, ids))
         # Rows are read where they are, so that a change which does not fit loses none.
-        layout = self._allocated
-        dtype = layout and layout.engines[layout.stack_of[name]].stack.kind.dtype
-        if not layout or (name, slot) in self._pending or dtype != self.tables[name].dtype:
+        if (name, slot) in self._pending or not self._holds_as_is(name):
             self.materialize()
-            layout = self.layout()
-        return _read(layout, self._arrays, name, slot, _as_array(ids))
+        assert self._allocated
+        return _read(self._allocated, self._arrays, name, slot, _as_array(ids))
+
+    def _holds_as_is(self, name: str) -> bool:
+        """Whether the table is allocated, and its values need no rounding to its present dtype."""
+        layout = self._allocated
+        held = layout and layout.engines[layout.stack_of[name]].stack.kind.dtype
+        return bool(held) and self.tables[name].dtype in (held, "float32")
 
     def _read_pending(self, name: str, slot: Slot, ids: np.ndarray | range) -> np.ndarray:
         held = self._pending[name, slot]
@@ -276,6 +292,7 @@ class TableStore:
         TableStore.__init__(self, state["tables"], state.get("plan"))  # as release 0.1 has it
         self.model_plan = state.get("model_plan", self.model_plan)
         self.model_plan.tables |= {table.path: table for table in state["tables"]}
+        self.model_plan.stores[self.collection] = self
         self._pending = {(name, "weight"): held for name, held in state["weights"].items()}
 
     def __deepcopy__(self, memo: dict[int, object]) -> "TableStore":

@@ -36,6 +36,7 @@ mount -t tmpfs -o ro tmpfs "$HOME" && ! touch "$1/written" 2>/dev/null && exec "
 """
 
 
+@pytest.mark.slow
 def test_a_read_only_install_and_home_cost_a_compile(tmp_path):
     if subprocess.run("unshare -rm true", shell=True).returncode:
         pytest.skip("needs a mount namespace of its own, from `unshare`")

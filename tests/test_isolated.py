@@ -9,6 +9,7 @@ FILES = sorted(Path(__file__).with_name("isolated").glob("test_*.py"))
 
 
 @pytest.mark.parametrize("file", FILES, ids=lambda file: file.stem)
+@pytest.mark.slow
 def test_in_isolation(file, request, tmp_path):
     if "criteo" in file.name:
         request.getfixturevalue("shared_data")

@@ -76,15 +76,18 @@ def test_the_one_import_example_learns(figures_of, quick_xla):
     assert compiled < 0.05 < eager
 
 
+@pytest.mark.slow
 def test_dcn_nears_the_best_linear_model_on_criteo(figures_of, shared_data):
     assert figures_of("criteo_dcn.py", shared_data / "criteo" / "criteo.tsv")[0] > 0.74
 
 
+@pytest.mark.slow
 def test_two_towers_beat_popularity(figures_of, shared_data):
     towers, popularity = figures_of("two_tower.py", shared_data / "movielens" / "ratings.csv")
     assert towers > popularity + 0.03
 
 
+@pytest.mark.slow
 def test_the_sequence_model_learns_in_one_program(figures_of, log):
     assert figures_of("sequence.py")[0] > 0.95
     assert not [line for line in log if "Recompiling" in line]

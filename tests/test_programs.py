@@ -4,6 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[1]
 
 
@@ -32,6 +34,7 @@ def test_help_and_plans_load_neither_torch_nor_jax():
     assert succeed("-c", code).strip() == "set()"
 
 
+@pytest.mark.slow
 def test_the_speed_benchmark_runs():
     tiny = ["--rows", 100, "--tables", 2, "--batch-size", 8, "--steps", 1]
     assert succeed(ROOT / "benchmarks" / "speed.py", *tiny).count("x** |") == 3

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import pickle
 import pkgutil
 import shutil
 from pathlib import Path
@@ -115,3 +116,9 @@ def test_commands_take_the_flags_that_they_took(release):
     commands = typer.main.get_command(app).commands
     for name, flags in json.loads((release / "interface.json").read_text())["flags"].items():
         assert set(flags) <= {flag for own in commands[name].params for flag in own.opts}
+
+
+def test_pickled_settings_name_the_columns_choices_by_their_released_path():
+    settings = tpurec.JobSettings()
+    saved = pickle.dumps(settings, 0).replace(b"inputs.columns.choices", b"inputs.choices")
+    assert b"inputs.choices" in saved and pickle.loads(saved) == settings

@@ -24,7 +24,7 @@ def save_factors(generation: str, factors: Mapping[str, float]) -> Path:
     path = calibration_path()
     saved = {"format_version": FORMAT_VERSION, "factors": _load() | {generation: dict(factors)}}
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f"{path.name}.{os.getpid()}")
+    draft = path.with_name(f"{path.name}.{os.getpid()}")  # the processes of a host all write it
     draft.write_text(json.dumps(saved, indent=1) + "\n", encoding="utf-8")
     draft.replace(path)
     return path

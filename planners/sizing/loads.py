@@ -18,7 +18,7 @@ class Load(NamedTuple):
 
     A source has `entries` in all and `bags` pooled rows, `feature_shards` for each sample.
     It sends each peer `ids`, or only the
-    `distinct` ones, and gets back `sums`. What a delivery does not use is 0.
+    `distinct` ones, and gets back `sums`. What a sharding does not use is 0.
     """
 
     feature_shards: int
@@ -33,7 +33,7 @@ class Load(NamedTuple):
 def result_rows(tables: Mapping[str, Table], samples: int) -> int:
     """Of a collection's result on one device."""
     if all(table.pooled for table in tables.values()):
-        return samples
+        return max(1, math.ceil(samples * max(table.num_poolings for table in tables.values())))
     return max(1, math.ceil(sum(traffic.ids(table, samples) for table in tables.values())))
 
 

@@ -68,7 +68,7 @@ class StackKind(NamedTuple):
 class Piece:
     """A shard inside a stack. `offsets` holds its first row on each of its devices.
 
-    On SparseCore the shards are laid end to end and the whole is dealt over the cores, so there
+    On SparseCore the shards are laid end to end and the whole is spread over the cores, so there
     is one offset, and `rows` counts those of all devices.
     """
 
@@ -116,7 +116,7 @@ class Stack:
         return 1 if self.kind.replicated else self.num_devices
 
     def owners(self, piece: Piece) -> int:
-        """How many devices, or cores, a piece's rows are dealt over. A replica has them all."""
+        """How many devices, or cores, a piece's rows are spread over. A replica has them all."""
         return 1 if self.kind.replicated else len(piece.devices) * self.cores
 
     def runs(self, piece: Piece) -> tuple[np.ndarray, np.ndarray]:

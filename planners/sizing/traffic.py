@@ -46,7 +46,7 @@ def fit_skew(counts: np.ndarray, rows: int) -> float:
 
 
 def ids(table: Table, samples: float) -> float:
-    return samples * sum(table.pooling_factors)
+    return samples * table.num_poolings * sum(table.pooling_factors)
 
 
 def distinct_ids(table: Table, samples: float) -> float:
@@ -54,14 +54,16 @@ def distinct_ids(table: Table, samples: float) -> float:
 
 
 def bags(table: Table, samples: float) -> float:
-    return samples * len(table.pooling_factors) if table.pooled else ids(table, samples)
+    if not table.pooled:
+        return ids(table, samples)
+    return samples * table.num_poolings * len(table.pooling_factors)
 
 
 def partial_sums(table: Table, samples: float, owners: int) -> float:
     """Each owner returns one for each bag in which it holds an id."""
     if not table.pooled:
         return ids(table, samples)
-    factors = table.pooling_factors
+    factors, samples = table.pooling_factors, samples * table.num_poolings
     return samples * sum(min(n, owners * (1 - (1 - 1 / owners) ** n)) for n in factors)
 
 

@@ -204,7 +204,10 @@ def _placement_to_dict(placement: Placement) -> dict[str, Any]:
         for shard in placement.shards
     ]
     where = {"engine": placement.engine, "sharding": placement.sharding, "shards": shards}
-    return asdict(placement.table) | where | {"reason": placement.reason}
+    table = asdict(placement.table)
+    if table["num_poolings"] == 1:  # as in release 0.1, which has no such key
+        del table["num_poolings"]
+    return table | where | {"reason": placement.reason}
 
 
 def _placement_from_dict(entry: dict[str, Any]) -> Placement:

@@ -38,7 +38,7 @@ class Table:
     """`pooling_factors` are the mean ids a bag, by feature; `collection` is the module's path.
 
     The k-th most popular id is drawn in proportion to k^-`skew`. A table that is not `pooled`
-    returns a row for each id.
+    returns a row for each id. A feature has `num_poolings` bags for each sample of the plan.
     """
 
     name: str
@@ -50,6 +50,7 @@ class Table:
     collection: str = ""
     skew: float = 0.0
     pooled: bool = True
+    num_poolings: float = 1.0
 
     def __post_init__(self) -> None:
         for field, most in (("num_embeddings", MAX_NUM_EMBEDDINGS), ("embedding_dim", MAX_WIDTH)):
@@ -62,6 +63,7 @@ class Table:
         for field, values, most in (
             ("pooling_factors", self.pooling_factors, MAX_POOLING_FACTOR),
             ("skew", [self.skew], MAX_SKEW),
+            ("num_poolings", [self.num_poolings], 2**32),
         ):
             if not values or not all(0 <= value <= most for value in values):
                 raise ValueError(

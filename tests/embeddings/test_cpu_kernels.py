@@ -25,6 +25,7 @@ def on_one_device(configs, **fields):
 
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
 @pytest.mark.parametrize("weighted", [False, True], ids=["plain", "weighted"])
+@pytest.mark.slow
 def test_bags_in_two_stacks_match_torchrec(weighted, compiled):
     configs = [table("s", 5000, 8, "a"), table("wide", 3000, 131, "b"), table("t", 700, 8, "c")]
     check(on_one_device(configs, weighted=weighted), compiled)

@@ -73,6 +73,7 @@ def break_sparsecore(monkeypatch):
     monkeypatch.setattr(emulation, "update", broken)
 
 
+@pytest.mark.slow
 def test_sound_calls_are_checked_once_for_a_chip_and_its_versions(log, monkeypatch, tmp_path):
     def checked():
         log.clear()
@@ -103,6 +104,7 @@ def test_an_automatic_plan_moves_tables_that_are_laid_out_as_they_are_sharded(mo
         assert train(tpurec.DistributedModelParallel)[0] == "tensorcore"
 
 
+@pytest.mark.slow
 def test_a_wrong_sparsecore_call_moves_an_automatic_plan_and_refuses_a_given_one(monkeypatch):
     break_sparsecore(monkeypatch)
     for make in (tpurec.shard, tpurec.DistributedModelParallel):
@@ -139,6 +141,7 @@ def test_plain_xla_is_left_when_every_call_fails(monkeypatch):
     assert (engine, backend, len(warned)) == ("tensorcore", Backend("xla", False), 3)
 
 
+@pytest.mark.slow
 def test_an_exception_is_not_remembered(monkeypatch, tmp_path):
     with monkeypatch.context() as patch, pytest.raises(NotImplementedError, match="not compile"):
         patch.setattr(emulation, "lookup", refuse_to_compile)

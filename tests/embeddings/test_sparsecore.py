@@ -90,6 +90,7 @@ class TestValuesStatedByTheLibrary:
         np.testing.assert_array_equal(arrays["weight"], expected.reshape(padded.shape))
 
 
+@pytest.mark.slow
 def test_each_fused_optimizer_with_its_own_settings():
     configs = [table(f"t{n}", 9, 3, "ab") for n in range(len(FUSED))]
     placed = [placement(config, "row_wise", 3, [range(2)], "sparsecore") for config in configs]
@@ -109,6 +110,7 @@ def test_row_wise_adagrad_keeps_one_float_a_row():
     [(False, torchrec.EmbeddingBagConfig, 2), (True, EmbeddingConfig, 1)],
     ids=["eager bags twice", "compiled sequences"],
 )
+@pytest.mark.slow
 def test_split_batches_match_torchrec(small_limit, compiled, config, lookups):
     configs = [table(f"t{n}", 900, 10, "ab"[n:], config) for n in range(2)]
     placed = [placement(c, "grid_shard", 6, [range(2)] * 2, "sparsecore") for c in configs]

@@ -24,6 +24,7 @@ def own_environment(monkeypatch, tmp_path):
     monkeypatch.setenv("TPUREC_CALIBRATION", str(tmp_path / "calibration.json"))
 
 
+@pytest.mark.slow
 def test_selftest_reports_a_broken_engine_and_passes_the_others(monkeypatch):
     monkeypatch.setattr(selftest, "_CHECKS", selftest._CHECKS[:1])
     monkeypatch.setattr("tpurec.embeddings.diagnostics.timing._REPEATS", 1)

@@ -143,6 +143,7 @@ def test_all_shardings_in_one_collection(devices, compiled):
 
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
 @pytest.mark.parametrize("devices", [1, 2, 4])
+@pytest.mark.slow
 def test_all_engines_in_one_collection(devices, compiled, quick_xla):
     engines = ["sparsecore", "sparsecore", "tensorcore", "host"]
     configs = [

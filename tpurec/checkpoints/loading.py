@@ -270,8 +270,10 @@ class _Restorer:
         for key, table in self._tables.items():
             self._parts[table.store][table.table, "weight"] = self._contents.weights[key]
             torch.autograd.graph.increment_version(table)
-        for path, collection in our_collections(self._model).items():
-            store = collection.store
+        collections = our_collections(self._model)
+        # Pooled ones first, since only their sizes are numbers of samples.
+        for path in sorted(collections, key=lambda path: not collections[path].pooled):
+            store = collections[path].store
             if not store.is_small and path in self._contents.batch_sizes:
                 # No batch has come yet to be planned for, so the saved run's stands in.
                 store.layout(self._contents.batch_sizes[path] * store.results_per_sample)

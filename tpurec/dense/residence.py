@@ -1,6 +1,6 @@
 """Keeps dense tensors on the devices between steps, and brings each home when torch touches it.
 
-While a tensor is lent, its class is one whose every operation first ends the loan. So reads see
+While a tensor is lent, its class is one whose every operation first brings it home. So reads see
 the trained value, and the next step uploads whatever was written.
 """
 
@@ -77,10 +77,10 @@ _HOME = {lent: home for home, lent in _LENT.items()}
 
 def bring_home(tensor: Any) -> Any:
     if type(tensor) in _HOME:
-        loan = vars(tensor).pop("_loan")
+        held = vars(tensor).pop("_device_copy")
         tensor.__class__ = _HOME[type(tensor)]
-        if loan.home_is_stale:
-            _overwrite(tensor, loan.array)
+        if held.home_is_stale:
+            _overwrite(tensor, held.array)
     return tensor
 
 
@@ -88,13 +88,13 @@ def device_value(tensor: torch.Tensor, sharding: NamedSharding) -> jax.Array:
     if is_on_device(tensor):
         local = replicated(own_mesh(sharding.mesh))  # type: ignore[arg-type]
         return global_arrays.as_copies_on(lend(tensor, local), sharding)
-    loan = vars(tensor).get("_loan")
-    if loan is not None and loan.array.sharding == sharding:
-        return loan.array
+    held = vars(tensor).get("_device_copy")
+    if held is not None and held.array.sharding == sharding:
+        return held.array
     array = global_arrays.place(to_numpy(bring_home(tensor)), sharding)
     # Another tensor on the same memory, as in a held state_dict, could not be watched.
     if type(tensor) in _LENT and not shares_memory(tensor):
-        vars(tensor)["_loan"] = _DeviceCopy(array)
+        vars(tensor)["_device_copy"] = _DeviceCopy(array)
         tensor.__class__ = _LENT[type(tensor)]
     return array
 
@@ -104,17 +104,17 @@ def set_device_value(tensor: torch.Tensor, array: jax.Array) -> None:
         take_back(tensor, global_arrays.as_own_copies(array))
         torch.autograd.graph.increment_version(tensor)
         return
-    loan = vars(tensor).get("_loan")
-    if loan is None or next(iter(array.devices())).platform in WRITE_THROUGH_PLATFORMS:
+    held = vars(tensor).get("_device_copy")
+    if held is None or next(iter(array.devices())).platform in WRITE_THROUGH_PLATFORMS:
         _overwrite(tensor, array)
-    elif not loan.home_is_stale:
-        loan.home_is_stale = True
+    elif not held.home_is_stale:
+        held.home_is_stale = True
         if tensor.dtype.is_floating_point:
             # `torch.tensor(x)` and TorchScript bypass the class; better NaN than an old value.
             with without_torch_function():
                 tensor.detach().fill_(torch.nan)
-    if loan is not None:
-        loan.array = array
+    if held is not None:
+        held.array = array
 
 
 def _overwrite(tensor: torch.Tensor, array: jax.Array) -> None:

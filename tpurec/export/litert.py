@@ -17,6 +17,7 @@ from tpurec.checkpoints.contents import materialise, unwrapped
 from tpurec.embeddings.runtime import processes
 from tpurec.export import outputs, tables
 from tpurec.export.padded import BagSize, Inputs, PaddedModel, check_supported, named_results
+from tpurec.files import drafting_file
 
 MAX_BYTES = 2**31 - 2**24
 """A FlatBuffer's 2 GiB, less room for the graph."""
@@ -82,7 +83,7 @@ def save_litert(
         if quantize:
             padded.quantize()
             expected = dict(zip(expected, padded(*inputs), strict=True))
-    with outputs.drafting_file(where) as draft:
+    with drafting_file(where, "export to") as draft:
         _write(draft, _convert(padded), [*padded.example], [*expected], config)
         _compare(_run(draft, padded.example), expected, "In LiteRT it")
     return {name: list(tensor.shape) for name, tensor in padded.example.items()}

@@ -7,13 +7,13 @@ import contextlib
 import os
 import re
 import shutil
-import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
 from tpurec.buckets import AnyPath, BucketPath, as_path, can_rename
+from tpurec.files import draft_of, sync, writing
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
@@ -48,16 +48,11 @@ def _is_in_use(folder: AnyPath) -> bool:
     return bool(names)
 
 
-def _draft(path: Path) -> Path:
-    """Inside a folder that exists, which may be a file system of its own."""
-    return path / _DRAFT if path.is_dir() else path.with_name(f".{path.name}.partial")
-
-
 @contextlib.contextmanager
 def drafting_folder(path: AnyPath) -> Iterator[Callable[[str], BinaryIO]]:
     """Yields a function that opens a file of the export by name."""
     if not isinstance(path, BucketPath):
-        with _drafting(path, True) as draft, contextlib.ExitStack() as files:
+        with _drafting(path) as draft, contextlib.ExitStack() as files:
             yield lambda name: files.enter_context((draft / name).open("wb"))
         return
     (path / _DRAFT).write_bytes(b"")  # a refusal must come before the old export is touched
@@ -74,40 +69,23 @@ def drafting_folder(path: AnyPath) -> Iterator[Callable[[str], BinaryIO]]:
 
 
 @contextlib.contextmanager
-def drafting_file(path: AnyPath) -> Iterator[Path]:
-    """Yields a local file to write, which then takes the place of `path`."""
-    if not isinstance(path, BucketPath):
-        with _drafting(path, False) as draft:
-            yield draft
-        return
-    with tempfile.TemporaryDirectory() as scratch:
-        yield (draft := Path(scratch, path.name))
-        with draft.open("rb") as file, path.uploading() as stream:
-            shutil.copyfileobj(file, stream)
-
-
-@contextlib.contextmanager
-def _drafting(path: Path, is_folder: bool) -> Iterator[Path]:
-    """Yields the file or the empty folder to write, and then gives it the name `path`."""
-    if is_folder and not can_rename(path):
+def _drafting(path: Path) -> Iterator[Path]:
+    """Yields the empty folder to write, and then gives it the name `path`."""
+    if not can_rename(path):
         path.mkdir(parents=True, exist_ok=True)  # so that files are renamed, and no folder
-    draft = _draft(path)
+    draft = path / _DRAFT if path.is_dir() else draft_of(path)  # `path` may be a mount point
     try:
-        shutil.rmtree(draft, ignore_errors=True)
-        draft.mkdir(parents=True)
-        yield draft if is_folder else draft / path.name
-        for file in draft.iterdir():
-            with file.open("rb") as written:
-                os.fsync(written.fileno())
-        if draft.parent == path:
-            moves = {new.name: partial(new.replace, path / new.name) for new in draft.iterdir()}
-            _replace_files(path, moves)
-        else:
-            (draft if is_folder else draft / path.name).replace(path)
-    except OSError as error:
-        if not error.errno:
-            raise
-        raise OSError(error.errno, f"Cannot export to {path}: {error.strerror}.") from error
+        with writing(path, "export to"):
+            shutil.rmtree(draft, ignore_errors=True)
+            draft.mkdir(parents=True)
+            yield draft
+            for file in draft.iterdir():
+                sync(file)
+            if draft.parent == path:
+                moves = {new.name: partial(new.replace, path / new.name) for new in draft.iterdir()}
+                _replace_files(path, moves)
+            else:
+                draft.replace(path)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 

@@ -4,6 +4,7 @@ import copy
 import inspect
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import is_dataclass
 from typing import NoReturn
 
 import torch
@@ -133,7 +134,8 @@ class PaddedModel(nn.Module):
         names = [one.name for one in declared if one.kind != one.VAR_POSITIONAL]
         names += [f"input_{at}" for at in range(len(names), len(arguments))]
         leaves: list[Leaf] = []
-        self._structure = flatten(dict(zip(names, arguments, strict=False)), leaves, strict=False)
+        named = dict(zip(names, arguments, strict=False))
+        self._structure = flatten(named, leaves, lambda x: x is named or is_dataclass(x))
         self._names = list(map(self._add, leaf_names(self._structure, ""), leaves))
         if isinstance(bag_size, Mapping) and (unknown := bag_size.keys() - self.example.keys()):
             raise ValueError(f"bag_size names {sorted(unknown)}, which the example does not have.")
@@ -195,5 +197,5 @@ def named_results(result: object) -> dict[str, torch.Tensor]:
 
 def _tensors_in(result: object) -> tuple[torch.Tensor, ...]:
     leaves: list[Leaf] = []
-    flatten(result, leaves, strict=False)
+    flatten(result, leaves, lambda x: isinstance(x, Mapping | list | tuple | torchrec.KeyedTensor))
     return tuple(leaf for leaf in leaves if isinstance(leaf, torch.Tensor))

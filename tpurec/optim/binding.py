@@ -2,16 +2,20 @@
 
 import weakref
 import zlib
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from jax.sharding import Mesh
 
 from tpurec.compat.optimizers import is_marked_stepped, mark_stepped
 from tpurec.embeddings.fills import Fill
+from tpurec.embeddings.model_plan import ModelPlan
 from tpurec.embeddings.optimizers import Settings
 from tpurec.optim import rules
-from tpurec.planners.spec.tables import OPTIMIZER_STATE, Slot
+from tpurec.planners.spec.tables import OPTIMIZER_STATE, Slot, Table
 from tpurec.tensors.handle import TableTensor
 from tpurec.tensors.parameter import TableParameter
 from tpurec.tensors.stored import StateRows, StoredRows
@@ -103,3 +107,14 @@ class Binding:
                 rows.copy_from(held.source if isinstance(held, TableTensor) else held)
             source = StateRows(rows)
             state[key], owners[slot] = TableTensor(source), weakref.ref(source)
+
+
+def check_state_fits(bindings: Iterable[Binding]) -> None:
+    """Refuse optimizers that are new to their tables and too large, before any table changes."""
+    new: dict[tuple[ModelPlan, Mesh], dict[Table, str]] = defaultdict(dict)
+    for binding in bindings:
+        store, formula = binding.parameter.store, binding.rule().formula
+        if (table := store.tables[binding.parameter.table]).optimizer != formula:
+            new[store.model_plan, store.mesh][table] = formula
+    for (model_plan, mesh), optimizers in new.items():
+        model_plan.check_optimizers(optimizers, mesh)

@@ -15,7 +15,7 @@ from torch.optim.optimizer import (
 
 from tpurec.compat.fields import is_fused
 from tpurec.compat.optimizers import keep_loaded_state
-from tpurec.optim.binding import Binding
+from tpurec.optim.binding import Binding, check_state_fits
 from tpurec.optim.rules import UnsupportedOptimizerError
 from tpurec.optim.updates import Update
 from tpurec.tensors.gradient import RowGradient
@@ -77,6 +77,7 @@ def _can_step_on_shards(optimizer: Optimizer, bindings: list[Binding]) -> bool:
 def _step_tables(optimizer: Optimizer, bindings: list[Binding]) -> None:
     updates: dict[int, Update] = {}
     gradients = {b.parameter: b.parameter.grad for b in bindings if b.parameter.grad is not None}
+    check_state_fits(binding for binding in bindings if binding.parameter in gradients)
     for binding in bindings:
         if binding.parameter in gradients:
             store = binding.parameter.store

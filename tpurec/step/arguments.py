@@ -6,7 +6,7 @@ The compiled step and the export to LiteRT both do so.
 import dataclasses
 import enum
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 import torch
@@ -23,32 +23,37 @@ _LEAF = "leaf"
 _RECORDS = (Pipelineable, KeyedTensor, JaggedTensor)
 
 
-def flatten(value: object, leaves: list[Leaf], strict: bool = True) -> Structure:
+def flatten(
+    value: object, leaves: list[Leaf], opens: Callable[[object], bool] | None = None
+) -> Structure:
     """Append the tensors and `KeyedJaggedTensor`s in `value` to `leaves`; return its structure.
 
-    Unless `strict`, an object of any other class is kept in the structure as a constant.
+    With `opens`, any other object that it is false of is kept in the structure as a constant.
     """
     if isinstance(value, Leaf):
         leaves.append(value)
         return _LEAF
     if isinstance(value, CONSTANTS):
         return type(value), value
+    if opens and not opens(value):
+        return object, value
     if isinstance(value, tuple | list):
         items: Iterable[tuple[object, object]] = enumerate(value)
     elif isinstance(value, Mapping):
         items = value.items()
     elif dataclasses.is_dataclass(value):
-        items = ((field.name, getattr(value, field.name)) for field in dataclasses.fields(value))
+        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        items = (
+            fields.items() if opens is None else (fields | getattr(value, "__dict__", {})).items()
+        )
     elif isinstance(value, _RECORDS):
         items = vars(value).items()
-    elif not strict:
-        return object, value
     else:
         raise TypeError(
             f"A compiled step cannot take or return a {type(value).__name__}. Use tensors, "
             "KeyedJaggedTensors, numbers and strings, in tuples, lists, dicts or dataclasses."
         )
-    return type(value), tuple((key, flatten(item, leaves, strict)) for key, item in items)
+    return type(value), tuple((key, flatten(item, leaves, opens)) for key, item in items)
 
 
 def unflatten(structure: Structure, leaves: Iterator[object]) -> Any:

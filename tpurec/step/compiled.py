@@ -81,8 +81,7 @@ class CompiledStep:
                 "A fused optimizer takes max_gradient instead."
             )
         list(plain_optimizers(optimizer))  # refuses now what it could not run
-        plans = [collection.store.model_plan for collection in our_collections(model).values()]
-        if plans and not any(plan.is_in_use for plan in plans):
+        if our_collections(model):
             plan_together(model)  # collections that were built as ours have met no `shard`
         self.model, self.optimizer, self.max_grad_norm = model, optimizer, max_grad_norm
         self._towers = Towers(model, loss_fn)

@@ -14,7 +14,7 @@ from tpurec.embeddings.runtime import global_arrays, processes
 from tpurec.step.host import Host
 from tpurec.step.program import is_split, start_name
 from tpurec.step.remaps import Remaps
-from tpurec.step.shares import Rows
+from tpurec.step.shares import OwnRows
 from tpurec.step.tower import Tower
 from tpurec.tensors.conversion import to_numpy
 
@@ -31,7 +31,7 @@ class Request:
         tower: Tower,
         host: Host,
         reason: str | None,
-        rows: Rows | None = None,
+        rows: OwnRows | None = None,
     ) -> None:
         self.assumptions, self.tower, self.reason, self.rows = assumptions, tower, reason, rows
         self._is_share = rows is not None and rows.is_share
@@ -59,10 +59,13 @@ class Request:
 
     def packed(self) -> list[PackedBatch]:
         """Each site's buffers, packed again only if its tables were restacked."""
+        shares = processes.count() if self._is_share else 1
+        for site, (ids, _) in zip(self.tower.sites, self.batches, strict=True):  # may move others
+            results = ids.num_results(site.collection.query)
+            site.collection.store.layout(shares * results, shares * ids.num_samples)
         for number, (site, batch) in enumerate(zip(self.tower.sites, self.batches, strict=True)):
-            query, store = site.collection.query, site.collection.store
-            size = batch.ids.num_results(query) * (processes.count() if self._is_share else 1)
-            router = store.layout(size).router(query)
+            query = site.collection.query
+            router = site.collection.store.layout().router(query)
             if number not in self._packed or self._packed[number].router is not router:
                 ids = replace(batch.ids, is_global=not self._is_share)
                 self._packed[number] = router.pack(ids, exact=query.pooled)

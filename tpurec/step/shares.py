@@ -16,7 +16,7 @@ from tpurec.modules.lookup.features import check_features
 from tpurec.step.arguments import Leaf, Structure, named, resolved
 
 
-class Rows(NamedTuple):
+class OwnRows(NamedTuple):
     """This process's rows of a global batch of `total`. With `is_share`, it holds those alone."""
 
     own: slice
@@ -60,9 +60,11 @@ class Share(NamedTuple):
             return described
         return (len(leaf) * processes.count(), *leaf.shape[1:]), leaf.dtype
 
-    def among_equals(self) -> Rows:
+    def among_equals(self) -> OwnRows:
         start = processes.rank() * self.size
-        return Rows(slice(start, start + self.size), processes.count() * self.size, is_share=True)
+        return OwnRows(
+            slice(start, start + self.size), processes.count() * self.size, is_share=True
+        )
 
     def divides_among(self, devices: int) -> bool:
         features = (leaf for leaf in self.leaves if isinstance(leaf, KeyedJaggedTensor))
@@ -75,7 +77,7 @@ class Share(NamedTuple):
         return [zlib.crc32(leaf.contiguous().view(torch.uint8).numpy().data) for leaf in rest]
 
 
-def gather_batch(share: Share | None, with_structure: bool) -> tuple[Share, Rows]:
+def gather_batch(share: Share | None, with_structure: bool) -> tuple[Share, OwnRows]:
     """The global batch, on every host. A process without a `share` needs the others' structure."""
     with processes.before_exchange():
         sent = share and (
@@ -88,7 +90,7 @@ def gather_batch(share: Share | None, with_structure: bool) -> tuple[Share, Rows
     present = [one for one in shares if one]
     leaves = [_joined(present, position) for position in range(len(present[0].leaves))]
     start = sum(sizes[: processes.rank()])
-    rows = Rows(slice(start, start + sizes[processes.rank()]), sum(sizes), is_share=False)
+    rows = OwnRows(slice(start, start + sizes[processes.rank()]), sum(sizes), is_share=False)
     with processes.before_exchange():
         return Share(share.structure if share else resolved(present[0].structure), leaves), rows
 

@@ -40,7 +40,7 @@ _UNSHARDED = (
 )
 
 
-class Rows(NamedTuple):
+class SiteRows(NamedTuple):
     """An external value that is a site's result: all of it if pooled, and otherwise one read's."""
 
     site: int
@@ -65,7 +65,7 @@ class Tower:
         self.prelude, self._sizes, self.clip_sizes = prelude, Capacities(1.25), Capacities(1.25)
         self.sites: list[Site] = []
         self.remap_sites: list[RemapSite] = []
-        self.rows: dict[str, Rows] = {}
+        self.rows: dict[str, SiteRows] = {}
         self.result_structure: Structure = ""
         self.num_results = 0
         self.guards = Guards(forward, {"model": forward.model, "loss_fn": forward.loss_fn})
@@ -205,7 +205,7 @@ class Tower:
 
         def rows(size: int, read: int | None = None) -> torch.Tensor:
             name = f"lookup {number}, read {read}"
-            self.rows[name] = Rows(number, read)
+            self.rows[name] = SiteRows(number, read)
             return external(self.prelude.anchor, name, [size, query.width], torch.float32)
 
         self.prelude.example(site.read, "looks up ids")  # which checks them

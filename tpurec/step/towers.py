@@ -15,7 +15,7 @@ from tpurec.step.arguments import Leaf, Structure
 from tpurec.step.prelude import Lengths, Prelude
 from tpurec.step.programs import MAX_PROGRAMS
 from tpurec.step.request import Request
-from tpurec.step.shares import Rows, Share
+from tpurec.step.shares import OwnRows, Share
 from tpurec.step.tower import Tower
 from tpurec.tensors.staging import autocast_dtype
 
@@ -69,7 +69,9 @@ class Towers:
             return True
         return request.assumptions != self._assumptions()
 
-    def request(self, batch: Share, may_capture: bool, rows: Rows | None = None) -> Request | None:
+    def request(
+        self, batch: Share, may_capture: bool, rows: OwnRows | None = None
+    ) -> Request | None:
         """Check a whole batch and find its tower. The model does not change here."""
         structure, leaves = batch
         assumptions, state = self._assumptions(), self.state()

@@ -10,7 +10,7 @@ from tpurec.compat.fields import has_hooks, in_backward_optimizers, is_fused
 from tpurec.dense.optimizers import DenseUpdate
 from tpurec.embeddings.optimizers import Settings
 from tpurec.modules.collection import Collection
-from tpurec.optim.binding import Binding
+from tpurec.optim.binding import Binding, check_state_fits
 from tpurec.optim.fused import fused_binding
 from tpurec.optim.wrappers import Clipper, plain_optimizers, step_without_gradients
 from tpurec.step.tower import Tower
@@ -111,6 +111,7 @@ def find_trainees(
                     trainees.tables.setdefault(collection, {})[name] = binding
                 else:
                     orphans.append(f"table {name}")
+    check_state_fits(one for own in trainees.tables.values() for one in own.values())
     if orphans:
         warnings.warn(
             f"No optimizer holds {', '.join(orphans[:5])} ({len(orphans)} in all), so the compiled "

@@ -28,6 +28,7 @@ def compiled(model):
 
 
 @pytest.mark.parametrize("make", [dlrm, transformer, two_tower])
+@pytest.mark.slow
 def test_a_tower_trains_like_eager_pytorch_and_compiles_for_v5p(make, monkeypatch):
     programs, jit_graph = [], segment.jit_graph
     monkeypatch.setattr(segment, "jit_graph", lambda *own: programs.append(own) or jit_graph(*own))

@@ -27,6 +27,7 @@ def sums_of(model):
     return {key: one["sum"] for key, one in state.items()}
 
 
+@pytest.mark.slow
 def test_two_processes_load_what_one_saved_and_save_what_one_loads(
     tmp_path, monkeypatch, quick_xla
 ):

@@ -6,6 +6,7 @@ import sys
 import tomllib
 from pathlib import Path
 
+import pytest
 import torch
 
 PROJECT = tomllib.loads((Path(__file__).parents[3] / "pyproject.toml").read_text())["project"]
@@ -75,6 +76,7 @@ def output_of(program, cwd=None, **variables):
     return result.stdout
 
 
+@pytest.mark.slow
 def test_beside_torchtpu_and_without_a_tpu(tmp_path):
     (tmp_path / "site").mkdir()
     (tmp_path / "site" / "torch_tpu.py").write_text(TORCH_TPU)
@@ -105,6 +107,7 @@ print("jax" in sys.modules, torch.randperm(7, device="tpu").sum().item())
 """
 
 
+@pytest.mark.slow
 def test_a_cpu_model_s_batches_are_pinned_without_starting_jax():
     assert output_of(PINNING, TPUREC_EMULATE="1").split() == ["False", "21"]
 

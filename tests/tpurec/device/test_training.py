@@ -108,6 +108,7 @@ def eagerly(model, optimizer):
         ("two towers", by_torch_compile),
     ],
 )
+@pytest.mark.slow
 def test_loss_and_weights_match_torchrec(case, make_step):
     make_models, make_batch, optimizer_class = CASES[case]
     stock, ours = make_models()

@@ -41,6 +41,7 @@ CPU = torch.device("cpu")
 TABLES = "model.sparse_arch.embedding_bag_collection"
 
 
+@pytest.mark.slow
 def test_scripts_under_torchrun_match_torchrec_s_own_classes():
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     env = {"JAX_NUM_CPU_DEVICES": "1", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}

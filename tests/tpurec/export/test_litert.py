@@ -1,5 +1,6 @@
 """Exported LiteRT files, run on other inputs than the example and compared with TorchRec."""
 
+import collections
 import sys
 
 import jax
@@ -12,6 +13,7 @@ from torchrec.datasets.utils import Batch
 from twins import bags, sharded_copy, table
 
 import tpurec
+from tpurec.export.padded import PaddedModel
 
 pytestmark = pytest.mark.usefixtures("quick_xla")
 interpreter = pytest.importorskip("ai_edge_litert.interpreter", reason="needs the litert extra")
@@ -133,3 +135,13 @@ def test_an_example_id_that_the_file_cannot_take_is_refused(policy, id, fix, tmp
     model = sharded_copy(Nested(), out_of_range=policy)
     with pytest.raises(ValueError, match=f"'f' has id {id}, .* Give {fix}"):
         tpurec.save_litert(model, tmp_path / "model.tflite", nested_arguments([[id], [3]]))
+
+
+def test_only_tensors_and_dataclasses_become_inputs_and_dataclasses_no_outputs():
+    class Scaled(torch.nn.Module):
+        def forward(self, x, gains):
+            return Batch(x, None, None), x * gains["a"]
+
+    gains = collections.defaultdict(float, a=torch.tensor(2.0))
+    padded = PaddedModel(Scaled(), (torch.ones(1), gains), None)
+    assert list(padded.example) == ["x"] and padded(torch.ones(1)) == (2,)

@@ -75,6 +75,7 @@ def main(path):
         drawn(BATCHES[0])
 
 
+@pytest.mark.slow
 def test_processes_share_torchrecs_mapping_and_one_resumes_it(tmp_path, quick_xla):
     quick = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
     printed = run_cluster(__file__, tmp_path / "checkpoint", devices=1, env=quick)

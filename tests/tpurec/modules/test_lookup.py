@@ -166,6 +166,7 @@ def test_a_batch_that_outgrows_its_buffers_on_one_device_loses_no_id():
 
 
 @pytest.mark.parametrize("pooled", [True, False])
+@pytest.mark.slow
 def test_varying_lengths_compile_a_few_times_in_flat_memory(pooled, compilations):
     if pooled:
         ours = tpurec.EmbeddingBagCollection([table("a", 100), table("b", 100, 8, "g")])

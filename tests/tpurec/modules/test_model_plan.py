@@ -1,20 +1,23 @@
 """One plan for all collections, on an emulated v5e whose devices have 8 MiB."""
 
 import copy
+import json
 import pickle
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 import torchrec
 from torch import nn
-from twins import assert_same_weights, bags, fuse, table
+from twins import assert_same_weights, bags, eager_step, fuse, table
 
 import tpurec
 from tpurec.embeddings import model_plan
 from tpurec.embeddings.engines.base import Engine
 from tpurec.embeddings.runtime import processes
 from tpurec.optim.rules import _RULES
+from tpurec.planners.sizing import traffic
 from tpurec.planners.spec.plans import DoesNotFitError
 from tpurec.planners.spec.topologies import slice_topology
 
@@ -75,10 +78,27 @@ def test_collections_that_fit_only_apart_share_the_memory(is_large, monkeypatch)
     assert tpurec.shard(ours).towers[0].plan is plan
 
 
-def test_compile_joins_collections_that_were_built_as_ours():
+@pytest.mark.parametrize("is_in_use", [False, True])
+def test_compile_joins_collections_that_were_built_as_ours(is_in_use):
     model = Towers(0.55, 0.55, kind=tpurec.EmbeddingBagCollection)
+    if is_in_use:
+        model.towers[0](bags(**BATCH))
     tpurec.compile(model, torch.optim.SGD(model.parameters()))
     assert sorted(engines(model)) == ["host", "tensorcore"]
+
+
+def test_a_part_of_a_model_stays_under_the_model_s_plan():
+    model = tpurec.shard(Towers(0.55, 0.55))
+    tpurec.shard(model.towers[0]), tpurec.compile(model.towers[1])
+    assert sorted(engines(model)) == ["host", "tensorcore"]
+
+
+def test_collections_that_were_built_with_one_plan_grow_together():
+    configs = [table(name, int(0.3 * HBM / 512), 128) for name in "ab"]
+    model, plan = Towers(), tpurec.plan(configs, batch_size=2)
+    model.towers.extend(tpurec.EmbeddingBagCollection([own], plan=plan) for own in configs)
+    with pytest.raises(DoesNotFitError, match="optimizer='adam'"):
+        tpurec.compile(model, torch.optim.Adam(model.parameters()))(bags(**BATCH))
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
@@ -151,3 +171,98 @@ def test_an_optimizer_with_default_options_is_planned_for_as_it_trains(kind):
     attached, ours = tpurec.plan(stock).tables[0].table.optimizer, tpurec.shard(stock)
     ours(bags(f=[[1]])).values().sum().backward()
     assert by_class == attached == ours.store.tables["t"].optimizer
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_refused_optimizer_changes_nothing_and_a_smaller_one_goes_on(compiled):
+    stock = Towers(0.05, 0.4)
+    ours = tpurec.shard(copy.deepcopy(stock), tpurec.plan(stock, batch_size=2))
+    adam = torch.optim.Adam(ours.parameters())
+    with pytest.raises(DoesNotFitError):
+        (tpurec.compile(ours, adam) if compiled else partial(eager_step, ours, adam))(bags(**BATCH))
+    assert_same_weights(ours, stock)
+    train_both(ours, stock, torch.optim.SGD)
+
+
+def test_a_refused_dtype_leaves_the_weights_readable():
+    stock = Towers(1.2).bfloat16()
+    ours = tpurec.shard(copy.deepcopy(stock), tpurec.plan(stock, batch_size=2))
+    ours.towers[0](bags(**BATCH))
+    with pytest.raises(DoesNotFitError, match="smaller dtype"):
+        ours.float()(bags(**BATCH))
+    assert_same_weights(ours, stock.float())
+
+
+def test_a_table_is_rounded_on_its_way_through_half_precision():
+    stock = Towers(0.01)
+    ours = tpurec.shard(copy.deepcopy(stock))
+    ours(bags(**BATCH))
+    assert_same_weights(ours.half().float(), stock.half().float(), atol=0)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_another_collection_makes_way_for_a_later_optimizer(compiled, monkeypatch):
+    cramped = replace(TOPOLOGY, host_bytes=HBM // 2)
+    monkeypatch.setattr(model_plan, "topology_of", lambda mesh: cramped)
+    stock = Towers(0.4, 0.2)
+    ours = tpurec.shard(copy.deepcopy(stock))
+    train_both(ours, stock, torch.optim.SGD)
+    for model in (ours, stock):
+        model.towers[0].requires_grad_(False)
+        adam = torch.optim.Adam(model.parameters(), eps=1e-3)
+        is_compiled = compiled and model is ours
+        step = tpurec.compile(model, adam) if is_compiled else partial(eager_step, model, adam)
+        step(bags(**BATCH)), step(bags(**BATCH))
+    assert engines(ours) == ["host", "tensorcore"]
+    assert_same_weights(ours, stock)
+
+
+@pytest.fixture
+def room_for_a_batch_of_512(monkeypatch):
+    for module in ("embeddings.model_plan", "modules.sharding.planning"):
+        roomier = replace(TOPOLOGY, hbm_bytes=3 * HBM)
+        monkeypatch.setattr(f"tpurec.{module}.topology_of", lambda mesh, own=roomier: own)
+
+
+def lookups_of_three_sizes(device=None):
+    """Wide tables with a batch of 8, and narrow ones that get 200 times as many bags or ids."""
+    wide = [table(f"t{n}", width=128) for n in range(16)]
+    collections = {
+        "history": torchrec.EmbeddingCollection([table(config=torchrec.EmbeddingConfig)], device),
+        "ads": torchrec.EmbeddingBagCollection([table()], device=device),
+        "users": torchrec.EmbeddingBagCollection(wide, device=device),
+    }
+    batches = {"history": [[1] * 200] * 8, "ads": [[1]] * 1600, "users": [[1]] * 8}
+    return tpurec.shard(nn.ModuleDict(collections)), {k: bags(f=v) for k, v in batches.items()}
+
+
+@pytest.mark.usefixtures("room_for_a_batch_of_512")
+def test_each_collection_is_planned_for_its_own_batch_whichever_comes_first():
+    estimates = []
+    for order in (
+        ["users", "ads", "history"],
+        ["history", "ads", "users"],
+        ["ads", "users", "history"],
+    ):
+        model, batches = lookups_of_three_sizes()
+        for name in order:
+            model[name](batches[name])
+        plan = model.users.plan
+        ids = {one.table.collection: traffic.ids(one.table, plan.batch_size) for one in plan.tables}
+        assert ids == {"history": 1600, "ads": 1600, "users": 8}
+        assert tpurec.Plan._from_dict(json.loads(json.dumps(plan.to_dict()))).tables == plan.tables
+        estimates.append(plan.hbm_bytes)
+    assert max(estimates) < 1.1 * min(estimates)
+
+
+@pytest.mark.usefixtures("room_for_a_batch_of_512")
+def test_a_checkpoint_gives_each_collection_its_own_batch(tmp_path, monkeypatch):
+    monkeypatch.setattr("tpurec.embeddings.store.SMALL_ELEMENTS", 0)
+    (model, batches), (resumed, _) = map(lookups_of_three_sizes, [torch.device("meta")] * 2)
+    for name, batch in batches.items():
+        model[name](batch)
+    tpurec.save(tmp_path, model)
+    tpurec.load(tmp_path, resumed)
+    plan = resumed.users.plan
+    ids = {one.table.collection: traffic.ids(one.table, plan.batch_size) for one in plan.tables}
+    assert ids == {"history": 1600, "ads": 1600, "users": 8}

@@ -70,6 +70,7 @@ def test_a_seed_gives_torchrecs_own_weights_for_small_collections(make):
 
 
 @pytest.mark.usefixtures("large_tables")
+@pytest.mark.slow
 def test_large_tables_are_drawn_on_their_shards_by_seed_not_plan():
     configs = [
         table("a", 301, 10, weight_init_min=1.0, weight_init_max=3.0),

@@ -17,6 +17,7 @@ import pytest
 EXAMPLE = Path(__file__).parents[3] / "examples" / "ray_job.py"
 
 
+@pytest.mark.slow
 def test_a_job_restarts_from_its_checkpoint_and_saves_on_preemption(tmp_path, quick_xla):
     pytest.importorskip("ray")
     from cluster import run_isolated

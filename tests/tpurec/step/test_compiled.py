@@ -141,6 +141,7 @@ def test_run_yields_each_result_before_an_error_and_follows_changes():
         next(results)
 
 
+@pytest.mark.slow
 def test_varying_lengths_compile_a_few_times(compilations):
     ours = tpurec.EmbeddingBagCollection([table(rows=100)])
     fuse(torch.optim.SGD, ours, lr=1e-6)

@@ -93,6 +93,7 @@ def test_features_that_must_be_equally_long_are_checked():
         step(bags(f=[[1, 2, 3]], g=[[4, 5]]))
 
 
+@pytest.mark.slow
 def test_a_thousand_batches_of_varying_lengths_compile_a_few_times(compilations):
     def loss(model, features):
         rows = model(features)

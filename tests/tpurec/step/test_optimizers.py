@@ -52,6 +52,7 @@ def sgd(parameters):
     ],
     ids=["rmsprop", "rmsprop with momentum", "adamw"],
 )
+@pytest.mark.slow
 def test_groups_and_a_schedule_compile_once(kind, for_tables, for_dense, log):
     def make(model):
         groups = [

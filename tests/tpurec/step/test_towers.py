@@ -26,6 +26,7 @@ def lower_for_v5p(stock, arguments, lower_only=False):
 
 
 @pytest.mark.parametrize("name", TOWERS)
+@pytest.mark.slow
 def test_a_tower_trains_like_eager_pytorch(name, log):
     stock, draw = TOWERS[name]()
     ours = sharded_copy(stock)

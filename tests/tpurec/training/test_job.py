@@ -47,6 +47,7 @@ def train_in_torchrec(run, path, train_rows, batch_size, factors):
     return model(*as_tensors(rows, encoding.features)[:2]).detach().ravel(), rows
 
 
+@pytest.mark.slow
 def test_criteo_reaches_torchrecs_auc(cli, shared_data):
     result = cli("train", "--json", "--data", shared_data / "criteo/criteo.tsv", "--devices", 2)
     assert (result["train_rows"], result["test_rows"], result["devices"]) == (33_625, 8_407, 2)
@@ -54,6 +55,7 @@ def test_criteo_reaches_torchrecs_auc(cli, shared_data):
     assert result["normalized_entropy"] < 0.87
 
 
+@pytest.mark.slow
 def test_movielens_reaches_the_auc_of_the_same_model_in_torchrec(cli, shared_data):
     path = shared_data / "movielens" / "ratings.csv"
     flags = ("--label", "rating >= 4", "--batch-size", 512, "--devices", 1, "--out", "run")

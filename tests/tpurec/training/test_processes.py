@@ -40,6 +40,7 @@ run("broken", "--resume", "--checkpoint-every", "4")
 """
 
 
+@pytest.mark.slow
 def test_two_processes_match_one_and_stop_together(cli, tmp_path, quick_xla):
     """The last batch of an epoch has 3 rows, and 5 rows are tested, 4 to a batch."""
     log = impressions(24)

@@ -63,7 +63,8 @@ def look_up(
             else:
                 fused[name] = binding
     learns_weights = weights is not None and weights.requires_grad and torch.is_grad_enabled()
-    router = store.layout(processes.count() * batch.num_results(query)).router(query)
+    sizes = (processes.count() * n for n in (batch.num_results(query), batch.num_samples))
+    router = store.layout(*sizes).router(query)
     call = _Call(store, batch, router.pack(batch, learns_weights), tables, fused, in_graph)
     device = next(iter(tables.values())).device
     anchor = torch.empty(0, device=device, requires_grad=bool(fused))  # stands for the fused tables

@@ -13,6 +13,7 @@ from tpurec.compat.fields import is_fused
 from tpurec.compat.optimizers import in_backward_arguments
 from tpurec.embeddings.model_plan import ModelPlan
 from tpurec.embeddings.runtime.mesh import make_mesh, topology_of
+from tpurec.embeddings.store import TableStore
 from tpurec.modules.collection import table_of
 from tpurec.modules.sharding.discovery import find_collections, our_collections
 from tpurec.optim.rules import FBGEMM_DEFAULTS, next_rule
@@ -91,21 +92,29 @@ def plan(
 def plan_together(model: nn.Module) -> None:
     """Give the model's collections one automatic plan, with a reserve for its dense part.
 
-    One that was given a plan keeps it, and so does one on other devices than the first.
+    One that was given a plan keeps it, and so does one on other devices than the first. So does a
+    part of a larger model that has one plan.
     """
     stores = {path: collection.store for path, collection in our_collections(model).items()}
     mesh = next(iter(stores.values())).mesh
-    joining = {p: s for p, s in stores.items() if not s.model_plan.given and s.mesh == mesh}
     listed = list_tables(model)
+    for given in {id(s.model_plan.given): s.model_plan.given for s in stores.values()}.values():
+        sharing = {path: s for path, s in stores.items() if s.model_plan.given is given}
+        if given and len({store.model_plan for store in sharing.values()}) > 1:
+            _join(sharing, ModelPlan((t for t in listed.tables if t.collection in sharing), given))
+    joining = {p: s for p, s in stores.items() if not s.model_plan.given and s.mesh == mesh}
     tables = [table for table in listed.tables if table.collection in joining]
-    paths = {table.path for table in tables}
-    plans = {store.model_plan for store in joining.values()}
-    if len(plans) == 1 and next(iter(plans)).is_in_use and next(iter(plans)).tables.keys() == paths:
-        return
+    if len(plans := {store.model_plan for store in joining.values()}) == 1:
+        (old,) = plans
+        if len(old.stores) > len(joining) or (old.is_in_use and len(old.tables) == len(tables)):
+            return
     others = [store for path, store in stores.items() if path not in joining]
     taken = sum(table.nbytes for store in others for table in store.tables.values()) // mesh.size
-    model_plan = ModelPlan(tables, reserved_bytes=listed.reserved_bytes + taken)
-    for path, store in joining.items():
+    _join(joining, ModelPlan(tables, reserved_bytes=listed.reserved_bytes + taken))
+
+
+def _join(stores: Mapping[str, TableStore], model_plan: ModelPlan) -> None:
+    for path, store in stores.items():
         store.join(model_plan, path)
 
 
