@@ -96,7 +96,9 @@ class Tower:
         self.guards.close()
         counts = prelude.end()
         live = live_nodes(self._module.graph)
-        self._used = {node.args[1] for node in live if node.target is external}
+        reading = (node for node in live if node.target is not torch.ops.aten.sym_size.int)
+        sources = (source for node in reading for source in node.all_input_nodes)
+        self._used = {node.args[1] for node in sources if node.target is external}
         self.symbols = {
             symbol
             for node in live

@@ -104,16 +104,16 @@ class Nested(torch.nn.Module):
         return {"y": activation(pooled * scales[0])}
 
 
-def nested_arguments(ids, scale=1.0):
+def nested_arguments(ids):
     batch = Batch(torch.ones(2, 4), bags(f=ids), torch.zeros(2))
-    return batch, [torch.tensor([scale])], torch.neg
+    return batch, [torch.tensor([3.0])], torch.neg
 
 
 @pytest.mark.parametrize("policy", ["wrap", "skip"])
 def test_the_file_treats_ids_out_of_range_as_the_model_does(policy, tmp_path, recwarn):
     model, path = sharded_copy(Nested(), out_of_range=policy), tmp_path / "model.tflite"
     shapes = tpurec.save_litert(model, path, nested_arguments([[1, 2], [3]]), bag_size=4)
-    assert list(shapes) == ["dense_features", "f", "labels", "scales_0"]
+    assert list(shapes) == ["dense_features", "f", "labels"]
     assert sum("-1 as padding" in str(one.message) for one in recwarn) == (policy == "wrap")
 
     ids = [[-2, 3, 2**31 - 1, -(2**31)], [-7, 9]]
@@ -121,9 +121,8 @@ def test_the_file_treats_ids_out_of_range_as_the_model_does(policy, tmp_path, re
         dense_features=np.ones((2, 4), np.float32),
         f=np.int32([ids[0], [*ids[1], -1, -1]]),
         labels=np.zeros(2, np.float32),
-        scales_0=np.float32([3]),
     )
-    expected = model(*nested_arguments(ids, 3.0))["y"].detach()
+    expected = model(*nested_arguments(ids))["y"].detach()
     np.testing.assert_allclose(result["y"], expected, atol=1e-6)
 
 

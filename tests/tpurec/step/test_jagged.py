@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn import functional as F
 from torchrec import KeyedJaggedTensor
 from towers import ROWS, WIDTH, assert_trained_alike, follow, pooled, sequences
-from twins import bags, fuse, random_bags, sharded_copy
+from twins import assert_close, bags, fuse, random_bags, sharded_copy
 
 import tpurec
 
@@ -105,3 +105,12 @@ def test_a_thousand_batches_of_varying_lengths_compile_a_few_times(compilations)
     batches = (random_bags("fg", 32, ROWS, own) for own in longest)
     assert all(result.isfinite() for result in tpurec.compile(ours, loss_fn=loss).run(batches))
     assert 1 <= len(compilations) <= 8
+
+
+def test_ids_beyond_32_bits_may_go_to_a_sequence_lookup():
+    stock = sequences("f")
+    step = tpurec.compile(
+        sharded_copy(stock, out_of_range="wrap").eval(), loss_fn=lambda m, x: m(x)["f"].values()
+    )
+    rows = stock.embedding_configs()[0].num_embeddings
+    assert_close(step(bags(f=[[rows * 2**40 + 1], [2]])), stock(bags(f=[[1], [2]]))["f"].values())
