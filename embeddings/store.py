@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from tpurec.compat.interrupts import uninterrupted
 from tpurec.embeddings.diagnostics.first_use import checked_layout
 from tpurec.embeddings.engines.base import Engine
 from tpurec.embeddings.fills import Fill
@@ -18,7 +19,7 @@ from tpurec.embeddings.lookup.layout import TableLayout
 from tpurec.embeddings.lookup.router import PackedBatch
 from tpurec.embeddings.model_plan import ModelPlan
 from tpurec.embeddings.optimizers import Settings
-from tpurec.embeddings.runtime import messages, processes, targets
+from tpurec.embeddings.runtime import background, messages, processes, targets
 from tpurec.embeddings.runtime.mesh import chosen_devices, devices_of, make_mesh, platform
 from tpurec.planners.spec.placements import Placement, Shard
 from tpurec.planners.spec.plans import DeviceMemory, Memory, Plan, check_plan
@@ -130,28 +131,37 @@ class TableStore:
         """A sequence lookup has a result row for each id, and the planner expects one a feature."""
         return max(1, sum(len(t.pooling_factors) for t in self.tables.values() if not t.pooled))
 
+    @property
+    def is_materialized(self) -> bool:
+        """Whether `materialize` has nothing to do, and so need not ask the other processes."""
+        return not self._pending and self._layout is not None and self._allocated is self._layout
+
     def materialize(self) -> list[Arrays]:
         """The arrays of `layout()`, with all that is pending written to them. All call this."""
+        background.wait()
         layout = self.layout()
-        if self._pending or self._allocated is not layout:
-            if self._pending:
-                self._pending = processes.from_first("share new weights", self._pending)
-            if self._allocated is not layout:
-                self._restack(layout)
-            self._allocate_the_rest(layout)
-            self._write_pending(layout)
+        if not self.is_materialized:
+            with uninterrupted():
+                if self._pending:
+                    self._pending = processes.from_first("share new weights", self._pending)
+                if self._allocated is not layout:
+                    self._restack(layout)
+                self._allocate_the_rest(layout)
+                self._write_pending(layout)
         return self._arrays
 
     def replace_arrays(self, updated: list[Arrays]) -> None:
         """Take the results of a program that has consumed those of `materialize`."""
         self._arrays = updated
 
+    @uninterrupted()
     def update(
         self, lookups: Sequence[tuple[PackedBatch, np.ndarray]], settings: Mapping[str, Settings]
     ) -> None:
         self._arrays = self.layout().update(self.materialize(), lookups, settings)
         jax.block_until_ready(self._arrays)  # the gradients are read in place, and are the caller's
 
+    @uninterrupted()
     def set_optimizer(self, name: str, optimizer: str) -> None:
         """Give a table the slots of `optimizer`, all zero."""
         for slot in OPTIMIZER_STATE[self.tables[name].optimizer]:
@@ -181,6 +191,7 @@ class TableStore:
 
     def read(self, name: str, slot: Slot, ids: np.ndarray | range) -> np.ndarray:
         """A float32 copy of some rows."""
+        background.wait()
         _check_same_rows("read", name, slot, ids)
         if self._is_on_host(name, slot):
             return processes.from_first("share rows", self._read_pending(name, slot, ids))
@@ -206,6 +217,7 @@ class TableStore:
         held = self._pending.get((name, slot))
         return not held.scale if isinstance(held, Fill) else held is not None
 
+    @uninterrupted()
     def write(self, name: str, slot: Slot, ids: np.ndarray | range, values: np.ndarray) -> None:
         held = self._pending.get((name, slot))
         is_whole = isinstance(ids, range) and len(ids) == self.tables[name].num_embeddings

@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from tpurec.compat.interrupts import uninterrupted
 from tpurec.embeddings.fills import Fill
 from tpurec.embeddings.kernels import xla
 from tpurec.embeddings.kernels.operands import PADDING
@@ -264,7 +265,8 @@ def _write_round(
                 channels[one.holder][one.owner, one.in_channel, : values.shape[1]] = values
         orders = {d: np.argsort(own, None, "stable").astype(np.int32) for d, own in rows.items()}
         operands = map(route.upload, (channels, rows, orders))
-        arrays[route.slot] = _hand_out(route.storage)(arrays[route.slot], *operands)
+        with uninterrupted():
+            arrays[route.slot] = _hand_out(route.storage)(arrays[route.slot], *operands)
         arrays[route.slot].block_until_ready()  # or turns would pile up in the queue
 
 

@@ -10,6 +10,7 @@ os.environ["TPUREC_CALIBRATION"] = "/nonexistent/calibration.json"  # not the de
 import collections
 import json
 import logging
+import signal
 import sys
 from pathlib import Path
 
@@ -24,6 +25,8 @@ from tpurec.cli.main import main
 SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
 
 _tpu_tests = collections.Counter()
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # which a background job would ignore
 
 
 def pytest_runtest_logreport(report):

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from tpurec.compat.interrupts import uninterrupted
 from tpurec.embeddings.batches import IdBatch, Query
 from tpurec.embeddings.engines.base import Buffers, Engine, StackUpdate
 from tpurec.embeddings.engines.tensorcore.engine import TensorCoreEngine
@@ -142,12 +143,14 @@ class TableLayout:
             )
         return [updated.get(number, own) for number, own in enumerate(arrays)]
 
+    @uninterrupted()  # a kernel that XLA calls in this thread would garble the error
     def lookup(self, arrays: Sequence[Arrays], batch: PackedBatch) -> jax.Array:
         with scratch_on_the_heap(self.mesh):
             result, ids = self._run_lookup(batch.router, batch.samples, arrays, batch.buffers)
         batch.dist_input.update(ids)
         return result
 
+    @uninterrupted()
     def weight_gradients(
         self, arrays: Sequence[Arrays], batch: IdBatch, packed: PackedBatch, gradient: np.ndarray
     ) -> np.ndarray:

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numba
-from numba.core import caching, serialize
+from numba.core import caching, registry, serialize
 
 
 def cached_njit(**options: object) -> Callable[[Callable[..., object]], Any]:
@@ -19,11 +19,25 @@ def cached_njit(**options: object) -> Callable[[Callable[..., object]], Any]:
 
     def build(function: Callable[..., object]) -> Any:
         kernel = numba.njit(nogil=True, **options)(function)
+        kernel.__class__ = _Kernel
         with contextlib.suppress(RuntimeError, OSError):  # there is nowhere to write
             kernel._cache = _Cache(function)  # noqa: SLF001  # Numba's, and tested in test_containers
         return kernel
 
     return build
+
+
+class _Kernel(registry.CPUDispatcher):
+    """Numba runs Python to return an array, and wraps what a signal's handler raises there."""
+
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        try:
+            return super().__call__(*args, **kwargs)
+        except SystemError as error:
+            cause: BaseException = error
+            while isinstance(cause, SystemError) and cause.__cause__:
+                cause = cause.__cause__
+            raise cause from None
 
 
 class _Checksummed(caching.CompileResultCacheImpl):

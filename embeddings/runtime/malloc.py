@@ -10,21 +10,23 @@ import functools
 import os
 from collections.abc import Iterator
 from platform import libc_ver
+from typing import Any
 
 from jax.sharding import Mesh
+from jax.stages import Compiled
 
 from tpurec.embeddings.runtime import processes
 from tpurec.embeddings.runtime.mesh import platform
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # mallopt's names
 _DEFAULT_MMAP_MAX = 65_536
-_KEPT_BYTES = 2**29
+_KEPT_BYTES, _THREAD_HEAP_BYTES = 2**29, 2**25
 
 
 @contextlib.contextmanager
 def scratch_on_the_heap(mesh: Mesh) -> Iterator[None]:
     """For a call of a program. Several devices would allocate in threads whose heaps are small."""
-    libc = _tuned_glibc() if platform(mesh) == "cpu" and mesh.size == processes.count() else None
+    libc = _tuned_glibc() if _is_lone_cpu(mesh) else None
     if libc is not None:
         libc.mallopt(_MMAP_MAX, 0)
     try:
@@ -32,6 +34,16 @@ def scratch_on_the_heap(mesh: Mesh) -> Iterator[None]:
     finally:
         if libc is not None:
             libc.mallopt(_MMAP_MAX, _DEFAULT_MMAP_MAX)
+
+
+def needs_main_thread(mesh: Mesh, program: Compiled) -> bool:
+    """Whether the program's scratch memory would be mapped anew at each call from another."""
+    memory: Any = program.memory_analysis() if _is_lone_cpu(mesh) else None
+    return memory is not None and memory.temp_size_in_bytes > _THREAD_HEAP_BYTES
+
+
+def _is_lone_cpu(mesh: Mesh) -> bool:
+    return platform(mesh) == "cpu" and mesh.size == processes.count()
 
 
 @functools.cache

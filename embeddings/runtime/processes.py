@@ -170,13 +170,17 @@ def refuse_unequal(values: Sequence[object], what: str) -> None:
             raise _known_to_all(ValueError(message))
 
 
-@contextlib.contextmanager
-def before_exchange() -> Iterator[None]:
+def before_exchange() -> contextlib.AbstractContextManager[None]:
     """An error in this block is raised in the other processes too, by their next `gather`."""
+    return contextlib.nullcontext() if count() == 1 else _telling_of_errors()
+
+
+@contextlib.contextmanager
+def _telling_of_errors() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if count() > 1 and not hasattr(error, "known_to_all"):
+        if not hasattr(error, "known_to_all"):
             text = error.args[0] if isinstance(error, KeyError) and error.args else error
             _exchange(messages.encode(("fail", _Failure(_plain_kind(error), str(text)))))
             _known_to_all(error)

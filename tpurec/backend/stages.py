@@ -1,7 +1,7 @@
 """Runs one of AOTAutograd's graphs as XLA programs, with the work on ids between them.
 
-Lookups are programs of their own. What computes with integers alone, or has a size that depends
-on data, is left to torch: it needs 64 bits, or would compile anew for each batch.
+Lookups are programs of their own. What computes with integers or in float64, or has a size that
+depends on data, is left to torch: it needs 64 bits, or would compile anew for each batch.
 """
 
 import logging
@@ -21,6 +21,7 @@ from torch.fx.experimental.symbolic_shapes import (
 
 from tpurec.backend.segment import Segment, call_node
 from tpurec.compat.pytree import tree_leaves
+from tpurec.dense.lowerings.overflow import GROWING
 from tpurec.modules.lookup.custom_op import OPERATORS
 
 _log = logging.getLogger("tpurec")
@@ -80,12 +81,27 @@ def _is_for_torch(node: Node, earliest: int, jagged: set[Symbol]) -> bool:
         return earliest % 2 == 0
     if node.target in OPERATORS or not _tensors(node) or _depends_on_data(node, jagged):
         return True
+    if _needs_64_bits(node):
+        return True
     # Nor is a program worth starting for a single number.
     has_floats = any(
         x.is_floating_point() and not statically_known_true(x.numel() <= 1)
         for x in _tensors(node, *node.all_input_nodes)
     )
     return not has_floats and earliest % 2 == 0
+
+
+def _needs_64_bits(node: Node) -> bool:
+    """Float64, and int64 where it is a number. As an index it fits, or is refused."""
+    results, operands = (
+        {x.dtype for x in _tensors(*own)} for own in ([node], node.all_input_nodes)
+    )
+    if torch.float64 in results | operands:
+        return True
+    if torch.int64 in results:
+        return node.target in GROWING or not any(dtype.is_floating_point for dtype in operands)
+    is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
+    return torch.int64 in operands and (is_pointwise or node.target in GROWING)
 
 
 def _symbols(arguments: object) -> set[Symbol]:

@@ -48,6 +48,7 @@ from tpurec.embeddings.store import TableStore
 from tpurec.embeddings.transfer import Block, Part, write_blocks
 from tpurec.modules.sharding.discovery import our_collections
 from tpurec.optim.binding import Binding
+from tpurec.optim.held import drop_held_gradients
 from tpurec.tensors.handle import TableTensor
 from tpurec.tensors.parameter import TableParameter
 
@@ -104,6 +105,7 @@ def restore(where: object, contents: Contents, model: nn.Module, optimizers: Opt
         _in_all_processes(lambda: _run_checks(contents))
         restorer = _in_all_processes(lambda: _Restorer(contents, model, optimizers))
         _refuse(where, restorer.restore_dense())
+        drop_held_gradients(model)
         restorer.restore_optimizers()
         restorer.restore_tables()
 

@@ -32,7 +32,7 @@ _METRICS = {
     "normalized_entropy": "normalized entropy",
     "calibration": "calibration",
 }
-_ONLY_IN_RESULT_FILE = ("calibration", "model_step")
+_ONLY_IN_RESULT_FILE = ("calibration", "model_step", "idle_share")
 
 
 def _in(panel: str) -> Callable[..., OptionInfo]:
@@ -134,8 +134,10 @@ def _format(result: dict[str, Any]) -> str:
     lines = [
         f"Trained for {result['steps']:,} steps on {result['train_rows']:,} rows and "
         f"{result['devices']} device(s), at {result['samples_per_second']:,.0f} samples a second.",
-        f"On {result['test_rows']:,} test rows:",
     ]
+    if result["idle_share"] is not None:
+        lines.append(f"The devices waited for the host {result['idle_share']:.0%} of the time.")
+    lines.append(f"On {result['test_rows']:,} test rows:")
     for key, name in _METRICS.items():
         value = (
             "undefined, as all labels are alike" if result[key] is None else f"{result[key]:.4f}"

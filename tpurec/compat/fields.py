@@ -6,13 +6,24 @@ import torch
 from torch._C import FunctionSchema
 from torch._ops import OpOverload
 
+from tpurec.compat.hooks import TENSOR_HOOKS
+
 __all__ = ["OpOverload"]
 
-HOOK_ACCESS = {vars(torch._C.TensorBase)["_backward_hooks"].__get__}
-HOOK_ACCESS |= {vars(torch._C.TensorBase)["_backward_hooks"].__set__}
+HOOK_ACCESS = {
+    getattr(vars(torch._C.TensorBase)[name], access)
+    for name in TENSOR_HOOKS
+    for access in ("__get__", "__set__")
+}
 """What `__torch_function__` is called with when a tensor's hooks are read or set."""
 
 without_torch_function = torch._C.DisableTorchFunctionSubclass
+
+dict_version = torch._C._dynamo.guards.dict_version
+"""A number that changes whenever the dict does."""
+
+MEMBERS = ("_parameters", "_buffers", "_modules")
+"""The dicts in which a module keeps what `Module.__getattr__` finds."""
 
 
 def schema(op: OpOverload) -> FunctionSchema:
@@ -27,6 +38,34 @@ def overload_of(operator: object) -> object:
 def shares_memory(tensor: torch.Tensor) -> bool:
     """Whether another tensor is on the same storage."""
     return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2
+
+
+def has_foreign_memory(tensor: torch.Tensor) -> bool:
+    """Whether its memory is not torch's own, but a NumPy array's, a file's or other processes'."""
+    if tensor.untyped_storage().resizable():
+        return False
+    try:
+        tensor.detach()._lazy_clone()  # it takes torch's own only
+    except RuntimeError:
+        return True
+    tensor.data_ptr()  # ends the copy on write, at no cost
+    return False
+
+
+def swap_memory(a: torch.UntypedStorage, b: torch.UntypedStorage) -> None:
+    """Exchange the memory of two storages of one size, under all the tensors on them."""
+    a._swap_data_ptr_(b)  # type: ignore[attr-defined]
+
+
+def script_attributes(module: torch.jit.ScriptModule) -> list[object]:
+    """The values of all that a TorchScript module and its submodules hold."""
+    iterators = torch._C._jit_debug_module_iterators(module._c)  # type: ignore[attr-defined]
+    return [value for _, value in iterators["named_attributes_r"]]
+
+
+def is_held_outside_python(tensor: torch.Tensor) -> bool:
+    """Whether C++ holds the tensor itself, as a TorchScript module or an autograd graph does."""
+    return tensor._use_count() > 1  # type: ignore[attr-defined]
 
 
 def has_backward_hooks(module: torch.nn.Module) -> bool:

@@ -34,10 +34,6 @@ def mark_stepped(optimizer: Optimizer) -> None:
     vars(optimizer)["_opt_called"] = True
 
 
-def has_step_pre_hooks(optimizer: Optimizer) -> bool:
-    return bool(optimizer._optimizer_step_pre_hooks)
-
-
 def keep_loaded_state(is_kept: Callable[[Tensor, Tensor], bool]) -> None:
     """From now on, no optimizer casts a value that it loads if `is_kept(parameter, value)`.
 

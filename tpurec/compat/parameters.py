@@ -66,3 +66,13 @@ class TransparentWrapper(nn.Module):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self.module._apply(fn, recurse)
         return self
+
+
+def weight_holders(modules: nn.ModuleDict) -> list[dict[str, Any]]:
+    """The dicts that `weights_of` reads."""
+    return [modules._modules, *(module._parameters for module in modules.values())]
+
+
+def pass_for_parameter(tensor: Tensor) -> None:
+    """Make `isinstance(tensor, nn.Parameter)` hold for an instance of a subclass."""
+    vars(tensor)["_is_param"] = True

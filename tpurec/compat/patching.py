@@ -1,7 +1,9 @@
 """Replaces attributes for a while."""
 
 import contextlib
+import threading
 from collections.abc import Iterator
+from typing import Any
 
 
 @contextlib.contextmanager
@@ -17,3 +19,32 @@ def replaced(owner: object, **attributes: object) -> Iterator[None]:
             delattr(owner, name)
         for name, value in before.items():
             setattr(owner, name, value)
+
+
+class ByThread:
+    """A class's method, or a flag, that is `own` in one thread and `other` in the rest."""
+
+    def __init__(self, own: Any, other: Any) -> None:
+        self.thread: int | None = threading.get_ident()
+        self._own, self._other = own, other
+
+    def _chosen(self) -> Any:
+        return self._own if threading.get_ident() == self.thread else self._other
+
+    def __get__(self, instance: object, owner: type | None = None) -> object:
+        return self._chosen().__get__(instance, owner)
+
+    def __bool__(self) -> bool:
+        return bool(self._chosen())
+
+
+@contextlib.contextmanager
+def replaced_in_thread(owner: object, **attributes: object) -> Iterator[None]:
+    """Like `replaced`, for a class's methods and a module's flags. Other threads see no change."""
+    stand_ins = {name: ByThread(own, vars(owner)[name]) for name, own in attributes.items()}
+    try:
+        with replaced(owner, **stand_ins):
+            yield
+    finally:
+        for stand_in in stand_ins.values():  # another thread's block may put it back
+            stand_in.thread = None

@@ -47,6 +47,11 @@ def clipper_of(wrapper: GradientClippingOptimizer) -> Clipper:
     return Clipper(parameters, order, max_value=limit, wrapper=wrapper)
 
 
+def clipping_settings(wrapper: GradientClippingOptimizer) -> tuple[object, ...]:
+    """All that `clipper_of` reads, apart from the parameters."""
+    return wrapper._clipping, wrapper._norm_type, wrapper._max_gradient, wrapper._track_grad_norm
+
+
 def not_clipping(wrapper: GradientClippingOptimizer) -> AbstractContextManager[None]:
     return replaced(wrapper, _clipping=GradientClipping.NONE)
 

@@ -1,7 +1,7 @@
 """The parts of torch's tracing that `torch.export` and `torch.compile` keep to themselves."""
 
-import contextlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import re
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -10,21 +10,23 @@ from torch._decomp import _core_aten_decompositions_post_autograd as core_decomp
 from torch._decomp import core_aten_decompositions, decomposition_table, get_decompositions
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.backends.common import aot_autograd
-from torch._export.utils import _compiling_state_context, _special_op_to_preserve_cia
+from torch._export.utils import _special_op_to_preserve_cia
 from torch._functorch._aot_autograd.functional_utils import has_data_mutation
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._ops import OpOverload
-from torch._subclasses import functional_tensor
+from torch._subclasses import fake_tensor, functional_tensor
 from torch._subclasses.fake_tensor import is_fake
 from torch.autograd.function import _is_setup_context_defined as is_setup_context_defined
 from torch.export._trace import _ignore_backend_decomps
 from torch.export.exported_program import _override_composite_implicit_decomp
 from torch.fx import GraphModule, Node
+from torch.fx._symbolic_trace import _maybe_revert_all_patches
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.graph import _parse_stack_trace
 
-from tpurec.compat.patching import replaced
+from tpurec.compat.loggers import quiet_tracing
+from tpurec.compat.patching import replaced_in_thread
 
 __all__ = ["core_decompositions", "get_decompositions", "has_data_mutation", "is_fake"]
 __all__ += ["is_setup_context_defined"]
@@ -36,6 +38,19 @@ check, check_index = torch._check, torch._check_index
 """State a fact about sizes that depend on data, for the tracer to rely on."""
 
 equate_symbols = torch.fx.experimental.symbolic_shapes.ShapeEnv._set_replacement
+
+_NEEDS_VALUES = (
+    fake_tensor.DataDependentOutputException,
+    fake_tensor.DynamicOutputShapeException,
+    fake_tensor.UnsupportedOperatorException,
+    torch.fx.experimental.symbolic_shapes.GuardOnDataDependentSymNode,
+)
+_OF_TRACING = re.compile("FakeTensor|Functional ?Tensor|tensor subclass|data pointer|fake impl")
+
+
+def is_tracing_error(error: BaseException) -> bool:
+    """Whether it comes of tensors that have no values, so that eager mode would not raise it."""
+    return isinstance(error, _NEEDS_VALUES) or bool(_OF_TRACING.search(str(error)))
 
 
 def all_decompositions() -> Decompositions:
@@ -51,10 +66,18 @@ def trace(
     """A graph with no operator that works in place. Those in `whole` are not decomposed."""
     kept = {op: _special_op_to_preserve_cia for op in whole if op._can_decompose()}
     mode = functional_tensor.FunctionalTensorMode()
-    functional = functional_tensor.dispatch_functionalize(function, mode)
+
+    def unpatched(*tensors: Tensor) -> object:
+        # torch.fx has replaced `Module.__call__` and the functions given to `torch.fx.wrap`.
+        with _maybe_revert_all_patches():
+            return function(*tensors)
+
+    functional = functional_tensor.dispatch_functionalize(unpatched, mode)
     with (
         enable_python_dispatcher(),
-        _compiling_state_context(),  # libraries then leave out checks that read tensors' values
+        # Libraries then leave out checks that read tensors' values.
+        replaced_in_thread(torch.compiler, _is_compiling_flag=True, _is_exporting_flag=True),
+        quiet_tracing(),
         _ignore_backend_decomps(),
         _override_composite_implicit_decomp(kept),
     ):
@@ -77,27 +100,32 @@ def with_backward(
         return backend(module, examples)
 
 
-@contextlib.contextmanager
-def not_compiling() -> Iterator[None]:
-    """In this block `torch.compiler.is_compiling()` and `is_exporting()` are false."""
-    with replaced(torch.compiler, _is_compiling_flag=False, _is_exporting_flag=False):
-        yield
-
-
 def is_functionalizing() -> bool:
     """True in traced code, but not in a decomposition, which sees `unwrapped` tensors."""
     return bool(torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FUNCTIONAL))
 
 
+def is_traced(value: object) -> bool:
+    """Whether it is a tensor of `trace`, which has no values."""
+    return isinstance(value, functional_tensor.FunctionalTensor)
+
+
+def make_real(traced: Tensor, real: Tensor) -> None:
+    """Turn a traced tensor into `real`, which is used up, wherever it is held."""
+    torch._C._swap_tensor_impl(traced, real)
+    traced.__class__, real.__class__ = type(real), type(traced)
+    vars(traced).clear()
+
+
 def unwrapped(x: Tensor) -> Tensor:
     """The present value of a traced tensor, as the graph knows it."""
-    return x.from_functional() if isinstance(x, functional_tensor.FunctionalTensor) else x
+    with torch._C.DisableTorchFunction():  # bringing a view up to date calls operators
+        return x.from_functional() if isinstance(x, functional_tensor.FunctionalTensor) else x
 
 
 def mutations(x: Tensor) -> int:
     """Unlike a tensor's version, this counts a batch norm's changes to its statistics."""
-    is_traced = isinstance(x, functional_tensor.FunctionalTensor)
-    return torch._functionalize_mutation_counter(vars(x)["elem"]) if is_traced else 0
+    return torch._functionalize_mutation_counter(vars(x)["elem"]) if is_traced(x) else 0
 
 
 def is_in_function() -> bool:

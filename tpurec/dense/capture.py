@@ -4,80 +4,112 @@ import contextlib
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterator, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.overrides import TorchFunctionMode
 
 from tpurec.compat import tracing
 from tpurec.compat.fields import OpOverload, schema
-from tpurec.compat.patching import replaced
+from tpurec.compat.interrupts import handle_signals, uninterrupted
+from tpurec.compat.patching import replaced_in_thread
 from tpurec.dense.functions import apply_function
 from tpurec.dense.gradients import GradientMarker
-from tpurec.dense.graph import source_line
+from tpurec.dense.graph import ASSERTIONS, source_line
 from tpurec.dense.lowerings import LOWERINGS
 from tpurec.dense.markers import outside_capture, tracer
 from tpurec.dense.residence import METADATA
 from tpurec.tensors.staging import autocasting_on_cpu, on_the_cpu
 
-Observer = Callable[[FrameType, str, object], None]
+Stack = list[tuple[str, int]]
+"""Files and lines, from the outermost frame."""
 
 _BATCH_NORMS = [
     torch.ops.aten._native_batch_norm_legit_functional.default,
     torch.ops.aten._native_batch_norm_legit_no_training.default,
 ]
 _SHAPE_QUERIES = {torch.Tensor.size, torch.Tensor.dim, torch.Tensor.is_floating_point}
+_REQUIRES_GRAD, _GRAD_FN = (
+    vars(torch.Tensor.__base__)[name].__get__ for name in ("requires_grad", "grad_fn")
+)
+_NO_AUTOGRAD = "The model reads grad_fn, and a compiled step has none. Test requires_grad instead."
+_NEED_MEMORY: dict[object, str] = dict.fromkeys(
+    (torch.Tensor.numpy, torch.Tensor.__array__, torch.Tensor.__dlpack__),
+    "The model hands a tensor to NumPy, which a compiled step cannot repeat. Compute with torch, "
+    "or do that work before the step and pass its result.",
+)
+_OWN_GENERATOR = (
+    "The model draws with generator=, but a compiled step draws from torch's default generator "
+    "alone. Leave that argument out, or draw before the step and pass the numbers."
+)
 _CHANGED_IN_PLACE = (
     "The model changes an input, a parameter or a plain tensor attribute in place, which a "
     "compiled step cannot pass on. Work on a copy, or register the tensor as a buffer."
 )
 
 
+class Observers(NamedTuple):
+    """Those who follow a capture.
+
+    Args:
+        profile: a profile function, which sees the Python code around torch's functions.
+        requires_grad: says what that attribute would be in eager mode, for the frame that reads it.
+        made: is given each tensor that torch returns, and the lines that asked for it.
+        protected: tensors that, like the function's inputs, must not be changed in place.
+        stand_ins: by a real tensor's id, the traced one to use where the function has reached it.
+    """
+
+    profile: Callable[[FrameType, str, object], None] | None = None
+    requires_grad: Callable[[torch.Tensor, FrameType], bool] | None = None
+    made: Callable[[object, Stack], None] | None = None
+    protected: Iterable[torch.Tensor] = ()
+    stand_ins: Mapping[int, torch.Tensor] = {}
+
+
 def decompositions() -> tracing.Decompositions:
     """Torch's rewrites into Core ATen, of the operators that have no lowering of their own."""
     table = tracing.core_decompositions() | tracing.get_decompositions(_BATCH_NORMS)
-    return {operator: rule for operator, rule in table.items() if operator not in LOWERINGS}
+    return {op: rule for op, rule in table.items() if op not in LOWERINGS and op not in ASSERTIONS}
 
 
+@uninterrupted(gives_way=True)  # or torch could be left with a mode of its tracing on
 def capture(
     function: Callable[..., Sequence[torch.Tensor]],
     examples: Sequence[torch.Tensor],
     rewrites: tracing.Decompositions | None = None,
-    observer: Observer | None = None,
+    observers: Observers = Observers(),  # noqa: B008  # immutable
 ) -> torch.fx.GraphModule:
     """`function` must reach every tensor that can change through its arguments.
 
     Args:
         rewrites: further decompositions, by operator.
-        observer: a profile function, which sees the Python code around torch's functions.
     """
 
     def traced(*tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        with _Calls(observer), _observing(observer):
+        with _Calls(observers, tensors) as calls, _profiling(observers.profile):
             results = tuple(function(*tensors))
-        check_not_changed(tensors)
+        if calls.refusal is not None:  # the function caught it, where eager mode raises nothing
+            raise calls.refusal
+        calls.check_not_changed()
         return results
 
     table = decompositions() | (rewrites or {})
-    apply = functools.partial(apply_function, functools.partial(capture, observer=observer))
+    nested = functools.partial(capture, observers=Observers(observers.profile))
+    apply: object = classmethod(functools.partial(apply_function, nested))
     with (
         torch.inference_mode(False),
         torch.enable_grad(),
-        replaced(torch.autograd.Function, apply=classmethod(apply)),
+        replaced_in_thread(torch.autograd.Function, apply=apply),
     ):
         blanks = [torch.empty(x.shape, dtype=x.dtype) for x in examples]
         module = tracing.trace(traced, blanks, table, LOWERINGS)
     for node in module.graph.nodes:
         if isinstance(node.target, OpOverload) and schema(node.target).is_mutable:
-            raise NotImplementedError(_CHANGED_IN_PLACE)
+            raise NotImplementedError(_CHANGED_IN_PLACE + source_line(node.meta.get("caller", ())))
     return module
-
-
-def check_not_changed(inputs: Sequence[torch.Tensor]) -> None:
-    if any(map(tracing.has_data_mutation, inputs)):
-        raise NotImplementedError(_CHANGED_IN_PLACE)
 
 
 def calling_line() -> str:
@@ -86,48 +118,112 @@ def calling_line() -> str:
 
 
 @contextlib.contextmanager
-def _observing(observer: Observer | None) -> Iterator[None]:
+def _profiling(profile: Any) -> Iterator[None]:
     previous = sys.getprofile()
-    sys.setprofile(observer or previous)
+    if profile is None:
+        yield
+        return
+    if previous is not None and not callable(previous):  # one in C, which cannot be put back
+        warnings.warn("A step's first call ends the profiling of Python's calls.", stacklevel=2)
+        previous = None
+    sys.setprofile(profile)
     try:
         yield
     finally:
         sys.setprofile(previous)
 
 
+def _replaced(value: Any, stand_ins: Mapping[int, torch.Tensor]) -> Any:
+    """It calls no library's code, which a profile function would take for the model's."""
+    if type(value) is dict:
+        return {key: _replaced(item, stand_ins) for key, item in value.items()}
+    if type(value) in (tuple, list):
+        return type(value)([_replaced(item, stand_ins) for item in value])
+    return stand_ins.get(id(value), value)
+
+
 class _Calls(TorchFunctionMode):
     """A mode that sees each call to torch. It marks gradients, and notes callers' lines."""
 
-    def __init__(self, observer: Observer | None) -> None:
-        self._observer, self._marker = observer, GradientMarker()
+    def __init__(self, observers: Observers, inputs: Sequence[torch.Tensor]) -> None:
+        self._observers, self._inputs, self._marker = observers, inputs, GradientMarker()
+        self.refusal: Exception | None = None
+
+    def check_not_changed(self) -> None:
+        if any(map(tracing.has_data_mutation, (*self._inputs, *self._observers.protected))):
+            raise NotImplementedError(_CHANGED_IN_PLACE)
 
     def __torch_function__(
         self, func: Callable[..., object], types: object, args: Any = (), kwargs: Any = None
     ) -> object:
+        handle_signals()
+        profile, requires_grad, made, _, stand_ins = self._observers
+        args, kwargs = _replaced((args, kwargs or {}), stand_ins)
+        if requires_grad and func in (_REQUIRES_GRAD, _GRAD_FN):
+            answer = requires_grad(args[0], inspect.currentframe().f_back)  # type: ignore[arg-type, union-attr]
+            if func == _REQUIRES_GRAD:
+                return answer
+            if answer and not isinstance(args[0], torch.nn.Parameter):
+                self.refusal = self.refusal or NotImplementedError(_NO_AUTOGRAD + calling_line())
+                raise self.refusal
+        if func is torch.Tensor.retain_grad:  # a step leaves no gradient behind
+            return None
         if func in METADATA or func in _SHAPE_QUERIES:
-            return func(*args, **(kwargs or {}))
-        observing = self._observer is not None and sys.getprofile() is self._observer
-        if observing:
+            return func(*args, **kwargs)
+        is_profiling = profile is not None and sys.getprofile() is profile
+        if is_profiling:
             sys.setprofile(None)
         try:
-            args, kwargs = on_the_cpu(func, (args, kwargs or {}), outside_capture)
+            result, stack = self._call(func, args, kwargs), _stack()
+            for node in reversed(tracer().graph.nodes):
+                if "caller" in node.meta:
+                    break
+                node.meta["caller"] = stack
+            if made:
+                made(result, stack)
+            return result
+        finally:
+            if is_profiling:
+                sys.setprofile(profile)
+
+    def _call(self, func: Callable[..., object], args: Any, kwargs: Any) -> object:
+        try:
+            if func in _NEED_MEMORY or kwargs.get("generator") is not None:
+                raise NotImplementedError(_NEED_MEMORY.get(func, _OWN_GENERATOR))
+            args, kwargs = on_the_cpu(func, (args, kwargs), outside_capture)
+            before = [tracing.mutations(x) for x in args[:1]]
             with autocasting_on_cpu():
                 result = self._marker.call(func, args, kwargs)
-        except RuntimeError as error:
-            if "mutating a non-functional tensor" in str(error):
-                raise NotImplementedError(_CHANGED_IN_PLACE) from None
-            raise
-        stack = _stack()
-        for node in reversed(tracer().graph.nodes):
-            if "caller" in node.meta:
-                break
-            node.meta["caller"] = stack
-        if observing:
-            sys.setprofile(self._observer)
-        return result
+            if before != [tracing.mutations(x) for x in args[:1]] or "out" in kwargs:
+                self.check_not_changed()  # now, while the user's line is known
+            return result
+        except Exception as error:
+            refusal = as_refusal(error, _stack())
+            if refusal is None:
+                raise
+            self.refusal = self.refusal or refusal
+            raise refusal from (None if refusal is error else error)
 
 
-def _stack() -> list[tuple[str, int]]:
+def as_refusal(error: Exception, stack: Stack) -> Exception | None:
+    """An error of capture's own, worded with the user's line. One of the model's gives None."""
+    line, text = source_line(stack), str(error)
+    if "mutating a non-functional tensor" in text:
+        return NotImplementedError(_CHANGED_IN_PLACE + line)
+    if tracing.is_tracing_error(error):
+        return NotImplementedError(
+            f"The model does something that needs its tensors' values or memory{line}, and they "
+            "have neither while it is captured. Write it with torch's operators, or train "
+            f"eagerly. Torch says: {text.partition(chr(10))[0][:200]}"
+        )
+    if not isinstance(error, NotImplementedError) or "not implemented for '" in text:
+        return None
+    if " (at " not in text:
+        error.args = (text + line,)
+    return error
+
+
+def _stack() -> Stack:
     frame, frames = inspect.currentframe(), []
     while frame is not None:
         if not frame.f_globals.get("__name__", "").startswith("torchrec.sparse"):

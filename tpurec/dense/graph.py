@@ -12,13 +12,18 @@ import torch
 from torch.fx import Node
 
 from tpurec.dense.lowerings import LOWERINGS
-from tpurec.dense.lowerings.overflow import require_no_overflow, with_large_numbers_as_floats
+from tpurec.dense.lowerings.overflow import (
+    has_large_number,
+    require_no_overflow,
+    with_large_numbers_as_floats,
+)
 from tpurec.dense.lowerings.registry import (
     cast_like,
     collecting_checks,
     describe_caller,
     drawing_from,
     missing_lowering,
+    require,
 )
 from tpurec.dense.markers import external, stop_gradient
 from tpurec.tensors.conversion import to_numpy
@@ -26,7 +31,7 @@ from tpurec.tensors.torchtpu import check_chips_are_free
 
 aten = torch.ops.aten
 
-_SHAPE_ONLY = {
+SHAPE_ONLY = {
     aten.full_like.default,
     aten.fill.Scalar,
     aten.rand_like.default,
@@ -36,8 +41,13 @@ _SHAPE_ONLY = {
     aten.normal_functional.default,
     aten.exponential.default,
 }
+ASSERTIONS = {aten._assert_async.default, aten._assert_async.msg}
 _IGNORED = {aten._assert_tensor_metadata.default}
-_BUILT_IN = {operator.getitem: operator.getitem, stop_gradient: jax.lax.stop_gradient}
+_BUILT_IN: dict[object, Any] = {
+    operator.getitem: operator.getitem,
+    stop_gradient: jax.lax.stop_gradient,
+}
+_BUILT_IN |= dict.fromkeys(ASSERTIONS, lambda x, text="an assertion failed.": require(x != 0, text))
 
 
 class Graph:
@@ -58,6 +68,8 @@ class Graph:
         self.external_shapes: dict[Any, tuple[int, ...]] = {
             node.args[1]: tuple(node.meta["val"].shape) for node in live if node.target is external
         }
+        self.problems: list[str] = []
+        """What each of its checks looks for, and where. It is known once JAX has traced it."""
         self._check_lowerable()
 
     def _check_lowerable(self) -> None:
@@ -77,27 +89,6 @@ class Graph:
     def output_like(self, position: int) -> torch.Tensor:
         return self._outputs[position].meta["val"]
 
-    def is_copy_of_input(self, output: int, position: int) -> bool:
-        node = self._outputs[output]
-        return node.target is aten.clone.default and node.args[0] is self._inputs[position]
-
-    def gradient_sources(self, output: int) -> tuple[set[int], set[str]]:
-        """The inputs and the external values to which torch would pass this output's gradient.
-
-        Optimizers skip the others, where a zero gradient would still decay them.
-        """
-        reached, stack = set(), [self._outputs[output]]
-        while stack:
-            node = stack.pop()
-            value = node.meta.get("val")
-            is_discrete = isinstance(value, torch.Tensor) and not value.is_floating_point()
-            if node not in reached and not is_discrete:
-                reached.add(node)
-                if node.target not in (stop_gradient, external, *_SHAPE_ONLY):
-                    stack += node.all_input_nodes
-        inputs = {position for position, node in enumerate(self._inputs) if node in reached}
-        return inputs, {node.args[1] for node in reached if node.target is external}
-
     def __call__(
         self,
         inputs: Sequence[jax.Array | None],
@@ -105,24 +96,61 @@ class Graph:
         key: jax.Array | None = None,
     ) -> tuple[list[jax.Array], jax.Array]:
         """The outputs, and whether every check held. Random operators draw from `key`."""
-        values: dict[Node, Any] = dict(zip(self._inputs, inputs, strict=True))
+        outputs, holds = self.checked(inputs, externals, key)
+        return outputs, holds.all()
+
+    def checked(
+        self,
+        inputs: Sequence[jax.Array | None],
+        externals: Mapping[str, jax.Array],
+        key: jax.Array | None,
+    ) -> tuple[list[jax.Array], jax.Array]:
+        """The outputs, and for each of `problems` whether it is absent."""
+        values: dict[Node | None, Any] = dict(zip(self._inputs, inputs, strict=True))
         values |= {node: jnp.asarray(constant) for node, constant in self._constants.items()}
+        problems: list[str] = []
         with collecting_checks() as checks, drawing_from(key):
             for node in self._calls:
-                args: Any
-                args, kwargs = torch.fx.map_arg((node.args, node.kwargs), values.__getitem__)
-                if node.target is external:
-                    values[node] = externals[args[1]]
-                    continue
-                args = with_large_numbers_as_floats(node.target, args)
-                if node.target is aten.as_strided.default:
-                    args = _strided_arguments(node, values)
-                result = self._lowerings[node.target](*args, **kwargs)
-                values[node] = cast_like(result, node.meta["val"])
-                if getattr(node.meta["val"], "dtype", None) == torch.int64:
-                    require_no_overflow(node.target, args, kwargs, values[node])
-        is_valid = jnp.array([True, *(check.holds for check in checks)]).all()
-        return [values[node] for node in self._outputs], is_valid
+                is_external, name = node.target is external, node.args[1:2]
+                values[node] = externals[str(*name)] if is_external else self._run(node, values)
+                problems += [f"{c.error}{_source_line(node)}" for c in checks[len(problems) :]]
+        self.problems = problems
+        holds = jnp.array([check.holds for check in checks], bool)
+        return [values.get(node) for node in self._outputs], holds  # type: ignore[misc]
+
+    def _run(self, node: Node, values: Mapping[Any, Any]) -> object:
+        args: Any
+        args, kwargs = torch.fx.map_arg((node.args, node.kwargs), values.__getitem__)
+        args, like = with_large_numbers_as_floats(node.target, args), node.meta.get("val")
+        if node.target is aten.as_strided.default:
+            args = _strided_arguments(node, values)
+        if has_large_number(node.target, args, kwargs):
+            raise OverflowError(
+                f"The model computes with an integer beyond 32 bits{_source_line(node)}. That is "
+                "exact only in what follows from the step's arguments and buffers. Use a number "
+                "that fits torch.int32, or compute this before the weights come in."
+            )
+        result = cast_like(self._lowerings[node.target](*args, **kwargs), like)
+        if getattr(like, "dtype", None) == torch.int64:
+            require_no_overflow(node.target, args, kwargs, result)
+        return result
+
+
+def gradient_sources(output: Node) -> set[Node]:
+    """The nodes to which torch would pass this one's gradient.
+
+    Optimizers skip other parameters, where a zero gradient would still decay them.
+    """
+    reached, stack = set(), [output]
+    while stack:
+        node = stack.pop()
+        value = node.meta.get("val")
+        is_discrete = isinstance(value, torch.Tensor) and not value.is_floating_point()
+        if node not in reached and not is_discrete:
+            reached.add(node)
+            if node.target not in (stop_gradient, external, *SHAPE_ONLY):
+                stack += node.all_input_nodes
+    return reached
 
 
 def live_nodes(graph: torch.fx.Graph) -> list[Node]:
@@ -130,7 +158,7 @@ def live_nodes(graph: torch.fx.Graph) -> list[Node]:
     live: set[Node] = set()
     for node in reversed(graph.nodes):
         is_root = node.op != "placeholder" and node.is_impure(impure_random=False)
-        if node in live or (is_root and node.target not in _IGNORED):
+        if node in live or node.target in ASSERTIONS or (is_root and node.target not in _IGNORED):
             live.update([node, *node.all_input_nodes])
     return [node for node in graph.nodes if node in live]
 

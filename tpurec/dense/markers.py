@@ -8,7 +8,7 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 
-from tpurec.compat.tracing import not_compiling, unwrapped
+from tpurec.compat.tracing import unwrapped
 
 Result = TypeVar("Result")
 
@@ -51,5 +51,5 @@ def node_of(tensor: torch.Tensor) -> Node:
 
 def outside_capture(function: Callable[[], Result]) -> Result:
     """Run `function` on real tensors. Torch keeps its tracing modes and autocast by thread."""
-    with not_compiling(), ThreadPoolExecutor(1) as thread:
+    with ThreadPoolExecutor(1) as thread:
         return thread.submit(function).result()

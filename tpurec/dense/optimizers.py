@@ -1,7 +1,6 @@
 """Steps dense parameters inside the compiled program, with state that stays torch's."""
 
 import functools
-from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -9,54 +8,23 @@ import jax.numpy as jnp
 import torch
 
 from tpurec.embeddings.optimizers import Settings, apply_formula, effective_gradient
-from tpurec.optim.rules import Rule, count_step, next_rule, start_counting
+from tpurec.optim.rules import Rule
 from tpurec.planners.spec.tables import OPTIMIZER_STATE
 
 Slots = dict[str, Any]
 
 
-@dataclass(frozen=True)
-class DenseUpdate:
-    """The next step of one dense parameter. Nothing changes before `commit`."""
-
-    parameter: torch.Tensor
-    optimizer: torch.optim.Optimizer
-    rule: Rule
-    slots: Slots
-
-    @classmethod
-    def prepare(
-        cls, parameter: torch.Tensor, optimizer: torch.optim.Optimizer, group: dict[str, object]
-    ) -> "DenseUpdate":
-        state = optimizer.state.get(parameter, {})
-        rule = next_rule(type(optimizer), group, state)
-        slots = {}
-        for slot, key in rule.state_keys.items():
-            slots[slot] = state.get(key)
-            if slots[slot] is None:
-                per_row = OPTIMIZER_STATE.get(rule.formula, {}).get(slot) == "row"
-                shape = (parameter.shape[0], 1) if per_row else parameter.shape
-                initial = rule.initial_momentum2 if slot == "momentum2" else 0.0
-                slots[slot] = torch.full(
-                    shape, initial, dtype=parameter.dtype, device=parameter.device
-                )
-        return cls(parameter, optimizer, rule, slots)
-
-    @property
-    def settings(self) -> Settings:
-        return self.rule.settings._replace(width=(1, *self.parameter.shape)[-1])
-
-    @property
-    def tensors(self) -> Slots:
-        return {"weight": self.parameter, **self.slots}
-
-    def commit(self) -> None:
-        if self.slots:
-            state = self.optimizer.state[self.parameter]
-            if "momentum2" in self.slots:  # torch's SGD keeps no count
-                start_counting(state)
-                count_step(state)
-            state.update({key: self.slots[slot] for slot, key in self.rule.state_keys.items()})
+def dense_state(parameter: torch.Tensor, state: dict[str, Any], rule: Rule) -> Slots:
+    """The parameter's state by slot. What `state` lacks is made as the optimizer would make it."""
+    slots = {}
+    for slot, key in rule.state_keys.items():
+        slots[slot] = state.get(key)
+        if slots[slot] is None:
+            per_row = OPTIMIZER_STATE.get(rule.formula, {}).get(slot) == "row"
+            shape = (parameter.shape[0], 1) if per_row else parameter.shape
+            initial = rule.initial_momentum2 if slot == "momentum2" else 0.0
+            slots[slot] = torch.full(shape, initial, dtype=parameter.dtype, device=parameter.device)
+    return slots
 
 
 @functools.partial(jax.jit, static_argnums=0)  # traced once for each shape

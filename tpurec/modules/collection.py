@@ -33,6 +33,7 @@ from tpurec.modules.lookup.custom_op import traced_look_up
 from tpurec.modules.lookup.features import read_features
 from tpurec.modules.table_modules import SHARDED_CLASSES, check_table, dtype_name
 from tpurec.optim.fused import FusedTableOptimizer, fused_binding
+from tpurec.optim.held import drop_held_gradients
 from tpurec.optim.ordinary import watch_optimizer_steps
 from tpurec.planners.spec.plans import Plan
 from tpurec.planners.spec.tables import Table
@@ -279,6 +280,7 @@ class Collection(abc.ABC, nn.Module):
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         self.table_parameters()  # on meta, torch would drop the values
+        drop_held_gradients(self)
         super()._load_from_state_dict(*args, **kwargs)
 
     def __getstate__(self) -> dict[str, object]:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from jax.sharding import Mesh
 
+from tpurec.compat.interrupts import uninterrupted
 from tpurec.compat.optimizers import is_marked_stepped, mark_stepped
 from tpurec.embeddings.fills import Fill
 from tpurec.embeddings.model_plan import ModelPlan
@@ -56,14 +57,10 @@ class Binding:
             state = self.optimizer.state[parameter]
             rules.start_counting(state)
         self._adopt_state(rule, state)
-        seed = 0
-        if is_half and self.group.get("stochastic_rounding", True):
-            step = f"{parameter.table} {rules.steps_taken(state)}"
-            seed = 1 + zlib.crc32(step.encode()) % (2**24 - 1)
         return rule.settings._replace(
             width=parameter.shape[1],
             every_row=not self.fused and rule.moves_rows_without_gradient,
-            rounding_seed=seed,
+            rounding_seed=rounding_seed(parameter.table, self.group, state) if is_half else 0,
         )
 
     def commit(self) -> None:
@@ -73,6 +70,7 @@ class Binding:
         mark_stepped(self.optimizer)
         torch.autograd.graph.increment_version(self.parameter)
 
+    @uninterrupted()
     def _adopt_state(self, rule: rules.Rule, state: dict[str, torch.Tensor]) -> None:
         """Move `state` to the shards, and leave handles to it in its place."""
         store, table = self.parameter.store, self.parameter.table
@@ -107,6 +105,13 @@ class Binding:
                 rows.copy_from(held.source if isinstance(held, TableTensor) else held)
             source = StateRows(rows)
             state[key], owners[slot] = TableTensor(source), weakref.ref(source)
+
+
+def rounding_seed(table: str, group: dict[str, Any], state: dict[str, Any]) -> int:
+    """For the next step of a half-precision table."""
+    if not group.get("stochastic_rounding", True):
+        return 0
+    return 1 + zlib.crc32(f"{table} {rules.steps_taken(state)}".encode()) % (2**24 - 1)
 
 
 def check_state_fits(bindings: Iterable[Binding]) -> None:

@@ -20,13 +20,15 @@ class UnsupportedOptimizerError(NotImplementedError):
 class Rule:
     """One step of an optimizer, as a formula and its settings.
 
-    `state_keys` are torch's names for the formula's slots.
+    `state_keys` are torch's names for the formula's slots. `is_constant` says that the settings do
+    not depend on the number of the step.
     """
 
     formula: str
     state_keys: Mapping[Any, str]
     settings: Settings
     initial_momentum2: float = 0.0
+    is_constant: bool = False
 
     @property
     def moves_rows_without_gradient(self) -> bool:
@@ -37,7 +39,7 @@ class Rule:
 def _sgd(options: Options, step: int) -> Rule:
     settings = Settings(lr=float(options["lr"]), l2=options.get("weight_decay", 0))
     if not options.get("momentum"):
-        return Rule("sgd", {}, settings)
+        return Rule("sgd", {}, settings, is_constant=True)
     settings = settings._replace(
         m_keep=options["momentum"],
         m_gain=1 - options.get("dampening", 0) if step > 1 else 1,
@@ -51,7 +53,7 @@ def _adagrad(formula: str) -> Callable[[Options, int], Rule]:
         lr = float(options["lr"]) / (1 + (step - 1) * options.get("lr_decay", 0))
         settings = Settings(lr=lr, l2=options["weight_decay"], eps=options["eps"])
         initial = options.get("initial_accumulator_value", 0)
-        return Rule(formula, {"momentum2": "sum"}, settings, initial)
+        return Rule(formula, {"momentum2": "sum"}, settings, initial, not options.get("lr_decay"))
 
     return rule
 
@@ -163,4 +165,4 @@ def next_rule(optimizer_class: type, options: Options, state: Mapping[str, torch
         sign=-1 if options.get("maximize") else 1,
         max_gradient=options.get("max_gradient", 1.0) if clips else float("inf"),
     )
-    return Rule(rule.formula, rule.state_keys, settings, rule.initial_momentum2)
+    return Rule(rule.formula, rule.state_keys, settings, rule.initial_momentum2, rule.is_constant)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from tpurec.compat.interrupts import uninterrupted
 from tpurec.embeddings.batches import FeatureSpec, IdBatch, Query
 from tpurec.embeddings.lookup.router import PackedBatch
 from tpurec.embeddings.runtime import processes
@@ -26,8 +27,12 @@ class Update:
 
     def add_rows(self, binding: Binding, gradient: RowGradient) -> None:
         self.bindings[binding.parameter.table] = binding
-        self._rows[binding.parameter.table] = gradient
+        earlier = self._rows.get(binding.parameter.table)
+        self._rows[binding.parameter.table] = (
+            gradient if earlier is None else earlier.plus(gradient)
+        )
 
+    @uninterrupted()  # so that the tables and their counts of steps move together
     def run(self) -> None:
         if not self.bindings:
             return

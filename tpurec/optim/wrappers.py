@@ -1,7 +1,7 @@
 """Reads TorchRec's optimizer wrappers, for a step that does their work itself."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 from torch.optim import Optimizer
 from torchrec.optim.clipping import GradientClippingOptimizer
@@ -9,7 +9,8 @@ from torchrec.optim.fused import EmptyFusedOptimizer
 from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizerWrapper, OptimizerWrapper
 from torchrec.optim.warmup import WarmupOptimizer
 
-from tpurec.compat.optimizers import has_step_pre_hooks, wrapped
+from tpurec.compat.hooks import GLOBAL_STEP_HOOKS, has_own_step, step_hooks
+from tpurec.compat.optimizers import wrapped
 from tpurec.compat.torchrec_settings import Clipper, clipper_of, not_clipping
 from tpurec.optim.fused import FusedTableOptimizer
 from tpurec.optim.rules import FBGEMM_DEFAULTS, UnsupportedOptimizerError, check_supported
@@ -18,34 +19,38 @@ _WRAPPERS = (GradientClippingOptimizer, KeyedOptimizerWrapper, OptimizerWrapper,
 _NOT_STEPPED = (CombinedOptimizer, *_WRAPPERS, FusedTableOptimizer, EmptyFusedOptimizer)
 
 
-def _unwrapped(optimizer: Optimizer | None) -> Iterator[Optimizer]:
+def unwrapped(optimizer: Optimizer | None) -> Iterator[Optimizer]:
     """`optimizer`, and all the optimizers inside it."""
     if optimizer is None:
         return
     yield optimizer
     if isinstance(optimizer, CombinedOptimizer) and type(optimizer) is CombinedOptimizer:
         for _, inner in optimizer.optimizers:
-            yield from _unwrapped(inner)
+            yield from unwrapped(inner)
     elif type(optimizer) in _WRAPPERS:
-        yield from _unwrapped(wrapped(optimizer))
+        yield from unwrapped(wrapped(optimizer))
 
 
 def plain_optimizers(optimizer: Optimizer | None) -> Iterator[Optimizer]:
     """The torch optimizers inside TorchRec's wrappers."""
-    for part in _unwrapped(optimizer):
+    for part in unwrapped(optimizer):
         if type(part) not in _NOT_STEPPED:
             check_supported(type(part))
-            if type(part) in FBGEMM_DEFAULTS or has_step_pre_hooks(part):
+            if (
+                type(part) in FBGEMM_DEFAULTS
+                or step_hooks(part)[0]
+                or foreign(GLOBAL_STEP_HOOKS[0])
+            ):
                 raise UnsupportedOptimizerError(
-                    f"This {type(part).__name__} has a step pre-hook, which would see no gradients "
-                    "in a compiled step, or it works only in backward. Pass a plain torch "
-                    "optimizer; to clip, pass max_grad_norm= too."
+                    f"This {type(part).__name__} has a step pre-hook, its own or a global one, "
+                    "which would see no gradients in a compiled step, or it works only in "
+                    "backward. Pass a plain torch optimizer; to clip, pass max_grad_norm= too."
                 )
             yield part
 
 
 def _clipping_wrappers(optimizer: Optimizer | None) -> list[GradientClippingOptimizer]:
-    return [part for part in _unwrapped(optimizer) if type(part) is GradientClippingOptimizer]
+    return [part for part in unwrapped(optimizer) if type(part) is GradientClippingOptimizer]
 
 
 def clippers(optimizer: Optimizer | None, max_grad_norm: float | None) -> list[Clipper]:
@@ -65,6 +70,24 @@ def clippers(optimizer: Optimizer | None, max_grad_norm: float | None) -> list[C
                 "Put the wrapper that clips by norm outermost."
             )
     return found
+
+
+def foreign(hooks: Mapping[int, Callable[..., object]] | None) -> bool:
+    """Whether any of the hooks is not tpurec's own."""
+    homes = (getattr(hook, "__module__", None) or "" for hook in (hooks or {}).values())
+    return not all(home.startswith("tpurec.") for home in homes)
+
+
+def does_more_than_update(optimizer: Optimizer | None) -> bool:
+    """Whether `step_without_gradients` would have any effect."""
+    counting = (GradientClippingOptimizer, WarmupOptimizer)
+    return any(
+        type(part) in counting
+        or has_own_step(part)
+        or step_hooks(part)[1]
+        or foreign(GLOBAL_STEP_HOOKS[1])
+        for part in unwrapped(optimizer)
+    )
 
 
 def step_without_gradients(optimizer: Optimizer | None) -> None:

@@ -5,9 +5,11 @@ The compiled step and the export to LiteRT both do so.
 
 import dataclasses
 import enum
+import functools
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torchrec import JaggedTensor, KeyedJaggedTensor, KeyedTensor, Pipelineable
@@ -19,8 +21,15 @@ Leaf: TypeAlias = torch.Tensor | KeyedJaggedTensor
 Structure: TypeAlias = str | tuple[type, Any]
 """The mark of a leaf, or a type with a constant's value or with pairs of a key and a structure."""
 
-_LEAF = "leaf"
+_LEAF, _FACTORY = "leaf", "__default_factory__"
 _RECORDS = (Pipelineable, KeyedTensor, JaggedTensor)
+
+
+class Arguments(NamedTuple):
+    """A call's positional and keyword arguments, taken apart."""
+
+    structure: Structure
+    leaves: list[Leaf]
 
 
 def flatten(
@@ -30,41 +39,64 @@ def flatten(
 
     With `opens`, any other object that it is false of is kept in the structure as a constant.
     """
-    if isinstance(value, Leaf):
+    if isinstance(value, torch.Tensor) or KeyedJaggedTensor in type(value).__mro__:
         leaves.append(value)
         return _LEAF
     if isinstance(value, CONSTANTS):
         return type(value), value
     if opens and not opens(value):
         return object, value
+    kind, items = type(value), items_of(value, with_added=opens is not None)
+    content = tuple((key, flatten(item, leaves, opens)) for key, item in items)
+    if isinstance(value, defaultdict) and opens is None:
+        return kind, ((_FACTORY, (object, value.default_factory)), *content)
+    return kind, content
+
+
+def items_of(value: object, with_added: bool = False) -> Iterable[tuple[object, object]]:
+    """A container's keys and items. `with_added` includes a dataclass's other attributes."""
     if isinstance(value, tuple | list):
-        items: Iterable[tuple[object, object]] = enumerate(value)
-    elif isinstance(value, Mapping):
-        items = value.items()
-    elif dataclasses.is_dataclass(value):
-        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-        items = (
-            fields.items() if opens is None else (fields | getattr(value, "__dict__", {})).items()
-        )
-    elif isinstance(value, _RECORDS):
-        items = vars(value).items()
-    else:
-        raise TypeError(
-            f"A compiled step cannot take or return a {type(value).__name__}. Use tensors, "
-            "KeyedJaggedTensors, numbers and strings, in tuples, lists, dicts or dataclasses."
-        )
-    return type(value), tuple((key, flatten(item, leaves, opens)) for key, item in items)
+        return enumerate(value)
+    if isinstance(value, (dict, Mapping)):
+        return value.items()
+    kind: type = type(value)
+    if (names := _field_names(kind)) is not None:
+        fields = {name: getattr(value, name) for name in names}
+        return (fields | getattr(value, "__dict__", {}) if with_added else fields).items()
+    if isinstance(value, _RECORDS):
+        return vars(value).items()
+    raise TypeError(
+        f"A compiled step cannot take or return a {type(value).__name__}. Use tensors, "
+        "KeyedJaggedTensors, numbers and strings, in tuples, lists, dicts or dataclasses."
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def _field_names(kind: type) -> list[str] | None:
+    return (
+        [one.name for one in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else None
+    )
+
+
+def first_places(leaves: list[Leaf]) -> tuple[int, ...]:
+    """For each leaf, where it first appears, since one tensor may be passed twice."""
+    places: dict[int, int] = {}
+    return tuple(places.setdefault(id(leaf), at) for at, leaf in enumerate(leaves))
 
 
 def unflatten(structure: Structure, leaves: Iterator[object]) -> Any:
     if isinstance(structure, str):
         return next(leaves)
     kind, content = structure
+    if kind in (tuple, list):
+        return kind([unflatten(item, leaves) for _, item in content])
     if kind is object or issubclass(kind, CONSTANTS):
         return content
     items = {key: unflatten(item, leaves) for key, item in content}
     if issubclass(kind, tuple | list):
         return kind(*items.values()) if hasattr(kind, "_fields") else kind(items.values())
+    if _FACTORY in items:
+        return kind(items.pop(_FACTORY), items)  # type: ignore[call-arg]
     if issubclass(kind, Mapping):
         return kind(items)  # type: ignore[call-arg]
     record: object = object.__new__(kind)

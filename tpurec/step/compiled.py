@@ -1,5 +1,6 @@
 """`tpurec.compile`."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -8,22 +9,12 @@ import torch
 from torch import nn
 
 from tpurec.embeddings.runtime import processes
-from tpurec.embeddings.runtime.mesh import lower
-from tpurec.embeddings.runtime.targets import check_attached
 from tpurec.modules.sharding.discovery import our_collections
 from tpurec.modules.sharding.planning import plan_together
-from tpurec.optim.wrappers import clippers, plain_optimizers
-from tpurec.step.accumulation import Accumulation
-from tpurec.step.agreement import Agreement
-from tpurec.step.arguments import Leaf, flatten
-from tpurec.step.invocation import Invocation
-from tpurec.step.programs import Programs
-from tpurec.step.request import Request
-from tpurec.step.shares import Share
-from tpurec.step.table_update import DelayedUpdate
-from tpurec.step.towers import Towers
-from tpurec.step.trainees import Trainees, clips_tables, find_trainees
-from tpurec.tensors.staging import to_host
+from tpurec.optim.wrappers import plain_optimizers
+from tpurec.step.call.held import DelayedUpdate
+from tpurec.step.call.launcher import Flight, Launcher
+from tpurec.step.call.prepared import Call
 
 _ENDED = object()
 
@@ -35,12 +26,13 @@ def compile(
     loss_fn: Callable[..., object] | None = None,
     max_grad_norm: float | None = None,
     accumulate: int = 1,
+    replicated: Iterable[str] = (),
 ) -> "CompiledStep":
     """The whole training step of `model` as one XLA program.
 
     Calling the result runs forward, backward from the loss (the output, or its first element),
     `optimizer` and the tables' fused optimizers, and returns what the model returns. After
-    `model.eval()`, or under `torch.no_grad()`, it only predicts.
+    `model.eval()`, or under `torch.no_grad()`, it only predicts, and threads may share it.
 
     With several processes, each passes its own rows and gets its own rows back. The step is that
     of the global batch, and so is the loss.
@@ -49,6 +41,9 @@ def compile(
         loss_fn: captured as `loss_fn(model, *args)`, in place of `model(*args)`.
         max_grad_norm: clips as `clip_grad_norm_` over the parameters of `optimizer` does.
         accumulate: every so many calls make one update, with the mean of their gradients.
+        replicated: names the parameters of `loss_fn` or `forward`, or the fields or keys within
+            them, that have no row for each sample and are the same in all processes. Of the
+            others, the first batch decides that.
 
     Example:
         >>> import tpurec
@@ -59,7 +54,7 @@ def compile(
         >>> [step(torch.ones(1)).item() for _ in range(3)]
         [1.0, 0.25, 0.0625]
     """
-    return CompiledStep(model, optimizer, loss_fn, max_grad_norm, accumulate)
+    return CompiledStep(model, optimizer, loss_fn, max_grad_norm, accumulate, replicated)
 
 
 class CompiledStep:
@@ -72,6 +67,7 @@ class CompiledStep:
         loss_fn: Callable[..., object] | None,
         max_grad_norm: float | None = None,
         accumulate: int = 1,
+        replicated: Iterable[str] = (),
     ) -> None:
         if not isinstance(accumulate, int) or accumulate < 1:
             raise ValueError(f"accumulate is {accumulate!r}; give a number of batches, 1 or more.")
@@ -84,15 +80,39 @@ class CompiledStep:
         if our_collections(model):
             plan_together(model)  # collections that were built as ours have met no `shard`
         self.model, self.optimizer, self.max_grad_norm = model, optimizer, max_grad_norm
-        self._towers = Towers(model, loss_fn)
-        self._agreement = Agreement(self._towers)
-        self._programs, self._accumulation = Programs(), Accumulation(accumulate)
+        self._launcher = Launcher(self, loss_fn, accumulate, replicated)
+
+    @property
+    def grad_norm(self) -> torch.Tensor | None:
+        """The last update's gradient norm before clipping. It is None unless the step clips.
+
+        For the norm alone, pass `max_grad_norm=math.inf`.
+        """
+        return self._launcher.grad_norm
+
+    @property
+    def idle_share(self) -> float | None:
+        """The share of time that the devices have waited for the host, while `run` has trained.
+
+        It leaves out each run's first step, and those that compiled.
+        """
+        idle, busy = self._launcher.idle_seconds, self._launcher.busy_seconds
+        return idle / (idle + busy) if idle + busy else None
 
     def __call__(self, *args: object, **kwargs: object) -> Any:
-        return self._launch(self._request(args, kwargs)).finish()
+        with processes.before_exchange():
+            call = Call(args, kwargs)
+        flight = Flight()
+        try:
+            self._launcher.launch(call, flight)
+            return self._launcher.finish(flight)
+        finally:
+            self._launcher.land(flight)
 
-    def run(self, batches: Iterable[object], *, stale_rows: bool = False) -> Iterator[Any]:
-        """Yield `step(batch)` for each batch, checking and packing the next while one runs.
+    def run(
+        self, batches: Iterable[object], *, stale_rows: bool = False, ahead: bool = False
+    ) -> Iterator[Any]:
+        """Yield `step(batch)` for each batch, packing and uploading the next while one runs.
 
         A plain tuple is taken as the step's arguments. With several processes, it goes on until
         the batches of all have ended; one that has none left gets results with no rows.
@@ -101,45 +121,44 @@ class CompiledStep:
             stale_rows: update the tables one step late, so that SparseCore can do it while the
                 next batch's tower runs. That batch's lookups then miss the update. The last one
                 is made when the iterator ends or is closed.
+            ahead: start the next step before a result is yielded, so that the devices never wait
+                for the loop's body. The model is then one step further than the result, and a
+                change to it applies one step later. One that `batches` makes applies in time.
         """
-        if not stale_rows:
-            return self._run(batches, None)
-        if self._accumulation.batches_per_step > 1:
+        if stale_rows and self._launcher.accumulation.batches_per_step > 1:
             raise ValueError("stale_rows=True does not go with accumulate; choose one of them.")
-        return self._run_with_stale_rows(batches)
+        delayed = DelayedUpdate(self.model) if stale_rows else None
+        return self._run(batches, Flight(overlapped=True, delayed=delayed), ahead)
 
-    def _run_with_stale_rows(self, batches: Iterable[object]) -> Iterator[Any]:
-        delayed = DelayedUpdate()
+    def _run(self, batches: Iterable[object], flight: Flight, ahead: bool) -> Iterator[Any]:
+        launcher, source, has_launched = self._launcher, iter(batches), True
+        hooks = contextlib.ExitStack()
         try:
-            yield from self._run(batches, delayed)
+            if ahead:
+                hooks.enter_context(flight.settling_for(self))
+            while has_launched:
+                call, error = _next_call(source)
+                early = None
+                if flight.launches and not ahead:
+                    early = launcher.prepare_early(call)
+                    yield launcher.finish(flight)
+                try:
+                    with processes.before_exchange():
+                        if error is not None:
+                            raise error
+                        call = Call(*call.given) if call and not ahead else call  # as it is now
+                    has_launched = launcher.launch(call, flight, early)
+                except Exception:
+                    if flight.launches:
+                        yield launcher.finish(flight)
+                    raise
+                if len(flight.launches) > has_launched:
+                    yield launcher.finish(flight)
         finally:
-            delayed.apply_now()
-
-    def _run(self, batches: Iterable[object], delayed: DelayedUpdate | None) -> Iterator[Any]:
-        running: Invocation | None = None
-        source = iter(batches)
-        while True:
-            try:
-                with processes.before_exchange():
-                    batch = next(source, _ENDED)
-                args = None if batch is _ENDED else batch if type(batch) is tuple else (batch,)
-                request = self._request(args, {}, may_capture=running is None)
-                if running is not None and request is not None:
-                    request.packed()
-            except BaseException as stop:
-                if running is not None:
-                    result = running.finish()
-                    if isinstance(stop, Exception):
-                        yield result
-                if isinstance(stop, StopIteration):
-                    return
-                raise
-            if running is not None:
-                yield running.finish()
-                # The caller has had control, and may have changed the model.
-                if request is None or self._towers.is_stale(request):
-                    request = self._request(args, {})
-            running = self._launch(request, delayed)
+            hooks.close()
+            launcher.land(flight)
+            if flight.delayed:
+                flight.delayed.apply_now()
 
     def lower(self, *args: object, **kwargs: object) -> jax.stages.Lowered:
         """The program for these arguments, from shapes alone. No table is allocated.
@@ -147,51 +166,17 @@ class CompiledStep:
         With devices from `tpurec.describe_tpu`, its `compile()` runs the TPU compiler. It is the
         program of a whole step, without accumulation.
         """
-        invocation = self._invocation(self._request(args, kwargs), Accumulation(1))
-        program = invocation.program
-        return lower(program.jit(), program.mesh, *invocation.shapes())
+        with processes.before_exchange():
+            call = Call(args, kwargs)
+        return self._launcher.lower(call)
 
-    def _request(
-        self, args: Iterable[object] | None, kwargs: object, may_capture: bool = True
-    ) -> Any:
-        """Check a call's arguments and find its tower. `args` is None where the data has ended."""
-        share = None
-        if args is not None:
-            with processes.before_exchange():
-                leaves: list[Leaf] = []
-                structure = flatten((tuple(args), kwargs), leaves)
-                share = Share(structure, list(map(to_host, leaves)))
-        if processes.count() > 1:
-            needs_all_ids = clips_tables(clippers(self.optimizer, self.max_grad_norm))
-            return self._agreement.request(share, may_capture, self._is_training, needs_all_ids)
-        if share is None:
-            raise StopIteration
-        return self._towers.request(share, may_capture)
 
-    @property
-    def _is_training(self) -> bool:
-        return self.model.training and torch.is_grad_enabled()
-
-    def _invocation(
-        self, request: Request, accumulation: Accumulation, delayed: DelayedUpdate | None = None
-    ) -> Invocation:
-        state, trainees = self._towers.state(), Trainees()
-        if self._is_training:
-            limits = clippers(self.optimizer, self.max_grad_norm)
-            trainees = find_trainees(request.tower, state, self.optimizer, limits)
-        held = accumulation if trainees else Accumulation(1)
-        return Invocation(request, list(state.values()), trainees, held, delayed)
-
-    def _launch(self, request: Request, delayed: DelayedUpdate | None = None) -> Invocation:
-        if delayed and request.remaps.reset_rows:
-            delayed.apply_now()  # its gradients are for the rows' old ids
-        with request.remaps.applied(self.optimizer):
-            invocation = self._invocation(request, self._accumulation, delayed)
-            check_attached(invocation.program.mesh)
-            program = self._programs.get(
-                invocation.program, invocation.buffer_shapes, request.reason
-            )
-            if processes.count() > 1:
-                self._agreement.last_settings = invocation.settings_digest()
-            invocation.launch(program)
-        return invocation
+def _next_call(source: Iterator[object]) -> tuple[Call | None, Exception | None]:
+    """An error is kept for its turn, which comes after the result of the step before."""
+    try:
+        batch = next(source, _ENDED)
+        if batch is _ENDED:
+            return None, None
+        return Call(batch if type(batch) is tuple else (batch,), {}), None
+    except Exception as error:
+        return None, error

@@ -51,6 +51,10 @@ class RowGradient(Source):
         ids = dense.any(dim=1).nonzero().ravel()
         return cls(gradient.shape, gradient.dtype, ids, dense[ids].float())
 
+    def plus(self, other: "RowGradient", alpha: float = 1) -> "RowGradient":
+        values = torch.cat([self.values, other.values * alpha])
+        return RowGradient.summed(self, torch.cat([self.ids, other.ids]), values)
+
     def read(self) -> Tensor:
         dense = torch.zeros(self.shape, dtype=self.dtype, device="cpu")
         return dense.index_copy_(0, self.ids, self.values.to(self.dtype))
@@ -60,9 +64,7 @@ class RowGradient(Source):
 
     def shortcut(self, op: OpOverload, *args: Any, **kwargs: Any) -> Source | Tensor | None:
         if op in (aten.add.Tensor, aten.add_.Tensor) and isinstance(args[0], RowGradient):
-            other = args[0].values * kwargs.get("alpha", 1)
-            ids, values = torch.cat([self.ids, args[0].ids]), torch.cat([self.values, other])
-            total = RowGradient.summed(self, ids, values)
+            total = self.plus(args[0], kwargs.get("alpha", 1))
             if op is aten.add.Tensor:
                 return total
             self.ids, self.values = total.ids, total.values

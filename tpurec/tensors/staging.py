@@ -13,6 +13,8 @@ CPU = torch.device("cpu")
 
 def to_host(value: Any) -> Any:
     """A tensor or a `KeyedJaggedTensor`, on the CPU if it was on "tpu"."""
+    if getattr(value, "is_cpu", False):
+        return value
     device = value.device if isinstance(value, torch.Tensor) else value.device()
     return value.to(CPU) if device.type == "tpu" else value
 

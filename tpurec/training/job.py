@@ -23,8 +23,8 @@ __all__ = ["JobSettings", "Track", "run_job"]
 def run_job(settings: JobSettings, track: Track = untracked) -> dict[str, Any]:
     """What `tpurec train` does. With several processes, each calls this after `tpurec.init()`.
 
-    All get the fields of `tpurec train --json`, and also `calibration` and `model_step`, the step
-    whose weights were scored.
+    All get the fields of `tpurec train --json`, and also `calibration`, `idle_share` and
+    `model_step`, the step whose weights were scored.
 
     Raises:
         Stopped: SIGTERM came, and a checkpoint has been saved.
@@ -96,6 +96,7 @@ def _train(
         "samples_per_second": progress.rate,
         "devices": devices,
         "model_step": model_step,
+        "idle_share": trainer.idle_share,
     }
     with processes.together("write the result"):
         if folder is not None and settings.out and not processes.rank():

@@ -15,6 +15,7 @@ from typing import NamedTuple
 import numba
 import numpy as np
 
+from tpurec.compat.interrupts import uninterrupted
 from tpurec.embeddings.runtime import processes
 
 ELEMENTS_PER_PART = 2**19
@@ -71,7 +72,8 @@ def run_in_parts(work: Callable[[int], None], parts: int, team: ThreadTeam) -> N
             except BaseException as error:  # which OpenMP could not carry to the caller
                 errors.append(error)
 
-    team.run(claim_parts, parts)
+    with uninterrupted():
+        team.run(claim_parts, parts)
     if errors:
         raise errors[0]
 

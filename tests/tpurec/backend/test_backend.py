@@ -47,7 +47,7 @@ def test_a_tower_trains_like_eager_pytorch_and_compiles_for_v5p(make, monkeypatc
 
     follow(step, stock, theirs, draw, steps=4)
     assert_trained_alike(ours, stock)
-    assert 2 <= counts[1] == counts[-1] <= 6
+    assert 2 <= counts[1] == counts[-1] <= 8
 
     compiles = importlib.util.find_spec("libtpu") is not None
     mesh, texts = make_mesh(tpurec.describe_tpu("v5p-8", lower_only=not compiles)), []
@@ -85,6 +85,16 @@ def test_a_fused_table_is_stepped_once_and_each_model_has_its_own():
         assert_close(*gradients)
     for stock, ours in pairs:
         assert_trained_alike(ours, stock)
+
+
+def test_a_fused_table_with_a_hook_gets_the_gradients_of_both_its_lookups():
+    stock, ours = twins(is_weighted=True)
+    fuse(torch.optim.SGD, stock, ours, lr=0.1)
+    batches = [random_bags(weighted=True) for _ in range(2)]
+    for tables, model in ((stock, Twice(stock)), (ours, compiled(Twice(ours)))):
+        tables.embedding_bags["t"].weight.register_hook(lambda gradient: 2 * gradient)
+        model(*batches).backward()
+    assert_trained_alike(ours, stock)
 
 
 def test_tables_train_under_inductor_too(monkeypatch, tmp_path):

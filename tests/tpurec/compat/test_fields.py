@@ -67,7 +67,51 @@ def test_a_subclass_sees_its_hooks_read_and_set_unless_told_not_to():
 
     x = torch.ones(1, requires_grad=True).as_subclass(Watched)
     x._backward_hooks = x._backward_hooks
+    x._post_accumulate_grad_hooks = x._post_accumulate_grad_hooks
     assert seen == fields.HOOK_ACCESS
+
+
+def test_a_dict_s_version_changes_with_any_write_to_an_instance():
+    class Config:
+        def set(self, value):
+            self.rate = value
+
+    config = Config()
+    config.set(0)
+    space, versions = vars(config), set()
+    for value in range(100):  # by then the interpreter has specialized the write
+        config.set(value)
+        versions.add(fields.dict_version(space))
+    assert len(versions) == 100 and fields.dict_version(space) in versions
+
+
+def test_a_module_keeps_its_members_in_the_named_dicts():
+    module = torch.nn.BatchNorm1d(1, affine=False)
+    module.weight, module.inner = torch.nn.Parameter(torch.ones(1)), torch.nn.Identity()
+    names = ("weight", "running_mean", "inner")
+    assert all(name in vars(module)[own] for name, own in zip(names, fields.MEMBERS, strict=True))
+
+
+def test_a_tensor_tells_whether_its_memory_is_another_s():
+    own, exported = torch.ones(2), torch.ones(2)
+    exported.numpy()  # after which it cannot be resized
+    tensors = own, exported, torch.from_numpy(own.numpy().copy())
+    assert list(map(fields.has_foreign_memory, tensors)) == [False, False, True]
+
+
+def test_swapped_memory_is_that_of_every_tensor_on_the_storage():
+    x, other = torch.zeros(2), torch.ones(2)
+    view = x[1:]
+    fields.swap_memory(x.untyped_storage(), other.untyped_storage())
+    assert (view.tolist(), other.tolist()) == ([1], [0, 0])
+
+
+def test_a_script_module_tells_what_it_holds():
+    linear = torch.nn.Linear(1, 1)
+    assert not fields.is_held_outside_python(linear.weight)
+    scripted = torch.jit.script(torch.nn.Sequential(linear))
+    assert fields.is_held_outside_python(linear.weight)
+    assert any(value is linear.weight for value in fields.script_attributes(scripted))
 
 
 def test_trees_come_apart_and_together():

@@ -36,13 +36,6 @@ def test_a_scheduler_takes_a_marked_optimizer_for_stepped():
         schedulers[0].step()
 
 
-def test_an_optimizer_tells_its_hooks():
-    optimizer = SGD([parameter()])
-    assert not optimizers.has_step_pre_hooks(optimizer)
-    optimizer.register_step_pre_hook(print)
-    assert optimizers.has_step_pre_hooks(optimizer)
-
-
 def test_loaded_state_can_keep_its_dtype(monkeypatch):
     name = "_process_value_according_to_param_policy"
     monkeypatch.setattr(Optimizer, name, vars(Optimizer)[name])  # to be put back

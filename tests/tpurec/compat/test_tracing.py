@@ -1,6 +1,7 @@
 """What `compat.tracing` takes for granted."""
 
 import inspect
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -45,10 +46,11 @@ def test_traced_code_can_tell_where_it_runs():
         before = tracing.mutations(own)
         own.add_(1)
         seen["changes"] = tracing.mutations(own) - before, tracing.has_data_mutation(own)
-        seen["above"] = tracing.is_functionalizing(), torch.compiler.is_compiling()
+        seen["above"] = tracing.is_functionalizing(), bool(torch.compiler.is_compiling())
         seen["fake"] = tracing.is_fake(x), type(tracing.unwrapped(x)) is not type(x)
-        with tracing.not_compiling():
-            seen["hidden"] = torch.compiler.is_compiling(), torch.compiler.is_exporting()
+        with ThreadPoolExecutor(1) as pool:
+            asked = (torch.compiler.is_compiling, torch.compiler.is_exporting)
+            seen["elsewhere"] = tuple(pool.map(lambda ask: bool(ask()), asked))
         return own.sin()
 
     x = torch.ones(2)
@@ -58,9 +60,24 @@ def test_traced_code_can_tell_where_it_runs():
         "changes": (1, True),
         "above": (True, True),
         "fake": (True, True),
-        "hidden": (False, False),
+        "elsewhere": (False, False),
     }
     assert not tracing.is_fake(x) and tracing.unwrapped(x) is x and not tracing.mutations(x)
+
+
+def test_a_traced_tensor_can_be_told_and_made_real():
+    kept = []
+    tracing.trace(lambda x: kept.append(x + 1) or x.sin(), [torch.ones(2)], {}, [])
+    assert tracing.is_traced(kept[0])
+    tracing.make_real(kept[0], torch.arange(2.0))
+    assert type(kept[0]) is torch.Tensor and (kept[0] + 1).tolist() == [1, 2]
+
+
+def test_an_error_for_want_of_values_is_told_from_the_function_s_own():
+    for function, expected in ((lambda x: bool(x.sum()), True), (lambda x: x.view(3), False)):
+        with pytest.raises(RuntimeError) as caught:
+            tracing.trace(function, [torch.ones(2)], {}, [])
+        assert tracing.is_tracing_error(caught.value) is expected
 
 
 def test_sizes_that_depend_on_data_can_be_bounded_and_equated():

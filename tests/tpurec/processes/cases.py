@@ -34,7 +34,7 @@ from twins import (
 )
 
 import tpurec
-from tpurec.step import agreement
+from tpurec.step.call import agreement
 
 CASES = []
 
@@ -207,8 +207,62 @@ def a_tower_that_reads_lengths_is_clipped_with_its_tables():
     with pytest.raises(ValueError, match=r"shape \(3,\) differs between processes"):
         step(own(shares), scale * dist.get_rank())
     optimizer.param_groups[0]["lr"] = own([0.1, 0.2])
-    with pytest.raises(ValueError, match="differ in their last step's learning rates"):
+    with pytest.raises(ValueError, match="differ in their learning rates"):
         list(step.run([(own(shares), scale)] * 3))
+
+
+@case
+def a_change_by_one_process_alone_is_an_error_or_harmless():
+    stock, ours, stock_optimizer, optimizer = compiled_twins()
+    step, first = tpurec.compile(ours, optimizer), dist.get_rank() == 0
+    *_, bias = ours.parameters()
+    changes = {
+        "whether they train": lambda on: ours.train(not on),
+        "what they train": lambda on: bias.requires_grad_(not on),
+        "learning rates": lambda on: optimizer.param_groups[0].update(lr=0.2 if on else 0.1),
+    }
+    for ahead in (False, True):
+        for message, change in changes.items():
+            shares = [dlrm_batch(4), dlrm_batch(4)]
+            with pytest.raises(ValueError, match=message):
+                for loss, _ in step.run([own(shares)] * 4, ahead=ahead):
+                    assert_close(loss, eager_step(stock, stock_optimizer, joined(shares))[0])
+                    change(first)
+            change(False)
+    for loss, _ in step.run([own(shares)] * 3):
+        assert_close(loss, eager_step(stock, stock_optimizer, joined(shares))[0])
+        if first:
+            optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+    assert_same_weights(tpurec.unshard(ours), stock, atol=1e-5)
+
+
+@case
+def whether_an_argument_has_rows_is_decided_once_or_stated():
+    def loss_fn(model, x, class_weights):
+        return (x * class_weights.sum()).sum(), x, class_weights.repeat(2)
+
+    model, weights = nn.Identity().eval(), torch.tensor([1.0, 2.0, 4.0])
+    decided = tpurec.compile(model, loss_fn=loss_fn)
+    stated = tpurec.compile(model, loss_fn=loss_fn, replicated=["class_weights"])
+    for size in (4, 3, 4):
+        x = torch.full((size,), float(dist.get_rank()))
+        assert_close(decided(x, weights), (torch.tensor(7.0 * size), x, weights.repeat(2)))
+    assert stated(torch.ones(3), weights)[0] == 42
+    misled = tpurec.compile(model, loss_fn=loss_fn)
+    misled(torch.ones(3), weights)
+    with pytest.raises(ValueError, match=r"replicated=\['class_weights'\]"):
+        misled(torch.ones(4), weights)
+
+
+@case
+def a_large_integer_in_one_process_is_exact_in_all():
+    step = tpurec.compile(nn.Identity().eval(), loss_fn=lambda _, ids: ids * 1000 % 7)
+    other = tpurec.compile(nn.Identity().eval(), loss_fn=lambda _, ids: ids % 7)
+    for each, large in ((step, 2**30), (other, 2**40)):
+        shares = [own([torch.arange(4), torch.arange(4) + n]) for n in (0, 0, large, large, 0)]
+        assert_close(
+            list(each.run(shares)), [x * (1000 if each is step else 1) % 7 for x in shares]
+        )
 
 
 @case

@@ -98,7 +98,7 @@ def test_a_model_without_a_loss_predicts_or_takes_a_loss_fn():
 @pytest.mark.parametrize("as_accelerator", [False, True])
 def test_torch_sees_and_changes_the_state_between_steps(as_accelerator, monkeypatch):
     if as_accelerator:
-        monkeypatch.setattr("tpurec.dense.residence.WRITE_THROUGH_PLATFORMS", set())
+        monkeypatch.setattr("tpurec.dense.residence.HOST_PLATFORMS", set())
     stock, theirs, ours, optimizer = dlrm_twins()
     step = tpurec.compile(ours, optimizer)
     start = copy.deepcopy(stock.state_dict())

@@ -111,7 +111,7 @@ def test_branches_on_arguments_and_buffers_are_taken_as_in_eager_mode(log):
 
 
 def test_the_log_names_shapes_and_modes_and_many_compilations_warn(monkeypatch, log):
-    monkeypatch.setattr("tpurec.step.programs.WARN_AFTER", 2)
+    monkeypatch.setattr("tpurec.step.program.programs.WARN_AFTER", 2)
     model = nn.Linear(2, 1)
     step = tpurec.compile(model, torch.optim.SGD(model.parameters()))
     step(torch.ones(1, 2))

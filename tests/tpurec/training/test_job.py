@@ -85,6 +85,8 @@ def test_weights_lists_and_a_schedule_train_and_predict_as_in_torchrec(cli, tmp_
         *("samples_per_second", "devices"),
     ]
 
+    assert 0 <= json.loads(Path("run/result.json").read_text())["idle_share"] < 1
+
     board = EventAccumulator("run/tensorboard").Reload()
     rates = [event.value for event in board.Scalars("train/learning_rate")]
     assert rates == pytest.approx(0.002 * np.array(factors))

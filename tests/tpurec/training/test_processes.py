@@ -54,13 +54,13 @@ def test_two_processes_match_one_and_stop_together(cli, tmp_path, quick_xla):
     assert (first.returncode, second.returncode) == (1, -signal.SIGKILL), first.stderr
     result, *exits = first.stdout.splitlines()
     assert exits == second.stdout.splitlines() == ["exit 0", "exit 143"]
-    assert "Stopped by SIGTERM after step 3" in first.stderr
+    assert "Stopped by SIGTERM after step 4" in first.stderr
     assert "Columns:" not in second.stderr
     assert first.stderr.count("has lost another process") == 1
     assert "Traceback" not in first.stderr
 
     resumed = cli(*flags, "--devices", 4, "--out", "broken", "--resume")
-    assert "Resuming after step 3" in cli.stderr
+    assert "Resuming after step 4" in cli.stderr
     assert (expected["test_rows"], expected["devices"]) == (5, 4)
     del expected["samples_per_second"]
     for own in (json.loads(result), resumed):

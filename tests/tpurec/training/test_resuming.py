@@ -67,7 +67,9 @@ def finished(unbroken, settings):
 
 
 def metrics(result):
-    return {k: v for k, v in result.items() if k not in ("samples_per_second", "devices")}
+    return {
+        k: v for k, v in result.items() if k not in ("samples_per_second", "idle_share", "devices")
+    }
 
 
 def after_steps(count, action):
@@ -96,26 +98,26 @@ def test_early_stopping_goes_back_to_the_best_step(unbroken):
 
 def test_a_run_resumes_exactly_after_whatever_stops_it(unbroken, settings, capsys):
     settings, folder = replace(settings, resume=True), RunFolder(settings.out)
-    with pytest.raises(Stopped, match="after step 7"):
+    with pytest.raises(Stopped, match="after step 8"):  # which was already running
         run_job(settings, after_steps(7, lambda: os.kill(os.getpid(), signal.SIGTERM)))
     assert "starts from the beginning" in capsys.readouterr().err
-    assert (folder.saved_steps()[-2:], open_run(settings.out).step) == ([6, 7], 7)
+    assert (folder.saved_steps()[-2:], open_run(settings.out).step) == ([6, 8], 8)
 
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     try:  # the manifest is larger than this, and the logs are not
-        with pytest.raises(OSError, match=r"Cannot save to .*step-0000000[89]") as error:
+        with pytest.raises(OSError, match=r"Cannot save to .*step-000000(09|10)") as error:
             full = (2000, limits[1])
             run_job(
                 settings, after_steps(1, lambda: resource.setrlimit(resource.RLIMIT_FSIZE, full))
             )
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert (error.value.errno, folder.saved_steps()[-2:]) == (errno.EFBIG, [6, 7])
+    assert (error.value.errno, folder.saved_steps()[-2:]) == (errno.EFBIG, [6, 8])
 
-    (folder.checkpoint(7) / "checkpoint.json").write_text("{")
+    (folder.checkpoint(8) / "checkpoint.json").write_text("{")
     (folder.checkpoints / ".step-00000011.partial").mkdir()
     assert metrics(run_job(settings)) == metrics(unbroken[1])
-    assert "step-00000007/checkpoint.json is damaged" in capsys.readouterr().err
+    assert "step-00000008/checkpoint.json is damaged" in capsys.readouterr().err
     assert not list(folder.checkpoints.glob(".*"))
     weights = [open_run(own.out).model.state_dict() for own in (settings, unbroken[0])]
     torch.testing.assert_close(*weights, rtol=0, atol=0)
@@ -125,7 +127,7 @@ def test_a_save_that_is_asked_for_changes_nothing(unbroken, settings):
     """As under Ray, on the notice of a preemption."""
     settings = replace(settings, keep_checkpoints=99)
     result = run_job(settings, after_steps(7, lambda: processes.announce(processes.Notice.SAVE)))
-    assert 7 in RunFolder(settings.out).saved_steps()
+    assert 8 in RunFolder(settings.out).saved_steps()
     assert metrics(result) == metrics(unbroken[1])
 
 

@@ -1,5 +1,6 @@
 """Checks a `KeyedJaggedTensor` and reads it as an `IdBatch`."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 
@@ -21,7 +22,7 @@ def read_features(
     picked: np.ndarray | slice = slice(None)
     if query.pooled and features.inverse_indices_or_none() is not None:
         picked, offsets, spans = _expand(features.inverse_indices(), query, offsets, spans)
-    sizes = [stop - start for start, stop in spans.tolist()]
+    sizes = (spans[:, 1] - spans[:, 0]).tolist()
     if query.pooled and len(set(sizes)) > 1:
         other = next(index for index, size in enumerate(sizes) if size != sizes[0])
         raise ValueError(
@@ -58,12 +59,12 @@ def _integers(tensor: torch.Tensor, name: str, dimensions: int = 1) -> np.ndarra
             f"{tensor.dtype} of shape {tuple(tensor.shape)}."
         )
     _check_count(tensor.numel(), name)
-    if tensor.device.type not in ("cpu", "tpu"):
+    if not tensor.is_cpu and tensor.device.type != "tpu":
         raise ValueError(
             f"The KeyedJaggedTensor is on {tensor.device}. Leave it on the CPU: tpurec checks ids "
             "there and sends them to their devices itself."
         )
-    return np.ascontiguousarray(tensor.cpu().numpy(), np.int64)
+    return np.ascontiguousarray(tensor.numpy(force=True), np.int64)
 
 
 def _offsets(features: KeyedJaggedTensor, num_ids: int) -> np.ndarray:
@@ -92,8 +93,13 @@ def _offsets(features: KeyedJaggedTensor, num_ids: int) -> np.ndarray:
 
 
 def _spans(features: KeyedJaggedTensor, query: Query, num_bags: int) -> np.ndarray:
-    positions = _positions(features.keys(), query, "The KeyedJaggedTensor")
-    ends = [0, *itertools.accumulate(_bags_by_key(features, num_bags))]
+    return _spans_of(tuple(features.keys()), query, tuple(_bags_by_key(features, num_bags)))
+
+
+@functools.lru_cache(maxsize=64)
+def _spans_of(keys: tuple[str, ...], query: Query, bags_by_key: tuple[int, ...]) -> np.ndarray:
+    ends = [0, *itertools.accumulate(bags_by_key)]
+    positions = _positions(keys, query, "The KeyedJaggedTensor")
     return np.array([ends[position : position + 2] for position in positions])
 
 

@@ -1,7 +1,6 @@
 """The training loop, and the schedule of its learning rates."""
 
 import contextlib
-import itertools
 import math
 import statistics
 import time
@@ -17,7 +16,6 @@ from tpurec.embeddings.runtime.processes import Notice
 from tpurec.modules.sharding.shard import fused_optimizer
 from tpurec.step.compiled import compile
 from tpurec.training.inputs.columns.encodings import Encoding
-from tpurec.training.inputs.rows import Rows
 from tpurec.training.inputs.shuffling import ShuffledBatches
 from tpurec.training.loop.watching import Board, announcing_sigterm, profiling
 from tpurec.training.model.models import Tensors, as_tensors, build_trainable, click_loss
@@ -100,6 +98,10 @@ class Trainer:
         self._rates: deque[float] = deque(maxlen=1000)
         self._last_rows, self._is_stopping = encoding.blank(0), False
 
+    @property
+    def idle_share(self) -> float | None:
+        return self._step.idle_share
+
     def train(self, track: Track) -> int:
         """Returns the step whose weights the model is left with."""
         if self._saver:
@@ -136,29 +138,31 @@ class Trainer:
         periods = [period for period in (validates, saves) if period]
         batches = self._batches.read(steps)
 
-        def tensors(rows: Rows) -> Tensors:
-            self._last_rows = rows
-            return as_tensors(rows, features)
+        def fed(numbers: range) -> Iterator[Tensors]:
+            """It runs a step ahead of the results, so a step's learning rates are set here."""
+            for number in numbers:
+                if is_save_wanted or self._is_stopping:
+                    return
+                self._last_rows = next(batches)
+                self._set_learning_rates(number)
+                yield as_tensors(self._last_rows, features)
 
         while progress.step < steps.stop and not progress.is_stalled(settings.patience):
             count = min([steps.stop - progress.step, *(n - progress.step % n for n in periods)])
-            self._set_learning_rates()
             started, is_save_wanted = time.perf_counter(), False
-            for loss, _ in self._step.run(map(tensors, itertools.islice(batches, count))):
+            numbers = range(progress.step, progress.step + count)
+            for loss, _ in self._step.run(fed(numbers), ahead=True):
                 self._record(loss.item(), time.perf_counter() - started)
                 started = time.perf_counter()
                 yield
-                is_save_wanted = processes.has_heard(Notice.SAVE)
-                if is_save_wanted or self._is_asked_to_stop():
-                    break
-                self._set_learning_rates()
+                is_save_wanted |= processes.has_heard(Notice.SAVE)
+                self._is_asked_to_stop()
             if validates and progress.step % validates == 0:
                 progress.validations.append((progress.step, self._validate()))
             if self._is_asked_to_stop():
                 return
             if is_save_wanted:
                 self._save(wait=True)
-                batches = self._batches.read(range(progress.step, steps.stop))  # one was read ahead
             is_best = settings.patience and progress.best[0] == progress.step
             if is_best or (saves and progress.step % saves == 0):
                 self._save(wait=progress.step == steps.stop)
@@ -168,8 +172,8 @@ class Trainer:
         self._is_stopping |= processes.has_heard(Notice.STOP)
         return self._is_stopping
 
-    def _set_learning_rates(self) -> None:
-        factor, settings = self._schedule.factor(self.progress.step), self._settings
+    def _set_learning_rates(self, done: int) -> None:
+        factor, settings = self._schedule.factor(done), self._settings
         for group in self._optimizer.param_groups:
             group["lr"] = factor * settings.learning_rate
         for group in self._table_groups:
@@ -189,7 +193,9 @@ class Trainer:
             progress.losses.append((progress.step, statistics.fmean(progress.recent)))
             progress.recent.clear()
             scalars = {"logloss": progress.losses[-1][1], "samples_per_second": self._rates[-1]}
-            scalars["learning_rate"] = self._optimizer.param_groups[0]["lr"]
+            scalars["learning_rate"] = (
+                self._schedule.factor(progress.step - 1) * self._settings.learning_rate
+            )
             self.board.add(progress.step, "train", scalars)
 
     def _validate(self) -> float:

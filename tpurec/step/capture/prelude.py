@@ -2,17 +2,18 @@
 
 import enum
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from sympy import Symbol
+from torch import nn
 
 from tpurec.compat import tracing
 from tpurec.dense.capture import calling_line
 from tpurec.dense.markers import ANY_LENGTH, external, node_of, outside_capture, tracer
 from tpurec.step.arguments import Leaf
-from tpurec.step.host import Host, HostFn, NotOnHostError
+from tpurec.step.capture.host import Host, HostFn, NotOnHostError
 
 aten = torch.ops.aten
 
@@ -45,25 +46,34 @@ class Prelude:
         """For each symbol, the tensor whose length it is."""
         self.reads_samples = False
         """Whether the host needs more of a batch than its shapes, apart from the lookups."""
-        self.feature_parts: list[torch.Tensor] = []
+        self.feature_parts: dict[Hashable, torch.Tensor] = {}
+        """The tensors that `Features` have handed out."""
+        self.root: object = None
         self._by_length: dict[int, tuple[int, HostFn]] = {}
 
-    def begin(
-        self, anchor: torch.Tensor, leaves: list[Leaf], inputs: Sequence[torch.Tensor | None]
-    ) -> None:
+    def anew(self) -> "Prelude":
+        return Prelude(self._treatment, self._fixed_at)
+
+    def begin(self, anchor: torch.Tensor, leaves: list[Leaf], state: list[torch.Tensor]) -> None:
         self._anchor, self.root = anchor, tracer().root
         self.placeholders = list(tracer().graph.find_nodes(op="placeholder"))
-        self._example = self.host(leaves, inputs)
+        tensors = (at for at, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor))
+        sources = zip(self.placeholders, [*state, *tensors, torch.empty(0)], strict=True)
+        self.inputs: Any = {node: x for node, x in sources if not isinstance(x, nn.Parameter)}
+        self._example = self.host(leaves)
 
     @property
     def anchor(self) -> torch.Tensor:
         """Unwrapped within a decomposition, which runs beneath functionalization."""
         return self._anchor if tracing.is_functionalizing() else tracing.unwrapped(self._anchor)
 
-    def host(self, leaves: list[Leaf], inputs: Sequence[torch.Tensor | None]) -> Host:
-        return Host(
-            leaves, dict(zip(self.placeholders, inputs, strict=True)), self.root, self.reads
-        )
+    def host(self, leaves: list[Leaf]) -> Host:
+        return Host(leaves, self.inputs, self.root, self.reads)
+
+    def drop_tensors(self) -> None:
+        """So that a traced tensor which lives on is one that the model has kept."""
+        self.feature_parts.clear()
+        vars(self).pop("_anchor", None)
 
     def end(self) -> dict[Symbol, int]:
         """Let go of the example batch, and return its lengths."""
@@ -90,7 +100,7 @@ class Prelude:
 
     def _relations_hold(self, host: Host) -> bool:
         """Tracing takes on trust what operators need of symbols, such as that two are equal."""
-        counts = self.counts(host)
+        counts = self._relations and self.counts(host)
         return all(relation.xreplace(counts) for relation in self._relations)
 
     def example(self, read: HostFn, use: str) -> Any:

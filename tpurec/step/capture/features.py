@@ -10,8 +10,8 @@ from torchrec import JaggedTensor, KeyedJaggedTensor
 
 from tpurec.compat.jagged import ComputedFeatures, constructor_arguments
 from tpurec.compat.tracing import check
-from tpurec.step.host import Host, HostFn
-from tpurec.step.prelude import Prelude, reading
+from tpurec.step.capture.host import Host, HostFn
+from tpurec.step.capture.prelude import Prelude, reading
 
 
 def _assumed(method: str, follows_from_shapes: bool = False) -> Callable[["Features"], object]:
@@ -29,7 +29,6 @@ class Features(ComputedFeatures):
     def __init__(self, prelude: Prelude, read: HostFn) -> None:
         self.prelude, self.read = prelude, read
         super().__init__(list(prelude.example(read, "builds a KeyedJaggedTensor").keys()))
-        self._shipped: dict[tuple[str | None, str], torch.Tensor] = {}
 
     @classmethod
     def argument(cls, prelude: Prelude, index: int) -> "Features":
@@ -46,6 +45,7 @@ class Features(ComputedFeatures):
         fields["stride"] = None if fields["stride"] is None else int(fields["stride"])
         inverse_keys, fields["inverse"] = features.inverse_indices_or_none() or (None, None)
         reads = {name: reading(x) for name, x in fields.items() if isinstance(x, torch.Tensor)}
+        fields |= dict.fromkeys(reads)
         keys, prelude.reads_samples = list(features.keys()), True
 
         def build(host: Host) -> KeyedJaggedTensor:
@@ -104,12 +104,12 @@ class Features(ComputedFeatures):
         return lambda host: function(host.get(self.read))
 
     def _part(self, key: str | None, part: str) -> torch.Tensor:
-        if (key, part) not in self._shipped:
+        parts, name = self.prelude.feature_parts, (self.read, key, part)
+        if name not in parts:
             read = self._then(lambda real: getattr(real if key is None else real[key], part)())
             what = f"the {part} of {'a KeyedJaggedTensor' if key is None else f'feature {key!r}'}"
-            self._shipped[key, part] = self.prelude.ship(read, what, part in ("values", "weights"))
-            self.prelude.feature_parts.append(self._shipped[key, part])
-        return self._shipped[key, part]
+            parts[name] = self.prelude.ship(read, what, part in ("values", "weights"))
+        return parts[name]
 
     def _weights_of(self, key: str | None) -> torch.Tensor | None:
         has_weights = self._then(lambda real: real.weights_or_none() is not None)

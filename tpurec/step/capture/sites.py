@@ -20,7 +20,7 @@ from tpurec.compat.jagged import bags_and_processors, with_weights
 from tpurec.embeddings.batches import IdBatch
 from tpurec.modules.collection import Collection
 from tpurec.modules.lookup.features import read_features
-from tpurec.step.host import Host, HostFn
+from tpurec.step.capture.host import Host, HostFn
 
 FIXED_WEIGHTS = (0.0, 1.0)
 """Position weights are looked up in one vector that starts with these: padding, and no weight."""

@@ -21,10 +21,10 @@ from tpurec.embeddings.lookup.router import ByStack
 from tpurec.embeddings.optimizers import Settings
 from tpurec.embeddings.runtime import processes
 from tpurec.embeddings.runtime.mesh import replicated, sharded
-from tpurec.step.clipping import Learned, Norm, NormInputs, clip
-from tpurec.step.sites import FIXED_WEIGHTS
-from tpurec.step.table_update import Lookup, TableUpdate
-from tpurec.step.tower import Tower
+from tpurec.step.capture.sites import FIXED_WEIGHTS
+from tpurec.step.capture.tower import Tower
+from tpurec.step.program.clipping import Learned, Norm, NormInputs, clip
+from tpurec.step.program.table_update import Lookup, TableUpdate
 
 _Dense = dict[int, jax.Array]
 """An array for some of the tower's state, or of its lookups, by position."""
@@ -33,23 +33,38 @@ _SWITCHES = [Settings._fields.index(name) for name in ("active", "every_row")]
 
 
 class State(NamedTuple):
-    """What a step consumes and returns: each collection's stacks, and trained dense parameters."""
+    """What an update consumes and returns: each collection's stacks, and the dense trainees.
+
+    `dense` has each trained parameter, followed by its optimizer's state.
+    """
 
     tables: list[list[Arrays]]
-    dense: dict[int, Slots]
+    dense: list[Any]
+
+
+class DenseFormula(NamedTuple):
+    """How the parameter at a position of the tower's state is stepped."""
+
+    position: int
+    formula: str
+    slots: tuple[str, ...]
 
 
 class Inputs(NamedTuple):
-    """What a step only reads. `fixed` is the rest of the state; settings are rows of `Settings`."""
+    """What a step only reads. `fixed` is the rest of the state; settings are rows of `Settings`.
 
-    fixed: _Dense
+    Unless `failure_before`, the `Outputs.failure` of the step before, is 0, nothing is updated.
+    """
+
+    fixed: list[Any]
     arguments: list[Any]
     ids: list[ByStack[Buffers]]
     externals: dict[str, jax.Array]
     table_settings: list[ByStack[np.ndarray]]
     dense_settings: np.ndarray
     norms: list[NormInputs]
-    seed: jax.Array
+    seed: Any
+    failure_before: Any
 
 
 class Gathered(NamedTuple):
@@ -61,11 +76,14 @@ class Gathered(NamedTuple):
 
 
 class Outputs(NamedTuple):
-    """What a step hands to the host: the model's results, changed buffers, and gradient norms."""
+    """What a step hands to the host: the model's results, written buffers, and gradient norms.
 
-    results: list[jax.Array]
-    buffers: dict[int, jax.Array]
-    indices_in_range: jax.Array
+    `failure` is 0, or counts from 1 into the graph's `problems`, or is -1 after a failed step.
+    """
+
+    results: list[Any]
+    buffers: list[jax.Array]
+    failure: jax.Array
     norms: list[jax.Array]
 
 
@@ -85,7 +103,7 @@ class Program:
     layouts: tuple[TableLayout, ...]
     lookups: tuple[Lookup, ...]
     table_updates: tuple[UpdatePlan, ...]
-    dense_formulas: tuple[tuple[int, str], ...]
+    dense_formulas: tuple[DenseFormula, ...]
     matmul_precision: str
     norms: tuple[Norm, ...]
     batches_per_step: int
@@ -97,18 +115,30 @@ class Program:
         """So that process 0's seed reaches the others with no exchange on the host."""
         return self.graph.is_random and processes.count() > 1
 
+    @property
+    def updates(self) -> bool:
+        """Whether it consumes its `State`, and returns the next."""
+        return self._trains and self.earlier is not None
+
+    @property
+    def _trains(self) -> bool:
+        return bool(self.dense_formulas) or any(plan.stacks for plan in self.table_updates)
+
     def jit(self) -> jax.stages.Wrapped:
         split: Any = sharded(self.mesh)
         whole: Any = replicated(self.mesh)
         state = State(tables=[layout.placements() for layout in self.layouts], dense=whole)
-        seed = split if self.has_seed_by_device else whole
-        inputs = Inputs(whole, self._argument_shardings(), split, whole, whole, whole, whole, seed)
+        inputs = Inputs(*[whole] * len(Inputs._fields))._replace(
+            arguments=self._argument_shardings(),
+            ids=split,
+            seed=split if self.has_seed_by_device else whole,
+        )
         gathered = Gathered(whole, None, whole)  # type: ignore[arg-type]
         return jax.jit(
             self._step,
             in_shardings=(state, inputs, gathered),
-            out_shardings=(state, whole, gathered),
-            donate_argnums=0,
+            out_shardings=(state if self.updates else None, whole, gathered),
+            donate_argnums=(0,) if self.updates else (),
         )
 
     def _argument_shardings(self) -> list[NamedSharding]:
@@ -119,18 +149,26 @@ class Program:
 
     def _step(
         self, state: State, inputs: Inputs, held: Gathered
-    ) -> tuple[State, Outputs, Gathered]:
-        weights = {position: arrays["weight"] for position, arrays in state.dense.items()}
+    ) -> tuple[State | None, Outputs, Gathered]:
+        arrays = iter(state.dense)
+        trained: dict[int, Slots] = {
+            position: {slot: next(arrays) for slot in slots}
+            for position, _, slots in self.dense_formulas
+        }
+        weights = {position: slots["weight"] for position, slots in trained.items()}
         per_id, per_id_vjp = jax.vjp(functools.partial(self._per_sample_weights, inputs), weights)
         looked_up, dist_input, pooled = {}, {}, {}
-        for n, (collection, router, samples) in enumerate(self.lookups):
-            ids, arrays = _with_weights(inputs.ids[n], per_id.get(n, {})), state.tables[collection]
-            looked_up[n], dist_input[n], pooled[n] = router.forward(arrays, ids, samples)
+        with jax.named_scope("lookup"):
+            for n, (at, router, samples) in enumerate(self.lookups):
+                ids = _with_weights(inputs.ids[n], per_id.get(n, {}))
+                looked_up[n], dist_input[n], pooled[n] = router.forward(
+                    state.tables[at], ids, samples
+                )
 
         with matmul_precision(self.matmul_precision):
             tower = functools.partial(self._tower, inputs)
-            if not weights and not any(plan.stacks for plan in self.table_updates):
-                return state, tower(weights, looked_up)[1], Gathered({}, [])
+            if not self._trains:
+                return None, tower(weights, looked_up)[1], Gathered({}, [])
             backward = jax.grad(tower, argnums=(0, 1), has_aux=True)
             (gradients, lookup_gradients), outputs = backward(weights, looked_up)
 
@@ -143,60 +181,77 @@ class Program:
             gradients = jax.tree.map(jnp.add, gradients, per_id_vjp(per_id_grads)[0])
         if held.dense:
             gradients = jax.tree.map(jnp.add, gradients, held.dense)
-        learning, vectors = sorted(self.tower.gradient_sources[1]), self._vectors(inputs, weights)
+        learning, vectors = self.tower.learning, self._vectors(inputs, weights)
         learned = [Learned(dist_input[n], lookup_gradients[n], vectors.get(n)) for n in learning]
         if self.earlier is None:
-            return state, outputs, Gathered(gradients, learned)
+            return None, outputs, Gathered(gradients, learned)
 
         learners = (*self.earlier, *(self.lookups[n] for n in learning))
         learned = held.learned + learned if self.delayed is None else learned
-        for norm, own in zip(self.norms, inputs.norms, strict=True):
-            queries = [lookup.router.query for lookup in learners]
-            total, gradients, learned = clip(norm, own, queries, gradients, learned)
-            outputs.norms.append(total)
+        with jax.named_scope("clipping"):
+            for norm, own in zip(self.norms, inputs.norms, strict=True):
+                queries = [lookup.router.query for lookup in learners]
+                total, gradients, learned = clip(norm, own, queries, gradients, learned)
+                outputs.norms.append(total)
 
-        # After a bad index in the tower the step raises, so nothing may change.
+        # After a failed check the step raises, so nothing may change.
         table_settings, dense_settings = jax.tree.map(
-            lambda rows: rows.at[:, _SWITCHES].multiply(outputs.indices_in_range),
+            lambda rows: rows.at[:, _SWITCHES].multiply(outputs.failure == 0),
             (inputs.table_settings, inputs.dense_settings),
         )
         results = [*pooled.items(), *per_id_grads.items()]
         readers = [(self.lookups[n].collection, result) for n, result in results]
-        if self.delayed is None:
-            update = TableUpdate(self.layouts, self.table_updates, learners)
-            unapplied = Gathered({}, [])
-            tables = update.trace(state.tables, learned, table_settings, readers)
-        else:
-            unapplied = Gathered({}, learned, table_settings)
-            tables = self.delayed.trace(state.tables, held.learned, held.table_settings, readers)
-        dense = {
-            at: step_dense(formula, state.dense[at], gradients[at], dense_settings[row])
-            for row, (at, formula) in enumerate(self.dense_formulas)
-        }
+        with jax.named_scope("table_update"):
+            if self.delayed is None:
+                update = TableUpdate(self.layouts, self.table_updates, learners)
+                unapplied = Gathered({}, [])
+                tables = update.trace(state.tables, learned, table_settings, readers)
+            else:
+                unapplied = Gathered({}, learned, table_settings)
+                tables = self.delayed.trace(state.tables, *held[1:], readers)
+        dense = []
+        with jax.named_scope("dense_update"):
+            for row, (at, formula, slots) in enumerate(self.dense_formulas):
+                stepped = step_dense(formula, trained[at], gradients[at], dense_settings[row])
+                dense += [stepped[slot] for slot in slots]
         return State(tables, dense), outputs, unapplied
 
+    def _state(self, inputs: Inputs, weights: _Dense) -> list[jax.Array]:
+        fixed = iter(inputs.fixed)
+        return [
+            weights[at] if at in weights else next(fixed) for at in range(len(self.tower.state))
+        ]
+
+    @jax.named_scope("tower")
     def _tower(
         self, inputs: Inputs, weights: _Dense, looked_up: _Dense
     ) -> tuple[jax.Array, Outputs]:
-        state = [value for _, value in sorted((inputs.fixed | weights).items())]
+        tower, state = self.tower, self._state(inputs, weights)
         externals = dict(inputs.externals)
-        for name, (number, read) in self.tower.rows.items():
+        for name, (number, read) in tower.trace.rows.items():
             size, *_ = self.graph.external_shapes.get(name, [0])
             rows = looked_up[number]
             if read is not None:  # what follows the feature's rows is masked by the graph
                 spacious = jnp.pad(rows, ((0, size), (0, 0)))
                 rows = jax.lax.dynamic_slice_in_dim(spacious, externals[start_name(name)], size)
             externals[name] = rows[:size]  # a batch's padding ends here
-        key = key_of(inputs.seed[0] if self.has_seed_by_device else inputs.seed)
-        values, in_range = self.graph([*state, *inputs.arguments, None], externals, key)
-        buffers = {position: values[at] for position, at in self.tower.changed_buffers.items()}
-        results = values[: self.tower.num_results]
-        loss = results[0].sum() / self.batches_per_step if results else jnp.zeros(())
-        return loss, Outputs(results, buffers, in_range, [])
+        key = None
+        if self.graph.is_random:
+            key = key_of(inputs.seed[0] if self.has_seed_by_device else inputs.seed)
+        values, holds = self.graph.checked([*state, *inputs.arguments, None], externals, key)
+        failure = jnp.argmin(jnp.insert(holds, 0, True))
+        failure = jnp.where(inputs.failure_before == 0, failure, -1).astype(jnp.int32)
+        buffers = [
+            jnp.where(failure == 0, values[at], state[tower.positions[id(buffer)]])
+            for at, buffer in tower.written_by_devices.items()
+        ]
+        results = values[: tower.trace.num_results]
+        loss = results[0].sum() / self.batches_per_step if self._trains else jnp.zeros(())
+        return loss, Outputs(results, buffers, failure, [])
 
     def _vectors(self, inputs: Inputs, weights: _Dense) -> dict[int, jax.Array]:
         """For each position-weighted lookup, the vector that its packed weights index."""
-        state = inputs.fixed | weights
+        state = self._state(inputs, weights)
         return {
             number: jnp.concatenate([jnp.array(FIXED_WEIGHTS), *(state[at] for at in positions)])
             for number, positions in self.tower.position_weights.items()

@@ -4,8 +4,7 @@ The host maps raw ids to rows while it prepares a batch, which may happen early,
 So mappings and evicted rows change only when the batch's program is launched.
 """
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from torch.optim import Optimizer
@@ -14,9 +13,9 @@ from tpurec.modules.managed_collision.collection import ManagedCollisions
 from tpurec.modules.managed_collision.eviction import note_optimizer
 from tpurec.modules.managed_collision.remap import Remapping
 from tpurec.optim.wrappers import plain_optimizers
-from tpurec.step.features import Features
-from tpurec.step.host import Host, HostFn
-from tpurec.step.prelude import Prelude
+from tpurec.step.capture.features import Features
+from tpurec.step.capture.host import Host, HostFn
+from tpurec.step.capture.prelude import Prelude
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +55,6 @@ class Remaps:
 
     def __init__(self, sites: Sequence[RemapSite], host: Host) -> None:
         self._remappings: list[Remapping] = [host.get(site.read) for site in sites]
-        self._undoers: list[Callable[[], None]] = []
         learners = [site.collisions for site in sites if host.get(site.read).learns]
         if len(set(learners)) < len(learners):
             raise NotImplementedError(
@@ -72,20 +70,10 @@ class Remaps:
     def are_stale(self) -> bool:
         return any(remapping.is_stale() for remapping in self._remappings)
 
-    @contextlib.contextmanager
-    def applied(self, optimizer: Optimizer | None) -> Iterator[None]:
-        """Change mappings and rows, for good unless the block raises or `undo` is called."""
+    def apply(self, optimizer: Optimizer | None, undoers: list[Callable[[], None]]) -> None:
+        """Change mappings and rows. The functions that take that back are added to `undoers`."""
         for plain in plain_optimizers(optimizer) if self.reset_rows else ():
             note_optimizer(plain)
-        try:
-            for remapping in self._remappings:
-                self._undoers += remapping.undoers()
-                remapping.apply()
-            yield
-        except Exception:
-            self.undo()
-            raise
-
-    def undo(self) -> None:
-        while self._undoers:
-            self._undoers.pop()()
+        for remapping in self._remappings:
+            undoers += remapping.undoers()
+            remapping.apply()

@@ -1,0 +1,35 @@
+"""What `compat.interrupts` takes for granted."""
+
+import os
+import signal
+import threading
+
+import numpy as np
+import pytest
+
+from tpurec.compat.interrupts import uninterrupted
+from tpurec.embeddings.batches import offsets_of
+
+
+def test_all_signals_come_after_the_outermost_block_and_the_handlers_are_back():
+    done = []
+    before = signal.signal(signal.SIGUSR1, lambda *_: done.append("handler"))
+    try:
+        with pytest.raises(KeyboardInterrupt), uninterrupted():
+            with uninterrupted():
+                signal.raise_signal(signal.SIGINT)
+                signal.raise_signal(signal.SIGUSR1)
+            done.append("block")
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert done == ["block", "handler"]
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def test_ctrl_c_in_a_kernel_that_returns_an_array_is_a_keyboard_interrupt():
+    lengths = np.ones(2**24, np.int8)
+    offsets_of(lengths[:1])
+    with pytest.raises(KeyboardInterrupt):
+        threading.Timer(0.005, os.kill, (os.getpid(), signal.SIGINT)).start()
+        while True:
+            offsets_of(lengths)

@@ -1,0 +1,182 @@
+"""A step's captured towers, and the search for the one that fits a call."""
+
+import traceback
+import warnings
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from tpurec.dense.graph import source_line
+from tpurec.modules.collection import Collection
+from tpurec.modules.managed_collision.collection import ManagedCollisions
+from tpurec.step.arguments import Arguments, first_places
+from tpurec.step.capture import snapshot
+from tpurec.step.capture.host import Host
+from tpurec.step.capture.prelude import Lengths, Prelude
+from tpurec.step.capture.tower import Tower
+from tpurec.step.capture.trace import Trace
+from tpurec.tensors.staging import autocast_dtype
+
+MAX_TOWERS = 32
+"""Beyond these the least recent is dropped, so that memory stays flat."""
+
+
+class _Forward(nn.Module):
+    """A model with its loss function, as one module."""
+
+    def __init__(self, model: nn.Module, loss_fn: Callable[..., object] | None) -> None:
+        super().__init__()
+        self.model, self.loss_fn = model, loss_fn
+
+    def forward(self, *args: object, **kwargs: object) -> object:
+        if self.loss_fn is None:
+            return self.model(*args, **kwargs)
+        return self.loss_fn(self.model, *args, **kwargs)
+
+
+class Signature(NamedTuple):
+    """What a tower is captured for, apart from its guards and its conditions."""
+
+    dtypes: Hashable
+    structure: Hashable
+    shapes: tuple[Hashable, ...]
+
+    @classmethod
+    def of(cls, arguments: Arguments) -> "Signature":
+        structure, leaves = arguments
+        return cls(present_dtypes(), (structure, first_places(leaves)), (*map(_describe, leaves),))
+
+    def difference(self, old: "Signature") -> str:
+        if self.dtypes != old.dtypes:
+            return f"autocast or the default dtype changed from {old.dtypes} to {self.dtypes}"
+        if self.structure != old.structure:
+            return "the arguments' nesting changed, or a Python value among them"
+        was, now = next(
+            pair for pair in zip(old.shapes, self.shapes, strict=True) if len({*pair}) > 1
+        )
+        return f"an argument changed from {was} to {now}"
+
+
+class Towers:
+    """The towers that a step has captured most recently."""
+
+    def __init__(self, model: nn.Module, loss_fn: Callable[..., object] | None) -> None:
+        self.model, self._forward = model, _Forward(model, loss_fn)
+        self._towers = OrderedDict[Tower, Signature]()
+        self._with_integers = self._has_warned = False
+        self.reason: str | None = None
+        """Why the last tower was captured, until a program for it takes this."""
+        self._spent_because: str | None = None
+
+    def state(self) -> dict[str, torch.Tensor]:
+        return snapshot.dense_state(self._forward)
+
+    def find(self, arguments: Arguments, signature: Signature) -> tuple[Tower, Host] | None:
+        for tower, known in reversed(self._towers.items()):
+            if known != signature or tower.trace.guards.broken():
+                continue
+            if not tower.prelude.failure(host := tower.prelude.host(arguments.leaves)):
+                return tower, host
+        return None
+
+    def find_for_share(self, signature: Signature) -> Tower | None:
+        """A tower for which each process can prepare its own share of the batch."""
+        for tower, known in reversed(self._towers.items()):
+            if known == signature and not (tower.reads_samples or tower.trace.guards.broken()):
+                return tower
+        return None
+
+    def capture(self, arguments: Arguments, signature: Signature) -> tuple[Tower, Host]:
+        """The model does not change here."""
+        reason = self._nearest_miss(arguments, signature)
+        tower = Tower(self._trace(arguments), self._with_integers)
+        if tower.rounds_at is not None and not self._has_warned:
+            warnings.warn(
+                "The model computes in float64 with its weights"
+                f"{source_line(tower.rounds_at.meta.get('caller', ()))}, and the devices do that "
+                "in float32. What follows from the arguments and buffers alone is exact, so take "
+                "differences of large numbers, such as times, before the weights come in.",
+                stacklevel=2,
+            )
+            self._has_warned = True
+        self.reason = self._spent_because or reason
+        self._spent_because = tower.trace.why_spent()
+        if self._spent_because is None:
+            self._towers[tower] = signature
+        if len(self._towers) > MAX_TOWERS:
+            del self._towers[next(iter(self._towers))]
+        return tower, tower.prelude.host(arguments.leaves)
+
+    def widen(self, tower: Tower) -> Tower:
+        """From now on, leave to the host the int64 arithmetic that it can do."""
+        self._with_integers, self.reason = True, "an integer needs more than 32 bits"
+        wider = Tower(tower.trace, with_integers=True)
+        if tower in self._towers:
+            self._towers[wider] = self._towers.pop(tower)
+        return wider
+
+    def keep(self, tower: Tower) -> None:
+        """Make it the last to be dropped."""
+        if tower in self._towers:
+            self._towers.move_to_end(tower)
+
+    def _nearest_miss(self, arguments: Arguments, signature: Signature) -> str | None:
+        misses: list[tuple[int, str | None]] = [(3, None)]
+        for tower, known in reversed(self._towers.items()):
+            if known != signature:
+                misses.append((2, signature.difference(known)))
+            elif guard := tower.trace.guards.broken():
+                misses.append((1, guard.explain()))
+            else:
+                misses.append((0, tower.prelude.failure(tower.prelude.host(arguments.leaves))))
+        return min(misses, key=lambda miss: miss[0])[1]
+
+    def _trace(self, arguments: Arguments) -> Trace:
+        for module in self.model.modules():  # brings any off the meta device
+            if isinstance(module, Collection):
+                module.table_parameters()
+            elif isinstance(module, ManagedCollisions):
+                module.mappings()
+        snapshot.check_no_backward_hooks(self._forward)
+        for name, tensor in (state := self.state()).items():
+            is_double = tensor.dtype == torch.float64 and isinstance(tensor, nn.Parameter)
+            if is_double or tensor.is_meta:
+                raise TypeError(
+                    f"{name.removeprefix('model.')} is {tensor.dtype} on {tensor.device}. A "
+                    "compiled step needs dense weights with values, in float32 or less."
+                )
+
+        def trace(prelude: Prelude) -> Trace:
+            made = Trace(self._forward, state, *arguments, prelude)
+            if made.reads_grad_mode and not torch.is_grad_enabled():
+                return Trace(self._forward, state, *arguments, prelude.anew(), grad_mode=False)
+            return made
+
+        for prelude in map(Prelude, (Lengths.FREE, Lengths.LINKED)):
+            try:
+                return trace(prelude)
+            except Exception as error:
+                if not prelude.lengths:
+                    raise
+                frames = traceback.walk_tb((error.__cause__ or error).__traceback__)
+                line = source_line([(frame.f_code.co_filename, at) for frame, at in frames])
+        # The model needs to know how many ids there are, or it fails whatever their number.
+        return trace(Prelude(Lengths.FIXED, line))
+
+
+def present_dtypes() -> Hashable:
+    return autocast_dtype(), torch.get_default_dtype()
+
+
+def _describe(leaf: Any) -> Hashable:
+    is_tensor = isinstance(leaf, torch.Tensor)
+    tensor = leaf if is_tensor else leaf.weights_or_none()
+    if tensor is not None and tensor.requires_grad and torch.is_grad_enabled():
+        raise NotImplementedError(
+            "An argument requires a gradient, which a compiled step does not hand back. Detach "
+            "it, or move what computes it into the model."
+        )
+    return (tuple(leaf.shape), leaf.dtype) if is_tensor else (tuple(leaf.keys()), leaf.stride())
