@@ -36,6 +36,7 @@ nav:
       - optimizers.md
       - dynamic-ids.md
       - compile.md
+      - profiling.md
       - operators.md
       - device.md
   - Placing tables:
