@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from tpurec.modules.sharding.shard import fused_optimizer, shard, unshard
     from tpurec.planners.spec.plans import Plan
     from tpurec.planners.spec.topologies import Topology
+    from tpurec.retrieval import top_k
     from tpurec.step.compiled import compile
     from tpurec.training.on_ray import train_on_ray
     from tpurec.training.settings import JobSettings

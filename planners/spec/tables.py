@@ -1,5 +1,6 @@
 """A table as the planner sees it."""
 
+import re
 from dataclasses import dataclass
 from typing import Literal
 
@@ -80,11 +81,18 @@ class Table:
     @property
     def path(self) -> str:
         """A name that is unique in a model, where two collections may share a table name."""
+        if "(" in self.collection and (group := re.fullmatch(r"(|.*\.)\(.*\)", self.collection)):
+            return group[1] + self.name
         return f"{self.collection}.{self.name}" if self.collection else self.name
 
     @property
     def nbytes(self) -> int:
         return self.num_embeddings * row_bytes(self.embedding_dim, self.dtype, self.optimizer)
+
+
+def group_name(first: str, prefix: str = "") -> str:
+    """The `collection` of embedding modules that are stacked together, and go by their paths."""
+    return f"{prefix}({first})"
 
 
 def row_bytes(width: int, dtype: str, optimizer: str) -> int:

@@ -250,5 +250,5 @@ def _from_function(module: str, name: str) -> TableList:
             "arguments, and return a module or a list of TorchRec's configs."
         ) from None
     if not listed.tables:
-        raise ValueError(f"What {module}:{name} returns has no embedding collection.")
+        raise ValueError(f"What {module}:{name} returns has no tables.")
     return listed

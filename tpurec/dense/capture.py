@@ -10,6 +10,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
+from torch.autograd.profiler import record_function
 from torch.overrides import TorchFunctionMode
 
 from tpurec.compat import tracing
@@ -60,6 +61,7 @@ class Observers(NamedTuple):
         made: is given each tensor that torch returns, and the lines that asked for it.
         protected: tensors that, like the function's inputs, must not be changed in place.
         stand_ins: by a real tensor's id, the traced one to use where the function has reached it.
+        rewrite: gives the function, arguments and keywords to call, in place of those it is given.
     """
 
     profile: Callable[[FrameType, str, object], None] | None = None
@@ -67,6 +69,7 @@ class Observers(NamedTuple):
     made: Callable[[object, Stack], None] | None = None
     protected: Iterable[torch.Tensor] = ()
     stand_ins: Mapping[int, torch.Tensor] = {}
+    rewrite: Callable[[Any, Any, Any], tuple[Any, Any, Any]] | None = None
 
 
 def decompositions() -> tracing.Decompositions:
@@ -103,6 +106,7 @@ def capture(
         torch.inference_mode(False),
         torch.enable_grad(),
         replaced_in_thread(torch.autograd.Function, apply=apply),
+        replaced_in_thread(record_function, __enter__=lambda own: own, __exit__=lambda *_: None),
     ):
         blanks = [torch.empty(x.shape, dtype=x.dtype) for x in examples]
         module = tracing.trace(traced, blanks, table, LOWERINGS)
@@ -157,7 +161,7 @@ class _Calls(TorchFunctionMode):
         self, func: Callable[..., object], types: object, args: Any = (), kwargs: Any = None
     ) -> object:
         handle_signals()
-        profile, requires_grad, made, _, stand_ins = self._observers
+        profile, requires_grad, made, _, stand_ins, _ = self._observers
         args, kwargs = _replaced((args, kwargs or {}), stand_ins)
         if requires_grad and func in (_REQUIRES_GRAD, _GRAD_FN):
             answer = requires_grad(args[0], inspect.currentframe().f_back)  # type: ignore[arg-type, union-attr]
@@ -191,6 +195,8 @@ class _Calls(TorchFunctionMode):
             if func in _NEED_MEMORY or kwargs.get("generator") is not None:
                 raise NotImplementedError(_NEED_MEMORY.get(func, _OWN_GENERATOR))
             args, kwargs = on_the_cpu(func, (args, kwargs), outside_capture)
+            if self._observers.rewrite:
+                func, args, kwargs = self._observers.rewrite(func, args, kwargs)
             before = [tracing.mutations(x) for x in args[:1]]
             with autocasting_on_cpu():
                 result = self._marker.call(func, args, kwargs)

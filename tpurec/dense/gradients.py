@@ -109,8 +109,8 @@ def check_no_function_runs() -> None:
 def _check_operand(tensor: torch.Tensor) -> None:
     if isinstance(tensor, TableTensor):
         raise NotImplementedError(
-            "The model computes with a sharded table's weight. In a compiled step, tables can only "
-            "be read through their collection; train eagerly, or look the rows up."
+            "The model computes with a sharded table that is not its own, or with a view of one "
+            "that was taken beforehand. Make the table a submodule, and read its weight in forward."
         )
     if tensor.requires_grad and not is_fake(tensor):
         raise NotImplementedError(

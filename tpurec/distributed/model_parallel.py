@@ -1,9 +1,10 @@
 """`tpurec.DistributedModelParallel`."""
 
 import contextlib
+import copy
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import torch
 from torch import nn
@@ -20,6 +21,7 @@ from tpurec.distributed.foreign_plans import translate, unfused_tables
 from tpurec.distributed.planner import EmbeddingShardingPlanner, check_group
 from tpurec.distributed.sharders import attach_fused_params, exchange_dtype, tables_with_sharders
 from tpurec.embeddings.runtime import processes
+from tpurec.modules.sharding.choosing import Embeddings, plain_embeddings
 from tpurec.modules.sharding.discovery import our_collections
 from tpurec.modules.sharding.shard import fused_optimizer, shard_by
 from tpurec.planners.spec.plans import Plan
@@ -35,6 +37,7 @@ class DistributedModelParallel(TransparentWrapper, FusedOptimizerModule):
         device: "cpu" or "tpu", for the dense part. Tables are on JAX's devices either way.
         plan: ours, or a `ShardingPlan` of TorchRec's.
         sharders: read for their `fused_params`, `qcomm_codecs_registry` and overridden choices.
+        embeddings: which `nn.Embedding` and `nn.EmbeddingBag` modules to shard, as in `shard`.
 
     Example:
         >>> import torch, torchrec, tpurec
@@ -61,6 +64,8 @@ class DistributedModelParallel(TransparentWrapper, FusedOptimizerModule):
         init_parameters: bool = True,
         data_parallel_wrapper: object = None,
         model_tracker_configs: object = None,
+        *,
+        embeddings: Embeddings = None,
     ) -> None:
         super().__init__(module)
         self.device = torch.device(device or "cpu")
@@ -69,12 +74,12 @@ class DistributedModelParallel(TransparentWrapper, FusedOptimizerModule):
         check_group(env and env.process_group)
         tables = tables_with_sharders(module, sharders)
         if is_automatic := plan is None:
-            plan = EmbeddingShardingPlanner().collective_plan(module, sharders)
+            plan = EmbeddingShardingPlanner().collective_plan(module, sharders, None, embeddings)
         elif not isinstance(plan, Plan):
             unfused = unfused_tables(module, plan)
             tables = [table for table in tables if table.path not in unfused]
             plan = translate(module, plan, exchange_dtype(sharders))
-        shard_by(module, plan, is_planned_by_user=not is_automatic)
+        shard_by(module, plan, not is_automatic, embeddings=embeddings)
         attach_fused_params(tables)
         trained = [table for table in tables if table.weight.requires_grad]
         _warn_if_not_fused([table.path for table in trained if not is_fused(table.weight)])
@@ -89,7 +94,7 @@ class DistributedModelParallel(TransparentWrapper, FusedOptimizerModule):
     @property
     def plan(self) -> Plan:
         """With any table that has left SparseCore, after a failed check, where it is now."""
-        return next(iter(our_collections(self.module).values())).plan
+        return next(iter(our_collections(self.module).values())).store.plan()
 
     @property
     def fused_optimizer(self) -> CombinedOptimizer:
@@ -108,6 +113,42 @@ class DistributedModelParallel(TransparentWrapper, FusedOptimizerModule):
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
         """Backward passes in this block leave their dense gradients for a later one to average."""
         return self._averager.paused() if self._averager else contextlib.nullcontext()
+
+    def sparse_grad_parameter_names(
+        self, destination: list[str] | None = None, prefix: str = ""
+    ) -> list[str]:
+        """The weights of the embeddings with `sparse=True` that are not sharded."""
+        names = [] if destination is None else destination
+        for path, module in plain_embeddings(self.module).items():
+            if module.sparse:
+                names.append(".".join(filter(None, (prefix, path, "weight"))))
+        return names
+
+    def bare_named_parameters(
+        self, prefix: str = "", recurse: bool = True
+    ) -> Iterator[tuple[str, nn.Parameter]]:
+        return self.named_parameters(prefix, recurse)
+
+    def copy(self, device: torch.device | str) -> Self:
+        """An independent copy, with its dense part on `device`."""
+        _check_arguments(device := torch.device(device), None, None)
+        twin = copy.deepcopy(self).to(device)
+        twin.device = device
+        return twin
+
+    def get_delta_tracker(self) -> None:
+        """None, as in TorchRec for a model that has no tracker."""
+
+    def init_torchrec_delta_tracker(self, delta_tracker_config: object) -> NoReturn:
+        raise NotImplementedError("tpurec has no delta tracker. Save the model with tpurec.save.")
+
+    def reshard(self, *args: object, **kwargs: object) -> NoReturn:
+        raise NotImplementedError("tpurec has no reshard. Call tpurec.shard(model.module, plan).")
+
+    def write(self, *args: object, **kwargs: object) -> NoReturn:
+        raise NotImplementedError(
+            "tpurec has no write. Assign to a table's rows, as in weight[ids] = values."
+        )
 
     def train(self, mode: bool = True) -> Self:
         self.module.train(mode)

@@ -15,6 +15,7 @@ from tpurec.distributed.sharders import Sharders, exchange_dtype, tables_with_sh
 from tpurec.embeddings.runtime import processes
 from tpurec.embeddings.runtime.mesh import make_mesh, topology_of
 from tpurec.modules.sharding import planning
+from tpurec.modules.sharding.choosing import Embeddings
 from tpurec.planners.spec.plans import DEFAULT_BATCH_SIZE, Plan
 from tpurec.planners.spec.topologies import Topology, slice_topology
 
@@ -70,23 +71,27 @@ class EmbeddingShardingPlanner:
         self._topology, self._reservation = topology, storage_reservation
         self._batch_size, self._constraints = batch_size or DEFAULT_BATCH_SIZE, constraints or {}
 
-    def plan(self, module: nn.Module, sharders: Sharders = None) -> Plan:
+    def plan(
+        self, module: nn.Module, sharders: Sharders = None, embeddings: Embeddings = None
+    ) -> Plan:
         """With several processes, it joins them if that is still to do, so all must call it."""
         init()
-        listed, constraints = planning.list_tables(module), dict(self._constraints)
+        listed, constraints = planning.list_tables(module, embeddings), dict(self._constraints)
         weights = {table.path: table for table in tables_with_sharders(module, sharders)}
         tables = []
         for table in listed.tables:
+            if table.path not in weights:  # an embedding, which has no sharder
+                tables.append(table)
+                continue
             named = weights[table.path].optimizer_class()
             tables.append(replace(table, optimizer=planning.formula_of(named)) if named else table)
             if allowed := weights[table.path].allowed():
                 given = constraints.get(table.path, constraints.get(table.name))
                 constraints[table.path] = _narrowed(given or ParameterConstraints(), allowed)
         topology = self._devices()
-        dense = (p for p in module.parameters() if all(p is not t.weight for t in weights.values()))
         reserved = None
         if self._reservation is not None:
-            dense_bytes = sum(p.nbytes for p in dense)
+            dense_bytes = listed.reserved_bytes // planning.COPIES_OF_DENSE
             reserved = reserved_bytes(self._reservation, topology.hbm_bytes, dense_bytes)
         return planning.plan(
             replace(listed, tables=tables),
@@ -98,13 +103,17 @@ class EmbeddingShardingPlanner:
         )
 
     def collective_plan(
-        self, module: nn.Module, sharders: Sharders = None, pg: ProcessGroup | None = None
+        self,
+        module: nn.Module,
+        sharders: Sharders = None,
+        pg: ProcessGroup | None = None,
+        embeddings: Embeddings = None,
     ) -> Plan:
         """Process 0's plan, in all."""
         init()
         check_group(pg)
         with processes.before_exchange():
-            proposed = self.plan(module, sharders)
+            proposed = self.plan(module, sharders, embeddings)
         return processes.from_first("share a plan", proposed)
 
     def _devices(self) -> Topology:

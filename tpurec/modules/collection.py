@@ -232,6 +232,11 @@ class Collection(abc.ABC, nn.Module):
                         "weights. Use PoolingType.SUM, and divide the weights by the bag's length."
                     )
         batch, picked = read_features(features, self.query, self.is_weighted())
+        if features.values().dtype == torch.uint64 and batch.ids.min(initial=0) < 0:
+            raise ValueError(
+                f"The KeyedJaggedTensor has the uint64 id {int(batch.ids.min()) + 2**64}, but ids "
+                "are signed. Take them modulo the table's size first, with NumPy."
+            )
         found = check_ids(self.query, batch)
         skipped: Counter[str] = Counter()
         if found and self.query.out_of_range == "skip":

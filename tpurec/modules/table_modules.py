@@ -1,7 +1,7 @@
 """What `embedding_bags[name]` and `embeddings[name]` become once their weights are sharded."""
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import nn
@@ -51,15 +51,17 @@ def check_table(config: BaseEmbeddingConfig, module: nn.Module, pooled: bool) ->
         _check_option(config.name, option, getattr(module, option))
 
 
-class _GuardedTable(nn.Module):
+class GuardedTable(nn.Module):
     """A table's module, in which replacing the weight changes the table or else raises."""
 
     weight: Any  # a `TableParameter`, where torch's classes declare a tensor
+    free_options: ClassVar[tuple[str, ...]] = ()
+    """Those that a subclass's `forward` reads anew."""
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in _UNSUPPORTED_OPTIONS:
+        if name in _UNSUPPORTED_OPTIONS and name not in self.free_options:
             _check_option(self.weight.table, name, value)
-        if name == "mode" and value != self.mode:
+        if name == "mode" and name not in self.free_options and value != self.mode:
             raise AttributeError("Set a sharded table's pooling in its config, not afterwards.")
         super().__setattr__(name, value)
 
@@ -95,11 +97,11 @@ class _GuardedTable(nn.Module):
             become_table(self.weight, store, table, device)
 
 
-class ShardedEmbeddingBag(_GuardedTable, nn.EmbeddingBag):
+class ShardedEmbeddingBag(GuardedTable, nn.EmbeddingBag):
     """An `nn.EmbeddingBag` whose weight is a sharded table."""
 
 
-class ShardedEmbedding(_GuardedTable, nn.Embedding):
+class ShardedEmbedding(GuardedTable, nn.Embedding):
     """An `nn.Embedding` whose weight is a sharded table."""
 
 

@@ -1,7 +1,7 @@
 """Translates an optimizer's class and options into one of our formulas and its settings."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -21,7 +21,7 @@ class Rule:
     """One step of an optimizer, as a formula and its settings.
 
     `state_keys` are torch's names for the formula's slots. `is_constant` says that the settings do
-    not depend on the number of the step.
+    not depend on the number of the step, and `is_lazy` that only rows with a gradient move.
     """
 
     formula: str
@@ -29,11 +29,12 @@ class Rule:
     settings: Settings
     initial_momentum2: float = 0.0
     is_constant: bool = False
+    is_lazy: bool = False
 
     @property
     def moves_rows_without_gradient(self) -> bool:
         decays = self.settings.l2 or self.settings.decay or self.settings.v_keep != 1
-        return "momentum1" in self.state_keys or bool(decays)
+        return not self.is_lazy and ("momentum1" in self.state_keys or bool(decays))
 
 
 def _sgd(options: Options, step: int) -> Rule:
@@ -82,6 +83,13 @@ def _adam(formula: str, always_decoupled: bool = True) -> Callable[[Options, int
     return rule
 
 
+def _sparse_adam(options: Options, step: int) -> Rule:
+    """It adds `eps` before the second moment is corrected, where Adam adds it after."""
+    rule = _adam("adam")({**options, "weight_decay": 0}, step)
+    eps = rule.settings.eps / rule.settings.v_correction**0.5
+    return replace(rule, settings=rule.settings._replace(eps=eps), is_lazy=True)
+
+
 def _rmsprop(options: Options, step: int) -> Rule:
     settings = Settings(
         lr=float(options["lr"]),
@@ -103,6 +111,7 @@ _RULES: dict[type, Callable[[Options, int], Rule]] = {
     torch.optim.Adagrad: _adagrad("adagrad"),
     torch.optim.Adam: _adam("adam", always_decoupled=False),
     torch.optim.AdamW: _adam("adam"),
+    torch.optim.SparseAdam: _sparse_adam,
     torch.optim.RMSprop: _rmsprop,
     torchrec_optim.RowWiseAdagrad: _adagrad("rowwise_adagrad"),
     torchrec_optim.SGD: _sgd,
@@ -131,8 +140,8 @@ def check_supported(optimizer_class: type) -> None:
     if optimizer_class not in _RULES:
         raise UnsupportedOptimizerError(
             f"tpurec has no formula for {optimizer_class.__name__}. It has torch's SGD, Adagrad, "
-            "Adam, AdamW and RMSprop, and TorchRec's RowWiseAdagrad, SGD, Adagrad, Adam, "
-            "PartialRowWiseAdam, LAMB and PartialRowWiseLAMB."
+            "Adam, AdamW, SparseAdam and RMSprop, and TorchRec's RowWiseAdagrad, SGD, Adagrad, "
+            "Adam, PartialRowWiseAdam, LAMB and PartialRowWiseLAMB."
         )
 
 
@@ -165,4 +174,4 @@ def next_rule(optimizer_class: type, options: Options, state: Mapping[str, torch
         sign=-1 if options.get("maximize") else 1,
         max_gradient=options.get("max_gradient", 1.0) if clips else float("inf"),
     )
-    return Rule(rule.formula, rule.state_keys, settings, rule.initial_momentum2, rule.is_constant)
+    return replace(rule, settings=settings)

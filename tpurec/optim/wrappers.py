@@ -35,6 +35,11 @@ def plain_optimizers(optimizer: Optimizer | None) -> Iterator[Optimizer]:
     """The torch optimizers inside TorchRec's wrappers."""
     for part in unwrapped(optimizer):
         if type(part) not in _NOT_STEPPED:
+            if isinstance(getattr(part, "optimizer", None), Optimizer):
+                raise UnsupportedOptimizerError(
+                    f"A compiled step would not run what {type(part).__name__} adds to the "
+                    "optimizer that it wraps. Pass that one, its .optimizer."
+                )
             check_supported(type(part))
             if (
                 type(part) in FBGEMM_DEFAULTS

@@ -9,6 +9,8 @@ import torch
 from torch import nn
 
 from tpurec.embeddings.runtime import processes
+from tpurec.modules.embeddings import TableGroup
+from tpurec.modules.sharding.choosing import choose_sparse
 from tpurec.modules.sharding.discovery import our_collections
 from tpurec.modules.sharding.planning import plan_together
 from tpurec.optim.wrappers import plain_optimizers
@@ -77,6 +79,8 @@ class CompiledStep:
                 "A fused optimizer takes max_gradient instead."
             )
         list(plain_optimizers(optimizer))  # refuses now what it could not run
+        for group in choose_sparse(model, optimizer):
+            TableGroup(group)
         if our_collections(model):
             plan_together(model)  # collections that were built as ours have met no `shard`
         self.model, self.optimizer, self.max_grad_norm = model, optimizer, max_grad_norm

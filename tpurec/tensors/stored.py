@@ -33,7 +33,8 @@ class StoredRows(Source):
             raise RuntimeError(
                 f"Table {self.table!r} is spread over {processes.count()} processes, so one of "
                 "them cannot read it. Call tpurec.save(path, model) in all of them or, for a "
-                "model that fits on each host, tpurec.unshard(model)."
+                "model that fits on each host, tpurec.unshard(model). To compute with it, use "
+                "tpurec.compile or tpurec.top_k."
             )
         return self.read_rows(self.rows)
 

@@ -162,3 +162,16 @@ def test_a_pipeline_loses_no_batch_to_an_evaluation_in_mid_epoch(tmp_path):
     restored = tpurec.shard(Model())
     tpurec.load(tmp_path / "saved", restored)
     assert_same_weights(restored, stock)
+
+
+def test_the_wrappers_other_methods_work_or_say_what_to_do():
+    modules = {"tables": torchrec.EmbeddingBagCollection([table()])}
+    model = nn.ModuleDict(modules | {name: nn.Embedding(3, 2, sparse=True) for name in "ab"})
+    with pytest.warns(UserWarning, match="no fused optimizer"):
+        wrapped = tpurec.DistributedModelParallel(model, embeddings=["a"])
+    assert wrapped.sparse_grad_parameter_names(["x"], "model") == ["x", "model.b.weight"]
+    assert dict(wrapped.bare_named_parameters()).keys() == model.state_dict().keys()
+    assert wrapped.get_delta_tracker() is None
+    for method in (wrapped.reshard, wrapped.write, wrapped.init_torchrec_delta_tracker):
+        with pytest.raises(NotImplementedError, match="tpurec has no"):
+            method(None)

@@ -266,6 +266,24 @@ def a_large_integer_in_one_process_is_exact_in_all():
 
 
 @case
+def embeddings_are_trained_and_ranked_for_each_process_s_own_rows():
+    def loss_fn(model, ids):
+        queries = model(ids)
+        return queries.square().mean(), tpurec.top_k(queries, model.weight, 2)[1]
+
+    stock = nn.Embedding(9, 4)
+    ours = tpurec.shard(copy.deepcopy(stock), plan_as(stock, "row_wise"))
+    theirs, optimizer = (torch.optim.SGD(model.parameters(), 0.1) for model in (stock, ours))
+    step, ids = tpurec.compile(ours, optimizer, loss_fn=loss_fn), torch.arange(4)
+    for sizes in ((2, 2), (2, 2), (3, 1)):
+        with torch.no_grad():
+            best = own_rows(loss_fn(stock, ids)[1], sizes)
+            assert_close(loss_fn(ours, own_rows(ids, sizes))[1], best)
+        loss, _ = eager_step(lambda: loss_fn(stock, ids), theirs)
+        assert_close(step(own_rows(ids, sizes)), (loss, best))
+
+
+@case
 def the_tpu_device_is_each_process_s_own():
     stock, ours = twins()
     heads = [nn.Linear(4, 1)]

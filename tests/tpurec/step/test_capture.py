@@ -121,8 +121,6 @@ UNREGISTERED = nn.Parameter(torch.ones(4))
         (lambda m, x, *_: x * m.a.bias[m.a.bias > 0].sum(), "mask selects.*on a parameter"),
         (lambda m, x, *_: x * random.random(), "draws from.*random"),
         (lambda m, x, *_: x * np.random.rand(), "draws from.*np.random"),
-        (lambda m, x, *_: x @ m.tables.embedding_bags["t"].weight.t(), "sharded table's weight"),
-        (lambda m, x, *_: x @ m.tables.embedding_bags["t"].weight.T, "sharded table's weight"),
         (lambda m, x, *_: x * UNREGISTERED, "never train"),
         (lambda m, x, _, extra: x * extra.add_(1)[:, None], "in place"),
         (lambda m, x, *_: torch.special.i0e(x), "aten.special_i0e"),

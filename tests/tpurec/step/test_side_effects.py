@@ -189,3 +189,17 @@ def test_threads_share_a_step_that_predicts():
     assert_close(results, [[loss_of(stock, features)] * 30] * 4)
     assert "aliasing_output" not in (text := step.lower(features).as_text())
     assert "buffer_donor" not in text
+
+
+def test_a_profilers_label_is_ignored_and_a_module_may_stand_in_two_places():
+    def forward(model, x):
+        with torch.profiler.record_function("tower"):
+            return torch.view_as_real(torch.polar(x, model(x))).sum()
+
+    layer = nn.Linear(4, 4)
+    stock = nn.Sequential(layer, nn.Sequential(layer))
+    ours = copy.deepcopy(stock)
+    theirs, optimizer = (torch.optim.SGD(model.parameters(), 0.1) for model in (stock, ours))
+    loss = tpurec.compile(ours, optimizer, loss_fn=forward)(X)
+    assert_close(loss, eager_step(functools.partial(forward, stock), theirs, X))
+    assert_same_weights(ours, stock)

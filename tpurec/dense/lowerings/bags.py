@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from tpurec.dense.lowerings.indexing import embedding
-from tpurec.dense.lowerings.registry import Array, aten, lowers, require
+from tpurec.dense.lowerings.registry import Array, aten, floating, lowers, require
 
 _MEAN, _MAX = 1, 2
 
@@ -29,7 +29,7 @@ def embedding_bag(
     counted = jnp.where(ids == padding_idx, count, bags)  # a segment out of range is left out
     sizes = jax.ops.segment_sum(jnp.ones_like(ids), counted, count)
     _refuse_scaling(scale_grad_by_freq)
-    rows = embedding(weight, ids, padding_idx)
+    rows = floating(embedding(weight, ids, padding_idx))
     if mode == _MAX and len(ids):
         fixed = jax.lax.stop_gradient(rows)
         is_largest = fixed == jax.ops.segment_max(fixed, counted, count)[bags]

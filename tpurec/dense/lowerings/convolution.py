@@ -80,4 +80,5 @@ def complex_transform(x: Array, dims: Sequence[int], normalization: int, forward
 
 lowers(aten.complex.default)(lambda real, imaginary: real + 1j * imaginary)
 lowers(aten.view_as_real.default)(lambda x: jnp.stack([x.real, x.imag], -1))
+lowers(aten.polar.default)(lambda length, angle: length * jnp.exp(1j * angle))
 lowers(aten.view_as_complex.default)(lambda x: jax.lax.complex(x[..., 0], x[..., 1]))

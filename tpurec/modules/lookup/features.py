@@ -22,6 +22,8 @@ def read_features(
     picked: np.ndarray | slice = slice(None)
     if query.pooled and features.inverse_indices_or_none() is not None:
         picked, offsets, spans = _expand(features.inverse_indices(), query, offsets, spans)
+    elif features.inverse_indices_or_none() is not None:
+        _check_not_repeated(features.inverse_indices(), query)
     sizes = (spans[:, 1] - spans[:, 0]).tolist()
     if query.pooled and len(set(sizes)) > 1:
         other = next(index for index, size in enumerate(sizes) if size != sizes[0])
@@ -150,6 +152,18 @@ def _expand(
     _check_count(int(expanded[-1]), "values once its bags are repeated")
     picked = np.repeat(offsets[bags] - expanded[:-1], lengths) + np.arange(expanded[-1])
     return picked, expanded, (np.arange(len(spans))[:, None] + [0, 1]) * indices.shape[1]
+
+
+def _check_not_repeated(inverse: tuple[list[str], torch.Tensor], query: Query) -> None:
+    """Sharded TorchRec would repeat the sequences, and unsharded TorchRec would not."""
+    names = {feature.name for feature in query.features}
+    for key, indices in zip(inverse[0], _integers(inverse[1], "inverse_indices", 2), strict=True):
+        if key in names and not np.array_equal(indices, np.arange(len(indices))):
+            raise NotImplementedError(
+                f"Feature {key!r} has inverse_indices, which an EmbeddingCollection does not "
+                "apply. Give it a KeyedJaggedTensor without them, and repeat the sequences before "
+                "or after the lookup."
+            )
 
 
 def _weights(features: KeyedJaggedTensor, num_ids: int) -> np.ndarray:

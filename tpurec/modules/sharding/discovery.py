@@ -1,5 +1,7 @@
 """Finds the embedding collections in a model."""
 
+from typing import TypeAlias
+
 from torch import nn
 from torchrec.distributed.types import ShardedModule
 from torchrec.modules import embedding_modules
@@ -9,8 +11,13 @@ from torchrec.modules.mc_modules import ManagedCollisionCollection
 from tpurec.compat.managed_collision import collisions_of
 from tpurec.modules.bags import EmbeddingBagCollection
 from tpurec.modules.collection import Collection
+from tpurec.modules.embeddings import Converted, TableGroup
 from tpurec.modules.managed_collision.collection import find_wrappers
 from tpurec.modules.sequences import EmbeddingCollection
+from tpurec.planners.spec.tables import group_name
+
+TableOwner: TypeAlias = Collection | TableGroup
+"""What holds a `TableStore`."""
 
 _OURS = {ours.stock_class: ours for ours in (EmbeddingBagCollection, EmbeddingCollection)}
 _SPARSE = (
@@ -42,12 +49,19 @@ def find_collections(model: nn.Module) -> dict[str, tuple[nn.Module, type[Collec
                 "Use TorchRec's plain EmbeddingBagCollection or EmbeddingCollection, or derive "
                 "your class from tpurec's."
             )
-    if not found:
-        raise ValueError(
-            f"The {type(model).__name__} has no EmbeddingBagCollection or EmbeddingCollection."
-        )
     return found
 
 
-def our_collections(model: nn.Module) -> dict[str, Collection]:
-    return {path: m for path, m in model.named_modules() if isinstance(m, Collection)}
+def our_collections(model: nn.Module) -> dict[str, TableOwner]:
+    """Each by the name that its tables have as their `collection`."""
+    found: dict[TableOwner, str] = {}
+    for path, module in model.named_modules():
+        if isinstance(module, Collection):
+            found[module] = path
+        elif isinstance(module, Converted):
+            # The model may have become part of another, or hold a copy of one of its modules.
+            name, own = module.weight.table, path or "weight"
+            is_named = module.table_group.goes_by_paths and f".{own}".endswith(f".{name}")
+            key = group_name(name, own.removesuffix(name)) if is_named else path
+            found.setdefault(module.table_group, key)
+    return {path: owner for owner, path in found.items()}

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Iterable, Mapping
 from dataclasses import fields, replace
+from typing import Any
 
 from torch import nn
 from torch.nn.parameter import is_lazy
@@ -15,6 +16,8 @@ from tpurec.embeddings.model_plan import ModelPlan
 from tpurec.embeddings.runtime.mesh import make_mesh, topology_of
 from tpurec.embeddings.store import TableStore
 from tpurec.modules.collection import table_of
+from tpurec.modules.embeddings import TableGroup
+from tpurec.modules.sharding.choosing import Embeddings, choose
 from tpurec.modules.sharding.discovery import find_collections, our_collections
 from tpurec.optim.rules import FBGEMM_DEFAULTS, next_rule
 from tpurec.planners.files.table_lists import TableList
@@ -28,7 +31,7 @@ _PLACING = ("sharding_types", "compute_kernels", "min_partition", "enforce_hbm")
 _HONOURED = {*_PLACING, "pooling_factors"}
 _HOLD_ANYWAY = {"is_weighted", "feature_names"}
 
-_COPIES_OF_DENSE = 4
+COPIES_OF_DENSE = 4
 """A dense parameter, its gradient, and Adam's two moments."""
 
 
@@ -41,11 +44,12 @@ def plan(
     optimizer: str | type | None = None,
     reserved_bytes: int | None = None,
     exchange_dtype: str = "float32",
+    embeddings: Embeddings = None,
 ) -> Plan:
     """Place tables on devices.
 
     Args:
-        tables: TorchRec's configs, or a module that holds collections.
+        tables: TorchRec's configs, or a module that holds collections or embeddings.
         topology: a slice such as "v5p-32", or a `Topology`. By default, the devices present.
         constraints: by table name, or by `path.name` where collections share a name.
         batch_size: the global one, which sizes the buffers.
@@ -55,6 +59,7 @@ def plan(
             times the size of a module's other parameters.
         exchange_dtype: "bfloat16" halves the rows and gradients that the tensorcore and host
             engines exchange, and rounds them.
+        embeddings: which `nn.Embedding` and `nn.EmbeddingBag` modules to place, as in `shard`.
 
     Example:
         >>> import torchrec, tpurec
@@ -64,7 +69,7 @@ def plan(
         >>> [(placement.table.name, placement.sharding) for placement in made.tables]
         [('ads', 'row_wise')]
     """
-    found = tables if isinstance(tables, TableList) else list_tables(tables)
+    found = tables if isinstance(tables, TableList) else list_tables(tables, embeddings)
     listed = list(found.tables)
     reserved_bytes = found.reserved_bytes if reserved_bytes is None else reserved_bytes
     if optimizer is not None:
@@ -97,7 +102,7 @@ def plan_together(model: nn.Module) -> None:
     """
     stores = {path: collection.store for path, collection in our_collections(model).items()}
     mesh = next(iter(stores.values())).mesh
-    listed = list_tables(model)
+    listed = list_tables(model, "none")
     for given in {id(s.model_plan.given): s.model_plan.given for s in stores.values()}.values():
         sharing = {path: s for path, s in stores.items() if s.model_plan.given is given}
         if given and len({store.model_plan for store in sharing.values()}) > 1:
@@ -118,24 +123,38 @@ def _join(stores: Mapping[str, TableStore], model_plan: ModelPlan) -> None:
         store.join(model_plan, path)
 
 
-def list_tables(source: Iterable[BaseEmbeddingConfig] | nn.Module) -> TableList:
+def list_tables(
+    source: Iterable[BaseEmbeddingConfig] | nn.Module, embeddings: Embeddings = None
+) -> TableList:
     """The tables of a model, with a reserve for its other parameters, or those of some configs."""
     if not isinstance(source, nn.Module):
-        return _table_list([(table_of(config), config) for config in source], 0)
-    tables, weights = [], set()
+        return _table_list([(table_of(config), config.feature_names) for config in source], 0)
+    found: list[tuple[Table, Any, list[str]]] = []
     for path, (collection, ours) in find_collections(source).items():
         described = ours.describe_tables(collection)
         for table, (config, module) in zip(described, ours.tables_in(collection), strict=True):
-            weights.add(id(module.weight))
-            if is_fused(module.weight):
-                table = replace(table, optimizer=formula_of(*in_backward_arguments(module.weight)))
-            tables.append((replace(table, collection=path), config))
+            found.append((replace(table, collection=path), module.weight, config.feature_names))
+    for path, group in our_collections(source).items():
+        for name, weight in group.table_parameters().items() if type(group) is TableGroup else ():
+            found.append((replace(group.store.tables[name], collection=path), weight, []))
+    for chosen in choose(source, embeddings):
+        found += [(table, module.weight, []) for table, module in chosen.items()]
+    if not found:
+        raise ValueError(
+            f"The {type(source).__name__} has no EmbeddingBagCollection or EmbeddingCollection, "
+            "and no nn.Embedding or nn.EmbeddingBag that is to be sharded and can be."
+        )
+    tables = []
+    for table, weight, features in found:
+        optimizer = formula_of(*in_backward_arguments(weight)) if is_fused(weight) else None
+        tables.append((replace(table, optimizer=optimizer or table.optimizer), features))
+    weights = {id(weight) for _, weight, _ in found}
     dense = (p for p in source.parameters() if id(p) not in weights and not is_lazy(p))
-    return _table_list(tables, _COPIES_OF_DENSE * sum(p.numel() * p.element_size() for p in dense))
+    return _table_list(tables, COPIES_OF_DENSE * sum(p.numel() * p.element_size() for p in dense))
 
 
-def _table_list(tables: list[tuple[Table, BaseEmbeddingConfig]], reserved_bytes: int) -> TableList:
-    features = {table.path: list(config.feature_names or [config.name]) for table, config in tables}
+def _table_list(tables: list[tuple[Table, list[str]]], reserved_bytes: int) -> TableList:
+    features = {table.path: list(names or [table.name]) for table, names in tables}
     return TableList([table for table, _ in tables], features, reserved_bytes=reserved_bytes)
 
 

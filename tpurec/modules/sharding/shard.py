@@ -2,6 +2,7 @@
 
 import copy
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -14,11 +15,14 @@ from tpurec.compat.managed_collision import TABLES
 from tpurec.embeddings.batches import OutOfRange
 from tpurec.embeddings.model_plan import ModelPlan
 from tpurec.modules.collection import Collection, check_choice
+from tpurec.modules.embeddings import CONVERTED_CLASSES, Converted, TableGroup
 from tpurec.modules.managed_collision import collection as managed
-from tpurec.modules.sharding import planning
+from tpurec.modules.sharding import choosing, planning
+from tpurec.modules.sharding.choosing import Embeddings
 from tpurec.modules.sharding.discovery import find_collections, our_collections
 from tpurec.modules.table_modules import SHARDED_CLASSES, check_table
 from tpurec.planners.spec.plans import Plan, check_plan
+from tpurec.planners.spec.tables import Table
 from tpurec.tensors.sources import gathering
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -30,8 +34,9 @@ def shard(
     *,
     out_of_range: OutOfRange | None = None,
     on_eviction: managed.OnEviction | None = None,
+    embeddings: Embeddings = None,
 ) -> Model:
-    """Shard every TorchRec collection in `model`, in place and under one plan.
+    """Shard the collections and embeddings in `model`, in place and under one plan.
 
     Modules and parameters keep their identity, so weights, hooks and optimizers carry over.
     Tables on the meta device are initialised on their shards.
@@ -39,6 +44,9 @@ def shard(
     Args:
         on_eviction: what becomes of a row that managed collision gives to another id. "reset",
             the default, is what sharded TorchRec does, and "keep" what unsharded TorchRec does.
+        embeddings: which `nn.Embedding` and `nn.EmbeddingBag` modules become tables: "all", "none"
+            or a list of their paths. By default those in `plan`; without one, all if the model
+            has no TorchRec collection, and otherwise none.
 
     Example:
         >>> import torch, torchrec, tpurec
@@ -49,7 +57,7 @@ def shard(
         >>> isinstance(model.tables, tpurec.EmbeddingBagCollection)
         True
     """
-    return shard_by(model, plan, plan is not None, out_of_range, on_eviction)
+    return shard_by(model, plan, plan is not None, out_of_range, on_eviction, embeddings)
 
 
 def shard_by(
@@ -58,11 +66,18 @@ def shard_by(
     is_planned_by_user: bool,
     out_of_range: OutOfRange | None = None,
     on_eviction: managed.OnEviction | None = None,
+    embeddings: Embeddings = None,
 ) -> Model:
     """`shard`, where `plan` may be one that tpurec has made."""
     if on_eviction is not None:
         check_choice("on_eviction", on_eviction, managed.OnEviction)
-    _check_shardable(model, plan, out_of_range)
+    groups = choosing.choose(model, embeddings, plan and check_plan(plan))
+    _check_shardable(model, plan, out_of_range, groups)
+    for group in groups:
+        TableGroup(group)
+    for owner in our_collections(model).values():
+        if isinstance(owner, TableGroup):
+            owner.out_of_range = out_of_range or owner.out_of_range
     for module, ours in find_collections(model).values():
         collection: Any = module
         if not isinstance(module, Collection):
@@ -73,30 +88,42 @@ def shard_by(
     if plan is None:
         planning.plan_together(model)
     else:
-        model_plan = ModelPlan(planning.list_tables(model).tables, plan)
+        tables = _planned(model, planning.list_tables(model, "none").tables, plan)
+        model_plan = ModelPlan(tables, plan)
         model_plan.is_planned_by_user = is_planned_by_user
         for path, collection in our_collections(model).items():
-            collection.store.join(model_plan, path)
+            if any(table.collection == path for table in tables):
+                collection.store.join(model_plan, path)
     for collection in our_collections(model).values():
         collection.table_parameters()
     for wrapper in managed.find_wrappers(model).values():
         collisions = managed.take_over(wrapper, getattr(wrapper, TABLES))
         collisions.on_eviction = on_eviction or collisions.on_eviction
         collisions.mappings()
+    choosing.leave_the_rest(model, embeddings)
     return model
 
 
-def _check_shardable(model: nn.Module, plan: Plan | None, out_of_range: str | None) -> None:
+def _planned(model: nn.Module, tables: Sequence[Table], plan: Plan) -> list[Table]:
+    """Embeddings that were converted before, and that the plan does not know, keep their own."""
+    names, owners = {one.table.name for one in plan.tables}, our_collections(model).items()
+    apart = {at for at, x in owners if type(x) is TableGroup and names.isdisjoint(x.store.tables)}
+    return [table for table in tables if table.collection not in apart]
+
+
+def _check_shardable(
+    model: nn.Module, plan: Plan | None, out_of_range: str | None, groups: list[choosing.Group]
+) -> None:
     """Raise whatever there is to raise before the model changes."""
     check_choice("out_of_range", out_of_range or "raise", OutOfRange)
+    chosen = {id(module) for group in groups for module in group.values()}
+    listed = planning.list_tables(model, [p for p, m in model.named_modules() if id(m) in chosen])
     if plan is None:
-        planning.plan(model)  # the plan itself waits for the first batch
+        planning.plan(listed)  # the plan itself waits for the first batch
+    else:
+        plan.placements_for(_planned(model, listed.tables, plan))
     holders = Counter(id(p) for m in model.modules() for p in m.parameters(recurse=False))
-    for path, (module, ours) in find_collections(model).items():
-        if plan is not None:
-            check_plan(plan).placements_for(
-                replace(table, collection=path) for table in ours.describe_tables(module)
-            )
+    for module, ours in find_collections(model).values():
         if isinstance(module, Collection):
             continue
         for config, table in ours.tables_in(module):
@@ -109,7 +136,7 @@ def _check_shardable(model: nn.Module, plan: Plan | None, out_of_range: str | No
 
 
 def unshard(model: Model) -> Model:
-    """A copy of `model` with TorchRec's own collections, to quantise, trace or serve.
+    """A copy of `model` with TorchRec's and torch's own modules, to quantise, trace or serve.
 
     The tables are gathered on the host. Like any copy of a stock model, it has no optimizers.
     With several processes, all must call this.
@@ -122,8 +149,11 @@ def unshard(model: Model) -> Model:
     """
     memo: dict[int, object] = {}
     for collection in our_collections(model).values():
-        memo[id(collection.store)] = None
-        for weight in collection.table_parameters().values():
+        collection.table_parameters()
+    held = set(model.parameters())
+    for collection in our_collections(model).values():
+        memo[id(collection if isinstance(collection, TableGroup) else collection.store)] = None
+        for weight in filter(held.__contains__, collection.table_parameters().values()):
             with torch.inference_mode(False), gathering():
                 values = weight.source.read().to(weight.device)
                 memo[id(weight)] = nn.Parameter(values, weight.requires_grad)
@@ -134,7 +164,8 @@ def unshard(model: Model) -> Model:
         for name in collisions.own_attributes:
             delattr(collisions, name)
         collisions.__class__ = ManagedCollisionCollection
-    stock_tables = {ours: theirs for theirs, ours in SHARDED_CLASSES.items()}
+    classes = (*SHARDED_CLASSES.items(), *CONVERTED_CLASSES.items())
+    stock_tables = {ours: theirs for theirs, ours in classes}
     for module in list(stock.modules()):
         if isinstance(module, Collection):
             if type(module).forward is not Collection.forward:
@@ -145,12 +176,14 @@ def unshard(model: Model) -> Model:
             for name in module.own_attributes:
                 delattr(module, name)
             module.__class__ = module.stock_class  # type: ignore[assignment]
+        elif isinstance(module, Converted):
+            del module.table_group
         module.__class__ = stock_tables.get(type(module), type(module))
     return stock
 
 
 def fused_optimizer(model: nn.Module) -> CombinedOptimizer:
-    """The fused optimizers of all collections in `model`, keyed as in its `state_dict`.
+    """The fused optimizers of all tables in `model`, keyed as in its `state_dict`.
 
     Example:
         >>> import torchrec, tpurec
@@ -162,7 +195,8 @@ def fused_optimizer(model: nn.Module) -> CombinedOptimizer:
         >>> state["embedding_bags.ads.weight"]["sum"].shape
         torch.Size([100, 1])
     """
-    collections = our_collections(model)
+    modules = model.named_modules()
+    collections = {path: m for path, m in modules if isinstance(m, Collection | Converted)}
     if not collections:
         raise ValueError("The model has no sharded collection; call tpurec.shard(model) first.")
     return CombinedOptimizer([(path, c.fused_optimizer) for path, c in collections.items()])

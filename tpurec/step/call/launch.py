@@ -78,6 +78,7 @@ class Launch:
         self._subject = layouts, table_updates, formulas
         if trainees:
             tower.check_loss()
+            trainees.check_lookups(tower)
             accumulation.check(self._subject)
         so_far, is_last = accumulation.so_far, accumulation.is_last
         self._learners = (*so_far.lookups, *(lookups[n] for n in tower.learning))

@@ -27,7 +27,7 @@ from tpurec.step.call.settings import StepSettings
 from tpurec.step.call.shares import OwnRows, Rows
 from tpurec.step.call.trainees import Trainees
 from tpurec.step.capture.tower import Tower
-from tpurec.step.capture.towers import MAX_TOWERS, Signature, Towers
+from tpurec.step.capture.towers import MAX_TOWERS, Towers
 from tpurec.step.program.programs import Programs
 
 _LOCK = threading.RLock()
@@ -225,7 +225,7 @@ class Launcher:
     def _prepare(
         self, arguments: Arguments, rows: OwnRows | None, may_capture: bool
     ) -> PreparedBatch | None:
-        signature = Signature.of(arguments)
+        signature = self._towers.signature(arguments)
         found = self._towers.find(arguments, signature)
         if found is None and not may_capture:
             return None

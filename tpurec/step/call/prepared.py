@@ -97,7 +97,7 @@ class PreparedBatch:
         """
         for number, site in enumerate(self.tower.sites):
             if layout := site.collection.store.current_layout:
-                router = layout.router(site.collection.query)
+                router = layout.router(site.query)
                 if number not in self._packed or self._packed[number].router is not router:
                     self._packed[number] = _uploaded(router.pack_alone(self._ids(number)))
         if len(self._packed) == len(self.batches):
@@ -112,10 +112,10 @@ class PreparedBatch:
         shares = processes.count() if self._is_share else 1
         for site, (ids, _) in zip(self.tower.sites, self.batches, strict=True):  # may move others
             if site.collection.store.current_layout is None:
-                results = ids.num_results(site.collection.query)
+                results = ids.num_samples if site.collection.pooled else int(ids.id_counts.sum())
                 site.collection.store.layout(shares * results, shares * ids.num_samples)
         for number, site in enumerate(self.tower.sites):
-            query = site.collection.query
+            query = site.query
             router = site.collection.store.layout().router(query)
             if number not in self._packed or self._packed[number].router is not router:
                 self._packed[number] = _uploaded(router.pack(self._ids(number), exact=query.pooled))
@@ -148,7 +148,7 @@ class PreparedBatch:
                 values[name][: len(array)] = array
         values = {name: value for name, value in values.items() if name in shapes}
         for name, (number, read) in self.tower.trace.rows.items():
-            if read is not None:
+            if read is not None and not self.tower.sites[number].query.pooled:
                 values[start_name(name)] = np.int32(self.batches[number].ids.id_counts[:read].sum())
         return values
 

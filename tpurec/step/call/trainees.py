@@ -23,7 +23,7 @@ from tpurec.dense.residence import Resident
 from tpurec.embeddings.lookup.layout import TableLayout, UpdatePlan
 from tpurec.embeddings.lookup.router import ByStack
 from tpurec.embeddings.optimizers import Settings
-from tpurec.modules.collection import Collection
+from tpurec.modules.sharding.discovery import TableOwner
 from tpurec.optim import rules, wrappers
 from tpurec.optim.binding import Binding, check_state_fits
 from tpurec.optim.fused import fused_binding
@@ -52,7 +52,7 @@ class Trainees:
     ) -> None:
         self.optimizer, self.clippers = optimizer, wrappers.clippers(optimizer, max_grad_norm)
         self.dense: list[Member] = []
-        self.tables: dict[Collection, list[Member]] = {}
+        self.tables: dict[TableOwner, list[Member]] = {}
         self._reached: list[torch.Tensor] = []
         self._orphans: list[str] = []
         self._owners: _Owners = {
@@ -67,13 +67,14 @@ class Trainees:
         self.parameters = [member.parameter for member in self.members]
         self._watch: Watch | None = None
         self._splits = weakref.WeakKeyDictionary[Tower, tuple[tuple[DenseFormula, ...], Resident]]()
-        self._plans: dict[Collection, tuple[Hashable, UpdatePlan, ByStack[np.ndarray]]] = {}
+        self._plans: dict[TableOwner, tuple[Hashable, UpdatePlan, ByStack[np.ndarray]]] = {}
         self.clipped_by = functools.cache(self._clipped_by)
 
     def __bool__(self) -> bool:
         return bool(self.members)
 
     def _find(self, tower: Tower) -> None:
+        tower.check_ranking()
         for name, parameter in tower.reached.items():
             if self._trains(name, parameter):
                 in_backward = in_backward_optimizers(parameter)
@@ -88,8 +89,8 @@ class Trainees:
                     self.dense.append(self._member(parameter, *self._owners[parameter]))
                 else:
                     self._orphans.append(name)
-        for collection in dict.fromkeys(tower.sites[n].collection for n in tower.learning):
-            for name, table in collection.table_parameters().items():
+        for collection, tables in tower.reached_tables.items():
+            for name, table in tables.items():
                 if not self._trains(name, table):
                     continue
                 fused = fused_binding(table)
@@ -143,6 +144,11 @@ class Trainees:
     def _prepare_dense(self, member: Member) -> list[torch.Tensor]:
         """State that the optimizer lacks is given to it only when the step is taken."""
         rule = member.rule()
+        if rule.is_lazy:
+            raise rules.UnsupportedOptimizerError(
+                "SparseAdam trains only tables: embeddings that are sharded, or have sparse=True. "
+                f"Give the parameter of shape {tuple(member.parameter.shape)} to another optimizer."
+            )
         slots = dense_state(member.parameter, member.state, rule)
         self._formulas.append((rule.formula, ("weight", *slots)))
         state = dict(member.state)
@@ -218,6 +224,20 @@ class Trainees:
         norms = (number for number, one in enumerate(self.clippers) if one.order is not None)
         return any(self.clipped_by(number)[1] for number in norms)
 
+    def check_lookups(self, tower: Tower) -> None:
+        """Where only the devices know the ids, every row gets a gradient, if only of zeros."""
+        for member in self.members if tower.trace.searched else ():
+            line, rule = tower.trace.searched.get(id(member.parameter)), member.rule()
+            if line is not None and (
+                rule.is_lazy or (member.fused and rule.moves_rows_without_gradient)
+            ):
+                raise NotImplementedError(
+                    f"Table {member.table!r} is looked up by ids that are random or depend on "
+                    f"weights{line}, so a compiled step cannot tell its optimizer which rows to "
+                    "move. Pass the ids as an argument, or use SGD or Adagrad without momentum "
+                    "and decay."
+                )
+
     def split(self, tower: Tower) -> tuple[tuple[DenseFormula, ...], Resident]:
         """How the tower's trained state is stepped, and the rest of its state."""
         if tower not in self._splits:
@@ -228,7 +248,7 @@ class Trainees:
         return self._splits[tower]
 
     def plan_update(
-        self, collection: Collection, layout: TableLayout, settings: StepSettings
+        self, collection: TableOwner, layout: TableLayout, settings: StepSettings
     ) -> tuple[UpdatePlan, ByStack[np.ndarray]]:
         """`layout.plan_update`, which is asked again only if the settings' pattern changes."""
         known = self._plans.get(collection)
@@ -246,7 +266,7 @@ class Trainees:
             known = self._plans[collection] = (layout, settings.pattern), plan, rows
         return known[1], {number: settings.rows[own] for number, own in known[2].items()}
 
-    def _clipped_by(self, number: int) -> tuple[list[int], set[tuple[Collection, str | None]]]:
+    def _clipped_by(self, number: int) -> tuple[list[int], set[tuple[TableOwner, str | None]]]:
         """The dense members that a clipper takes in, by index, and its tables."""
         clipper = self.clippers[number]
         return [at for at, one in enumerate(self.dense) if _clips(clipper, one.parameter)], {

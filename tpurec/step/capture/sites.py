@@ -17,7 +17,7 @@ from torchrec.modules.feature_processor_ import (
 from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
 
 from tpurec.compat.jagged import bags_and_processors, with_weights
-from tpurec.embeddings.batches import IdBatch
+from tpurec.embeddings.batches import IdBatch, Query
 from tpurec.modules.collection import Collection
 from tpurec.modules.lookup.features import read_features
 from tpurec.step.capture.host import Host, HostFn
@@ -40,6 +40,10 @@ class Site:
     collection: Collection
     features: HostFn
     position_weights: dict[str, torch.Tensor] | None = None
+
+    @property
+    def query(self) -> Query:
+        return self.collection.query
 
     def read(self, host: Host) -> SiteBatch:
         features = host.get(self.features)

@@ -28,6 +28,19 @@ def dense_state(model: nn.Module) -> dict[str, torch.Tensor]:
     return {name: tensor for name, tensor in named if not isinstance(tensor, TableParameter)}
 
 
+def tied_names(model: nn.Module, state: dict[str, torch.Tensor]) -> dict[str, str]:
+    """For each place that holds a tensor of `state`, its name there. A shared module counts once.
+
+    `functional_call` would swap its tensors once for each path, and not put them back.
+    """
+    first, names = {id(tensor): name for name, tensor in state.items()}, dict[str, str]()
+    for path, module in model.named_modules():
+        for members in (module.named_parameters, module.named_buffers):
+            own = members(path, recurse=False, remove_duplicate=False)
+            names |= {name: first[id(tensor)] for name, tensor in own if id(tensor) in first}
+    return names
+
+
 def check_no_backward_hooks(model: nn.Module) -> None:
     hooked = (name for name, module in model.named_modules() if has_backward_hooks(module))
     if name := "Every module" if any(GLOBAL_BACKWARD_HOOKS) else next(hooked, None):

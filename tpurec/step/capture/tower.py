@@ -2,6 +2,7 @@
 
 import functools
 import zlib
+from collections import defaultdict
 from collections.abc import Hashable
 from typing import Any
 
@@ -14,10 +15,12 @@ from tpurec.dense.graph import Graph, live_nodes, source_line
 from tpurec.dense.markers import external
 from tpurec.dense.padding import Sizes, find_obstacle, length_of, with_sizes
 from tpurec.embeddings.packing.capacities import Capacities
+from tpurec.modules.sharding.discovery import TableOwner
 from tpurec.step.capture.division import Division
 from tpurec.step.capture.host import Host
 from tpurec.step.capture.trace import Trace
 from tpurec.tensors.memory import is_on_device
+from tpurec.tensors.parameter import TableParameter
 
 _MAX_GRAPHS = 32
 
@@ -81,9 +84,16 @@ class Tower:
         """The dense state that the loss passes a gradient to."""
         self.learning = trace.sites_behind(outputs[0]) if trace.has_result else []
         """The sites that it passes a gradient to."""
-        self.collections = list(dict.fromkeys(site.collection for site in self.sites))
-        collections = (self.sites[number].collection for number in self.learning)
-        self.trainees_key = (*map(id, self.reached.values()), *map(id, collections))
+        ranked = (owner for owner, _ in trace.ranked.values())
+        self.collections = list(dict.fromkeys((*(site.collection for site in self.sites), *ranked)))
+        self.reached_tables: dict[TableOwner, dict[str, TableParameter]] = defaultdict(dict)
+        for site in (self.sites[number] for number in self.learning):
+            weights = site.collection.table_parameters()
+            self.reached_tables[site.collection] |= {
+                t: weights[t] for t in site.query.features_by_table
+            }
+        tables = (weight for own in self.reached_tables.values() for weight in own.values())
+        self.trainees_key = trace.ranks_for_loss, *map(id, (*self.reached.values(), *tables))
         """Equal for towers that train the same things."""
 
     @functools.cached_property
@@ -111,6 +121,13 @@ class Tower:
         )
         nodes |= {n.args[1]: n for n in graph.find_nodes(op="call_function", target=external)}
         return source_line(next(iter(nodes[source].users)).meta.get("caller", ()))
+
+    def check_ranking(self) -> None:
+        if self.trace.ranks_for_loss:
+            raise NotImplementedError(
+                "In a compiled step the scores of top_k have no gradient, and the loss needs one. "
+                "Detach them, compute queries @ weight.T, or train eagerly."
+            )
 
     def check_loss(self) -> None:
         loss = self.result_likes[0]

@@ -3,7 +3,7 @@
 import traceback
 import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Container, Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -45,9 +45,13 @@ class Signature(NamedTuple):
     shapes: tuple[Hashable, ...]
 
     @classmethod
-    def of(cls, arguments: Arguments) -> "Signature":
+    def of(cls, arguments: Arguments, jagged: Container[int] = ()) -> "Signature":
+        """The lengths of the leaves at the positions in `jagged` are left out."""
         structure, leaves = arguments
-        return cls(present_dtypes(), (structure, first_places(leaves)), (*map(_describe, leaves),))
+        shapes = [*map(_describe, leaves)]
+        for at in (at for at in range(len(leaves)) if at in jagged) if jagged else ():
+            shapes[at] = ("any length", *shapes[at][0][1:]), shapes[at][1]
+        return cls(present_dtypes(), (structure, first_places(leaves)), tuple(shapes))
 
     def difference(self, old: "Signature") -> str:
         if self.dtypes != old.dtypes:
@@ -66,6 +70,7 @@ class Towers:
     def __init__(self, model: nn.Module, loss_fn: Callable[..., object] | None) -> None:
         self.model, self._forward = model, _Forward(model, loss_fn)
         self._towers = OrderedDict[Tower, Signature]()
+        self._jagged: dict[Hashable, set[int]] = {}
         self._with_integers = self._has_warned = False
         self.reason: str | None = None
         """Why the last tower was captured, until a program for it takes this."""
@@ -73,6 +78,10 @@ class Towers:
 
     def state(self) -> dict[str, torch.Tensor]:
         return snapshot.dense_state(self._forward)
+
+    def signature(self, arguments: Arguments) -> Signature:
+        jagged = self._jagged.get(arguments.structure, ()) if self._jagged else ()
+        return Signature.of(arguments, jagged)
 
     def find(self, arguments: Arguments, signature: Signature) -> tuple[Tower, Host] | None:
         for tower, known in reversed(self._towers.items()):
@@ -92,6 +101,8 @@ class Towers:
     def capture(self, arguments: Arguments, signature: Signature) -> tuple[Tower, Host]:
         """The model does not change here."""
         reason = self._nearest_miss(arguments, signature)
+        self._note_varying_bags(arguments, signature)
+        signature = self.signature(arguments)
         tower = Tower(self._trace(arguments), self._with_integers)
         if tower.rounds_at is not None and not self._has_warned:
             warnings.warn(
@@ -109,6 +120,14 @@ class Towers:
         if len(self._towers) > MAX_TOWERS:
             del self._towers[next(iter(self._towers))]
         return tower, tower.prelude.host(arguments.leaves)
+
+    def _note_varying_bags(self, arguments: Arguments, signature: Signature) -> None:
+        """Once the ids of bags have come in another number, they are taken in any."""
+        for tower, known in self._towers.items():
+            bags = tower.trace.bag_arguments if known.structure == signature.structure else set()
+            are_vectors = all(getattr(arguments.leaves[at], "ndim", 0) == 1 for at in bags)
+            if are_vectors and any(known.shapes[at] != signature.shapes[at] for at in bags):
+                self._jagged.setdefault(arguments.structure, set()).update(bags)
 
     def widen(self, tower: Tower) -> Tower:
         """From now on, leave to the host the int64 arithmetic that it can do."""
@@ -150,9 +169,10 @@ class Towers:
                 )
 
         def trace(prelude: Prelude) -> Trace:
-            made = Trace(self._forward, state, *arguments, prelude)
+            jagged = self._jagged.get(arguments.structure, ())
+            made = Trace(self._forward, state, *arguments, prelude, jagged)
             if made.reads_grad_mode and not torch.is_grad_enabled():
-                return Trace(self._forward, state, *arguments, prelude.anew(), grad_mode=False)
+                return Trace(self._forward, state, *arguments, prelude.anew(), jagged, False)
             return made
 
         for prelude in map(Prelude, (Lengths.FREE, Lengths.LINKED)):
@@ -171,7 +191,7 @@ def present_dtypes() -> Hashable:
     return autocast_dtype(), torch.get_default_dtype()
 
 
-def _describe(leaf: Any) -> Hashable:
+def _describe(leaf: Any) -> Any:
     is_tensor = isinstance(leaf, torch.Tensor)
     tensor = leaf if is_tensor else leaf.weights_or_none()
     if tensor is not None and tensor.requires_grad and torch.is_grad_enabled():

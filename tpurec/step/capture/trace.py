@@ -4,7 +4,7 @@ import contextlib
 import functools
 import traceback
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterable
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -22,10 +22,12 @@ from tpurec.compat.jagged import regroup, regroup_in_torch
 from tpurec.compat.parameters import pass_for_parameter, weight_holders
 from tpurec.compat.patching import replaced, replaced_in_thread
 from tpurec.dense.capture import Observers, as_refusal, capture
-from tpurec.dense.graph import gradient_sources, source_line
+from tpurec.dense.graph import gradient_sources, live_nodes, source_line
 from tpurec.dense.markers import external, node_of
 from tpurec.modules.collection import Collection
+from tpurec.modules.embeddings import TableGroup
 from tpurec.modules.managed_collision.collection import ManagedCollisions
+from tpurec.modules.sharding.discovery import our_collections
 from tpurec.step.arguments import Leaf, Structure, first_places, flatten, unflatten
 from tpurec.step.capture.edits import Edit, contents, find_edits
 from tpurec.step.capture.escapes import Escapes
@@ -37,7 +39,8 @@ from tpurec.step.capture.prelude import Prelude
 from tpurec.step.capture.python_values import is_library
 from tpurec.step.capture.remaps import RemapSite, capture_remap, refuse_open_slots
 from tpurec.step.capture.sites import Site, possible_sites
-from tpurec.step.capture.snapshot import Snapshot
+from tpurec.step.capture.snapshot import Snapshot, tied_names
+from tpurec.step.capture.table_reads import ReadsSite, TableReads
 
 _UNSHARDED = (
     torchrec.EmbeddingBagCollection,
@@ -47,7 +50,7 @@ _UNSHARDED = (
 
 
 class SiteRows(NamedTuple):
-    """An external value that is a site's result: all of it if pooled, and otherwise one read's."""
+    """An external value that is a site's result: all of it, or one feature's."""
 
     site: int
     read: int | None = None
@@ -61,6 +64,7 @@ class Trace:
     `written`.
 
     Args:
+        jagged: the positions of tensors among `leaves` whose length may vary.
         grad_mode: what `torch.is_grad_enabled()` gives to the model.
     """
 
@@ -71,10 +75,13 @@ class Trace:
         structure: Structure,
         leaves: list[Leaf],
         prelude: Prelude,
+        jagged: Container[int] = (),
         grad_mode: bool = True,
     ) -> None:
         self.state, self.prelude = state, prelude
-        self.sites: list[Site] = []
+        self.sites: list[Site | ReadsSite] = []
+        self._reads, self._jagged = TableReads(prelude, our_collections(forward).values()), jagged
+        self.bag_arguments, self.searched = self._reads.bag_arguments, self._reads.searched
         self.remap_sites: list[RemapSite] = []
         self.rows: dict[str, SiteRows] = {}
         self.result_structure: Structure = ""
@@ -117,6 +124,7 @@ class Trace:
             self._escapes.note,
             self.prelude.feature_parts.values(),
             self._stand_ins,
+            self._reads.rewrite,
         )
         run = functools.partial(self._run, forward, structure, leaves)
         try:
@@ -131,6 +139,17 @@ class Trace:
         self.kept, self.has_result = self._escapes.the_rest(), bool(self.num_results)
         if self.kept:
             self._return_kept()
+        self._add_read_sites()
+
+    def _add_read_sites(self) -> None:
+        results: Any = self.module.graph.output_node().args[0]
+        live = _external_names(live_nodes(self.module.graph))
+        learning = _external_names(gradient_sources(results[0]) if self.has_result else ())
+        self.ranked = {name: own for name, own in self._reads.ranked.items() if name in live}
+        self.ranks_for_loss = not learning.isdisjoint(self.ranked)
+        for site, names in self._reads.sites(live, learning):
+            self.rows |= {name: SiteRows(len(self.sites), at) for at, name in enumerate(names)}
+            self.sites.append(site)
 
     def _return_kept(self) -> None:
         warnings.warn(
@@ -161,19 +180,24 @@ class Trace:
         for name, stand_in in values.items():
             _dress(stand_in, self.state[name])
             self._stand_ins[id(self.state[name])] = stand_in
+        values |= {name: values[first] for name, first in tied_names(forward, self.state).items()}
         first, dense = dict(values), iter(inputs[len(self.state) :])
-        stand_ins = [
+        stand_ins: list[Any] = [
             next(dense)
             if isinstance(leaf, torch.Tensor)
             else Features.argument(self.prelude, index)
             for index, leaf in enumerate(leaves)
         ]
+        for index in (index for index in range(len(leaves)) if index in self._jagged):
+            read = functools.partial(lambda at, host: host.leaves[at], index)
+            stand_ins[index] = self.prelude.ship(read, "an argument", jagged=True)
+            self.prelude.feature_parts["argument", index] = stand_ins[index]
         self._escapes.note(inputs[len(self.state) :], [])
         arguments = unflatten(structure, (stand_ins[at] for at in first_places(leaves)))
         before = list(contents(arguments))
         try:
             with torch.set_grad_enabled(self._grad_mode):
-                result = torch.func.functional_call(forward, values, *arguments)
+                result = torch.func.functional_call(forward, values, *arguments, tie_weights=False)
         finally:
             self._escapes.find_nodes()
         self.edits, new = find_edits(before)
@@ -199,7 +223,9 @@ class Trace:
         node = node_of(tensor)
         parameters: list[torch.Tensor] = self.parameters_behind(node)
         for site in self.sites_behind(node):
-            parameters += self.sites[site].collection.parameters()
+            parameters += self.sites[site].collection.table_parameters().values()
+        names = _external_names(gradient_sources(node))
+        parameters += (read.weight for name, read in self._reads.reads.items() if name in names)
         is_leaf = node.op == "placeholder"
         self._follower.reads_grad_mode |= not is_leaf
 
@@ -219,14 +245,17 @@ class Trace:
         return found
 
     def sites_behind(self, node: Node) -> list[int]:
-        names = (source.args[1] for source in gradient_sources(node) if source.target is external)
-        return sorted({self.rows[str(name)].site for name in names if name in self.rows})
+        names = _external_names(gradient_sources(node))
+        return sorted({self.rows[name].site for name in names if name in self.rows})
 
     def _guard_tables(self, forward: nn.Module) -> None:
         """Lookups and position weights are taken from their modules without asking those."""
-        for collection in dict.fromkeys(site.collection for site in self.sites):
+        for collection in dict.fromkeys(one.collection for one in self.sites if type(one) is Site):
             for members in weight_holders(getattr(collection, collection.tables_attribute)):
                 self._follower.add(Members("a table", members, dict(members)))
+        for group in {one.collection for one in self.sites if type(one.collection) is TableGroup}:
+            policy = functools.partial(getattr, group, "out_of_range")
+            self._follower.add(Guard("out_of_range", policy, policy()))
         weights = {id(x) for site in self.sites for x in (site.position_weights or {}).values()}
         for module in forward.modules() if weights else ():
             if module is not forward and not weights.isdisjoint(map(id, module.parameters())):
@@ -283,6 +312,10 @@ class Trace:
             indices = ids.values() if collection.need_indices() else None
             result[key] = JaggedTensor(rows(ids.values().shape[0], index), indices, ids.lengths())
         return result
+
+
+def _external_names(nodes: Iterable[Node]) -> set[str]:
+    return {str(node.args[1]) for node in nodes if node.target is external}
 
 
 def _dress(stand_in: torch.Tensor, real: torch.Tensor) -> None:

@@ -1,7 +1,7 @@
 """Lookup, tower, backward and all updates, traced into one XLA program."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from tpurec.dense.precision import matmul_precision
 from tpurec.dense.randomness import key_of
 from tpurec.embeddings.engines.base import Buffers
 from tpurec.embeddings.kernels.operands import Arrays
+from tpurec.embeddings.lookup import ranking
 from tpurec.embeddings.lookup.layout import TableLayout, UpdatePlan
 from tpurec.embeddings.lookup.router import ByStack
 from tpurec.embeddings.optimizers import Settings
@@ -166,7 +167,8 @@ class Program:
                 )
 
         with matmul_precision(self.matmul_precision):
-            tower = functools.partial(self._tower, inputs)
+            externals = inputs.externals | dict(self._rankers(state))
+            tower = functools.partial(self._tower, inputs._replace(externals=externals))
             if not self._trains:
                 return None, tower(weights, looked_up)[1], Gathered({}, [])
             backward = jax.grad(tower, argnums=(0, 1), has_aux=True)
@@ -216,6 +218,14 @@ class Program:
                 dense += [stepped[slot] for slot in slots]
         return State(tables, dense), outputs, unapplied
 
+    def _rankers(self, state: State) -> Iterator[tuple[str, Any]]:
+        """For each `top_k` of the tower, the function that ranks its table."""
+        for name, (owner, table) in self.tower.trace.ranked.items():
+            at = self.tower.collections.index(owner)
+            stack, rows = self.layouts[at].stack_of[table], owner.store.shape(table, "weight")[0]
+            engine, array = self.layouts[at].engines[stack], state.tables[at][stack]["weight"]
+            yield name, functools.partial(ranking.top_k, engine, table, rows, array)
+
     def _state(self, inputs: Inputs, weights: _Dense) -> list[jax.Array]:
         fixed = iter(inputs.fixed)
         return [
@@ -230,8 +240,11 @@ class Program:
         externals = dict(inputs.externals)
         for name, (number, read) in tower.trace.rows.items():
             size, *_ = self.graph.external_shapes.get(name, [0])
-            rows = looked_up[number]
-            if read is not None:  # what follows the feature's rows is masked by the graph
+            rows, query = looked_up[number], self.lookups[number].router.query
+            if read is not None and query.pooled:
+                first = query.first_columns[read]
+                rows = rows[:, first : first + query.features[read].embedding_dim]
+            elif read is not None:  # what follows the feature's rows is masked by the graph
                 spacious = jnp.pad(rows, ((0, size), (0, 0)))
                 rows = jax.lax.dynamic_slice_in_dim(spacious, externals[start_name(name)], size)
             externals[name] = rows[:size]  # a batch's padding ends here
