@@ -33,6 +33,7 @@ nav:
       - clusters.md
   - Models:
       - collections.md
+      - embeddings.md
       - optimizers.md
       - dynamic-ids.md
       - compile.md

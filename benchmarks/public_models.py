@@ -1,0 +1,120 @@
+"""Trains public models on `nn.Embedding` through `tpurec.compile`, and compares with eager PyTorch.
+
+    python benchmarks/public_models.py RECHUB_CHECKOUT DLRM_CHECKOUT [NAME...]
+
+The models' code is unchanged. Their tables are row-wise over 2 devices, and each step is also
+lowered for v5p. The checkouts need scikit-learn, pandas and tqdm.
+"""
+
+import argparse
+import copy
+import logging
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+import jax
+import numpy as np
+import torch
+from torch.nn.functional import binary_cross_entropy, pad
+from torchrec.distributed.planner import ParameterConstraints
+from turns import print_header, print_row
+
+import tpurec
+
+SIZE, ROWS, WIDTH, LONGEST = 64, 1000, 16, 20
+
+
+def rechub_models() -> dict[str, Callable[[], torch.nn.Module]]:
+    from torch_rechub.basic.features import DenseFeature, SequenceFeature, SparseFeature
+    from torch_rechub.basic.initializers import RandomNormal
+    from torch_rechub.models import matching, multi_task, ranking
+
+    def sparse(*names):
+        return [SparseFeature(n, ROWS, WIDTH, initializer=RandomNormal(0, 0.3)) for n in names]
+
+    def history(pooling):
+        return [SequenceFeature("history", ROWS, WIDTH, pooling, shared_with="item", padding_idx=0)]
+
+    def every():
+        return [*sparse("user", "item", "city"), DenseFeature("price")]
+
+    mlp = {"dims": [32, 16]}
+    return {
+        "DeepFM": lambda: ranking.DeepFM(own := every(), own[:3], mlp),
+        "DCNv2": lambda: ranking.DCNv2(every(), 2, mlp, low_rank=4),
+        "DIN": lambda: ranking.DIN(sparse("user"), history("concat"), sparse("item"), mlp, mlp),
+        "MMoE": lambda: multi_task.MMOE(every(), ["classification"] * 2, 3, mlp, [mlp, mlp]),
+        "DSSM": lambda: matching.DSSM(sparse("user") + history("mean"), sparse("item"), mlp, mlp),
+    }
+
+
+def rechub_batch() -> tuple[object, ...]:
+    x = {name: torch.randint(1, ROWS, [SIZE]) for name in ("user", "item", "city")}
+    is_real = torch.arange(LONGEST) <= torch.randint(LONGEST, [SIZE, 1])
+    x |= {"price": torch.rand(SIZE), "history": is_real * torch.randint(1, ROWS, is_real.shape)}
+    return (x["item"] % 2).float(), x
+
+
+def dlrm() -> torch.nn.Module:
+    from dlrm_s_pytorch import DLRM_Net
+
+    layers = map(np.array, ([ROWS] * 4, [13, 32, WIDTH], [WIDTH + 10, 32, 1]))
+    return DLRM_Net(WIDTH, *layers, arch_interaction_op="dot", sigmoid_top=1)
+
+
+def dlrm_batch() -> tuple[object, ...]:
+    ends = torch.randint(1, LONGEST, [4, SIZE]).cumsum(1)
+    ids, dense = [torch.randint(ROWS, [int(own[-1])]) for own in ends], torch.rand(SIZE, 13)
+    return dense[:, 0].round(), dense, pad(ends[:, :-1], [1, 0]), ids
+
+
+def loss_fn(model: torch.nn.Module, labels: torch.Tensor, *inputs: object) -> torch.Tensor:
+    scores = model(*inputs).view(SIZE, -1)
+    return binary_cross_entropy(scores, labels[:, None].expand_as(scores))
+
+
+def step_of(model: torch.nn.Module) -> Callable[..., torch.Tensor]:
+    row_wise = ParameterConstraints(sharding_types=["row_wise"])
+    constraints = {one.table.path: row_wise for one in tpurec.plan(model).tables}
+    tpurec.shard(model, tpurec.plan(model, constraints=constraints))
+    return tpurec.compile(model, torch.optim.SGD(model.parameters(), 0.01), loss_fn=loss_fn)
+
+
+def compare(name: str, build: Callable, draw: Callable, steps: int, log: list[object]) -> None:
+    torch.manual_seed(0)
+    np.random.seed(0)
+    stock, differences = build(), []
+    step, optimizer = step_of(copy.deepcopy(stock)), torch.optim.SGD(stock.parameters(), 0.01)
+    log.clear()
+    for _ in range(steps):
+        batch = draw()
+        optimizer.zero_grad()
+        (expected := loss_fn(stock, *batch)).backward()
+        optimizer.step()
+        differences.append(abs(step(*batch).item() / expected.item() - 1))
+    compilations = sum("ompiling" in record.msg for record in log)
+    with tpurec.use_devices(tpurec.describe_tpu("v5p-8", lower_only=True)):
+        step_of(build()).lower(*draw())
+    print_row(name, compilations, f"{max(differences):.0e}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("checkouts", type=Path, nargs=2)
+    parser.add_argument("names", nargs="*")
+    parser.add_argument("--steps", type=int, default=200)
+    given, log = parser.parse_args(), []
+    jax.config.update("jax_num_cpu_devices", 2)
+    sys.path += map(str, given.checkouts)
+    logging.getLogger("tpurec").setLevel(logging.INFO)
+    logging.getLogger("tpurec").addFilter(log.append)
+    models = {name: (build, rechub_batch) for name, build in rechub_models().items()}
+    models["dlrm_s_pytorch.py"] = dlrm, dlrm_batch
+    print_header("Model", "Compilations", "Largest relative difference in the loss")
+    for name in given.names or models:
+        compare(name, *models[name], given.steps, log)
+
+
+if __name__ == "__main__":
+    main()
