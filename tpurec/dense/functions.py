@@ -14,7 +14,7 @@ from tpurec.compat.pytree import tree_flatten, tree_unflatten
 from tpurec.compat.tracing import is_setup_context_defined
 from tpurec.dense.graph import Graph
 from tpurec.dense.lowerings.registry import lowers
-from tpurec.dense.markers import outside_capture, stop_gradient, tracer
+from tpurec.dense.markers import has_gradient, outside_capture, stop_gradient, tracer
 
 _Arrays = Sequence[jax.Array]
 _Capture = Callable[..., torch.fx.GraphModule]
@@ -36,12 +36,18 @@ _with_gradient.register_fake(lambda outputs, *_: [torch.empty_like(x) for x in o
 @lowers(torch.ops.tpurec.with_gradient.default)
 def _lower(outputs: _Arrays, inputs: _Arrays, saved: _Arrays, number: int) -> _Arrays:
     backward = _backwards[number]
+
+    def pull_back(saved: _Arrays, gradients: _Arrays) -> tuple[None, _Arrays, None]:
+        return None, _conjugates(backward([*saved, *_conjugates(gradients)], {})[0]), None
+
     function: Any = jax.custom_vjp(lambda outputs, inputs, saved: outputs)
-    function.defvjp(
-        lambda outputs, inputs, saved: (outputs, saved),
-        lambda saved, gradients: (None, backward([*saved, *gradients], {})[0], None),
-    )
+    function.defvjp(lambda outputs, inputs, saved: (outputs, saved), pull_back)
     return function(list(outputs), list(inputs), list(saved))
+
+
+def _conjugates(gradients: _Arrays) -> _Arrays:
+    """JAX's gradient of a complex number is the conjugate of torch's."""
+    return [x.conj() if x.dtype.kind == "c" else x for x in gradients]
 
 
 class _Context(FunctionCtx):
@@ -125,4 +131,4 @@ def _like(x: torch.Tensor) -> dict[str, Any]:
 
 
 def _is_float(value: object) -> bool:
-    return isinstance(value, torch.Tensor) and value.is_floating_point()
+    return isinstance(value, torch.Tensor) and has_gradient(value.dtype)

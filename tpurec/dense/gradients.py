@@ -8,7 +8,7 @@ import torch
 
 from tpurec.compat.pytree import tree_leaves, tree_map_only
 from tpurec.compat.tracing import is_fake, is_in_function, mutations
-from tpurec.dense.markers import stop_gradient
+from tpurec.dense.markers import has_gradient, stop_gradient
 from tpurec.tensors.handle import TableTensor
 
 _DATA: Any = torch.Tensor.data
@@ -90,7 +90,7 @@ class GradientMarker:
         return x if x in self._stopped and self._stopped[x] == mutations(x) else self._detach(x)
 
     def _detach(self, x: torch.Tensor) -> torch.Tensor:
-        if not x.is_floating_point() or not is_fake(x):
+        if not has_gradient(x.dtype) or not is_fake(x):
             return x
         detached = stop_gradient(x)
         self._aliases.append(_Alias(x, detached, (mutations(x), mutations(detached))))

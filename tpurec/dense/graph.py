@@ -25,7 +25,7 @@ from tpurec.dense.lowerings.registry import (
     missing_lowering,
     require,
 )
-from tpurec.dense.markers import external, stop_gradient
+from tpurec.dense.markers import external, has_gradient, stop_gradient
 from tpurec.tensors.conversion import to_numpy
 from tpurec.tensors.torchtpu import check_chips_are_free
 
@@ -145,7 +145,7 @@ def gradient_sources(output: Node) -> set[Node]:
     while stack:
         node = stack.pop()
         value = node.meta.get("val")
-        is_discrete = isinstance(value, torch.Tensor) and not value.is_floating_point()
+        is_discrete = isinstance(value, torch.Tensor) and not has_gradient(value.dtype)
         if node not in reached and not is_discrete:
             reached.add(node)
             if node.target not in (stop_gradient, external, *SHAPE_ONLY):

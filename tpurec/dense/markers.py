@@ -36,6 +36,10 @@ def _external(
     return anchor.new_empty(sizes, dtype=dtype)
 
 
+def has_gradient(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point or dtype.is_complex
+
+
 def tracer() -> Any:
     mode = get_proxy_mode()
     assert mode is not None

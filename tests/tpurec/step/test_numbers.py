@@ -124,3 +124,30 @@ def test_a_batch_that_was_predicted_is_not_trained_on_when_it_is_run_again():
     with pytest.raises(IndexError, match="pass this batch again"):
         list(step.run(batches()))
     assert model.bias.item() == before
+
+
+class Turn(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, z):
+        return z * (1 + 2j)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * (1 - 2j)
+
+
+def test_gradients_pass_through_complex_numbers_and_a_complex_parameter_is_refused():
+    def loss_fn(model, x):
+        z = torch.fft.rfft(model(x))
+        return torch.fft.irfft(Turn.apply(z) * z.detach()).square().mean()
+
+    stock, x = nn.Linear(4, 4), torch.randn(3, 4)
+    ours = copy.deepcopy(stock)
+    theirs, optimizer = (torch.optim.SGD(model.parameters(), 0.01) for model in (stock, ours))
+    tpurec.compile(ours, optimizer, loss_fn=loss_fn)(x)
+    eager_step(lambda: loss_fn(stock, x), theirs)
+    assert_same_weights(ours, stock, atol=1e-5)
+    model = nn.ParameterList([torch.ones(1, dtype=torch.complex64)])
+    optimizer = torch.optim.SGD(model.parameters())
+    with pytest.raises(NotImplementedError, match="is complex"):
+        tpurec.compile(model, optimizer, loss_fn=lambda m: torch.view_as_real(m[0]).sum())()

@@ -109,6 +109,11 @@ class Trainees:
                 f"{name} has a gradient hook, which a compiled step would not call. Remove it, or "
                 "train eagerly."
             )
+        if parameter.requires_grad and parameter.dtype.is_complex:
+            raise NotImplementedError(
+                f"{name} is complex, and a compiled step trains real parameters only. Hold its "
+                "two parts in a last dimension, and call torch.view_as_complex in forward."
+            )
         return parameter.requires_grad
 
     def _member(self, parameter: torch.Tensor, optimizer: Optimizer, group: Any) -> Member:
