@@ -10,11 +10,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import PartitionSpec
 
 from tpurec.embeddings.engines.base import Engine
 from tpurec.embeddings.kernels.operands import PADDING
-from tpurec.embeddings.runtime.mesh import AXIS
+from tpurec.embeddings.runtime.mesh import AXIS, REPLICATED, SHARDED
 from tpurec.planners.spec.buffers import power_of_two
 
 BLOCK_SCORES = 2**22
@@ -88,8 +87,7 @@ def top_k(
         scores, ids = _largest(k, *jax.lax.all_gather(own, AXIS, axis=1, tiled=True))
         return scores, jnp.where(scores == -jnp.inf, NO_ID, ids)
 
-    whole = PartitionSpec()
-    specs = {"in_specs": (PartitionSpec(AXIS), whole, whole), "out_specs": whole}
+    specs = {"in_specs": (SHARDED, REPLICATED, REPLICATED), "out_specs": REPLICATED}
     ranking = jax.shard_map(on_device, mesh=engine.mesh, check_vma=False, **specs)  # type: ignore[call-overload]
     return ranking(array, jax.lax.stop_gradient(queries).astype(jnp.float32), exclude)
 

@@ -26,6 +26,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.graph import _parse_stack_trace
 
 from tpurec.compat.loggers import quiet_tracing
+from tpurec.compat.parameters import swap_contents
 from tpurec.compat.patching import replaced_in_thread
 
 __all__ = ["core_decompositions", "get_decompositions", "has_data_mutation", "is_fake"]
@@ -112,7 +113,7 @@ def is_traced(value: object) -> bool:
 
 def make_real(traced: Tensor, real: Tensor) -> None:
     """Turn a traced tensor into `real`, which is used up, wherever it is held."""
-    torch._C._swap_tensor_impl(traced, real)
+    swap_contents(traced, real)
     traced.__class__, real.__class__ = type(real), type(traced)
     vars(traced).clear()
 

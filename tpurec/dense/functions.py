@@ -54,7 +54,7 @@ class _Context(FunctionCtx):
     """The `ctx` that a Function's forward and backward get."""
 
     def __init__(self, args: Sequence[object]) -> None:
-        self.needs_input_grad = tuple(map(_is_float, args))
+        self.needs_input_grad = tuple(map(_is_differentiable, args))
         self.to_save = self.non_differentiable = self.dirty_tensors = ()
 
     @property
@@ -82,9 +82,9 @@ def apply_function(capture: _Capture, function: Any, *args: Any) -> object:
     outputs = [
         at
         for at, x in enumerate(results)
-        if _is_float(x) and not any(x is other for other in context.non_differentiable)
+        if _is_differentiable(x) and not any(x is other for other in context.non_differentiable)
     ]
-    results = [stop_gradient(x) if _is_float(x) else x for x in results]
+    results = [stop_gradient(x) if _is_differentiable(x) else x for x in results]
     if torch.is_grad_enabled() and outputs:
         graph, inputs, saved = _capture_backward(capture, function, context, args, results, outputs)
         _backwards[id(graph)] = graph
@@ -114,9 +114,11 @@ def _capture_backward(
         returned = function.backward(own, *gradients)
         returned = returned if isinstance(returned, tuple) else (returned,)
         pairs = [(x, g) for x, g in zip(args, returned, strict=False) if g is not None]
-        inputs.extend(x for x, _ in pairs if _is_float(x))
+        inputs.extend(x for x, _ in pairs if _is_differentiable(x))
         return [
-            g.sum_to_size(likes[x]["size"]).to(likes[x]["dtype"]) for x, g in pairs if _is_float(x)
+            g.sum_to_size(likes[x]["size"]).to(likes[x]["dtype"])
+            for x, g in pairs
+            if _is_differentiable(x)
         ]
 
     def trace() -> Graph:
@@ -130,5 +132,5 @@ def _like(x: torch.Tensor) -> dict[str, Any]:
     return {"size": [int(size) for size in x.shape], "dtype": x.dtype}
 
 
-def _is_float(value: object) -> bool:
+def _is_differentiable(value: object) -> bool:
     return isinstance(value, torch.Tensor) and has_gradient(value.dtype)

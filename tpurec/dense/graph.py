@@ -31,7 +31,7 @@ from tpurec.tensors.torchtpu import check_chips_are_free
 
 aten = torch.ops.aten
 
-SHAPE_ONLY = {
+_SHAPE_ONLY = {
     aten.full_like.default,
     aten.fill.Scalar,
     aten.rand_like.default,
@@ -148,7 +148,7 @@ def gradient_sources(output: Node) -> set[Node]:
         is_discrete = isinstance(value, torch.Tensor) and not has_gradient(value.dtype)
         if node not in reached and not is_discrete:
             reached.add(node)
-            if node.target not in (stop_gradient, external, *SHAPE_ONLY):
+            if node.target not in (stop_gradient, external, *_SHAPE_ONLY):
                 stack += node.all_input_nodes
     return reached
 

@@ -196,11 +196,12 @@ class Trainees:
         stepping = list(dict.fromkeys(member.optimizer for member in self.members))
         given = list(wrappers.unwrapped(self.optimizer))
         plain = list(wrappers.plain_optimizers(self.optimizer))
-        for one, read in itertools.product(dict.fromkeys([*stepping, *plain]), _OF_OPTIMIZERS):
+        watched = dict.fromkeys([*stepping, *plain])
+        for one, read in itertools.product(watched, _OF_OPTIMIZERS):
             watch.within(vars(one)).each(read, [one])
         states = (member.state for member in self.members if member.state)
         watch.dicts([*(one.state for one in stepping), *states, *GLOBAL_STEP_HOOKS])
-        watch.items(*(one.param_groups for one in dict.fromkeys([*stepping, *plain])))
+        watch.items(*(one.param_groups for one in watched))
         attached = (member.optimizer for member in self.dense if is_fused(member.parameter))
         watch.dicts(hooks for one in (*given, *attached) for hooks in step_hooks(one))
         reached = set(map(id, self._reached))

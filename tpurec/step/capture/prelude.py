@@ -47,7 +47,7 @@ class Prelude:
         self.reads_samples = False
         """Whether the host needs more of a batch than its shapes, apart from the lookups."""
         self.feature_parts: dict[Hashable, torch.Tensor] = {}
-        """The tensors that `Features` have handed out."""
+        """What `Features` have handed out, and the stand-ins of jagged arguments and tables."""
         self.root: object = None
         self._by_length: dict[int, tuple[int, HostFn]] = {}
 
