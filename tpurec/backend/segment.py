@@ -14,9 +14,9 @@ from torch.fx import Node
 
 from tpurec.compat.tracing import source_of
 from tpurec.dense.capture import capture
-from tpurec.dense.graph import Graph, source_line
+from tpurec.dense.graph import Graph
 from tpurec.dense.lowerings import LOWERINGS
-from tpurec.dense.lowerings.registry import missing_lowering
+from tpurec.dense.lowerings.registry import missing_lowering, source_line
 from tpurec.dense.markers import outside_capture
 from tpurec.dense.precision import matmul_precision
 from tpurec.dense.randomness import draw_seed, key_of

@@ -24,6 +24,7 @@ from torch.fx import GraphModule, Node
 from torch.fx._symbolic_trace import _maybe_revert_all_patches
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.graph import _parse_stack_trace
+from torch.utils.checkpoint import _checkpoint_impl
 
 from tpurec.compat.loggers import quiet_tracing
 from tpurec.compat.parameters import swap_contents
@@ -38,7 +39,8 @@ Decompositions = dict[Any, Callable[..., object]]
 check, check_index = torch._check, torch._check_index
 """State a fact about sizes that depend on data, for the tracer to rely on."""
 
-equate_symbols = torch.fx.experimental.symbolic_shapes.ShapeEnv._set_replacement
+CHECKPOINT = _checkpoint_impl.__code__
+"""What runs for every form of `torch.utils.checkpoint`."""
 
 _NEEDS_VALUES = (
     fake_tensor.DataDependentOutputException,

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import sys
+import traceback
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import FrameType
@@ -19,9 +20,12 @@ from tpurec.compat.interrupts import handle_signals, uninterrupted
 from tpurec.compat.patching import replaced_in_thread
 from tpurec.dense.functions import apply_function
 from tpurec.dense.gradients import GradientMarker
-from tpurec.dense.graph import ASSERTIONS, source_line
+from tpurec.dense.jagged import decomposed
 from tpurec.dense.lowerings import LOWERINGS
+from tpurec.dense.lowerings.calling import ASSERTIONS
+from tpurec.dense.lowerings.registry import source_line
 from tpurec.dense.markers import outside_capture, tracer
+from tpurec.dense.padding.rewrites import for_varying_sizes
 from tpurec.dense.residence import METADATA
 from tpurec.tensors.staging import autocasting_on_cpu, on_the_cpu
 
@@ -33,6 +37,8 @@ _BATCH_NORMS = [
     torch.ops.aten._native_batch_norm_legit_no_training.default,
 ]
 _SHAPE_QUERIES = {torch.Tensor.size, torch.Tensor.dim, torch.Tensor.is_floating_point}
+_SHAPE_QUERIES |= {torch.sym_float, torch.sym_int, torch.sym_max, torch.sym_min, torch.sym_not}
+_SHAPE_QUERIES |= {torch.sym_ite, torch.sym_sqrt, torch.sym_sum}
 _REQUIRES_GRAD, _GRAD_FN = (
     vars(torch.Tensor.__base__)[name].__get__ for name in ("requires_grad", "grad_fn")
 )
@@ -88,7 +94,7 @@ def capture(
     """`function` must reach every tensor that can change through its arguments.
 
     Args:
-        rewrites: further decompositions, by operator.
+        rewrites: further decompositions, by operator. One may decline with `NotImplemented`.
     """
 
     def traced(*tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -99,7 +105,8 @@ def capture(
         calls.check_not_changed()
         return results
 
-    table = decompositions() | (rewrites or {})
+    table = decompositions()
+    table |= {op: _or_else(own, table.get(op)) for op, own in (rewrites or {}).items()}
     nested = functools.partial(capture, observers=Observers(observers.profile))
     apply: object = classmethod(functools.partial(apply_function, nested))
     with (
@@ -114,6 +121,14 @@ def capture(
         if isinstance(node.target, OpOverload) and schema(node.target).is_mutable:
             raise NotImplementedError(_CHANGED_IN_PLACE + source_line(node.meta.get("caller", ())))
     return module
+
+
+def _or_else(first: Callable[..., object], second: Any) -> Callable[..., object]:
+    def decompose(*args: object, **kwargs: object) -> object:
+        result = first(*args, **kwargs)
+        return second(*args, **kwargs) if result is NotImplemented and second else result
+
+    return decompose
 
 
 def calling_line() -> str:
@@ -152,6 +167,20 @@ class _Calls(TorchFunctionMode):
     def __init__(self, observers: Observers, inputs: Sequence[torch.Tensor]) -> None:
         self._observers, self._inputs, self._marker = observers, inputs, GradientMarker()
         self.refusal: Exception | None = None
+        self._checkpoints: list[FrameType] = []
+
+    def __exit__(self, *error: Any) -> None:
+        self._checkpoints.clear()  # whose frames hold tensors
+        super().__exit__(*error)
+
+    def _checkpoint(self) -> int | None:
+        """The number of the outermost activation checkpoint that is running."""
+        frames = (frame for frame, _ in traceback.walk_stack(None))
+        if not (running := [frame for frame in frames if frame.f_code is tracing.CHECKPOINT]):
+            return None
+        if running[-1] not in self._checkpoints:
+            self._checkpoints.append(running[-1])
+        return len(self._checkpoints)
 
     def check_not_changed(self) -> None:
         if any(map(tracing.has_data_mutation, (*self._inputs, *self._observers.protected))):
@@ -178,11 +207,11 @@ class _Calls(TorchFunctionMode):
         if is_profiling:
             sys.setprofile(None)
         try:
-            result, stack = self._call(func, args, kwargs), _stack()
+            result, stack, number = self._call(func, args, kwargs), _stack(), self._checkpoint()
             for node in reversed(tracer().graph.nodes):
                 if "caller" in node.meta:
                     break
-                node.meta["caller"] = stack
+                node.meta["caller"], node.meta["checkpoint"] = stack, number
             if made:
                 made(result, stack)
             return result
@@ -195,6 +224,7 @@ class _Calls(TorchFunctionMode):
             if func in _NEED_MEMORY or kwargs.get("generator") is not None:
                 raise NotImplementedError(_NEED_MEMORY.get(func, _OWN_GENERATOR))
             args, kwargs = on_the_cpu(func, (args, kwargs), outside_capture)
+            func, args, kwargs = decomposed(*for_varying_sizes(func, args, kwargs))
             if self._observers.rewrite:
                 func, args, kwargs = self._observers.rewrite(func, args, kwargs)
             before = [tracing.mutations(x) for x in args[:1]]

@@ -64,7 +64,7 @@ class _Context(FunctionCtx):
 
 def apply_function(capture: _Capture, function: Any, *args: Any) -> object:
     """Stands for `function.apply(*args)` while `capture` runs."""
-    if function is CheckpointFunction:  # it only trades time for memory
+    if function is CheckpointFunction:  # `Graph` computes it again for the gradient
         return args[0](*args[2:])
     context = _Context(args)
     with torch.no_grad():

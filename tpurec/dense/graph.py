@@ -1,31 +1,34 @@
 """Runs a captured graph as a JAX function."""
 
 import functools
-import linecache
+import itertools
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import torch
+from jax.sharding import Mesh
 from torch.fx import Node
 
-from tpurec.dense.lowerings import LOWERINGS
-from tpurec.dense.lowerings.overflow import (
-    has_large_number,
-    require_no_overflow,
-    with_large_numbers_as_floats,
-)
+from tpurec.compat.symbols import expression
+from tpurec.dense.attention import find_attention
+from tpurec.dense.blocks import Blocks
+from tpurec.dense.lowerings.calling import ASSERTIONS, call_lowering, fix_lowering, line_of
 from tpurec.dense.lowerings.registry import (
-    cast_like,
+    Nested,
     collecting_checks,
-    describe_caller,
     drawing_from,
     missing_lowering,
-    require,
+    naming_checks,
+    next_key,
 )
-from tpurec.dense.markers import external, has_gradient, stop_gradient
+from tpurec.dense.markers import external, has_gradient, is_random, stop_gradient
+from tpurec.dense.padding.arrays import Axis, Layout, Padded, room
+from tpurec.dense.padding.rules import Call, rule_for
+from tpurec.dense.padding.sizes import has_varying_size, is_number, node_shape, operands_of
 from tpurec.tensors.conversion import to_numpy
 from tpurec.tensors.torchtpu import check_chips_are_free
 
@@ -41,24 +44,26 @@ _SHAPE_ONLY = {
     aten.normal_functional.default,
     aten.exponential.default,
 }
-ASSERTIONS = {aten._assert_async.default, aten._assert_async.msg}
 _IGNORED = {aten._assert_tensor_metadata.default}
-_BUILT_IN: dict[object, Any] = {
-    operator.getitem: operator.getitem,
-    stop_gradient: jax.lax.stop_gradient,
-}
-_BUILT_IN |= dict.fromkeys(ASSERTIONS, lambda x, text="an assertion failed.": require(x != 0, text))
+
+_Values = dict[Node, Any]
+"""For a tensor an array, or a `Padded` if its size varies. For a size, its expression."""
 
 
 class Graph:
-    """A captured graph, as a function of JAX arrays."""
+    """A captured graph, as a function of JAX arrays.
 
-    def __init__(self, module: torch.fx.GraphModule) -> None:
+    Args:
+        layout: the room for the sizes that vary. An external value must come padded to it, as
+            `external_shapes` says, and so do the outputs.
+    """
+
+    def __init__(self, module: torch.fx.GraphModule, layout: Layout | None = None) -> None:
         check_chips_are_free()
-        self._lowerings: dict[object, Any] = LOWERINGS | _BUILT_IN
+        self._layout, self._output = layout or Layout(), module.graph.output_node()
         self._inputs: list[Node] = list(module.graph.find_nodes(op="placeholder"))
-        self._outputs: Any = module.graph.output_node().args[0]
-        live = live_nodes(module.graph)
+        self._live = live = live_nodes(module.graph)
+        check_lowerable(live)
         self._constants = {
             node: to_numpy(getattr(module, str(node.target)))
             for node in live
@@ -66,28 +71,17 @@ class Graph:
         }
         self._calls = [node for node in live if node.op == "call_function"]
         self.external_shapes: dict[Any, tuple[int, ...]] = {
-            node.args[1]: tuple(node.meta["val"].shape) for node in live if node.target is external
+            node.args[1]: tuple(map(room, self._layout.axes(node_shape(node))))
+            for node in live
+            if node.target is external
         }
         self.problems: list[str] = []
         """What each of its checks looks for, and where. It is known once JAX has traced it."""
-        self._check_lowerable()
-
-    def _check_lowerable(self) -> None:
-        known = self._lowerings.keys() | {external}
-        missing = {str(n.target): _source_line(n) for n in self._calls if n.target not in known}
-        if missing:
-            raise missing_lowering(", ".join(name + line for name, line in missing.items()))
 
     @functools.cached_property
     def is_random(self) -> bool:
         """Whether a call needs a key."""
-        return any(
-            torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-            for node in self._calls
-        )
-
-    def output_like(self, position: int) -> torch.Tensor:
-        return self._outputs[position].meta["val"]
+        return any(map(is_random, self._calls))
 
     def __call__(
         self,
@@ -104,36 +98,154 @@ class Graph:
         inputs: Sequence[jax.Array | None],
         externals: Mapping[str, jax.Array],
         key: jax.Array | None,
+        sizes: Mapping[Any, jax.Array] | None = None,
+        mesh: Mesh | None = None,
     ) -> tuple[list[jax.Array], jax.Array]:
-        """The outputs, and for each of `problems` whether it is absent."""
-        values: dict[Node | None, Any] = dict(zip(self._inputs, inputs, strict=True))
-        values |= {node: jnp.asarray(constant) for node, constant in self._constants.items()}
-        problems: list[str] = []
-        with collecting_checks() as checks, drawing_from(key):
-            for node in self._calls:
-                is_external, name = node.target is external, node.args[1:2]
-                values[node] = externals[str(*name)] if is_external else self._run(node, values)
-                problems += [f"{c.error}{_source_line(node)}" for c in checks[len(problems) :]]
-        self.problems = problems
-        holds = jnp.array([check.holds for check in checks], bool)
-        return [values.get(node) for node in self._outputs], holds  # type: ignore[misc]
+        """The outputs, and for each of `problems` whether it is absent.
 
-    def _run(self, node: Node, values: Mapping[Any, Any]) -> object:
+        Args:
+            sizes: the values of those that vary.
+            mesh: the devices that the caller's program is for.
+        """
+        run = _Run(replace(self._layout, values=sizes or {}), externals)
+        values: _Values = dict(zip(self._inputs, inputs, strict=True))
+        values |= {node: jnp.asarray(constant) for node, constant in self._constants.items()}
+        for attention in find_attention(self._live):
+            if (blocks := Blocks(attention, self._layout, mesh)).is_worthwhile:
+                run.blocks[attention.result.node] = blocks
+        with collecting_checks() as checks, drawing_from(key):
+            run.compute(self._calls, self._output, values)
+        self.problems = [f"{check.error}{check.line}" for check in checks]
+        holds = jnp.array([check.holds for check in checks], bool)
+        return [run.compact(node, values.get(node)) for node in self._output.args[0]], holds  # type: ignore[union-attr, arg-type]
+
+
+class _Run:
+    """One pass of JAX's tracing over a graph."""
+
+    def __init__(self, layout: Layout, externals: Mapping[str, jax.Array]) -> None:
+        self._layout, self._externals = layout, externals
+        self.blocks: dict[Node, Blocks] = {}
+
+    def compute(self, calls: Sequence[Node], output: Node, values: _Values) -> None:
+        """What attention computes by block is left out, unless something else needs it."""
+        needed = {
+            *output.all_input_nodes,
+            *(n for n in calls if n.target in ASSERTIONS or not n.users),
+        }
+        for node in reversed(calls):
+            if node in needed:
+                needed.update(self._sources(node))
+        nodes = [node for node in calls if node in needed]
+        for number, group in itertools.groupby(nodes, lambda node: node.meta.get("checkpoint")):
+            own = list(group)
+            if number is None:
+                self._compute_each(own, values)
+                continue
+            later = (self._sources(node) for node in nodes[nodes.index(own[-1]) + 1 :])
+            wanted = set(output.all_input_nodes).union(*later)
+            values |= self._checkpoint(own, [node for node in own if node in wanted], values)
+
+    def _sources(self, node: Node) -> Iterable[Node]:
+        return self.blocks[node].sources if node in self.blocks else node.all_input_nodes
+
+    def _checkpoint(self, nodes: list[Node], wanted: list[Node], values: _Values) -> _Values:
+        """The gradient computes these nodes again, and so only their inputs are kept."""
+        nested, key = Nested(), next_key() if any(map(self._draws, nodes)) else None
+        tensors = [node for node in wanted if not is_number(node)]
+
+        def compute() -> list[Any]:
+            own = dict(values)
+            self._compute_each(nodes, own)
+            return [own[node] for node in tensors]
+
+        results, holds = jax.checkpoint(lambda: nested.run(compute, key))()
+        nested.pass_on(holds)
+        return dict(zip(tensors, results, strict=True))
+
+    def _draws(self, node: Node) -> bool:
+        return self.blocks[node].draws if node in self.blocks else is_random(node)
+
+    def _compute_each(self, nodes: Iterable[Node], values: _Values) -> None:
+        for node in (node for node in nodes if not is_number(node)):
+            with naming_checks(functools.partial(line_of, node)):
+                values[node] = _bare(self._compute_one(node, values))
+
+    def _compute_one(self, node: Node, values: _Values) -> Any:
+        layout = self._layout
+        if node in self.blocks:
+            given = {n: self._padded(values[n]) for n in self.blocks[node].sources}
+            return self.blocks[node].run(given, layout, _run_padded)
+        if node.target is external:
+            value, axes = self._externals[str(node.args[1])], layout.axes(node_shape(node))
+            return layout.masked(Padded(value, axes)) if axes else value
+        if (
+            layout.values
+            and layout.counts is None
+            and has_varying_size(node)
+            and node.target is not operator.getitem
+        ):
+            operands = [self._padded(values[own]) for own in operands_of(node)]
+            return _run_padded(node, operands, layout, layout.axes(node_shape(node)))
         args: Any
-        args, kwargs = torch.fx.map_arg((node.args, node.kwargs), values.__getitem__)
-        args, like = with_large_numbers_as_floats(node.target, args), node.meta.get("val")
+        args, kwargs = torch.fx.map_arg(
+            (node.args, node.kwargs), lambda n: _number(layout, n) if is_number(n) else values[n]
+        )
+        if node.target is operator.getitem:
+            return args[0][args[1]]
         if node.target is aten.as_strided.default:
-            args = _strided_arguments(node, values)
-        if has_large_number(node.target, args, kwargs):
-            raise OverflowError(
-                f"The model computes with an integer beyond 32 bits{_source_line(node)}. That is "
-                "exact only in what follows from the step's arguments and buffers. Use a number "
-                "that fits torch.int32, or compute this before the weights come in."
-            )
-        result = cast_like(self._lowerings[node.target](*args, **kwargs), like)
-        if getattr(like, "dtype", None) == torch.int64:
-            require_no_overflow(node.target, args, kwargs, result)
-        return result
+            args = _strided_arguments(node, values, layout)
+        return call_lowering(node, args, kwargs)
+
+    def _padded(self, value: Any) -> Padded:
+        return value if isinstance(value, Padded) else Padded(value, self._layout.axes(value.shape))
+
+    def compact(self, node: Node | None, value: Any) -> Any:
+        if node is None or not isinstance(value, Padded):
+            return value
+        return self._layout.arranged_as(value, self._layout.axes(node_shape(node))).array
+
+
+def _number(layout: Layout, node: Node) -> Any:
+    return layout.known(expression(node.meta["val"]))
+
+
+def _run_padded(node: Node, operands: Sequence[Any], layout: Layout, axes: tuple[Axis, ...]) -> Any:
+    given, rule = iter(operands), rule_for(node)
+    assert rule is not None
+    args, kwargs = torch.fx.map_arg(
+        (node.args, node.kwargs),
+        lambda own: _number(layout, own) if is_number(own) else next(given),
+    )
+    with naming_checks(functools.partial(line_of, node)):
+        return rule(Call(node, args, kwargs, layout, axes))
+
+
+def _bare(value: Any) -> Any:
+    """A tensor of a fixed size goes as its array."""
+    if isinstance(value, list):
+        return list(map(_bare, value))
+    is_fixed = isinstance(value, Padded) and all(n.is_full for axis in value.axes for n in axis)
+    return value.array if is_fixed else value
+
+
+def _operators(nodes: Iterable[Node]) -> Iterator[Node]:
+    calls = (node for node in nodes if node.op == "call_function")
+    return (node for node in calls if node.target is not external and not is_number(node))
+
+
+def check_lowerable(nodes: Iterable[Node]) -> None:
+    missing = {
+        str(node.target): line_of(node) for node in _operators(nodes) if not fix_lowering(node)
+    }
+    if missing:
+        raise missing_lowering(", ".join(name + line for name, line in missing.items()))
+
+
+def find_obstacle(nodes: Iterable[Node]) -> Node | None:
+    """The first operator through which padding might reach a result."""
+    varying = filter(has_varying_size, _operators(nodes))
+    return next((node for node in varying if rule_for(node) is None), None)
 
 
 def gradient_sources(output: Node) -> set[Node]:
@@ -163,22 +275,17 @@ def live_nodes(graph: torch.fx.Graph) -> list[Node]:
     return [node for node in graph.nodes if node in live]
 
 
-def _source_line(node: Node) -> str:
-    return source_line(node.meta.get("caller", ()))
-
-
-def source_line(stack: Sequence[tuple[str, int]]) -> str:
-    """Where in these (file, line) the user's code is, as a remark to follow a name."""
-    return describe_caller([(*frame, linecache.getline(*frame).strip()) for frame in stack])
-
-
-def _strided_arguments(node: Any, values: Mapping[Node, Any]) -> tuple[object, ...]:
+def _strided_arguments(node: Any, values: _Values, layout: Layout) -> tuple[object, ...]:
     """`as_strided` addresses the memory of the tensor that its argument is a view of."""
-    base, size, stride = node.args[:3]
+    base, like = node.args[0], node.meta["val"]
+
+    def known(*sizes: Any) -> list[int]:
+        return [layout.known(expression(size)) for size in sizes]
+
     while getattr(base.target, "is_view", False) or base.target is operator.getitem:
         if base.target is operator.getitem and not base.args[0].target.is_view:
             break
         base = base.args[0]
-    strides = base.meta["val"].stride()
+    strides = known(*base.meta["val"].stride())
     memory = values[base].transpose(sorted(range(len(strides)), key=lambda n: -strides[n])).ravel()
-    return memory, size, stride, node.meta["val"].storage_offset()
+    return memory, known(*like.shape), known(*like.stride()), *known(like.storage_offset())

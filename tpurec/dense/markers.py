@@ -57,3 +57,7 @@ def outside_capture(function: Callable[[], Result]) -> Result:
     """Run `function` on real tensors. Torch keeps its tracing modes and autocast by thread."""
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(function).result()
+
+
+def is_random(node: Node) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())

@@ -14,6 +14,8 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torchrec import JaggedTensor, KeyedJaggedTensor, KeyedTensor, Pipelineable
 
+from tpurec.compat.symbols import SYMBOLIC
+
 CONSTANTS = (type(None), bool, int, float, str, enum.Enum, torch.dtype, torch.device)
 
 Leaf: TypeAlias = torch.Tensor | KeyedJaggedTensor
@@ -39,7 +41,7 @@ def flatten(
 
     With `opens`, any other object that it is false of is kept in the structure as a constant.
     """
-    if isinstance(value, torch.Tensor) or KeyedJaggedTensor in type(value).__mro__:
+    if isinstance(value, (torch.Tensor, *SYMBOLIC)) or KeyedJaggedTensor in type(value).__mro__:
         leaves.append(value)
         return _LEAF
     if isinstance(value, CONSTANTS):

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from tpurec.compat import tracing
+from tpurec.compat import symbols, tracing
 
 aten = torch.ops.aten
 
@@ -85,7 +85,7 @@ def test_sizes_that_depend_on_data_can_be_bounded_and_equated():
         first, second = x.nonzero(), (x + 1).nonzero()
         sizes = first.size(0), second.size(0)
         tracing.check(sizes[0] > 0)
-        tracing.equate_symbols(sizes[0].node.shape_env, *(n.node.expr for n in sizes[::-1]), "why")
+        symbols.equate(sizes[0].node.shape_env, *(n.node.expr for n in sizes[::-1]), "why")
         assert sizes[0] > 0 and sizes[0] == sizes[1]
         return first + second
 

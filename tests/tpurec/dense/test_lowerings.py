@@ -110,7 +110,7 @@ def test_values_and_gradients_match_torch(family):
 
     gradients, outputs = jax.jit(jax.jacfwd(lowered, has_aux=True))(to_numpy(x))
     for number, expected in enumerate(family(x, i)):
-        assert graph.output_like(number).dtype == expected.dtype
+        assert graph._output.args[0][number].meta["val"].dtype == expected.dtype
         assert_close({number: to_torch(outputs[number]).to(expected.dtype)}, {number: expected})
         if expected.requires_grad:
             weights = torch.arange(1, expected.numel() + 1).view(expected.shape)

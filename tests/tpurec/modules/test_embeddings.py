@@ -264,8 +264,8 @@ def test_long_bags_in_bfloat16_are_summed_in_float32(embeddings):
 def test_an_optimizer_that_must_know_the_rows_is_refused_ids_that_the_devices_draw():
     model = nn.Embedding(9, 2, sparse=True)
     optimizer = torch.optim.SparseAdam(model.parameters())
-    step = tpurec.compile(model, optimizer, loss_fn=lambda m: m(torch.randint(9, [2])).sum())
-    with pytest.raises(NotImplementedError, match=r"random or depend on weights.*randint"):
+    step = tpurec.compile(model, optimizer, loss_fn=lambda m: m(m.weight[:2].argmax(1)).sum())
+    with pytest.raises(NotImplementedError, match=r"depend on weights.*argmax"):
         step()
 
 

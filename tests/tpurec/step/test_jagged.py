@@ -72,11 +72,13 @@ def test_padding_changes_nothing_and_one_program_serves(tower, log):
 @pytest.mark.parametrize(
     ("tower", "reason"),
     [
-        (lambda m, rows, _: [rows["f"].values().softmax(0)[:, :2] * 9], "reach aten._softmax"),
-        (lambda m, rows, _: [rows["f"].values().sum(0) / len(rows["f"].values())], "len(rows"),
-        (lambda m, rows, _: [rows["f"].to_padded_dense() + 1], "to_padded_dense"),
+        (lambda m, rows, _: [rows["f"].values().unfold(0, 2, 1) * 9], "reach aten.unfold"),
+        (
+            lambda m, rows, _: [rows["f"].values().sum(0) / sum(range(len(rows["f"].values())))],
+            "range(len",
+        ),
     ],
-    ids=["across rows", "length in Python", "longest bag"],
+    ids=["across rows", "length in Python"],
 )
 def test_where_padding_would_matter_each_length_compiles_and_says_why(tower, reason, log):
     batches = iter([bags(f=[[1], f], g=[[], []]) for f in ([2], [3, 4], [5])])

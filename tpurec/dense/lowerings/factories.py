@@ -36,6 +36,7 @@ def scalar(value: Scalar, dtype: torch.dtype | None = None, **_: object) -> Arra
 @lowers(aten.arange.start_step)
 def arange(start: float, end: float, step: float = 1, **options: Any) -> Array:
     dtype = options.get("dtype")
+    dtype = torch.int64 if dtype in (torch.uint16, torch.uint32) else dtype  # torch.eye asks for it
     values = torch.arange(start, end, step, dtype=dtype, device="cpu")
     return jnp.asarray(to_numpy(values))
 

@@ -5,6 +5,7 @@ the dtype that torch would return.
 """
 
 import contextlib
+import linecache
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from pathlib import Path
@@ -26,6 +27,8 @@ Scalar: TypeAlias = float | jax.Array
 
 Lowering = TypeVar("Lowering", bound=Callable[..., Any])
 
+Result = TypeVar("Result")
+
 LOWERINGS: dict[Any, Callable[..., Any]] = {}
 LISTENERS: list[Callable[[OpOverload], None]] = []
 """Each is told of operators that are registered later."""
@@ -37,13 +40,18 @@ _LIBRARIES = (
 
 
 class Check(NamedTuple):
-    """A condition on a lowering's operands, and what torch raises where it fails."""
+    """A condition on a lowering's operands, and what torch raises where it fails.
+
+    `line` is a remark on the user's code that it guards, once that is known.
+    """
 
     holds: jax.Array
     error: Exception
+    line: str | None = None
 
 
 _checks: ContextVar[list[Check]] = ContextVar("checks")
+_checked: ContextVar[jax.Array | None] = ContextVar("checked", default=None)
 _key: ContextVar[jax.Array | None] = ContextVar("key", default=None)
 
 
@@ -107,6 +115,11 @@ def describe_caller(frames: Sequence[Sequence[Any]]) -> str:
     return " (at {}:{}: {})".format(*own[-1]) if own else ""
 
 
+def source_line(stack: Sequence[tuple[str, int]]) -> str:
+    """Where in these (file, line) the user's code is, as a remark to follow a name."""
+    return describe_caller([(*frame, linecache.getline(*frame).strip()) for frame in stack])
+
+
 def cast_like(result: Any, like: Any) -> Any:
     """A lowering's result, in the dtypes of the tensors that torch would return."""
     if isinstance(like, list | tuple):
@@ -122,16 +135,33 @@ def floating(x: Array) -> Array:
     return x.astype(jnp.promote_types(x.dtype, jnp.float32))
 
 
-def require_in_range(indices: Array, low: int, high: int) -> None:
+def require_in_range(indices: Array, low: int | Array, high: int | Array) -> None:
     """XLA clamps a bad index where torch raises, so the step checks, and then raises itself."""
-    error = IndexError(f"an index is out of range for an axis of size {high}.")
-    _checks.get().append(Check(jnp.all((indices >= low) & (indices < high)), error))
+    axis = f"an axis of size {high}" if isinstance(high, int) else "its axis"
+    _check((indices >= low) & (indices < high), IndexError(f"an index is out of range for {axis}."))
 
 
 def require(
     condition: Array | bool, problem: str = "the values of its arguments do not fit together."
 ) -> None:
-    _checks.get().append(Check(jnp.all(condition), RuntimeError(problem)))
+    _check(condition, RuntimeError(problem))
+
+
+def _check(condition: Array | bool, error: Exception) -> None:
+    checked = _checked.get()
+    _checks.get().append(
+        Check(jnp.all(condition if checked is None else condition | ~checked), error)
+    )
+
+
+@contextlib.contextmanager
+def checking_only(elements: Array | None) -> Iterator[None]:
+    """In this block conditions are elementwise, and need hold only where `elements` does."""
+    token = _checked.set(elements)
+    try:
+        yield
+    finally:
+        _checked.reset(token)
 
 
 @contextlib.contextmanager
@@ -142,6 +172,15 @@ def collecting_checks() -> Iterator[list[Check]]:
         yield checks
     finally:
         _checks.reset(token)
+
+
+@contextlib.contextmanager
+def naming_checks(line: Callable[[], str]) -> Iterator[None]:
+    """The checks that this block makes get this `line`, unless they have one."""
+    checks = _checks.get()
+    first = len(checks)
+    yield
+    checks[first:] = [own._replace(line=own.line or line()) for own in checks[first:]]
 
 
 def next_key() -> jax.Array:
@@ -161,3 +200,21 @@ def drawing_from(key: jax.Array | None) -> Iterator[None]:
         yield
     finally:
         _key.reset(token)
+
+
+class Nested:
+    """A part of a graph that JAX traces apart from the rest, as it does the body of a loop."""
+
+    def __init__(self) -> None:
+        self._checks: list[Check] = []
+
+    def run(self, function: Callable[[], Result], key: Array | None) -> tuple[Result, Array]:
+        """Its result, and whether each of its checks holds. It draws from `key`."""
+        with collecting_checks() as checks, drawing_from(key):
+            result = function()
+        self._checks = [check._replace(holds=None) for check in checks]  # type: ignore[arg-type]
+        return result, jnp.array([check.holds for check in checks], bool)
+
+    def pass_on(self, holds: Array) -> None:
+        """Make its checks those of the rest."""
+        _checks.get().extend(own._replace(holds=holds[at]) for at, own in enumerate(self._checks))

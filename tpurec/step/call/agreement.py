@@ -14,6 +14,7 @@ import zlib
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
+from tpurec.dense.padding.sizes import varies
 from tpurec.dense.replicas import copy_from_first_process
 from tpurec.embeddings.runtime import processes
 from tpurec.embeddings.runtime.messages import sendable
@@ -155,7 +156,7 @@ def _announce(tower: Tower, samples: int) -> None:
     if tower.reads_samples:
         _log.info("The model reads its batch on the host, so every host gathers all of it.")
     for position, like in enumerate(tower.result_likes):
-        is_jagged = tower.result_lengths[position] is not None
+        is_jagged = any(map(varies, tower.varying_results.get(position, ())[:1]))
         is_jagged |= position in tower.trace.result_features
         if is_jagged or (like.dim() and 1 < samples < len(like) and not len(like) % samples):
             warnings.warn(

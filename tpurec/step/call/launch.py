@@ -17,8 +17,10 @@ import torch
 from jax.sharding import Mesh
 
 from tpurec.compat.interrupts import uninterrupted
+from tpurec.compat.symbols import evaluate
 from tpurec.compat.torchrec_settings import Clipper
 from tpurec.dense.lowerings.overflow import TOO_WIDE
+from tpurec.dense.padding.sizes import varies
 from tpurec.dense.randomness import draw_seed
 from tpurec.dense.residence import Resident, check_apart
 from tpurec.embeddings.runtime import background, global_arrays, processes
@@ -147,6 +149,8 @@ class Launch:
             failure = before.outputs.failure
             if before.program.mesh != mesh:
                 failure = global_arrays.place(np.asarray(failure), everywhere)
+        if self.batch.draws:
+            self.batch.draws.use_up()
         seed = draw_seed(self.program.graph) if self.program.graph.is_random else None
         operands = self._operands(tables, lambda own: own.arrays(everywhere), seed, failure)
         self._unwatched = [*self.trainees.resident.unwatched(), *self._fixed.unwatched()]
@@ -306,12 +310,14 @@ class Launch:
             leaf = from_array(global_arrays.as_own_copies(array), dtype)
         else:
             leaf = to_torch(array, dtype)
-        if (length := tower.result_lengths[position]) is not None:
-            return leaf[: int(length.xreplace(self.batch.counts))]
+        shape = tower.varying_results.get(position, leaf.shape)
+        if array is not None and position in tower.varying_results:
+            leaf = leaf[tuple(slice(evaluate(size, self.batch.counts)) for size in shape)]
+            leaf = leaf.contiguous()
         is_loss = position == 0 and bool(self.trainees)
-        if rows is None or is_loss:
+        if rows is None or is_loss or any(map(varies, shape[:1])):
             return leaf
-        return rows.of_result(leaf, (tower.trace.result_structure, position, leaf.shape[1:]))
+        return rows.of_result(leaf, (tower.trace.result_structure, position, tuple(shape[1:])))
 
 
 @functools.lru_cache(maxsize=16)

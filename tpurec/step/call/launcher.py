@@ -225,11 +225,11 @@ class Launcher:
     def _prepare(
         self, arguments: Arguments, rows: OwnRows | None, may_capture: bool
     ) -> PreparedBatch | None:
-        signature = self._towers.signature(arguments)
-        found = self._towers.find(arguments, signature)
+        signature, seed = self._towers.signature(arguments), rows.seed if rows else None
+        found = self._towers.find(arguments, signature, seed)
         if found is None and not may_capture:
             return None
-        tower, host = found or self._towers.capture(arguments, signature)
+        tower, host = found or self._towers.capture(arguments, signature, seed)
         try:
             return PreparedBatch(tower, host, rows)
         except OverflowError:

@@ -12,7 +12,6 @@ from jax.sharding import Mesh
 
 from tpurec.compat.fields import version
 from tpurec.compat.jagged import constructor_arguments
-from tpurec.dense.padding import count_name
 from tpurec.embeddings.batches import IdBatch
 from tpurec.embeddings.lookup.router import PackedBatch, Sizes
 from tpurec.embeddings.runtime import global_arrays, processes
@@ -62,6 +61,7 @@ class PreparedBatch:
         self.remaps = Remaps(tower.trace.remap_sites, host)
         self.batches = [host.get(site.read) for site in tower.sites]
         self.counts = tower.prelude.counts(host)
+        self._numbers = tower.packed_numbers(self.counts)
         tensors = (leaf for leaf in host.leaves if isinstance(leaf, torch.Tensor))
         self._arguments = [
             None if shape is None else self._narrowed(tensor, at)
@@ -69,7 +69,7 @@ class PreparedBatch:
         ]
         self._shipped = {name: self._narrowed(x, name) for name, x in tower.shipped(host).items()}
         self.host_outputs = {at: _copied(host.get(read)) for at, read in tower.host_outputs.items()}
-        self._reads_buffers = host.has_read_buffers
+        self._reads_buffers, self.draws = host.has_read_buffers, host.draws
         self._packed: dict[int, PackedBatch] = {}
         self._placed: tuple[Mesh, list[Any]] | None = None
 
@@ -83,7 +83,7 @@ class PreparedBatch:
         """Whether the model has changed since, in a way that matters to this batch."""
         if self._reads_buffers or self.remaps.are_stale() or self._dtypes != present_dtypes():
             return True
-        return self.tower.trace.guards.broken() is not None
+        return bool(self.tower.trace.guards.broken() or (self.draws and self.draws.are_stale()))
 
     @property
     def mesh(self) -> Mesh:
@@ -140,13 +140,12 @@ class PreparedBatch:
 
     def externals(self, shapes: dict[str, tuple[int, ...]]) -> dict[str, Any]:
         """The host's values for a graph whose external values have these shapes."""
-        values: dict[str, Any] = {count_name(s): np.int32(n) for s, n in self.counts.items()}
+        values: dict[str, Any] = dict(self._numbers)
         for name, array in self._shipped.items():
             values[name] = array
-            if name in shapes and array.shape != shapes[name]:
+            if array.shape != shapes[name]:
                 values[name] = np.zeros(shapes[name], array.dtype)
-                values[name][: len(array)] = array
-        values = {name: value for name, value in values.items() if name in shapes}
+                values[name][tuple(map(slice, array.shape))] = array
         for name, (number, read) in self.tower.trace.rows.items():
             if read is not None and not self.tower.sites[number].query.pooled:
                 values[start_name(name)] = np.int32(self.batches[number].ids.id_counts[:read].sum())
@@ -178,6 +177,8 @@ def _state_of(tensor: torch.Tensor) -> object:
 
 
 def _copied(leaf: Any) -> Any:
+    if isinstance(leaf, int | float):
+        return leaf
     if not isinstance(leaf, torch.Tensor):
         return copy.deepcopy(leaf, {id(part): _copied(part) for part in _tensors_of(leaf)})
     try:  # `clone` would leave torch's threads spinning on the cores that XLA needs next

@@ -25,7 +25,7 @@ class OwnRows(NamedTuple):
     """This process's rows of a global batch of `total`. With `is_share`, it holds those alone.
 
     `digest` is that of the replicated tensors. `without_rows` are the results that have been seen
-    to have no row for each sample, and it grows.
+    to have no row for each sample, and it grows. `seed` is for what every host draws alike.
     """
 
     own: slice
@@ -33,6 +33,7 @@ class OwnRows(NamedTuple):
     is_share: bool
     digest: int
     without_rows: set[Hashable]
+    seed: int | None = None
 
     def of_result(self, tensor: torch.Tensor, name: Hashable) -> torch.Tensor:
         if tensor.shape[:1] != (self.total,):
@@ -187,6 +188,7 @@ def gather_batch(
         sent = arguments and (
             named(arguments.structure) if with_structure else None,
             list(map(_as_tensors, arguments.leaves)),
+            zlib.crc32(torch.get_rng_state().numpy().data),
         )
     received: list[Any] = processes.gather("gather a batch", sent)
     present = [one for one in received if one]
@@ -194,13 +196,14 @@ def gather_batch(
         structure = arguments.structure if arguments else resolved(present[0][0])
     if with_structure:  # which only a process without a share can have failed to find
         processes.gather("join a batch", None)
-    shares = rows.decide(structure, [list(map(_rebuilt, leaves)) for _, leaves in present])
+    shares = rows.decide(structure, [list(map(_rebuilt, leaves)) for _, leaves, _ in present])
     in_turn = iter(shares)
     sizes = [next(in_turn).size if one else 0 for one in received]
     leaves = [_joined(shares, position) for position in range(len(shares[0].leaves))]
     start = sum(sizes[: processes.rank()])
     own = slice(start, start + sizes[processes.rank()])
-    return Arguments(structure, leaves), OwnRows(own, sum(sizes), False, 0, shares[0].without_rows)
+    own_rows = OwnRows(own, sum(sizes), False, 0, shares[0].without_rows, present[0][2])
+    return Arguments(structure, leaves), own_rows
 
 
 def _as_tensors(leaf: Leaf) -> Any:

@@ -238,7 +238,7 @@ class Trainees:
                 rule.is_lazy or (member.fused and rule.moves_rows_without_gradient)
             ):
                 raise NotImplementedError(
-                    f"Table {member.table!r} is looked up by ids that are random or depend on "
+                    f"Table {member.table!r} is looked up by ids that depend on "
                     f"weights{line}, so a compiled step cannot tell its optimizer which rows to "
                     "move. Pass the ids as an argument, or use SGD or Adagrad without momentum "
                     "and decay."

@@ -15,7 +15,7 @@ from tpurec.compat.pytree import tree_leaves
 from tpurec.dense.graph import live_nodes
 from tpurec.dense.lowerings.overflow import has_large_number
 from tpurec.dense.markers import external
-from tpurec.step.capture.host import Host, HostFn, Sources, sources_of
+from tpurec.step.capture.host import Host, HostFn, Sources, is_drawn_on_host, sources_of
 from tpurec.step.capture.trace import Trace
 from tpurec.tensors.conversion import jax_dtype
 
@@ -62,6 +62,8 @@ class Division:
     def _is_for_host(self, node: Node) -> bool:
         if node.op != "call_function" or node.target is external or not _dtypes(node):
             return False
+        if is_drawn_on_host(node):
+            return True
         if node.target is operator.getitem:
             return node.args[0] in self._taken
         is_argument = any(source.op == "placeholder" for source in node.all_input_nodes)

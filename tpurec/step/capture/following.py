@@ -39,7 +39,7 @@ from tpurec.compat.fields import MEMBERS, dict_version, script_attributes, witho
 from tpurec.compat.hooks import GLOBAL_BACKWARD_HOOKS, GLOBAL_FORWARD_HOOKS
 from tpurec.dense.capture import calling_line
 from tpurec.dense.gradients import check_no_function_runs
-from tpurec.dense.graph import source_line
+from tpurec.dense.lowerings.registry import source_line
 from tpurec.dense.markers import outside_capture
 from tpurec.step.capture.guards import (
     Guard,
@@ -232,7 +232,7 @@ class Follower:
 
     def _call_builtin(self, name: str, *args: Any) -> object:
         """Stands for a builtin, whose arguments a profile function is not shown."""
-        if sys.getprofile() == self.observe and args:
+        if self._is_running and args and (profile := sys.getprofile()):
             sys.setprofile(None)
             try:
                 if name != "next":
@@ -240,7 +240,7 @@ class Follower:
                 elif id(args[0]) in self._iterators:
                     self._advance(id(args[0]))
             finally:
-                sys.setprofile(self.observe)
+                sys.setprofile(profile)
         return getattr(builtins, name)(*args)
 
     def _advance(self, iterator: int) -> None:

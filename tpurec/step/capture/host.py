@@ -1,7 +1,7 @@
 """What a tower needs that the host computes before each step: ids, lengths, and decisions.
 
 Whatever depends only on a step's arguments and on buffers can be run by torch ahead of the
-program, at its true size and in 64 bits.
+program, at its true size and in 64 bits. So can the random draws that it needs.
 """
 
 import contextlib
@@ -12,7 +12,10 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from tpurec.dense.markers import external
+from tpurec.compat.fields import schema
+from tpurec.compat.symbols import Size, evaluate, first_expression
+from tpurec.dense.markers import external, is_random
+from tpurec.dense.padding.sizes import is_number
 from tpurec.step.arguments import Leaf
 from tpurec.tensors.staging import to_host
 
@@ -36,33 +39,92 @@ class Sources(enum.Flag):
 
 
 def sources_of(
-    node: Node, known: dict[Node, Sources], inputs: Inputs | None = None, reads: Container[str] = ()
+    node: Node,
+    known: dict[Node, Sources],
+    inputs: Inputs | None = None,
+    reads: Container[str] = (),
+    may_draw: bool = False,
 ) -> Sources:
-    """`known` holds the answers so far. `inputs` and `reads` are a `Host`'s."""
+    """`known` holds the answers so far. `inputs` and `reads` are a `Host`'s.
+
+    With `may_draw`, the answer is as it would be after `draw_on_host`.
+    """
     for one in _missing(node, known):
+        is_drawn = is_drawn_on_host(one) or (may_draw and _takes_generator(one))
         if one.op == "placeholder" and one in (inputs or {}):
             is_leaf = isinstance((inputs or {})[one], int)
             known[one] = Sources.ARGUMENTS if is_leaf else Sources.BUFFERS
-        elif one.target is external and one.args[1] in reads:
+        elif is_number(one) or (one.target is external and one.args[1] in reads):
             known[one] = Sources.ARGUMENTS
-        elif one.op == "placeholder" or one.target is external or _is_random(one):
+        elif one.op == "placeholder" or one.target is external or is_random(one) > is_drawn:
             known[one] = Sources.DEVICES
         else:
-            known[one] = Sources.NONE
+            known[one] = Sources.ARGUMENTS if is_drawn else Sources.NONE
             for source in one.all_input_nodes:
                 known[one] |= known[source]
     return known[node]
 
 
+def draw_on_host(node: Node) -> None:
+    """Leave to the host the random operators that `node` follows from, in this order."""
+    for draw in filter(_takes_generator, _missing(node, ())):
+        draw.meta.setdefault("earlier draws", list(filter(is_drawn_on_host, node.graph.nodes)))
+
+
+def is_drawn_on_host(node: Node) -> bool:
+    return "earlier draws" in node.meta
+
+
+def _takes_generator(node: Any) -> bool:
+    packet = node.target.overloadpacket if is_random(node) else ()
+    return any("generator" in str(schema(getattr(packet, name))) for name in packet)
+
+
+class Draws:
+    """One call's random numbers. Torch's own generator moves on only if the call is launched.
+
+    Args:
+        seed: one that several processes share. A lone one draws what eager mode would.
+    """
+
+    def __init__(self, seed: int | None = None) -> None:
+        self._seed, self._before = seed, torch.get_rng_state()
+        self.generator = torch.Generator()
+        self.generator.set_state(self._before) if seed is None else self.generator.manual_seed(seed)
+
+    def are_stale(self) -> bool:
+        return not torch.equal(self._before, torch.get_rng_state())
+
+    def use_up(self) -> None:
+        if self._seed is None:
+            torch.set_rng_state(self.generator.get_state())
+        else:
+            torch.rand((), device="cpu")
+
+
 class Host:
-    """The values of one call."""
+    """The values of one call. `lengths` gives for each symbol the tensor whose length it is."""
 
     def __init__(
-        self, leaves: list[Leaf], inputs: Inputs, constants: object, reads: dict[str, HostFn]
+        self,
+        leaves: list[Leaf],
+        inputs: Inputs,
+        constants: object,
+        reads: dict[str, HostFn],
+        lengths: Mapping[str, HostFn] | None = None,
+        seed: int | None = None,
     ) -> None:
         self.leaves, self._inputs, self._constants, self._reads = leaves, inputs, constants, reads
         self._known: dict[object, Any] = {}
+        self._lengths, self._seed = {} if lengths is None else lengths, seed
         self.has_read_buffers = False
+        self.draws: Draws | None = None
+
+    def __getitem__(self, symbol: str) -> int:
+        return len(self.get(self._lengths[symbol]))
+
+    def number(self, size: Size) -> Any:
+        return evaluate(size, self)  # type: ignore[arg-type]
 
     def get(self, read: HostFn) -> Any:
         if read not in self._known:
@@ -73,7 +135,7 @@ class Host:
         # Ctrl-C could leave a mode switched off, so none is touched without need.
         is_casting = torch.is_autocast_enabled("cpu")
         with torch.autocast("cpu", enabled=False) if is_casting else contextlib.nullcontext():
-            for one in _missing(node, self._known):
+            for one in (own for own in _missing(node, self._known) if own not in self._known):
                 value: Any = self._compute(one)
                 self._known[one] = value.detach() if getattr(value, "requires_grad", 0) else value
         return self._known[node]
@@ -88,15 +150,22 @@ class Host:
                 return self.leaves[source]
             self.has_read_buffers = True
             return to_host(source)
+        if is_number(node):
+            return self.number(first_expression(node.meta["val"]))
         if node.target is external:
             if node.args[1] not in self._reads:
                 raise NotOnHostError("looked-up rows")
             return self.get(self._reads[node.args[1]])
-        if _is_random(node):
-            raise NotOnHostError("random numbers")
         args: Any
         args, kwargs = torch.fx.map_arg((node.args, node.kwargs), self._known.__getitem__)
-        return node.target(*args, **kwargs)
+        if not is_random(node):
+            return node.target(*args, **kwargs)
+        if not is_drawn_on_host(node):
+            raise NotOnHostError("dropout")
+        for earlier in node.meta["earlier draws"]:
+            self.value(earlier)
+        self.draws = self.draws or Draws(self._seed)
+        return node.target.overloadpacket(*args, **kwargs | {"generator": self.draws.generator})
 
 
 def _missing(node: Node, known: Container[Any]) -> list[Node]:
@@ -106,9 +175,5 @@ def _missing(node: Node, known: Container[Any]) -> list[Node]:
         top = stack.pop()
         if top not in known and top not in missing:
             missing.add(top)
-            stack += [] if top.target is external else top.all_input_nodes
+            stack += [] if top.target is external or is_number(top) else top.all_input_nodes
     return sorted(missing)
-
-
-def _is_random(node: Node) -> bool:
-    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())

@@ -119,6 +119,19 @@ def names_in(code: CodeType, opname: str) -> set[str]:
     return {step.argval for step in _instructions(code) if step.opname == opname}
 
 
+def is_only_called(code: CodeType, name: str) -> bool:
+    """Whether a global is used for nothing but to be called, or to be given to `isinstance`."""
+    callee = None
+    for step in _instructions(code):
+        if step.opname == "LOAD_GLOBAL" and (step.arg or 0) & 1:  # the flag of one that is called
+            callee = step.argval
+        elif step.opname == "LOAD_GLOBAL" and step.argval == name and callee != "isinstance":
+            return False
+        elif step.opname not in ("LOAD_GLOBAL", "LOAD_FAST", "LOAD_DEREF"):
+            callee = None
+    return True
+
+
 def parts_read(name: str, codes: Iterable[CodeType]) -> list[Callable[[Any], object]] | None:
     """What these functions take of values called `name`: lengths, shapes and fixed items.
 

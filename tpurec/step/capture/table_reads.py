@@ -145,7 +145,7 @@ class TableReads:
     def _is_on_host(self, *tensors: Tensor | None) -> bool:
         known: dict[Node, Sources] = {}
         prelude, nodes = self._prelude, (node_of(x) for x in tensors if x is not None)
-        sources = (sources_of(node, known, prelude.inputs, prelude.reads) for node in nodes)
+        sources = (sources_of(node, known, prelude.inputs, prelude.reads, True) for node in nodes)
         return not any(Sources.DEVICES in own for own in sources)
 
     def _can_look_up(self, weight: object, ids: Any) -> bool:

@@ -3,17 +3,20 @@
 import functools
 import zlib
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
-from sympy import Symbol
-from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from tpurec.compat.fields import without_torch_function
-from tpurec.dense.graph import Graph, live_nodes, source_line
+from tpurec.compat.symbols import Counts, Size, evaluate, upper_bound
+from tpurec.dense.graph import Graph, check_lowerable, find_obstacle, live_nodes
+from tpurec.dense.lowerings.registry import source_line
 from tpurec.dense.markers import external
-from tpurec.dense.padding import Sizes, find_obstacle, length_of, with_sizes
+from tpurec.dense.padding.arrays import Layout
+from tpurec.dense.padding.capacities import TowerCapacities
+from tpurec.dense.padding.sizes import shape_of, varies, varying_sizes
 from tpurec.embeddings.packing.capacities import Capacities
 from tpurec.modules.sharding.discovery import TableOwner
 from tpurec.step.capture.division import Division
@@ -23,6 +26,7 @@ from tpurec.tensors.memory import is_on_device
 from tpurec.tensors.parameter import TableParameter
 
 _MAX_GRAPHS = 32
+_INTEGERS, _FLOATS = "whole numbers", "other numbers"
 
 
 class Tower:
@@ -37,7 +41,7 @@ class Tower:
 
     def __init__(self, trace: Trace, with_integers: bool = False) -> None:
         self.trace, self.prelude, self.sites = trace, trace.prelude, trace.sites
-        self._sizes, self.clip_sizes = Capacities(1.25), Capacities(1.25)
+        self.clip_sizes = Capacities(1.25)
         division = Division(trace, with_integers)
         self._module, self.state = division.module, division.state
         self.host_outputs, self.reads_samples = division.host_outputs, division.reads_samples
@@ -45,19 +49,20 @@ class Tower:
         self.can_widen = division.has_integers_to_take
         """Whether a tower `with_integers` would differ."""
         live = live_nodes(self._module.graph)
-        reading = (node for node in live if node.target is not torch.ops.aten.sym_size.int)
-        sources = (source for node in reading for source in node.all_input_nodes)
-        used = {node.args[1] for node in sources if node.target is external}
+        check_lowerable(live)
+        used = {node.args[1] for node in live if node.target is external}
         self._reads = {name: read for name, read in division.reads.items() if name in used}
-        self.symbols = {
-            symbol
-            for node in live
-            if "val" in node.meta
-            for symbol in free_symbols(node.meta["val"])
-        }
-        self.obstacle = find_obstacle(self._module) if self.symbols else None
-        self.sized = functools.lru_cache(_MAX_GRAPHS)(self._sized)
-        self.graph_for(trace.counts, None)  # which refuses operators that have no lowering
+        self._sizes, numbers = varying_sizes(live)
+        numbers = list(dict.fromkeys((*self._sizes, *numbers)))
+        self._symbols = sorted({str(symbol) for size in numbers for symbol in size.free_symbols})
+        floats = [size for size in numbers if type(evaluate(size, trace.counts)) is float]
+        self._numbers = {_FLOATS: floats, _INTEGERS: [n for n in numbers if n not in floats]}
+        bounds = {size: upper_bound(self.prelude.shapes, size) for size in self._sizes}
+        self._capacities = TowerCapacities(bounds)
+        self.obstacle = find_obstacle(live) if numbers else None
+        self._padded = functools.lru_cache(_MAX_GRAPHS)(self._padded_to)
+        self._exact = functools.lru_cache(_MAX_GRAPHS)(self._exactly_for)
+        self.graph_for(trace.counts, None)  # which refuses a constant of over 32 bits
         arguments = list(self._module.graph.find_nodes(op="placeholder"))[len(self.state) : -1]
         self.argument_shapes = [
             node.meta["val"].shape if node.users else None for node in arguments
@@ -69,7 +74,9 @@ class Tower:
         trace = self.trace
         outputs: Any = trace.module.graph.output_node().args[0]
         self.result_likes = [node.meta["val"] for node in outputs[: trace.num_results]]
-        self.result_lengths = list(map(length_of, self.result_likes))
+        shapes = enumerate(map(shape_of, self.result_likes))
+        self.varying_results = {at: shape for at, shape in shapes if any(map(varies, shape))}
+        """The shapes of those that come padded, by position."""
         written = dict(enumerate(trace.written, trace.num_results))
         self.written_by_host = {n: x for n, x in written.items() if n in self.host_outputs}
         self.written_by_devices = {n: x for n, x in written.items() if n not in self.host_outputs}
@@ -131,27 +138,40 @@ class Tower:
 
     def check_loss(self) -> None:
         loss = self.result_likes[0]
-        if self.result_lengths[0] is not None or loss.numel() != 1:
+        if 0 in self.varying_results or loss.numel() != 1:
             raise ValueError(
                 "To train, the model's output or its first element must be the loss, one number, "
                 f"but it has shape {tuple(loss.shape)}. Pass loss_fn=, wrap the model as DLRMTrain "
                 "does, or call model.eval() to predict."
             )
 
-    def graph_for(self, counts: Sizes, compile_key: Hashable) -> Graph:
-        """The graph for a batch with these numbers of ids. See `Capacities.fit_all`."""
-        sizes = {symbol: count for symbol, count in counts.items() if symbol in self.symbols}
-        if sizes and self.obstacle is None:
-            sizes = self._sizes.fit_all(sizes, compile_key)
-        return self.sized(tuple(sizes.items()))
+    def graph_for(self, counts: Counts, compile_key: Hashable) -> Graph:
+        """The graph for a batch with these sizes. See `TowerCapacities.fit`."""
+        needs = {size: evaluate(size, counts) for size in self._sizes}
+        if self.obstacle is None and min(needs.values(), default=0) >= 0:
+            return self._padded(self._capacities.fit(needs, compile_key))
+        return self._exact(tuple(counts[symbol] for symbol in self._symbols))
+
+    def _padded_to(self, capacities: tuple[tuple[Size, int], ...]) -> Graph:
+        return Graph(self._module, Layout(dict(capacities)) if self._symbols else None)
+
+    def _exactly_for(self, counts: tuple[int, ...]) -> Graph:
+        return Graph(self._module, Layout(counts=dict(zip(self._symbols, counts, strict=True))))
+
+    def packed_numbers(self, counts: Counts) -> dict[str, np.ndarray]:
+        """The sizes and what the model computes from them, as external values."""
+        values = {name: [evaluate(n, counts) for n in own] for name, own in self._numbers.items()}
+        if any(abs(number) >= 2**31 for number in values[_INTEGERS]):
+            raise OverflowError("The model computes a number of over 32 bits from a tensor's size.")
+        dtypes = {_FLOATS: np.float32, _INTEGERS: np.int32}
+        return {name: np.array(own, dtypes[name]) for name, own in values.items() if own}
+
+    def unpacked_numbers(self, externals: Mapping[str, Any]) -> dict[Size, Any]:
+        named = self._numbers.items()
+        return {size: externals[name][at] for name, own in named for at, size in enumerate(own)}
 
     def why_sizes_matter(self) -> str:
         if self.obstacle is None:
             return "a batch outgrew its buffers"
         line = source_line(self.obstacle.meta.get("caller", ()))
-        return f"the number of ids changed, and padding could reach {self.obstacle.target}{line}"
-
-    def _sized(self, sizes: tuple[tuple[Symbol, int], ...]) -> Graph:
-        if not self.prelude.lengths:
-            return Graph(self._module)
-        return Graph(with_sizes(self._module, dict(sizes), padded=self.obstacle is None))
+        return f"a size changed, and padding could reach {self.obstacle.target}{line}"

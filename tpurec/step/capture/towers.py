@@ -1,5 +1,6 @@
 """A step's captured towers, and the search for the one that fits a call."""
 
+import logging
 import traceback
 import warnings
 from collections import OrderedDict
@@ -9,19 +10,21 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from tpurec.dense.graph import source_line
+from tpurec.dense.lowerings.registry import source_line
 from tpurec.modules.collection import Collection
 from tpurec.modules.managed_collision.collection import ManagedCollisions
 from tpurec.step.arguments import Arguments, first_places
 from tpurec.step.capture import snapshot
 from tpurec.step.capture.host import Host
-from tpurec.step.capture.prelude import Lengths, Prelude
+from tpurec.step.capture.prelude import Items, Prelude, Treatment
 from tpurec.step.capture.tower import Tower
 from tpurec.step.capture.trace import Trace
 from tpurec.tensors.staging import autocast_dtype
 
 MAX_TOWERS = 32
 """Beyond these the least recent is dropped, so that memory stays flat."""
+
+_log = logging.getLogger("tpurec")
 
 
 class _Forward(nn.Module):
@@ -71,7 +74,8 @@ class Towers:
         self.model, self._forward = model, _Forward(model, loss_fn)
         self._towers = OrderedDict[Tower, Signature]()
         self._jagged: dict[Hashable, set[int]] = {}
-        self._with_integers = self._has_warned = False
+        self._items: Items = {}
+        self._with_integers = self._has_warned = self._has_varied = False
         self.reason: str | None = None
         """Why the last tower was captured, until a program for it takes this."""
         self._spent_because: str | None = None
@@ -83,11 +87,13 @@ class Towers:
         jagged = self._jagged.get(arguments.structure, ()) if self._jagged else ()
         return Signature.of(arguments, jagged)
 
-    def find(self, arguments: Arguments, signature: Signature) -> tuple[Tower, Host] | None:
+    def find(
+        self, arguments: Arguments, signature: Signature, seed: int | None
+    ) -> tuple[Tower, Host] | None:
         for tower, known in reversed(self._towers.items()):
             if known != signature or tower.trace.guards.broken():
                 continue
-            if not tower.prelude.failure(host := tower.prelude.host(arguments.leaves)):
+            if not tower.prelude.failure(host := tower.prelude.host(arguments.leaves, seed)):
                 return tower, host
         return None
 
@@ -98,12 +104,14 @@ class Towers:
                 return tower
         return None
 
-    def capture(self, arguments: Arguments, signature: Signature) -> tuple[Tower, Host]:
+    def capture(
+        self, arguments: Arguments, signature: Signature, seed: int | None
+    ) -> tuple[Tower, Host]:
         """The model does not change here."""
-        reason = self._nearest_miss(arguments, signature)
+        reason = self._nearest_miss(arguments, signature, seed)
         self._note_varying_bags(arguments, signature)
         signature = self.signature(arguments)
-        tower = Tower(self._trace(arguments), self._with_integers)
+        tower = self._tower(arguments, seed)
         if tower.rounds_at is not None and not self._has_warned:
             warnings.warn(
                 "The model computes in float64 with its weights"
@@ -117,9 +125,10 @@ class Towers:
         self._spent_because = tower.trace.why_spent()
         if self._spent_because is None:
             self._towers[tower] = signature
+            self._items |= tower.prelude.items
         if len(self._towers) > MAX_TOWERS:
             del self._towers[next(iter(self._towers))]
-        return tower, tower.prelude.host(arguments.leaves)
+        return tower, tower.prelude.host(arguments.leaves, seed)
 
     def _note_varying_bags(self, arguments: Arguments, signature: Signature) -> None:
         """Once the ids of bags have come in another number, they are taken in any."""
@@ -142,7 +151,9 @@ class Towers:
         if tower in self._towers:
             self._towers.move_to_end(tower)
 
-    def _nearest_miss(self, arguments: Arguments, signature: Signature) -> str | None:
+    def _nearest_miss(
+        self, arguments: Arguments, signature: Signature, seed: int | None
+    ) -> str | None:
         misses: list[tuple[int, str | None]] = [(3, None)]
         for tower, known in reversed(self._towers.items()):
             if known != signature:
@@ -150,10 +161,13 @@ class Towers:
             elif guard := tower.trace.guards.broken():
                 misses.append((1, guard.explain()))
             else:
-                misses.append((0, tower.prelude.failure(tower.prelude.host(arguments.leaves))))
+                misses.append(
+                    (0, tower.prelude.failure(tower.prelude.host(arguments.leaves, seed)))
+                )
+                self._has_varied = True
         return min(misses, key=lambda miss: miss[0])[1]
 
-    def _trace(self, arguments: Arguments) -> Trace:
+    def _tower(self, arguments: Arguments, seed: int | None) -> Tower:
         for module in self.model.modules():  # brings any off the meta device
             if isinstance(module, Collection):
                 module.table_parameters()
@@ -168,23 +182,35 @@ class Towers:
                     "compiled step needs dense weights with values, in float32 or less."
                 )
 
-        def trace(prelude: Prelude) -> Trace:
+        def tower(prelude: Prelude) -> Tower:
             jagged = self._jagged.get(arguments.structure, ())
-            made = Trace(self._forward, state, *arguments, prelude, jagged)
-            if made.reads_grad_mode and not torch.is_grad_enabled():
-                return Trace(self._forward, state, *arguments, prelude.anew(), jagged, False)
-            return made
+            trace = Trace(self._forward, state, *arguments, prelude, jagged)
+            if trace.reads_grad_mode and not torch.is_grad_enabled():
+                trace = Trace(self._forward, state, *arguments, prelude.anew(), jagged, False)
+            return Tower(trace, self._with_integers)
 
-        for prelude in map(Prelude, (Lengths.FREE, Lengths.LINKED)):
+        if self._has_varied:
             try:
-                return trace(prelude)
-            except Exception as error:
-                if not prelude.lengths:
-                    raise
-                frames = traceback.walk_tb((error.__cause__ or error).__traceback__)
-                line = source_line([(frame.f_code.co_filename, at) for frame, at in frames])
+                made = tower(Prelude(Treatment(self._items), seed))
+                if not made.trace.guards.broken():  # or it may have stored a symbol
+                    return made
+            except Exception as error:  # it may do with a number what no symbol allows
+                _log.info(
+                    "The model needs its sizes as plain numbers%s: %s", _line_of(error), error
+                )
+        try:
+            return tower(prelude := Prelude(Treatment(), seed))
+        except Exception as error:
+            if not prelude.lengths:
+                raise
+            line = _line_of(error)
         # The model needs to know how many ids there are, or it fails whatever their number.
-        return trace(Prelude(Lengths.FIXED, line))
+        return tower(Prelude(Treatment(fixed_at=line), seed))
+
+
+def _line_of(error: BaseException) -> str:
+    frames = traceback.walk_tb((error.__cause__ or error).__traceback__)
+    return source_line([(frame.f_code.co_filename, line) for frame, line in frames])
 
 
 def present_dtypes() -> Hashable:

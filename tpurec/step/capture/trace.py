@@ -5,6 +5,7 @@ import functools
 import traceback
 import warnings
 from collections.abc import Callable, Container, Iterable
+from operator import methodcaller
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -21,14 +22,18 @@ from tpurec.compat.interrupts import uninterrupted
 from tpurec.compat.jagged import regroup, regroup_in_torch
 from tpurec.compat.parameters import pass_for_parameter, weight_holders
 from tpurec.compat.patching import replaced, replaced_in_thread
+from tpurec.compat.symbols import SYMBOLIC, first_expression
 from tpurec.dense.capture import Observers, as_refusal, capture
-from tpurec.dense.graph import gradient_sources, live_nodes, source_line
+from tpurec.dense.graph import gradient_sources, live_nodes
+from tpurec.dense.lowerings.registry import source_line
 from tpurec.dense.markers import external, node_of
+from tpurec.dense.padding.sizes import detach_numbers
 from tpurec.modules.collection import Collection
 from tpurec.modules.embeddings import TableGroup
 from tpurec.modules.managed_collision.collection import ManagedCollisions
 from tpurec.modules.sharding.discovery import our_collections
 from tpurec.step.arguments import Leaf, Structure, first_places, flatten, unflatten
+from tpurec.step.capture.builtins import Builtins
 from tpurec.step.capture.edits import Edit, contents, find_edits
 from tpurec.step.capture.escapes import Escapes
 from tpurec.step.capture.features import Features
@@ -86,12 +91,12 @@ class Trace:
         self.rows: dict[str, SiteRows] = {}
         self.result_structure: Structure = ""
         self.result_features: dict[int, HostFn] = {}
-        """The results that are `KeyedJaggedTensor`s, by position. The host makes them."""
+        """The results that are `KeyedJaggedTensor`s or sizes, by position. The host makes them."""
         self.edits: list[Edit] = []
         self.written: list[torch.Tensor] = []
         self._stand_ins: dict[int, torch.Tensor] = {}
         self._is_grad_enabled, self._grad_mode = torch.is_grad_enabled(), grad_mode
-        snapshot = Snapshot(forward)
+        snapshot, self._builtins = Snapshot(forward), Builtins()
         self._follower, self._escapes = Follower(forward, state, snapshot), Escapes()
         try:
             self._capture(forward, snapshot, structure, leaves)
@@ -110,7 +115,7 @@ class Trace:
                 raise
             raise refusal from error
         finally:
-            del self._follower, self._escapes
+            del self._follower, self._escapes, self._builtins
 
     @uninterrupted(gives_way=True)
     def _capture(
@@ -119,7 +124,7 @@ class Trace:
         tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
         examples = [*self.state.values(), *tensors, torch.empty(0)]
         observers = Observers(
-            self._follower.observe,
+            self._observe if self.prelude.treatment.items is not None else self._follower.observe,
             self._requires_grad,
             self._escapes.note,
             self.prelude.feature_parts.values(),
@@ -128,18 +133,28 @@ class Trace:
         )
         run = functools.partial(self._run, forward, structure, leaves)
         try:
-            with snapshot.unchanged(), self._replacing_modules(forward):
+            with (
+                snapshot.unchanged(),
+                self._replacing_modules(forward),
+                self.prelude.with_symbolic_numbers(),
+            ):
                 self.module = capture(run, examples, self.prelude.rewrites(), observers)
         finally:
+            self._builtins.stop()
             self._follower.stop()
             self.prelude.drop_tensors()
             self._stand_ins.clear()
             self._escapes.fill_constants(self.prelude.root)
         self.counts = self.prelude.end()
+        detach_numbers(self.module.graph)
         self.kept, self.has_result = self._escapes.the_rest(), bool(self.num_results)
         if self.kept:
             self._return_kept()
         self._add_read_sites()
+
+    def _observe(self, frame: FrameType, event: str, argument: object) -> None:
+        self._follower.observe(frame, event, argument)
+        self._builtins.observe(frame, event)
 
     def _add_read_sites(self) -> None:
         results: Any = self.module.graph.output_node().args[0]
@@ -206,6 +221,9 @@ class Trace:
         for position, leaf in enumerate(results):
             if isinstance(leaf, KeyedJaggedTensor):
                 self.result_features[position] = Features.of(self.prelude, leaf).read
+                results[position] = anchor
+            elif isinstance(leaf, SYMBOLIC):
+                self.result_features[position] = methodcaller("number", first_expression(leaf))
                 results[position] = anchor
         for name in buffers:
             if values[name] is not first[name] or tracing.mutations(first[name]):

@@ -251,7 +251,8 @@ class Program:
         key = None
         if self.graph.is_random:
             key = key_of(inputs.seed[0] if self.has_seed_by_device else inputs.seed)
-        values, holds = self.graph.checked([*state, *inputs.arguments, None], externals, key)
+        given, sizes = [*state, *inputs.arguments, None], tower.unpacked_numbers(externals)
+        values, holds = self.graph.checked(given, externals, key, sizes, self.mesh)
         failure = jnp.argmin(jnp.insert(holds, 0, True))
         failure = jnp.where(inputs.failure_before == 0, failure, -1).astype(jnp.int32)
         buffers = [

@@ -1,0 +1,197 @@
+"""Sizes that vary stay symbolic: one program serves them all, with eager's values and gradients."""
+
+import math
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from twins import assert_close, eager_step
+
+import tpurec
+
+pytestmark = pytest.mark.usefixtures("quick_xla")
+
+fbgemm = torch.ops.fbgemm
+
+SAMPLES, LONGEST, WIDTH = 4, 12, 6
+
+
+class Model(nn.Module):
+    """Its idiom gets x [sample, n, width], jagged rows [total, width], and their lengths."""
+
+    def __init__(self, idiom):
+        super().__init__()
+        self.x = nn.Parameter(torch.rand(SAMPLES, LONGEST, WIDTH) + 0.5)
+        self.linear, self.norm = nn.Linear(WIDTH, WIDTH), nn.BatchNorm1d(WIDTH)
+        self.conv, self.idiom = nn.Conv1d(WIDTH, 2, 3, 2, padding=2), idiom
+
+    def forward(self, lengths):
+        rows = self.x[torch.arange(LONGEST) < lengths[:, None]]
+        results = self.idiom(self, self.x[:, : int(lengths.max())] * 1, rows, lengths)
+        floats = (own for own in results if torch.is_tensor(own) and own.is_floating_point())
+        return sum((own * ramp(own)).sum() for own in floats), *results
+
+
+def ramp(x):
+    return torch.arange(x.numel()).view(x.shape).cos()
+
+
+def offsets(lengths):
+    return fbgemm.asynchronous_complete_cumsum(lengths)
+
+
+def arithmetic(m, x, rows, lengths):
+    n, total = x.shape[1], int(lengths.sum().item())
+    if n == 1 or not isinstance(n, int):
+        return [x]
+    scaled = x / n + math.sqrt(n) + n**-0.5 + float(total) / len(rows), x * (n // 2 + total % 3)
+    return *scaled, torch.full((n,), total), torch.arange(n, 0, -2), n, total / 2
+
+
+def nan_in_the_padding(m, x, rows, lengths):
+    logs = m.linear(x.log() / x.sum(2, keepdim=True)) * m.linear.bias / x
+    return (
+        logs,
+        m.linear.weight[0] / rows,
+        lengths[:, None].expand(-1, x.shape[1]) // (x[..., 0] > 0),
+    )
+
+
+def reductions(m, x, rows, lengths):
+    extremes = (-x).amax(1), x.amin((0, 1)), *(-rows).max(0), x.argmin(1), (x < 0).any(1)
+    spreads = x.mean(1), rows.var(0), *torch.std_mean(x, (0, 1)), x.norm(dim=1), x.prod(1)
+    return *extremes, *spreads, x.softmax(1), rows.log_softmax(0), x.logsumexp(1), (x > 0).all()
+
+
+def orders(m, x, rows, lengths):
+    ranks = *x.sort(1), *(-rows).sort(0, descending=True), *(-x).topk(2, 1)
+    return *ranks, x.cumsum(1), x.flatten(0, 1).cumsum(0), x.flip(1), x.roll(2, 1)
+
+
+def shapes(m, x, rows, lengths):
+    n = x.shape[1]
+    moved = x.transpose(1, 2).reshape(SAMPLES, n, -1), x.reshape(n, -1), rows.view(-1, 3)
+    joined = torch.cat([x, m.x[:, :2], x[:, 1:]], 1), torch.cat([rows, x.flatten(0, 1), rows])
+    padded = F.pad(x, (1, 0, 2, LONGEST - n), value=3), x.repeat(1, 2, 1), m.x[0, 0].tile(n, 1)
+    return *moved, *joined, *padded, *x.split([n - 2, 2], 1), torch.stack([rows, rows]).squeeze()
+
+
+def indexing(m, x, rows, lengths):
+    last, flat = lengths - 1, x.flatten(0, 1)
+    slices = (
+        x[:, -1],
+        x[:, -2:],
+        x[:, 1::2],
+        rows[3],
+        -m.x[:, -x.shape[1] :],
+        -m.x[:, : lengths.max()],
+    )
+    picks = x[torch.arange(SAMPLES), last], flat[-lengths], rows.index_select(0, last)
+    order = (-x.detach()).argsort(1)
+    return *slices, *picks, x.gather(1, order), F.embedding(order, rows), x[:, order[0, :, 0]]
+
+
+def writing(m, x, rows, lengths):
+    y, is_real = x.clone(), torch.arange(x.shape[1]) < lengths[:, None]
+    y[:, :2], y[:, -1, 0], y[:, 1::3, 1] = 5, m.x[:, 0, 0], 7
+    spread, hidden = torch.zeros_like(x), x.clone()
+    spread[is_real], hidden[x > 1] = rows, 0
+    bags = torch.repeat_interleave(lengths)
+    sums = rows.new_zeros(SAMPLES, WIDTH).index_add(0, bags, rows)
+    most = (-m.x[:, 0]).scatter_reduce(0, bags[:, None].expand_as(rows), -rows, "amax")
+    return y, spread, hidden, sums, most, x.scatter(1, x.detach().argsort(1), x * 2)
+
+
+def layers(m, x, rows, lengths):
+    n = x.shape[1]
+    scores = (x @ x.mT).masked_fill(~torch.ones(n, n).tril().bool(), -math.inf) + torch.eye(n)
+    attended = scores.softmax(-1) @ x, F.scaled_dot_product_attention(x, x, x, is_causal=True)
+    norms = m.norm(rows), F.layer_norm(x, [WIDTH]), F.group_norm(rows, 2, m.linear.bias)
+    chances = F.binary_cross_entropy((x / 2).clamp(max=0.9), (x > 1).float())
+    return *attended, *norms, m.conv(x.mT), rows.T @ rows, chances
+
+
+def jagged_operators(m, x, rows, lengths):
+    n, ends = x.shape[1], offsets(lengths)
+    padded = fbgemm.jagged_to_padded_dense(rows, [ends], [n - 1], 2.0)
+    picked = fbgemm.jagged_index_select(rows, lengths, torch.tensor([2, 0, 2]))
+    return padded, fbgemm.dense_to_jagged(x[:, 1:], [ends], len(rows))[0], *picked
+
+
+def jagged_arithmetic(m, x, rows, lengths):
+    ends, matrices = offsets(lengths), m.x[:, :WIDTH].contiguous()
+    x = x.contiguous()
+    return (
+        fbgemm.jagged_dense_elementwise_add(rows, [ends], x),
+        fbgemm.jagged_dense_elementwise_mul(rows, [ends], x)[0],
+        fbgemm.jagged_dense_elementwise_add_jagged_output(rows, [ends], x)[0],
+        fbgemm.jagged_dense_dense_elementwise_add_jagged_output(rows, [ends], x, x * x)[0],
+        fbgemm.jagged_softmax(rows, ends, LONGEST)[0],
+        fbgemm.jagged_jagged_bmm(rows, rows * rows, ends, LONGEST),
+        fbgemm.jagged_dense_bmm(rows, ends, matrices, LONGEST)[0],
+        fbgemm.batched_dense_vec_jagged_2d_mul(x[..., 0].contiguous(), rows, ends),
+    )
+
+
+def distinct_values(m, x, rows, lengths):
+    values, inverse, counts = lengths.unique(return_inverse=True, return_counts=True)
+    return m.x[0, values] * counts[:, None], inverse
+
+
+def train(idiom, batches):
+    stock, ours = Model(idiom), Model(idiom)
+    ours.load_state_dict(stock.state_dict())
+    theirs, optimizer = (torch.optim.SGD(model.parameters(), 1e-4) for model in (stock, ours))
+    step = tpurec.compile(ours, optimizer)
+    for lengths in map(torch.tensor, batches):
+        before = ours.x.detach().clone()
+        assert_close(step(lengths), eager_step(stock, theirs, lengths), atol=2e-3)
+        assert_close((before - ours.x) / 1e-4, stock.x.grad, atol=5e-3)
+    assert_close(ours.state_dict(), stock.state_dict())
+
+
+IDIOMS = [arithmetic, nan_in_the_padding, reductions, orders, shapes, indexing, writing, layers]
+
+
+@pytest.mark.parametrize("idiom", [*IDIOMS, jagged_operators, jagged_arithmetic, distinct_values])
+def test_the_second_program_serves_all_sizes(idiom, log):
+    train(idiom, [[4, 2, 3, 1], [3, 6, 2, 5], [11, 7, 7, 9], [1, 1, 5, 2]])
+    assert len(log) == 2
+
+
+def test_a_branch_on_a_size_has_a_program_for_each_side(log):
+    def idiom(m, x, rows, lengths):
+        return [
+            x.sum(1) if x.shape[1] > 5 else x.prod(1),
+            x[:, :5],
+            x[:, -6:],
+            x[:1, :, 0].squeeze(),
+        ]
+
+    train(idiom, [[n, 1, 1, 1] for n in (4, 7, 9, 3, 8, 2, 6, 5, 1)])
+    assert len(log) == 5 and "a comparison of sizes" in log[2] and "x.shape[1] > 5" in log[2]
+
+
+@pytest.mark.parametrize(
+    "needs_value",
+    [
+        lambda n: sum(range(n)),
+        lambda n: {"4": 1, "6": 2}.get(f"{n}", 3),
+        lambda n: {4: 1, 6: 2}.get(n, 3),
+        lambda n: len(f"{n:>{n}}"),
+        lambda n: 1 + (type(int(torch.tensor(2.5))) is int) + math.log(n),
+    ],
+    ids=["range", "text", "key", "format", "type"],
+)
+def test_python_that_needs_the_number_itself_gets_it(needs_value):
+    train(lambda m, x, *_: [x * needs_value(x.shape[1])], [[n, 1, 1, 1] for n in (4, 6, 9)])
+    assert not {"int", "len", "float", "isinstance"} & globals().keys()
+
+
+def test_an_index_into_the_padding_is_out_of_range():
+    step = tpurec.compile(Model(lambda m, x, rows, lengths: [x[:, lengths[1:] * 2]]).eval())
+    for lengths in ([5, 1, 1, 1], [6, 1, 1, 2]):
+        step(torch.tensor(lengths))
+    with pytest.raises(IndexError, match=r"out of range.*lengths\[1:\]"):
+        step(torch.tensor([6, 1, 1, 3]))

@@ -1,0 +1,96 @@
+"""Python's `int`, `float`, `len` and `isinstance`, as the model sees them while sizes are symbolic.
+
+The real ones must return plain numbers, which would tie the graph to one batch's sizes. A global of
+the same name takes their place in the user's modules, until the capture ends.
+"""
+
+import builtins
+import functools
+import math
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+
+from tpurec.compat.tracing import is_traced
+from tpurec.step.capture.python_values import is_library, is_only_called, names_in
+
+
+class _LikeItsBase(type):
+    def __instancecheck__(cls, value: object) -> bool:
+        return _isinstance(value, cls.__base__)
+
+
+class _Int(int, metaclass=_LikeItsBase):
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        number = _symbolic(*args, *kwargs)
+        return int(*args, **kwargs) if number is None else torch.sym_int(number)
+
+
+class _Float(float, metaclass=_LikeItsBase):
+    def __new__(cls, *args: Any) -> Any:
+        number = _symbolic(*args)
+        return float(*args) if number is None else torch.sym_float(number)
+
+
+def _symbolic(value: Any = None, *others: object) -> Any:
+    if not others and is_traced(value) and value.dtype in (torch.int32, torch.int64):
+        return value.item()
+    return value if not others and isinstance(value, torch.SymInt | torch.SymFloat) else None
+
+
+def _len(value: Any) -> int:
+    return value.shape[0] if is_traced(value) and value.dim() else len(value)
+
+
+def _isinstance(value: object, kinds: Any) -> bool:
+    like = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}.get(type(value), value)
+    return isinstance(value, kinds) or (like is not value and isinstance(like, kinds))
+
+
+def sqrt(number: Any, real: Any = math.sqrt) -> Any:
+    """Stands for `math.sqrt`."""
+    return (
+        torch.sym_sqrt(number) if type(number) in (torch.SymInt, torch.SymFloat) else real(number)
+    )
+
+
+_STAND_INS = {"int": _Int, "float": _Float, "len": _len, "isinstance": _isinstance}
+
+
+class Builtins:
+    """Give it each event of a profile function, and call `stop` at the end."""
+
+    def __init__(self) -> None:
+        self._spaces: dict[int, dict[str, Any]] = {}
+
+    def observe(self, frame: FrameType | None, event: str) -> None:
+        """They serve only functions that merely call them, since `type(n) is int` must hold."""
+        frame = frame.f_back if frame and event == "return" else frame
+        if frame is None or event not in ("call", "return"):
+            return
+        space = frame.f_globals
+        module = str(space.get("__name__"))
+        if is_library(module) and not module.startswith("torchrec.sparse"):
+            return
+        self._spaces[id(space)] = space
+        _take_out(space)
+        for name in _replaceable(frame.f_code):
+            if frame.f_builtins.get(name) is vars(builtins)[name]:
+                space.setdefault(name, _STAND_INS[name])
+
+    def stop(self) -> None:
+        for space in self._spaces.values():
+            _take_out(space)
+
+
+def _take_out(space: dict[str, Any]) -> None:
+    for name, stand_in in _STAND_INS.items():
+        if space.get(name) is stand_in:
+            del space[name]
+
+
+@functools.lru_cache(maxsize=4096)
+def _replaceable(code: CodeType) -> list[str]:
+    names = names_in(code, "LOAD_GLOBAL") & _STAND_INS.keys()
+    return [name for name in names if is_only_called(code, name)]
