@@ -1,9 +1,10 @@
 """Owns the arrays of one collection's tables."""
 
 import copy
+import weakref
 import zlib
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +13,7 @@ import numpy as np
 
 from tpurec.compat.interrupts import uninterrupted
 from tpurec.embeddings.diagnostics.first_use import checked_layout
+from tpurec.embeddings.engines import combining
 from tpurec.embeddings.engines.base import Engine
 from tpurec.embeddings.fills import Fill
 from tpurec.embeddings.kernels.operands import Arrays
@@ -67,6 +69,7 @@ class TableStore:
         self._allocated: TableLayout | None = None
         self._arrays: list[Arrays] = []
         self._pending: dict[tuple[str, Slot], Fill | np.ndarray] = {}
+        self._readers: list[tuple[str, weakref.WeakMethod]] = []
         if plan is not None:
             check_plan(plan).placements_for(tables)
         self.model_plan = ModelPlan(tables, plan)
@@ -124,7 +127,7 @@ class TableStore:
         """Move to where a new plan has these tables, before another collection takes the room."""
         self._layout = None
         if self._allocated:
-            self.materialize()
+            self._materialize()
 
     @property
     def results_per_sample(self) -> int:
@@ -136,8 +139,28 @@ class TableStore:
         """Whether `materialize` has nothing to do, and so need not ask the other processes."""
         return not self._pending and self._layout is not None and self._allocated is self._layout
 
+    @property
+    def is_allocated(self) -> bool:
+        return self._allocated is not None
+
+    def call_before_change(self, name: str, method: Callable[[], None]) -> None:
+        """Call a method once before the table may change, unless its object is gone by then."""
+        self._readers = [(own, reader) for own, reader in self._readers if reader()]
+        self._readers.append((name, weakref.WeakMethod(method)))
+
+    def _call_readers(self, name: str | None = None) -> None:
+        for table, reader in self._readers:
+            if name in (None, table) and (method := reader()):
+                method()
+        self._readers = [entry for entry in self._readers if name not in (None, entry[0])]
+
     def materialize(self) -> list[Arrays]:
         """The arrays of `layout()`, with all that is pending written to them. All call this."""
+        if self._readers:  # the caller may consume the arrays
+            self._call_readers()
+        return self._materialize()
+
+    def _materialize(self) -> list[Arrays]:
         background.wait()
         layout = self.layout()
         if not self.is_materialized:
@@ -162,6 +185,50 @@ class TableStore:
         jax.block_until_ready(self._arrays)  # the gradients are read in place, and are the caller's
 
     @uninterrupted()
+    def combine(
+        self,
+        name: str,
+        function: combining.Elementwise,
+        operands: Sequence[tuple["TableStore", str]],
+        numbers: Sequence[float],
+    ) -> bool:
+        """Overwrite a table's weights with a function of those of tables of its shape.
+
+        Returns False and changes nothing if no one program can, as with tables on other devices.
+        """
+        tables, num_rows = [(self, name), *operands], self.tables[name].num_embeddings
+        if num_rows > combining.MAX_ROWS or any(store.mesh != self.mesh for store, _ in operands):
+            return False
+        self._call_readers(name)
+        terms = repr(([table for _, table in tables], function, numbers))
+        processes.check_equal(f"compute table {name!r}", terms, "their operations or numbers")
+        stores = dict.fromkeys(store for store, _ in tables)
+        for store in stores:  # planning one may move another
+            store.layout()
+        stacks = {store: store._materialize() for store in stores}  # noqa: SLF001
+        places: dict[tuple[TableStore, int], int] = {}
+        found = []
+        for store, table in tables:
+            number = store.layout().stack_of[table]
+            engine = store.layout().engines[number]
+            place = places.setdefault((store, number), len(places))
+            found.append(combining.Operand(engine.stack, engine.storages["weight"], table, place))
+        own, *others = (stacks[store][number] for store, number in places)
+        for program, data in combining.passes(found[0], num_rows, function, found[1:], numbers):
+            updated = program(own["weight"], [arrays["weight"] for arrays in others], data)
+            own["weight"] = updated.block_until_ready()  # CPU kernels write operands in place
+        return True
+
+    def blank_like(self, name: str, dtype: str) -> "TableStore":
+        """A store with one table of zeros, which has the name and the placement of this one's."""
+        self.layout()
+        plan, table = self.plan(), replace(self.tables[name], optimizer="sgd", dtype=dtype)
+        (placement,) = plan.placements_for([table])
+        blank: TableStore = TableStore([table], replace(plan, tables=(placement,)))
+        blank._devices = self._devices
+        return blank
+
+    @uninterrupted()
     def set_optimizer(self, name: str, optimizer: str) -> None:
         """Give a table the slots of `optimizer`, all zero."""
         for slot in OPTIMIZER_STATE[self.tables[name].optimizer]:
@@ -170,9 +237,10 @@ class TableStore:
         self._pending.update({(name, slot): Fill() for slot in OPTIMIZER_STATE[optimizer]})
 
     def set_dtype(self, name: str, dtype: str) -> None:
+        self._call_readers(name)
         is_rounded = (name, "weight") not in self._pending and self._holds_as_is(name)
         if self.tables[name].dtype not in (dtype, "float32") and not is_rounded:
-            self.materialize()  # so that the values are rounded to the format that they leave
+            self._materialize()  # so that the values are rounded to the format that they leave
         self._change(name, dtype=dtype)
 
     def _change(self, name: str, **fields: Any) -> None:
@@ -187,6 +255,7 @@ class TableStore:
         return table.num_embeddings, 1 if per_row else table.embedding_dim
 
     def fill(self, name: str, slot: Slot, fill: Fill) -> None:
+        self._call_readers(name)
         self._pending[name, slot] = fill
 
     def read(self, name: str, slot: Slot, ids: np.ndarray | range) -> np.ndarray:
@@ -197,7 +266,7 @@ class TableStore:
             return processes.from_first("share rows", self._read_pending(name, slot, ids))
         # Rows are read where they are, so that a change which does not fit loses none.
         if (name, slot) in self._pending or not self._holds_as_is(name):
-            self.materialize()
+            self._materialize()
         assert self._allocated
         return _read(self._allocated, self._arrays, name, slot, _as_array(ids))
 
@@ -219,6 +288,7 @@ class TableStore:
 
     @uninterrupted()
     def write(self, name: str, slot: Slot, ids: np.ndarray | range, values: np.ndarray) -> None:
+        self._call_readers(name)
         held = self._pending.get((name, slot))
         is_whole = isinstance(ids, range) and len(ids) == self.tables[name].num_embeddings
         if isinstance(held, np.ndarray):
@@ -232,7 +302,7 @@ class TableStore:
             layout = self.layout()
             if layout.engines[layout.stack_of[name]].stack.kind.replicated:
                 values = processes.from_first("share rows", values)  # so that copies stay equal
-            _write(layout, self.materialize(), name, slot, _as_array(ids), values)
+            _write(layout, self._materialize(), name, slot, _as_array(ids), values)
 
     def _restack(self, layout: TableLayout) -> None:
         """Carry the rows over to `layout`, in the same arrays where those do not change."""

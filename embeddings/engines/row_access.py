@@ -16,7 +16,7 @@ from tpurec.embeddings.kernels.operands import PADDING, Arrays
 from tpurec.embeddings.kernels.rounding import encode, storage_dtype
 from tpurec.embeddings.runtime import global_arrays, processes
 from tpurec.embeddings.runtime.mesh import on_each_device, replicated
-from tpurec.embeddings.storage import Storage
+from tpurec.embeddings.storage import NativeStorage, Storage
 from tpurec.planners.sizing.stacks import Piece, Stack
 from tpurec.planners.spec.buffers import power_of_two
 
@@ -83,7 +83,7 @@ def read(
     for piece in pieces if storage.row_shape else pieces[:1]:  # each shard has a row's state
         columns = _columns(storage, piece)
         for block, rows, where in _blocks(stack, piece, ids):
-            gathered = np.asarray(_gather(storage, array, global_arrays.split(rows, storage.mesh)))
+            gathered = _rows_on_host(storage, array, rows)
             values[block, columns.start : columns.stop] = gathered[where][:, : len(columns)]
     return values
 
@@ -129,6 +129,12 @@ def _blocks(
         rows = np.full((stack.num_devices, capacity), PADDING)
         rows[devices, positions] = own_rows
         yield block, rows, (devices, positions)
+
+
+def _rows_on_host(storage: Storage, array: jax.Array, rows: np.ndarray) -> np.ndarray:
+    if isinstance(storage, NativeStorage) and processes.count() == 1:
+        return storage.read_directly(array, rows)
+    return np.asarray(_gather(storage, array, global_arrays.split(rows, storage.mesh)))
 
 
 @functools.partial(jax.jit, static_argnums=0)

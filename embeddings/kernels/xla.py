@@ -1,6 +1,7 @@
 """The optimizer's step in XLA, on rows that any storage gathers and writes back."""
 
 from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +25,7 @@ from tpurec.planners.spec.tables import Slot
 BLOCK_ELEMENTS = 2**18
 
 Storages = Mapping[Slot, Storage]
+Tree = TypeVar("Tree")
 
 
 def update(
@@ -118,13 +120,23 @@ def rewrite_in_blocks(
             slot: storages[slot].write_block(arrays[slot], start, block[slot]) for slot in arrays
         }
 
-    turns = -(-num_rows // size)
-    if weight.on_host:  # there the compiler moves an array that is read right after a write
+    return sweep(-(-num_rows // size), next_block, write, arrays, weight.on_host)
+
+
+def sweep(
+    turns: jax.Array | int,
+    next_block: Callable[[Any, Tree], Tree],
+    write: Callable[[Any, Tree, Tree], Tree],
+    arrays: Tree,
+    on_host: bool,
+) -> Tree:
+    """In each turn, compute a block from `arrays` and write it to them, in place."""
+    if on_host:  # there the compiler moves an array that is read right after a write
         return jax.lax.fori_loop(0, turns, lambda n, a: write(n, a, next_block(n, a)), arrays)
 
     # Each turn writes the block of the turn before, and only then reads. If reads came first,
     # XLA would fuse them into the writes of the other arrays, and copy all to stay correct.
-    def visit(index: jax.Array, carried: tuple[Arrays, Arrays]) -> tuple[Arrays, Arrays]:
+    def visit(index: jax.Array, carried: tuple[Tree, Tree]) -> tuple[Tree, Tree]:
         arrays = write(index, *carried)
         return arrays, next_block(index + 1, arrays)
 

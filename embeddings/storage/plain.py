@@ -89,3 +89,11 @@ class NativeStorage(Storage):
 
     def pool(self, array: jax.Array, entries: Entries, num_bags: int) -> jax.Array:
         return cpu.pool(self.dtype, array, entries, num_bags)
+
+    def read_directly(self, array: jax.Array, rows: np.ndarray) -> np.ndarray:
+        """Rows [device, position] of the whole array, with no program. Padding gives any row."""
+        values = np.empty((*rows.shape, *self.row_shape), array.dtype)
+        for shard in array.addressable_shards:
+            device = (shard.index[0].start or 0) // self.rows
+            cpu.memory_of(shard.data).take(rows[device], 0, values[device], "clip")
+        return values.view(jnp.dtype(self.dtype)).reshape(*rows.shape, -1)

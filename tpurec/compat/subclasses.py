@@ -1,8 +1,7 @@
 """What a tensor without memory of its own needs of torch: a table's handle, or a fake tensor."""
 
-from collections.abc import Callable
-
 import torch
+from torch._ops import OpOverload
 
 aten = torch.ops.aten
 
@@ -15,16 +14,15 @@ NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
 UNSCALE = aten._amp_foreach_non_finite_check_and_unscale_.default
 """The operator with which `GradScaler` checks and unscales a list of gradients."""
 
-FOREACH: dict[object, Callable[..., torch.Tensor]] = {
-    aten._foreach_norm.Scalar: torch.linalg.vector_norm,
-    aten._foreach_mul_.Tensor: torch.Tensor.mul_,
-    aten._foreach_mul_.Scalar: torch.Tensor.mul_,
-    aten._foreach_div_.Scalar: torch.Tensor.div_,
-    aten._foreach_clamp_min_.Scalar: torch.Tensor.clamp_min_,
-    aten._foreach_clamp_max_.Scalar: torch.Tensor.clamp_max_,
-    aten._foreach_zero_.default: torch.Tensor.zero_,
-}
-"""The operators with which torch clips and zeroes lists of gradients, and what each does to one."""
+
+def is_foreach(op: OpOverload) -> bool:
+    """Whether it applies another operator to each tensor of a list."""
+    return op.name().startswith("aten::_foreach_")
+
+
+def one_by_one(op: OpOverload, *args: object, **kwargs: object) -> object:
+    """Run torch's slow path of a `foreach` operator, which dispatches once for each tensor."""
+    return op._op_dk(torch.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
 
 
 def new_dynamic_size() -> int:

@@ -8,8 +8,15 @@ import torch
 
 from tpurec.compat.fields import OpOverload, schema
 from tpurec.compat.pytree import tree_leaves, tree_map_only
-from tpurec.compat.subclasses import FOREACH, NO_TORCH_FUNCTION, UNSCALE, make_wrapper
+from tpurec.compat.subclasses import (
+    NO_TORCH_FUNCTION,
+    UNSCALE,
+    is_foreach,
+    make_wrapper,
+    one_by_one,
+)
 from tpurec.embeddings.runtime import processes
+from tpurec.tensors import arithmetic
 from tpurec.tensors.sources import Constant, Source, View, gathering
 from tpurec.tensors.staging import CPU
 
@@ -45,14 +52,15 @@ class TableTensor(torch.Tensor):
         cls, op: OpOverload, types: object, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        if is_foreach(op):  # one by one, these can take a source's shortcut
+            return one_by_one(op, *args, **kwargs)
         if any(x.device.type == "tpu" for x in _tensors((args, kwargs))):
             return _through_host(op, args, kwargs)
         first, *rest = args
-        if op in FOREACH:  # one by one, these can take a source's shortcut
-            results = [FOREACH[op](tensor, *rest, **kwargs) for tensor in first]
-            return results if schema(op).returns else None
         if op is UNSCALE:
             return _unscale(op, first, *rest)
+        if (result := _on_devices(op, args, kwargs)) is not None:
+            return result
         if isinstance(first, TableTensor):
             result = _without_reading(op, first, rest, kwargs)
             if result is not None:
@@ -124,6 +132,15 @@ class _PlainHandle(TableTensor, metaclass=_AcceptsAnyTensor):
 
     `assert_close` compares two tensors only if one is an instance of the other's class.
     """
+
+
+def _on_devices(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> object:
+    is_tracked = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in args)
+    sources = [x.source if isinstance(x, TableTensor) else x for x in args]
+    result = arithmetic.compute(op, sources, kwargs, may_defer=not is_tracked)
+    if result is None:
+        return None
+    return args[0] if result is sources[0] else TableTensor(result)
 
 
 def _without_reading(op: OpOverload, first: TableTensor, rest: list[Any], kwargs: Any) -> object:

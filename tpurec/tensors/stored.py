@@ -46,7 +46,7 @@ class StoredRows(Source):
                 "avoid that.",
                 stacklevel=2,
             )
-        self._write(self.rows, values)
+        self.write_rows(self.rows, values)
 
     def copy_from(self, other: "Source | torch.Tensor") -> None:
         """Overwrite all rows, without gathering `other` if it is stored too."""
@@ -55,7 +55,7 @@ class StoredRows(Source):
             origin = other.store, other.table, other.slot
             if origin != (self.store, self.table, self.slot):
                 for block in stores.row_blocks(*self.shape):
-                    self._write(self.rows[block], other.read_rows(other.rows[block]))
+                    self.write_rows(self.rows[block], other.read_rows(other.rows[block]))
                 return
         constant = other.constant() if isinstance(other, Source) else None
         if constant is not None and self._is_whole:
@@ -63,7 +63,7 @@ class StoredRows(Source):
         else:
             with gathering():
                 values = other.read() if isinstance(other, Source) else other
-            self._write(self.rows, values.broadcast_to(self.shape))
+            self.write_rows(self.rows, values.broadcast_to(self.shape))
 
     def shortcut(self, op: OpOverload, *args: Any, **kwargs: Any) -> Source | torch.Tensor | None:
         if op in (aten.slice.Tensor, aten.select.int, aten.index_select.default, aten.index.Tensor):
@@ -78,7 +78,9 @@ class StoredRows(Source):
             self.store.fill(self.table, self.slot, _FILLS[op](*args, **kwargs))
         elif _changes_each_element(op, (*args, *kwargs.values())):
             for block in stores.row_blocks(*self.shape):
-                self._write(self.rows[block], op(self.read_rows(self.rows[block]), *args, **kwargs))
+                self.write_rows(
+                    self.rows[block], op(self.read_rows(self.rows[block]), *args, **kwargs)
+                )
         else:
             return None
         return self
@@ -113,7 +115,7 @@ class StoredRows(Source):
             return None
         distinct, places = np.unique(ids, return_inverse=True)
         rows = self.read_rows(distinct).index_put_((torch.from_numpy(places),), values, accumulate)
-        self._write(distinct, rows)
+        self.write_rows(distinct, rows)
         return self
 
     def _ids(self, indices: Sequence[object]) -> np.ndarray | None:
@@ -129,7 +131,7 @@ class StoredRows(Source):
         """A copy of some rows, by their ids in the whole table."""
         return torch.from_numpy(self.store.read(self.table, self.slot, ids)).to(self.dtype)
 
-    def _write(self, ids: np.ndarray | range, values: torch.Tensor) -> None:
+    def write_rows(self, ids: np.ndarray | range, values: torch.Tensor) -> None:
         rounded = values.detach().to("cpu", self.dtype).float()
         self.store.write(self.table, self.slot, ids, rounded.numpy())
 

@@ -7,6 +7,7 @@ import ctypes
 import functools
 import mmap
 from collections.abc import Mapping
+from types import SimpleNamespace
 from typing import Any
 
 import jax
@@ -36,6 +37,13 @@ _ROW_COST = 64
 _MOMENTS: tuple[Slot, ...] = ("momentum1", "momentum2")
 _NO_WEIGHTS = np.empty(0, np.float32)
 _NO_MOMENT = np.empty((0, 0), np.float32)
+
+
+def memory_of(array: jax.Array) -> np.ndarray:
+    """A view of an array on one device. Unlike NumPy's own, it lets programs consume the array."""
+    address, is_read_only = array.block_until_ready().unsafe_buffer_pointer(), False
+    layout = {"shape": array.shape, "typestr": array.dtype.str, "data": (address, is_read_only)}
+    return np.asarray(SimpleNamespace(owner=array, __array_interface__=layout | {"version": 3}))
 
 
 def zeros(shape: tuple[int, ...], dtype: np.dtype) -> jax.Array:

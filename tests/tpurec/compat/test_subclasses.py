@@ -43,7 +43,18 @@ def test_torch_clips_zeroes_and_unscales_gradients_with_the_listed_operators():
         optimizer.zero_grad(set_to_none=False)
     on_lists = {op for op in recorder.ops if "foreach" in str(op)}
     assert subclasses.UNSCALE in on_lists and len(on_lists) > 4
-    assert on_lists <= {subclasses.UNSCALE, *subclasses.FOREACH}
+    assert all(map(subclasses.is_foreach, on_lists - {subclasses.UNSCALE}))
+
+
+def test_every_foreach_operator_can_go_one_by_one():
+    names = [name for name in torch._C._dispatch_get_all_op_names() if "aten::_foreach_" in name]
+    slow_path = torch.DispatchKey.CompositeExplicitAutograd
+    assert all(torch._C._dispatch_has_kernel_for_dispatch_key(name, slow_path) for name in names)
+    starts, ends = [torch.zeros(2), torch.ones(1)], [torch.ones(2), torch.zeros(1)]
+    with Recorder() as recorder:
+        subclasses.one_by_one(torch.ops.aten._foreach_lerp_.Scalar, starts, ends, 0.25)
+    assert recorder.ops == {torch.ops.aten.lerp_.Scalar}
+    assert torch.cat(starts).tolist() == [0.25, 0.25, 0.75]
 
 
 def test_a_fake_kernel_can_make_a_size_that_depends_on_data():

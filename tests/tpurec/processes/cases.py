@@ -320,6 +320,26 @@ def a_pod_is_refused_a_part_of_each_hosts_chips():
 
 
 @case
+def a_moving_average_needs_no_process_to_read_a_table():
+    stock, ours = mixed_tables()
+    averages = copy.deepcopy(stock), tpurec.shard(copy.deepcopy(stock), plan_as(stock, "row_wise"))
+    ours.store.materialize()
+    with torch.no_grad():
+        for model, average in zip((stock, ours), averages, strict=True):
+            for p, w in zip(average.parameters(), model.parameters(), strict=True):
+                p.mul_(3).lerp_(w, 0.25)
+                w.copy_(0.9 * w + 0.1 * p).sub_(0.5 * (w - p))
+        kept = w * 2
+        w.zero_(), weight_of(stock, "d").zero_()
+        with pytest.raises(RuntimeError, match="spread over 2 processes"):
+            kept.sum()
+        with pytest.raises(ValueError, match="differ in their operations or numbers"):
+            p.lerp_(w, own([0.1, 0.2]))
+    assert_same_weights(tpurec.unshard(ours), stock)
+    assert_same_weights(tpurec.unshard(averages[1]), averages[0])
+
+
+@case
 def all_raise_together_and_go_on():
     stock, ours = twins()
     with pytest.raises(IndexError, match="Feature 'f' has id 8, but table 't'"):
