@@ -37,6 +37,7 @@ nav:
       - optimizers.md
       - dynamic-ids.md
       - compile.md
+      - trainers.md
       - profiling.md
       - operators.md
       - device.md

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from tpurec.modules.sequences import EmbeddingCollection
     from tpurec.modules.sharding.planning import plan
     from tpurec.modules.sharding.shard import fused_optimizer, shard, unshard
+    from tpurec.optim.fused_state import keep_fused_state
     from tpurec.planners.spec.plans import Plan
     from tpurec.planners.spec.topologies import Topology
     from tpurec.retrieval import top_k

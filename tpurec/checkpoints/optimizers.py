@@ -19,6 +19,7 @@ from tpurec.checkpoints.contents import Trained
 from tpurec.compat.fields import in_backward_optimizers, is_fused
 from tpurec.compat.optimizers import warmup_parameter, wrapped
 from tpurec.optim.fused import FusedTableOptimizer, fused_binding
+from tpurec.optim.trainers import is_trainers_wrapper
 from tpurec.tensors.parameter import TableParameter
 from tpurec.tensors.stored import StoredRows
 
@@ -128,6 +129,8 @@ def _nested(optimizer: object) -> Iterator[Optimizer]:
         inner = optimizer
     elif optimizer is None:
         return
+    elif is_trainers_wrapper(optimizer):
+        inner = [optimizer.optimizer]  # type: ignore[attr-defined]
     elif not isinstance(optimizer, Optimizer):
         raise TypeError(f"Expected an optimizer or a list of them, got {type(optimizer).__name__}.")
     elif type(optimizer).state_dict not in _PLAIN_STATE_DICTS:

@@ -38,6 +38,13 @@ def take(module: ModuleType) -> None:
     torch._C._acc.register_python_privateuseone_hook(_Hooks())
 
 
+def answer_as_accelerator(generator: torch.Generator) -> None:
+    """Serve two calls that trainers make, for which torch wants an allocator and hooks in C++."""
+    for module in (torch.accelerator, torch.accelerator.memory):
+        vars(module)["empty_cache"] = lambda: None  # torch holds no memory of ours
+    vars(torch._C)["_accelerator_getDefaultGenerator"] = lambda index: generator
+
+
 def register_guard() -> None:
     """Give torch what it switches devices and streams with. There is one of each."""
     guard = backend_registration._DummyDeviceGuard()

@@ -27,4 +27,5 @@ def claim() -> None:
         from tpurec.device import torch_module
 
         device_slot.take(torch_module)
+        device_slot.answer_as_accelerator(torch_module.generator)
         torch_module.allow_pinning()

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torchrec.modules.embedding_configs import BaseEmbeddingConfig
 
+from tpurec.optim.fused_state import notice_loading, notice_saving
 from tpurec.planners.spec.tables import DTYPE_BYTES
 from tpurec.tensors.memory import is_on_device
 from tpurec.tensors.parameter import TableParameter, become_table
@@ -89,6 +90,14 @@ class GuardedTable(nn.Module):
             )
         self._convert(moved.dtype, moved.device)
         return self
+
+    def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        notice_saving(self.weight)
+        super()._save_to_state_dict(*args, **kwargs)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        notice_loading(self.weight)
+        super()._load_from_state_dict(*args, **kwargs)
 
     def _convert(self, dtype: torch.dtype, device: torch.device) -> None:
         if (dtype, device) != (self.weight.dtype, self.weight.device):

@@ -1,5 +1,6 @@
 """Keeps a table's optimizer state on its shards, and handles to it in `optimizer.state`."""
 
+import warnings
 import weakref
 import zlib
 from collections import defaultdict
@@ -20,6 +21,9 @@ from tpurec.planners.spec.tables import OPTIMIZER_STATE, Slot, Table
 from tpurec.tensors.handle import TableTensor
 from tpurec.tensors.parameter import TableParameter
 from tpurec.tensors.stored import StateRows, StoredRows
+
+KEPT, RESUMED = "_tpurec_kept", "_tpurec_resumed"
+"""Marks on a fused optimizer: checkpoints hold its state, and a trainer has loaded its table."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +66,21 @@ class Binding:
             every_row=not self.fused and rule.moves_rows_without_gradient,
             rounding_seed=rounding_seed(parameter.table, self.group, state) if is_half else 0,
         )
+
+    def check_resumed(self) -> None:
+        """Warn at the first update after a trainer has loaded the table without this state."""
+        if vars(self.optimizer).pop(RESUMED, False):
+            self.warn_unless_kept()
+
+    def warn_unless_kept(self) -> None:
+        has_state = self.rule().state_keys or self.parameter.dtype != torch.float32
+        if has_state and KEPT not in vars(self.optimizer):
+            warnings.warn(
+                "The trainer saves and loads fused tables without their optimizer state, so a run "
+                "does not resume exactly. Call tpurec.keep_fused_state(model, optimizer) on the "
+                "optimizer that the trainer saves.",
+                stacklevel=2,
+            )
 
     def commit(self) -> None:
         """Record that the step was taken."""

@@ -36,6 +36,8 @@ class Update:
     def run(self) -> None:
         if not self.bindings:
             return
+        for binding in self.bindings.values():
+            binding.check_resumed()
         settings = {table: binding.prepare() for table, binding in self.bindings.items()}
         what = "their tables' learning rates, other settings or numbers of lookups"
         processes.check_equal("update tables", (settings, len(self.lookups)), what)

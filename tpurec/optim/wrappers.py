@@ -1,4 +1,4 @@
-"""Reads TorchRec's optimizer wrappers, for a step that does their work itself."""
+"""Reads TorchRec's and trainers' optimizer wrappers, for a step that does their work itself."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
@@ -12,8 +12,10 @@ from torchrec.optim.warmup import WarmupOptimizer
 from tpurec.compat.hooks import GLOBAL_STEP_HOOKS, has_own_step, step_hooks
 from tpurec.compat.optimizers import wrapped
 from tpurec.compat.torchrec_settings import Clipper, clipper_of, not_clipping
+from tpurec.compat.trainers import is_lightning
 from tpurec.optim.fused import FusedTableOptimizer
 from tpurec.optim.rules import FBGEMM_DEFAULTS, UnsupportedOptimizerError, check_supported
+from tpurec.optim.trainers import check_trainer, is_trainers_wrapper
 
 _WRAPPERS = (GradientClippingOptimizer, KeyedOptimizerWrapper, OptimizerWrapper, WarmupOptimizer)
 _NOT_STEPPED = (CombinedOptimizer, *_WRAPPERS, FusedTableOptimizer, EmptyFusedOptimizer)
@@ -29,12 +31,16 @@ def unwrapped(optimizer: Optimizer | None) -> Iterator[Optimizer]:
             yield from unwrapped(inner)
     elif type(optimizer) in _WRAPPERS:
         yield from unwrapped(wrapped(optimizer))
+    elif is_trainers_wrapper(optimizer):
+        yield from unwrapped(optimizer.optimizer)  # type: ignore[attr-defined]
 
 
 def plain_optimizers(optimizer: Optimizer | None) -> Iterator[Optimizer]:
-    """The torch optimizers inside TorchRec's wrappers."""
+    """The torch optimizers inside the wrappers."""
     for part in unwrapped(optimizer):
-        if type(part) not in _NOT_STEPPED:
+        if is_trainers_wrapper(part):
+            check_trainer(part)
+        elif type(part) not in _NOT_STEPPED:
             if isinstance(getattr(part, "optimizer", None), Optimizer):
                 raise UnsupportedOptimizerError(
                     f"A compiled step would not run what {type(part).__name__} adds to the "
@@ -88,6 +94,7 @@ def does_more_than_update(optimizer: Optimizer | None) -> bool:
     counting = (GradientClippingOptimizer, WarmupOptimizer)
     return any(
         type(part) in counting
+        or is_lightning(type(part))  # which counts `global_step`
         or has_own_step(part)
         or step_hooks(part)[1]
         or foreign(GLOBAL_STEP_HOOKS[1])

@@ -5,6 +5,7 @@ There are two kinds:
 
 - A handle (`handle`) stands for a table's weights (`parameter`), its gradient (`gradient`) or its
   optimizer state. Its `Source` (`sources`, `stored`) reads and writes the values.
+  `arithmetic` keeps elementwise operations between tables on their devices.
 - A tensor on the "tpu" device is an ordinary one, whose storage holds a JAX array (`memory`,
   `strides`). `staging` and `conversion` bring values to the CPU and back.
 """

@@ -14,7 +14,7 @@ import torch
 
 from tpurec.compat.fields import OpOverload
 from tpurec.embeddings.runtime import processes
-from tpurec.embeddings.store import row_blocks
+from tpurec.embeddings.store import TableStore, row_blocks
 from tpurec.planners.spec.tables import DTYPE_BYTES
 from tpurec.tensors.sources import Source
 from tpurec.tensors.stored import StoredRows
@@ -204,10 +204,8 @@ def _copy(target: StoredRows, source: Any) -> bool:
 
 def _keep_on_devices(operand: Deferred, target: StoredRows) -> bool:
     """Give an operand that depends on `target` a table of its own, since it may be used again."""
-    origins = {(table.store, table.table) for table in _tables(operand.formula)}
-    if (target.store, target.table) not in origins:
-        return False
-    if not any(map(_is_on_devices, _tables(operand.formula))):
+    tables = list(_tables(operand.formula))
+    if _origin(target) not in map(_origin, tables) or not any(map(_is_on_devices, tables)):
         return False
     blank = target.store.blank_like(target.table, _name(operand.dtype))
     temporary = StoredRows(blank, target.table, "weight")
@@ -216,16 +214,22 @@ def _keep_on_devices(operand: Deferred, target: StoredRows) -> bool:
     return True
 
 
+def _origin(table: StoredRows) -> tuple[TableStore, str]:
+    return table.store, table.table
+
+
 def _is_on_devices(table: StoredRows) -> bool:
     return table.store.is_allocated or not table.store.is_small
 
 
 def _assign(target: StoredRows, formula: Any) -> bool:
     """Overwrite `target`, unless all tables are small and still wait on the host."""
+    if isinstance(formula, StoredRows) and _origin(formula) == _origin(target):
+        return True
     tables = list(_tables(formula))
     if not any(map(_is_on_devices, (target, *tables))):
         return False
-    operands = [(table.store, table.table) for table in tables]
+    operands = list(map(_origin, tables))
     numbers = [float(leaf) for leaf in _leaves(formula) if not isinstance(leaf, StoredRows)]
     if not target.store.combine(target.table, _OnDevices(_outline(formula)), operands, numbers):
         for block in row_blocks(*target.shape):

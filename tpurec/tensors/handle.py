@@ -1,5 +1,6 @@
 """A tensor whose operations act on a `Source`, never on a copy that is then lost."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, SupportsIndex
 
@@ -15,6 +16,7 @@ from tpurec.compat.subclasses import (
     make_wrapper,
     one_by_one,
 )
+from tpurec.compat.trainers import HUGGING_FACE, calling_package
 from tpurec.embeddings.runtime import processes
 from tpurec.tensors import arithmetic
 from tpurec.tensors.sources import Constant, Source, View, gathering
@@ -103,10 +105,10 @@ class TableTensor(torch.Tensor):
         return format(self.source.read(), spec) if spec else repr(self)
 
     def data_ptr(self) -> int:
-        raise TypeError("A sharded table has no memory on the host. Use .clone() for a plain copy.")
+        raise TypeError("A tpurec table has no memory on the host. Use .clone() for a plain copy.")
 
     def __dlpack__(self, *args: object, **kwargs: object) -> int:
-        return self.data_ptr()
+        return TableTensor.data_ptr(self)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
         return self.source.read().clone().__reduce_ex__(protocol)
@@ -131,7 +133,25 @@ class _PlainHandle(TableTensor, metaclass=_AcceptsAnyTensor):
     """The class of every handle that is not a parameter.
 
     `assert_close` compares two tensors only if one is an instance of the other's class.
+
+    Hugging Face's libraries save a state dict through its tensors' addresses. They only read there,
+    so they alone get the address of a copy, which lasts as long as the handle.
     """
+
+    @functools.cached_property
+    def _host_copy(self) -> torch.Tensor:
+        return torch.empty(self.shape, dtype=self.dtype, device="cpu")
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        """They and TorchTitan compare its address and size, to find tensors that share memory."""
+        if calling_package() in HUGGING_FACE | {"torchtitan"}:
+            return self._host_copy.untyped_storage()
+        return super().untyped_storage()
+
+    def data_ptr(self) -> int:
+        if calling_package() in HUGGING_FACE:
+            return self._host_copy.copy_(self.source.read()).data_ptr()
+        return super().data_ptr()
 
 
 def _on_devices(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> object:

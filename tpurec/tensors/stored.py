@@ -42,8 +42,8 @@ class StoredRows(Source):
         if values.numel() > stores.SMALL_ELEMENTS:
             warnings.warn(
                 f"An operation on table {self.table!r} copied all of it to the host and back. "
-                "Slices of rows, copy_, fill_, uniform_, normal_ and arithmetic with numbers "
-                "avoid that.",
+                "Slices of rows, copy_, fill_, uniform_, normal_ and arithmetic with numbers or "
+                "whole tables avoid that.",
                 stacklevel=2,
             )
         self.write_rows(self.rows, values)

@@ -15,6 +15,13 @@ def test_the_slot_is_taken_under_our_name_with_its_hooks_and_guard():
     assert torch.accelerator.current_accelerator(check_available=True).type == "tpu"
 
 
+def test_the_accelerators_cache_and_generator_can_be_asked_for():
+    torch.accelerator.empty_cache()
+    state, drawn = torch.accelerator.random.get_rng_state(), torch.rand(3, device="tpu").cpu()
+    torch.tpu.set_rng_state(state)
+    assert torch.equal(torch.rand(3, device="tpu").cpu(), drawn)
+
+
 def test_autocast_can_be_left_out():
     x = torch.ones(1, 1, device="tpu")
     with torch.autocast("tpu", torch.bfloat16):

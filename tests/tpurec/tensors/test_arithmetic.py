@@ -202,6 +202,15 @@ def test_a_result_works_as_any_tensor():
     assert_same_weights(ours, stock, atol=0)
 
 
+def test_gradients_pass_through_arithmetic():
+    stock, ours = allocated()
+    for model in (stock, ours):
+        t, u = weight_of(model), weight_of(model, "u")
+        (t.norm() + (2 * t - u).square().sum() + loss_of(model, BATCH)).backward()
+        torch.optim.SGD(model.parameters(), lr=0.1).step()
+    assert_same_weights(ours, stock)
+
+
 def test_small_tables_keep_their_plan_for_the_first_batch():
     (stock, trained), fresh = allocated(), tpurec.EmbeddingBagCollection(CONFIGS)
     fresh.load_state_dict(trained.state_dict())

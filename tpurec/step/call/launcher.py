@@ -17,6 +17,7 @@ from tpurec.compat.interrupts import uninterrupted
 from tpurec.embeddings.runtime import processes
 from tpurec.embeddings.runtime.mesh import lower
 from tpurec.embeddings.runtime.targets import check_attached, is_attached
+from tpurec.optim.trainers import check_accumulation
 from tpurec.optim.wrappers import plain_optimizers
 from tpurec.step.arguments import Arguments
 from tpurec.step.call.agreement import Agreement, Readiness
@@ -134,6 +135,8 @@ class Launcher:
             if agreed is None:
                 return False
             batch, trainees, settings = agreed
+            if trainees and again is None:
+                check_accumulation(trainees.optimizer, self.accumulation.is_last)
             if again is not None and again.trainees.digest == trainees.digest:
                 settings = again.settings
             try:

@@ -137,6 +137,7 @@ class Trainees:
                 stacklevel=2,
             )
         for binding in bindings:
+            binding.check_resumed()
             binding.prepare()
         self._formulas: list[tuple[str, tuple[str, ...]]] = []
         self._new_state: list[tuple[Member, dict[str, Any]]] = []
