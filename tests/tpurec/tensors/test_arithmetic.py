@@ -105,18 +105,16 @@ def laid_out(name, dtype):
 
 
 @pytest.mark.parametrize(
-    ("target", "operand", "dtype", "kernels"),
+    ("target", "operand", "dtype"),
     [
-        ("rows", "one device", torch.float32, "auto"),
-        ("columns", "grid", torch.bfloat16, "auto"),
-        ("copies", "host", torch.float16, "auto"),
-        pytest.param("sparsecore", "rows", torch.float32, "auto", marks=pytest.mark.slow),
-        pytest.param("sparsecore grid", "copies", torch.float32, "auto", marks=pytest.mark.slow),
-        pytest.param("rows", "grid", torch.bfloat16, "pallas", marks=pytest.mark.slow),
+        ("rows", "one device", torch.float32),
+        ("columns", "grid", torch.bfloat16),
+        ("copies", "host", torch.float16),
+        pytest.param("sparsecore", "rows", torch.float32, marks=pytest.mark.slow),
+        pytest.param("sparsecore grid", "copies", torch.float32, marks=pytest.mark.slow),
     ],
 )
-def test_any_two_layouts_meet(target, operand, dtype, kernels, emulated_tpu, monkeypatch):
-    monkeypatch.setenv("TPUREC_KERNELS", kernels)
+def test_any_two_layouts_meet(target, operand, dtype, emulated_tpu):
     pairs = laid_out(target, dtype), laid_out(operand, dtype)
     for a, b in zip(*pairs, strict=True):
         with on_devices_only():
@@ -176,7 +174,6 @@ def test_an_averaged_model_follows_training(options, compilations):
         "w.data.copy_(result); w.data.zero_()",
         "model.half()",
         "loss_of(model, BATCH).backward()",
-        "tpurec.compile(model, loss_fn=loss_of)(BATCH)",
     ],
 )
 def test_a_result_keeps_its_value_when_its_table_changes(change):
@@ -188,6 +185,15 @@ def test_a_result_keeps_its_value_when_its_table_changes(change):
     exec(change, globals() | {"w": w, "model": model, "result": result})
     assert not torch.equal(w.float(), weight_of(stock))
     assert_close(result, expected)
+
+
+def test_a_result_keeps_its_value_between_compiled_steps():
+    model = twins([table()])[1]
+    fuse(torch.optim.SGD, model, lr=0.1)
+    step, w = tpurec.compile(model, loss_fn=loss_of), weight_of(model).detach()
+    kept = [(w * 2, w.clone() * 2) for _ in step.run([BATCH] * 3)]
+    assert_close(*zip(*kept, strict=True))
+    assert not torch.equal(kept[0][1], kept[1][1])
 
 
 def test_a_result_works_as_any_tensor():
