@@ -1,5 +1,6 @@
 """A tensor whose operations act on a `Source`, never on a copy that is then lost."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, SupportsIndex
 
@@ -8,8 +9,16 @@ import torch
 
 from tpurec.compat.fields import OpOverload, schema
 from tpurec.compat.pytree import tree_leaves, tree_map_only
-from tpurec.compat.subclasses import FOREACH, NO_TORCH_FUNCTION, UNSCALE, make_wrapper
+from tpurec.compat.subclasses import (
+    NO_TORCH_FUNCTION,
+    UNSCALE,
+    is_foreach,
+    make_wrapper,
+    one_by_one,
+)
+from tpurec.compat.trainers import HUGGING_FACE, calling_package
 from tpurec.embeddings.runtime import processes
+from tpurec.tensors import arithmetic
 from tpurec.tensors.sources import Constant, Source, View, gathering
 from tpurec.tensors.staging import CPU
 
@@ -45,14 +54,15 @@ class TableTensor(torch.Tensor):
         cls, op: OpOverload, types: object, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        if is_foreach(op):  # one by one, these can take a source's shortcut
+            return one_by_one(op, *args, **kwargs)
         if any(x.device.type == "tpu" for x in _tensors((args, kwargs))):
             return _through_host(op, args, kwargs)
         first, *rest = args
-        if op in FOREACH:  # one by one, these can take a source's shortcut
-            results = [FOREACH[op](tensor, *rest, **kwargs) for tensor in first]
-            return results if schema(op).returns else None
         if op is UNSCALE:
             return _unscale(op, first, *rest)
+        if (result := _on_devices(op, args, kwargs)) is not None:
+            return result
         if isinstance(first, TableTensor):
             result = _without_reading(op, first, rest, kwargs)
             if result is not None:
@@ -95,10 +105,10 @@ class TableTensor(torch.Tensor):
         return format(self.source.read(), spec) if spec else repr(self)
 
     def data_ptr(self) -> int:
-        raise TypeError("A sharded table has no memory on the host. Use .clone() for a plain copy.")
+        raise TypeError("A tpurec table has no memory on the host. Use .clone() for a plain copy.")
 
     def __dlpack__(self, *args: object, **kwargs: object) -> int:
-        return self.data_ptr()
+        return TableTensor.data_ptr(self)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
         return self.source.read().clone().__reduce_ex__(protocol)
@@ -123,7 +133,34 @@ class _PlainHandle(TableTensor, metaclass=_AcceptsAnyTensor):
     """The class of every handle that is not a parameter.
 
     `assert_close` compares two tensors only if one is an instance of the other's class.
+
+    Hugging Face's libraries save a state dict through its tensors' addresses. They only read there,
+    so they alone get the address of a copy, which lasts as long as the handle.
     """
+
+    @functools.cached_property
+    def _host_copy(self) -> torch.Tensor:
+        return torch.empty(self.shape, dtype=self.dtype, device="cpu")
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        """They and TorchTitan compare its address and size, to find tensors that share memory."""
+        if calling_package() in HUGGING_FACE | {"torchtitan"}:
+            return self._host_copy.untyped_storage()
+        return super().untyped_storage()
+
+    def data_ptr(self) -> int:
+        if calling_package() in HUGGING_FACE:
+            return self._host_copy.copy_(self.source.read()).data_ptr()
+        return super().data_ptr()
+
+
+def _on_devices(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> object:
+    is_tracked = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in args)
+    sources = [x.source if isinstance(x, TableTensor) else x for x in args]
+    result = arithmetic.compute(op, sources, kwargs, may_defer=not is_tracked)
+    if result is None:
+        return None
+    return args[0] if result is sources[0] else TableTensor(result)
 
 
 def _without_reading(op: OpOverload, first: TableTensor, rest: list[Any], kwargs: Any) -> object:
