@@ -58,7 +58,7 @@ def update(
 
     settings = _settings_of(rows, pieces)
     before = {slot: storages[slot].take(array, rows) for slot, array in arrays.items()}
-    stepped = _step_rows(kind, rows, before, summed, settings, whole_row)
+    stepped = step_rows(kind, rows, before, summed, settings, whole_row)
     return {slot: storages[slot].put(a, rows, stepped[slot]) for slot, a in arrays.items()}
 
 
@@ -87,7 +87,7 @@ def update_untouched(
     def step(rows: jax.Array, block: Arrays) -> tuple[Arrays, jax.Array]:
         settings = _settings_of(rows, pieces)
         gradients = jnp.zeros(block["weight"].shape, jnp.float32)
-        stepped = _step_rows(kind, rows, block, gradients, settings, lambda sums: sums)
+        stepped = step_rows(kind, rows, block, gradients, settings, lambda sums: sums)
         return stepped, (settings.every_row[:, 0] > 0) & ~skip[rows]
 
     return rewrite_in_blocks(storages, arrays, step)
@@ -153,7 +153,7 @@ def _settings_of(rows: Buffer, pieces: PieceSettings) -> Settings:
     return Settings(*(column[piece][:, None] for column in pieces.settings.T))
 
 
-def _step_rows(
+def step_rows(
     kind: StackKind,
     rows: jax.Array,
     stored: Arrays,
@@ -166,7 +166,7 @@ def _step_rows(
     m, v = as_matrix.get("momentum1"), as_matrix.get("momentum2")
     w, m, v = apply_formula(kind.optimizer, w, gradients, m, v, settings, whole_row)
     if kind.dtype in GRIDS:
-        seed, columns = settings.rounding_seed, jnp.arange(kind.width)
+        seed, columns = settings.rounding_seed, jnp.arange(w.shape[1])
         w = round_randomly(w, GRIDS[kind.dtype], seed, rows[:, None], columns)
     stepped = {"weight": encode(w, kind.dtype), "momentum1": m, "momentum2": v}
     return {slot: stepped[slot].reshape(values.shape) for slot, values in stored.items()}

@@ -5,9 +5,7 @@ hand-over between threads that takes as long as a small batch's work.
 """
 
 from collections.abc import Sequence
-from types import SimpleNamespace
 
-import jax
 import numpy as np
 
 from tpurec.embeddings.engines.base import Engine, StackUpdate
@@ -44,7 +42,7 @@ def look_up(engines: Sequence[Engine], arrays: Sequence[Arrays], batch: PackedBa
     """The result, without padding."""
     pooled, team = {}, openmp_team()
     for number, feature_shards in batch.router.feature_shards.items():
-        kind, weight = engines[number].stack.kind, _memory_of(arrays[number]["weight"])
+        kind, weight = engines[number].stack.kind, cpu.memory_of(arrays[number]["weight"])
         sums = aligned_array((batch.size * feature_shards, kind.width), np.float32)
         cpu.pool_into(sums, kind.dtype, weight, _entries(batch, number), team)
         pooled[number] = sums.reshape(batch.size, feature_shards * kind.width)
@@ -62,7 +60,7 @@ def update(
     gradients, team = batch.router.split(gradient), openmp_team()
     for number in settings.keys() & gradients.keys():
         engine, own = engines[number], np.ascontiguousarray(gradients[number])
-        views = {slot: _memory_of(array) for slot, array in arrays[number].items()}
+        views = {slot: cpu.memory_of(array) for slot, array in arrays[number].items()}
         pieces = PieceSettings(engine.runs.starts[0], settings[number][engine.runs.pieces[0]])
         cpu.update_in_place(engine.stack.kind, views, _entries(batch, number), own, pieces, team)
 
@@ -71,9 +69,3 @@ def _entries(batch: PackedBatch, number: int) -> Entries:
     rows, bags, weights, _ = batch.buffers[number].entries
     used = rows[0].searchsorted(PADDING)  # which comes last
     return Entries(rows[0, :used], bags[0, :used], None if weights is None else weights[0, :used])
-
-
-def _memory_of(array: jax.Array) -> np.ndarray:
-    address, is_read_only = array.block_until_ready().unsafe_buffer_pointer(), False
-    layout = {"shape": array.shape, "typestr": array.dtype.str, "data": (address, is_read_only)}
-    return np.asarray(SimpleNamespace(owner=array, __array_interface__=layout | {"version": 3}))

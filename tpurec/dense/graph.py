@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import torch
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from torch.fx import Node
 
 from tpurec.compat.symbols import expression
@@ -26,9 +26,10 @@ from tpurec.dense.lowerings.registry import (
     next_key,
 )
 from tpurec.dense.markers import external, has_gradient, is_random, stop_gradient
-from tpurec.dense.padding.arrays import Axis, Layout, Padded, room
+from tpurec.dense.padding.arrays import Axis, Layout, Padded, is_dealt, room
 from tpurec.dense.padding.rules import Call, rule_for
 from tpurec.dense.padding.sizes import has_varying_size, is_number, node_shape, operands_of
+from tpurec.embeddings.runtime.mesh import AXIS
 from tpurec.tensors.conversion import to_numpy
 from tpurec.tensors.torchtpu import check_chips_are_free
 
@@ -96,7 +97,7 @@ class Graph:
     def checked(
         self,
         inputs: Sequence[jax.Array | None],
-        externals: Mapping[str, jax.Array],
+        externals: Mapping[str, jax.Array | Padded],
         key: jax.Array | None,
         sizes: Mapping[Any, jax.Array] | None = None,
         mesh: Mesh | None = None,
@@ -107,7 +108,7 @@ class Graph:
             sizes: the values of those that vary.
             mesh: the devices that the caller's program is for.
         """
-        run = _Run(replace(self._layout, values=sizes or {}), externals)
+        run = _Run(replace(self._layout, values=sizes or {}), externals, mesh)
         values: _Values = dict(zip(self._inputs, inputs, strict=True))
         values |= {node: jnp.asarray(constant) for node, constant in self._constants.items()}
         for attention in find_attention(self._live):
@@ -123,8 +124,8 @@ class Graph:
 class _Run:
     """One pass of JAX's tracing over a graph."""
 
-    def __init__(self, layout: Layout, externals: Mapping[str, jax.Array]) -> None:
-        self._layout, self._externals = layout, externals
+    def __init__(self, layout: Layout, externals: Mapping[str, Any], mesh: Mesh | None) -> None:
+        self._layout, self._externals, self._mesh = layout, externals, mesh
         self.blocks: dict[Node, Blocks] = {}
 
     def compute(self, calls: Sequence[Node], output: Node, values: _Values) -> None:
@@ -169,7 +170,7 @@ class _Run:
     def _compute_each(self, nodes: Iterable[Node], values: _Values) -> None:
         for node in (node for node in nodes if not is_number(node)):
             with naming_checks(functools.partial(line_of, node)):
-                values[node] = _bare(self._compute_one(node, values))
+                values[node] = self._bare(self._compute_one(node, values))
 
     def _compute_one(self, node: Node, values: _Values) -> Any:
         layout = self._layout
@@ -178,15 +179,20 @@ class _Run:
             return self.blocks[node].run(given, layout, _run_padded)
         if node.target is external:
             value, axes = self._externals[str(node.args[1])], layout.axes(node_shape(node))
-            return layout.masked(Padded(value, axes)) if axes else value
-        if (
-            layout.values
-            and layout.counts is None
-            and has_varying_size(node)
-            and node.target is not operator.getitem
-        ):
-            operands = [self._padded(values[own]) for own in operands_of(node)]
-            return _run_padded(node, operands, layout, layout.axes(node_shape(node)))
+            return (
+                value
+                if isinstance(value, Padded) or not axes
+                else layout.masked(Padded(value, axes))
+            )
+        operands = operands_of(node)
+        is_padded = any(isinstance(values[own], Padded) for own in operands)
+        is_padded |= bool(layout.values) and layout.counts is None and has_varying_size(node)
+        if is_padded and node.target is not operator.getitem:
+            if rule_for(node) is not None:
+                given = {own: self._padded(values[own]) for own in operands}
+                axes = layout.axes(node_shape(node))
+                return _run_padded(node, [given[own] for own in operands], layout, axes)
+            values = values | {own: self.compact(own, values[own]) for own in operands}
         args: Any
         args, kwargs = torch.fx.map_arg(
             (node.args, node.kwargs), lambda n: _number(layout, n) if is_number(n) else values[n]
@@ -196,6 +202,16 @@ class _Run:
         if node.target is aten.as_strided.default:
             args = _strided_arguments(node, values, layout)
         return call_lowering(node, args, kwargs)
+
+    def _bare(self, value: Any) -> Any:
+        """A tensor of a fixed size goes as its array. One along a table's rows stays by them."""
+        if not isinstance(value, Padded):
+            return list(map(self._bare, value)) if isinstance(value, list) else value
+        dealt = [dim for dim, axis in enumerate(value.axes) if is_dealt(axis[:1])]
+        if dealt and self._mesh is not None:
+            sharding = NamedSharding(self._mesh, PartitionSpec(*[None] * dealt[0], AXIS))
+            return replace(value, array=jax.lax.with_sharding_constraint(value.array, sharding))
+        return value.array if all(own.is_full for axis in value.axes for own in axis) else value
 
     def _padded(self, value: Any) -> Padded:
         return value if isinstance(value, Padded) else Padded(value, self._layout.axes(value.shape))
@@ -219,14 +235,6 @@ def _run_padded(node: Node, operands: Sequence[Any], layout: Layout, axes: tuple
     )
     with naming_checks(functools.partial(line_of, node)):
         return rule(Call(node, args, kwargs, layout, axes))
-
-
-def _bare(value: Any) -> Any:
-    """A tensor of a fixed size goes as its array."""
-    if isinstance(value, list):
-        return list(map(_bare, value))
-    is_fixed = isinstance(value, Padded) and all(n.is_full for axis in value.axes for n in axis)
-    return value.array if is_fixed else value
 
 
 def _operators(nodes: Iterable[Node]) -> Iterator[Node]:

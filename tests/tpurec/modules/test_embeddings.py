@@ -24,7 +24,7 @@ from twins import (
 )
 
 import tpurec
-from tpurec.step.capture import table_reads
+from tpurec.step.program import tied
 
 pytestmark = pytest.mark.usefixtures("quick_xla")
 
@@ -180,12 +180,12 @@ def test_a_compiled_step_takes_a_tables_weight(use):
 
 
 def test_a_table_that_is_too_large_to_use_whole_or_is_changed_in_place_is_refused(monkeypatch):
-    model = tpurec.shard(nn.Embedding(8, 4)).eval()
+    model = sharded_copy(nn.Embedding(8, 4), "table_wise").eval()
     with pytest.raises(NotImplementedError, match=r"in place.*clamp_"):
         tpurec.compile(model, loss_fn=lambda m: m.weight.data.clamp_(0, 1))()
-    monkeypatch.setattr(table_reads, "MAX_WHOLE_ELEMENTS", 31)
+    monkeypatch.setattr(tied, "MAX_EXCHANGED_ELEMENTS", 31)
     assert tpurec.compile(model, loss_fn=lambda m: torch.ones(len(m.weight)).sum())() == 8
-    with pytest.raises(NotImplementedError, match=r"all of table 'weight'.*weight.sum"):
+    with pytest.raises(NotImplementedError, match=r"all of table 'weight'.*weight.sum.*row_wise"):
         tpurec.compile(model, loss_fn=lambda m: m.weight.sum())()
 
 

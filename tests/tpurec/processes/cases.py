@@ -284,6 +284,26 @@ def embeddings_are_trained_and_ranked_for_each_process_s_own_rows():
 
 
 @case
+def a_tied_table_trains_on_negatives_that_all_draw_alike():
+    def loss_fn(model, ids):
+        negatives = torch.randint(9, [3])
+        logits = model(ids) @ model.weight.T
+        return logits.logsumexp(1).mean() + model(negatives).square().sum(), negatives
+
+    stock = nn.Embedding(9, 4)
+    ours = tpurec.shard(copy.deepcopy(stock), plan_as(stock, "row_wise"))
+    theirs, optimizer = (torch.optim.SGD(model.parameters(), 0.1) for model in (stock, ours))
+    step, ids, drawn = tpurec.compile(ours, optimizer, loss_fn=loss_fn), torch.arange(4), set()
+    torch.manual_seed(own([1, 2]))
+    for sizes in ((2, 2), (2, 2), (3, 1)):
+        loss, negatives = step(own_rows(ids, sizes))
+        with mock.patch("torch.randint", return_value=negatives):
+            assert_close(loss, eager_step(lambda: loss_fn(stock, ids), theirs)[0])
+        drawn.add(tuple(negatives.tolist()))
+    assert len(drawn) == 3
+
+
+@case
 def the_tpu_device_is_each_process_s_own():
     stock, ours = twins()
     heads = [nn.Linear(4, 1)]

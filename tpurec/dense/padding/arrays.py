@@ -18,19 +18,28 @@ from tpurec.dense.padding.sizes import factors, quotient, varies
 
 
 class Extent(NamedTuple):
-    """`size` positions in room for `capacity`. A `window` holds only some, from its start."""
+    """`size` positions in room for `capacity`. A `window` holds only some, from its start.
+
+    `dealt` is for a table's rows, which go in turn to equal runs that the devices share. It has the
+    number of runs, and the one that gets the first row.
+    """
 
     size: Size
     capacity: int
     window: str | None = None
+    dealt: tuple[int, int] | None = None
+
+    @property
+    def is_in_order(self) -> bool:
+        return self.window is None and self.dealt is None
 
     @property
     def is_full(self) -> bool:
-        return self.size == self.capacity and self.window is None
+        return self.size == self.capacity and self.is_in_order
 
     @property
     def has_padding(self) -> bool:
-        return varies(self.size) or self.size % self.capacity != 0 if self.capacity else False
+        return varies(self.size) or self.size % max(self.capacity, 1) != 0
 
 
 Axis = tuple[Extent, ...]
@@ -40,7 +49,7 @@ Axis = tuple[Extent, ...]
 def joined(extents: Iterable[Extent]) -> Axis:
     """In the one form that equal layouts have."""
     axis: list[Extent] = []
-    for extent in (own for own in extents if own != (1, 1, None)):
+    for extent in (own for own in extents if own != _full(1)):
         if axis and axis[-1].is_full and extent.is_full:
             extent = _full(axis.pop().size * extent.size)
         axis.append(extent)
@@ -59,9 +68,13 @@ def has_padding(axis: Axis) -> bool:
     return any(extent.has_padding for extent in axis)
 
 
+def is_dealt(axis: Axis) -> bool:
+    return any(extent.dealt for extent in axis)
+
+
 def is_compact(axis: Axis) -> bool:
     """Whether its positions come first and in order, and then all padding."""
-    return all(extent.is_full for extent in axis[1:]) and not (axis and axis[0].window)
+    return all(extent.is_full for extent in axis[1:]) and all(own.is_in_order for own in axis)
 
 
 @jax.tree_util.register_dataclass
@@ -119,6 +132,10 @@ class Layout:
 
     def _along(self, extent: Extent) -> jax.Array:
         own = jnp.arange(extent.capacity)
+        if extent.dealt:
+            runs, first = extent.dealt
+            run, within = jnp.divmod(own, extent.capacity // runs)
+            return within * runs + (run - first) % runs
         return own if extent.window is None else own + self.starts[extent.window]
 
     def positions(self, axis: Axis) -> jax.Array:
@@ -136,6 +153,9 @@ class Layout:
         for extent in reversed(axis):
             positions, own = jnp.divmod(positions, jnp.maximum(self.value(extent.size), 1))
             own = own if extent.window is None else own - self.starts[extent.window]
+            if extent.dealt:
+                runs, first = extent.dealt
+                own = (own + first) % runs * (extent.capacity // runs) + own // runs
             found += stride * jnp.clip(own, 0, extent.capacity - 1)
             stride *= extent.capacity
         return found

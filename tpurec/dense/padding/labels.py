@@ -46,7 +46,7 @@ FACTORIES = {aten.full, aten.empty, aten.rand, aten.randn, aten.randint, aten.sc
 FACTORIES |= {aten.empty_strided, aten.empty_permuted}
 RESHAPES = {aten.view.default, aten._unsafe_view.default, aten.unsqueeze.default, aten.squeeze.dims}
 
-_PRODUCTS = {
+_PRODUCTS: dict[object, list[tuple[Label, ...]]] = {
     aten.mm: [(0, SUMMED), (SUMMED, 1)],
     aten.bmm: [(0, 1, SUMMED), (0, SUMMED, 2)],
     aten.mv: [(0, SUMMED), (SUMMED,)],
@@ -54,10 +54,10 @@ _PRODUCTS = {
 }
 _PRODUCTS |= {aten.addmm: _PRODUCTS[aten.mm], aten.addmv: _PRODUCTS[aten.mv]}
 
-_REDUCTIONS = {aten.sum: 0, aten.any: 0, aten.prod: 1, aten.linalg_vector_norm: 0}
+_REDUCTIONS = {aten.sum: 0, aten.mean: 0, aten.any: 0, aten.prod: 1, aten.linalg_vector_norm: 0}
 EXTREMES = dict.fromkeys((aten.amax, aten.max, aten.argmax), -math.inf)
 EXTREMES |= dict.fromkeys((aten.amin, aten.min, aten.argmin), math.inf)
-_WITHIN_FIXED_AXES = {aten.mean, aten.var, aten.std, aten.var_mean, aten.std_mean}
+_SPREADS = {aten.var, aten.std, aten.var_mean, aten.std_mean}
 _SOFTMAXES = {aten._softmax, aten._log_softmax, aten._safe_softmax}
 _IN_ORDER = {aten.cumsum, aten.cumprod, aten.logcumsumexp, aten.sort, aten.topk}
 _IN_ORDER |= {fbgemm.asynchronous_inclusive_cumsum, fbgemm.asynchronous_exclusive_cumsum}
@@ -96,7 +96,7 @@ def labels_of(node: Node) -> Labels | None:
     )
     if kind is not aten.expand and any(map(is_varying_number, listed)):
         return None
-    rule = _broadcasting if is_elementwise(node) else _RULES.get(kind)
+    rule: Any = _broadcasting if is_elementwise(node) else _RULES.get(kind)
     return None if rule is None else rule(node, *map(node_shape, operands_of(node)))
 
 
@@ -134,15 +134,14 @@ def reduced_dims(node: Node, rank: int) -> list[int]:
 
 def _reduction(node: Node, shape: Any) -> Labels | None:
     kind, dims = kind_of(node), reduced_dims(node, len(shape))
-    is_fixed = not any(varies(shape[dim]) for dim in dims if shape)
-    if not is_fixed and (kind in _WITHIN_FIXED_AXES or argument(node, "ord", 1) < 0):
-        return None
-    gives_places = kind in (aten.argmax, aten.argmin) or isinstance(node.meta["val"], tuple | list)
-    if gives_places and len(dims) > 1 and any(map(varies, shape[1:])) and not is_fixed:
+    gives_places = kind in (aten.argmax, aten.argmin) or node.target in (aten.max.dim, aten.min.dim)
+    has_no_filler = kind in _SPREADS or argument(node, "ord", 1) < 0
+    unpadded = dims if has_no_filler else dims[1:] if gives_places else ()
+    if any(varies(size) for dim, size in enumerate(shape) if dim in unpadded):
         return None
     kept = [n for n in range(len(shape)) if n not in dims or argument(node, "keepdim")]
     labels = [
-        kept.index(n) if n not in dims else None if gives_places else SUMMED - n
+        kept.index(n) if n not in dims else None if gives_places or has_no_filler else SUMMED - n
         for n in range(len(shape))
     ]
     return Labels([labels], (_REDUCTIONS | EXTREMES).get(kind, 0))
@@ -237,7 +236,7 @@ PICKING |= {aten.index_select: _pick, aten.embedding: _embedding}
 
 _RULES: dict[object, Callable[..., Labels | None]] = {
     **dict.fromkeys(_PRODUCTS, _product),
-    **dict.fromkeys((*_REDUCTIONS, *EXTREMES, *_WITHIN_FIXED_AXES), _reduction),
+    **dict.fromkeys((*_REDUCTIONS, *EXTREMES, *_SPREADS), _reduction),
     **dict.fromkeys(_SOFTMAXES, _softmax),
     **dict.fromkeys(_IN_ORDER, _in_order),
     **PICKING,

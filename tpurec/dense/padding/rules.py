@@ -15,7 +15,7 @@ from tpurec.dense.lowerings import jagged
 from tpurec.dense.lowerings.calling import call_lowering
 from tpurec.dense.lowerings.registry import cast_like, checking_only, require, require_in_range
 from tpurec.dense.padding import labels as labelling
-from tpurec.dense.padding.arrays import Axis, Layout, Padded, has_padding, resized, room
+from tpurec.dense.padding.arrays import Axis, Layout, Padded, has_padding, is_dealt, resized, room
 from tpurec.dense.padding.labels import Label, argument, kind_of, labels_of, picked_dims
 from tpurec.dense.padding.sizes import node_shape, operands_of, results_of, shape_of, varies
 
@@ -75,8 +75,9 @@ def rule_for(node: Node) -> Rule | None:
 def _aligned(
     layout: Layout, operands: Sequence[Padded], labels: Sequence[Sequence[Label]]
 ) -> tuple[list[Padded], dict[Label, Axis]]:
-    """The operands with one layout for each label, which is that of the first to have it."""
-    common: dict[Label, Axis] = {}
+    """The operands with one layout for each label, which is a table's or else the first one's."""
+    pairs = (zip(own, x.axes, strict=True) for x, own in zip(operands, labels, strict=True))
+    common: dict[Label, Axis] = {n: a for own in pairs for n, a in own if is_dealt(a)}
     aligned = []
     for x, own in zip(operands, labels, strict=True):
         axes = [
@@ -153,6 +154,16 @@ def _compute(call: Call) -> Any:
     filled = [layout.masked(x, _fill_for(x.array.dtype, labels.fill)) for x in operands]
     axes = _result_axes(call, common)
     return _results(call, call.lower(filled, N=len(filled[0].array) if axes else 0), axes)
+
+
+def _mean(call: Call) -> Padded:
+    """The lowering has divided by the room."""
+    mean, axes = _compute(call), call.args[0].axes
+    own = [
+        axes[dim] for dim in labelling.reduced_dims(call.node, len(axes)) if has_padding(axes[dim])
+    ]
+    factor = math.prod(room(axis) / call.layout.length(axis) for axis in own)
+    return replace(mean, array=mean.array * factor)
 
 
 def _make(call: Call) -> Padded:
@@ -278,9 +289,16 @@ def _put(call: Call) -> Padded:
 
 def _scatter(call: Call) -> Padded:
     (target, index, *source), (dim,) = call.operands, picked_dims(call.node)
+    shapes = list(map(node_shape, operands_of(call.node)))
+    others = [n for n, size in enumerate(shapes[1]) if n != dim and size == shapes[0][n]]
+    layouts = [
+        axis if n in (dim, *others) else call.layout.compact_form(axis)
+        for n, axis in enumerate(target.axes)
+    ]
+    target = call.layout.arranged_as(target, layouts)
     axes = [
-        theirs if n != dim and has_padding(theirs) else call.layout.compact_form(own)
-        for n, (own, theirs) in enumerate(zip(index.axes, target.axes, strict=True))
+        layouts[n] if n in others else call.layout.compact_form(own)
+        for n, own in enumerate(index.axes)
     ]
     index, *source = (call.layout.arranged_as(x, axes[: len(x.axes)]) for x in (index, *source))
     return _write(call, target, [index], *source)
@@ -340,7 +358,7 @@ def _always(node: Node) -> bool:
 
 _OFFSETS_FIRST = (fbgemm.offsets_range, fbgemm.segment_sum_csr)
 
-_BY_LABELS: dict[object, Rule] = {aten.expand: _expand, aten.permute: _permute}
+_BY_LABELS: dict[object, Rule] = {aten.expand: _expand, aten.permute: _permute, aten.mean: _mean}
 _BY_LABELS |= dict.fromkeys(labelling.FACTORIES, _make)
 
 _OWN_RULES: dict[object, tuple[Rule, Callable[[Node], bool]]] = {

@@ -17,7 +17,7 @@ from tpurec.step.program.table_update import Lookup, TableUpdate
 
 
 class Accumulated(NamedTuple):
-    """The gradients so far. Dense ones are summed; a lookup's are kept with its ids.
+    """The gradients so far. Dense ones and tied tables' are summed; a lookup's keep their ids.
 
     `subject` is what those batches trained, and how that was laid out.
     """
@@ -28,6 +28,7 @@ class Accumulated(NamedTuple):
     lookups: tuple[Lookup, ...] = ()
     ids: tuple[IdBatch, ...] = ()
     learned: tuple[Learned, ...] = ()
+    tied: dict[str, jax.Array] | None = None
 
 
 class Accumulation(HeldGradients):

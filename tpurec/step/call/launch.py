@@ -7,7 +7,7 @@ the program fails, the new state equals the old, and `take_back` undoes what the
 import copy
 import functools
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
@@ -23,6 +23,8 @@ from tpurec.dense.lowerings.overflow import TOO_WIDE
 from tpurec.dense.padding.sizes import varies
 from tpurec.dense.randomness import draw_seed
 from tpurec.dense.residence import Resident, check_apart
+from tpurec.embeddings.batches import IdBatch, Query
+from tpurec.embeddings.lookup.layout import TableLayout
 from tpurec.embeddings.runtime import background, global_arrays, processes
 from tpurec.embeddings.runtime.malloc import scratch_on_the_heap
 from tpurec.embeddings.runtime.mesh import platform, replicated
@@ -37,6 +39,7 @@ from tpurec.step.program.clipping import Norm, NormInputs, norm_inputs
 from tpurec.step.program.program import Gathered, Inputs, Outputs, Program, State
 from tpurec.step.program.programs import Executable
 from tpurec.step.program.table_update import Lookup, TableUpdate
+from tpurec.step.program.tied import Tied, lookup_terms
 from tpurec.tensors.conversion import jax_dtype, to_torch
 from tpurec.tensors.memory import from_array
 
@@ -66,8 +69,12 @@ class Launch:
         if delayed and (not trainees or delayed.update.layouts != layouts):
             delayed.apply_now()  # this program has no update to put it in the place of
         self._delayed = delayed = delayed if trainees else None
+        self._tied = tied = self._find_tied(layouts)
+        trained = {name: own for name, own in tied.items() if own.member is not None}
+        members = {own.member for own in tied.values() if own.member is not None}
         updates = [
-            trainees.plan_update(*own, settings) for own in zip(collections, layouts, strict=True)
+            trainees.plan_update(*own, settings, members)
+            for own in zip(collections, layouts, strict=True)
         ]
         self._table_settings = [by_stack for _, by_stack in updates]
         lookups = tuple(
@@ -77,7 +84,7 @@ class Launch:
         compile_key = (lookups, _shapes([packed.buffers for packed in self._packed]))
         formulas, self._fixed = trainees.split(tower)
         table_updates = tuple(plan for plan, _ in updates)
-        self._subject = layouts, table_updates, formulas
+        self._subject = layouts, table_updates, formulas, tuple(trained.items())
         if trainees:
             tower.check_loss()
             trainees.check_lookups(tower)
@@ -85,6 +92,11 @@ class Launch:
         so_far, is_last = accumulation.so_far, accumulation.is_last
         self._learners = (*so_far.lookups, *(lookups[n] for n in tower.learning))
         self._ids = tuple(batch.batches[n].ids for n in tower.learning)
+        own_lookups = _with_ids(self._learners[len(so_far.lookups) :], self._ids) if trained else []
+        self._terms = {
+            name: lookup_terms(own, own_lookups, tower.tied_sizes[name], compile_key)
+            for name, own in trained.items()
+        }
         self._norms = self._plan_norms(compile_key) if is_last and trainees.clippers else []
         self.program = Program(
             tower,
@@ -99,24 +111,37 @@ class Launch:
             accumulation.batches_per_step,
             so_far.lookups if is_last else None,
             delayed.update if delayed else None,
+            tuple(tied.items()),
         )
         self._waiting = list((delayed or so_far).learned) if is_last else []
-        others = [*self._waiting, *(own for *_, own in self._norms)]
+        others: list[Any] = [*self._waiting, *(own for *_, own in self._norms)]
+        others += [self._terms, so_far.tied] if trained else []
         self.buffer_shapes = compile_key[1], _shapes(others) if others else None
         self.undoers: list[Callable[[], None]] = []
         self._is_concluded = self.has_compiled = False
         self.grad_norm: torch.Tensor | None = None
 
+    def _find_tied(self, layouts: tuple[TableLayout, ...]) -> dict[str, Tied]:
+        tower, tied = self.batch.tower, {}
+        for name, (collection, weight, line) in tower.trace.wholes.items():
+            at, learns = tower.collections.index(collection), name in tower.trace.learning_wholes
+            member = self.trainees.place_of(weight) if learns else None
+            tied[name] = Tied.of(at, layouts[at], weight.table, weight.shape, member)
+            tied[name].check_size(weight.shape[1], line)
+        return tied
+
     def _plan_norms(self, compile_key: Hashable) -> list[tuple[Clipper, Norm, NormInputs]]:
         tower, all_ids = self.batch.tower, (*self._accumulation.so_far.ids, *self._ids)
-        lookups = [
-            (lookup.collection, lookup.router.query, ids)
-            for lookup, ids in zip(self._learners, all_ids, strict=True)
-        ]
-        planned = []
+        lookups, planned = _with_ids(self._learners, all_ids), []
+        tied = {
+            (tower.collections[own.collection], own.whole.table): name
+            for name, own in self._subject[3]
+        }
         for number, clipper in enumerate(self.trainees.clippers):
             members, tables = self.trainees.clipped_by(number)
-            dense = tuple(self._subject[2][at].position for at in members)
+            dense: tuple[int | str, ...] = tuple(self._subject[2][at].position for at in members)
+            dense += tuple(name for table, name in tied.items() if table in tables)
+            tables = tables - tied.keys()
             reads = tuple(
                 tuple(
                     index
@@ -179,6 +204,10 @@ class Launch:
             table_settings=self._table_settings,
             dense_settings=self.settings.rows[: len(dense)],
             norms=[inputs for *_, inputs in self._norms],
+            tied={
+                name: (own, self.settings.rows[self._tied[name].member])
+                for name, own in self._terms.items()
+            },
             seed=seed,
             failure_before=failure,
         )
@@ -186,7 +215,8 @@ class Launch:
         if held.batches_per_step > 1 and not held.so_far.batches:
             zeros = place(Resident([torch.zeros(member.parameter.shape) for member in dense]))
             sums = dict(zip((own.position for own in program.dense_formulas), zeros, strict=True))
-        gathered = Gathered(sums, self._waiting, self._delayed.settings if self._delayed else ())
+        waiting = self._delayed.settings if self._delayed else ()
+        gathered = Gathered(sums, self._waiting, waiting, held.so_far.tied or {})
         return State(tables, place(self.trainees.resident)), inputs, gathered
 
     def start(self, compiled: Executable, operands: Operands, overlapped: bool) -> None:
@@ -234,7 +264,13 @@ class Launch:
             # The ids are views of the caller's batch, which the next one may overwrite.
             ids, learned = old.ids + copy.deepcopy(self._ids), (*old.learned, *gathered.learned)
             new = Accumulated(
-                old.batches + 1, self._subject, gathered.dense, self._learners, ids, learned
+                old.batches + 1,
+                self._subject,
+                gathered.dense,
+                self._learners,
+                ids,
+                learned,
+                gathered.tied,
             )
             held.hold(Accumulated() if held.is_last else new)
             self.undoers.append(functools.partial(held.go_back, old, held.drops))
@@ -328,6 +364,12 @@ def _no_failure(mesh: Mesh) -> jax.Array:
 def _write(buffer: torch.Tensor, values: torch.Tensor) -> None:
     with torch.no_grad():
         buffer.copy_(values)
+
+
+def _with_ids(
+    lookups: Sequence[Lookup], ids: Sequence[IdBatch]
+) -> list[tuple[int, Query, IdBatch]]:
+    return [(one.collection, one.router.query, own) for one, own in zip(lookups, ids, strict=True)]
 
 
 def _shapes(tree: object) -> Hashable:

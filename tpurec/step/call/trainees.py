@@ -5,7 +5,7 @@ import itertools
 import warnings
 import weakref
 import zlib
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from operator import attrgetter, itemgetter
 from typing import Any
 
@@ -67,7 +67,7 @@ class Trainees:
         self.parameters = [member.parameter for member in self.members]
         self._watch: Watch | None = None
         self._splits = weakref.WeakKeyDictionary[Tower, tuple[tuple[DenseFormula, ...], Resident]]()
-        self._plans: dict[TableOwner, tuple[Hashable, UpdatePlan, ByStack[np.ndarray]]] = {}
+        self._plans: dict[TableOwner, tuple[object, UpdatePlan, ByStack[np.ndarray]]] = {}
         self.clipped_by = functools.cache(self._clipped_by)
 
     def __bool__(self) -> bool:
@@ -231,6 +231,10 @@ class Trainees:
         norms = (number for number, one in enumerate(self.clippers) if one.order is not None)
         return any(self.clipped_by(number)[1] for number in norms)
 
+    def place_of(self, parameter: torch.Tensor) -> int | None:
+        """Its position among the members."""
+        return next((at for at, own in enumerate(self.parameters) if own is parameter), None)
+
     def check_lookups(self, tower: Tower) -> None:
         """Where only the devices know the ids, every row gets a gradient, if only of zeros."""
         for member in self.members if tower.trace.searched else ():
@@ -255,13 +259,17 @@ class Trainees:
         return self._splits[tower]
 
     def plan_update(
-        self, collection: TableOwner, layout: TableLayout, settings: StepSettings
+        self, collection: TableOwner, layout: TableLayout, settings: StepSettings, tied: set[int]
     ) -> tuple[UpdatePlan, ByStack[np.ndarray]]:
-        """`layout.plan_update`, which is asked again only if the settings' pattern changes."""
+        """`layout.plan_update`, which is asked again only if the settings' pattern changes.
+
+        It leaves out the members in `tied`, which are updated whole.
+        """
         known = self._plans.get(collection)
-        if known is None or known[0] != (layout, settings.pattern):
+        if known is None or known[0] != (layout, settings.pattern, tied):
             places = {id(member.parameter): at for at, member in enumerate(self.members)}
             own = {str(m.table): places[id(m.parameter)] for m in self.tables.get(collection, ())}
+            own = {name: at for name, at in own.items() if at not in tied}
             by_table = {name: Settings(*settings.rows[at].tolist()) for name, at in own.items()}
             plan, _ = layout.plan_update(by_table)
             rows = {
@@ -270,7 +278,7 @@ class Trainees:
                 )
                 for number in plan.stacks
             }
-            known = self._plans[collection] = (layout, settings.pattern), plan, rows
+            known = self._plans[collection] = (layout, settings.pattern, tied), plan, rows
         return known[1], {number: settings.rows[own] for number, own in known[2].items()}
 
     def _clipped_by(self, number: int) -> tuple[list[int], set[tuple[TableOwner, str | None]]]:

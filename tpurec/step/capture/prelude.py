@@ -131,7 +131,7 @@ class Prelude:
         for relation in self._equal:
             sides = [self.shapes.replace(side) for side in relation.args]
             if sides[0] != sides[1] and all(side.is_Symbol for side in sides):
-                symbols.equate(self.shapes, *sides, "equal lengths are padded alike")
+                symbols.equate(self.shapes, sides[0], sides[1], "equal lengths are padded alike")
         del self._example
         return self._counts
 

@@ -1,7 +1,7 @@
 """Turns what a model does with a table's weight, outside its collection, into lookups.
 
 `F.embedding`, `F.embedding_bag` and indexing read some rows, if the host knows the ids. Any other
-operator reads all rows. Reads that fit together become one lookup.
+operator uses the table whole. Reads that fit together become one lookup.
 """
 
 import functools
@@ -29,9 +29,6 @@ from tpurec.step.capture.sites import SiteBatch
 from tpurec.tensors.handle import TableTensor
 from tpurec.tensors.parameter import TableParameter
 
-MAX_WHOLE_ELEMENTS = 2**28
-"""A table that is used whole is copied in the program, and so is its gradient."""
-
 Call = tuple[Callable[..., object], Any, Any]
 
 
@@ -44,6 +41,14 @@ class Read(NamedTuple):
     mean: bool = False
     is_weighted: bool = False
     out_of_range: OutOfRange = "raise"
+
+
+class Whole(NamedTuple):
+    """A table that the model computes with, from this line on."""
+
+    collection: TableOwner
+    weight: TableParameter
+    line: str
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,7 +68,7 @@ class ReadsSite:
 class TableReads:
     """The reads of one capture, by the names of their external values.
 
-    `ranked` has the tables that `top_k` is given, by such names too. `bag_arguments` are the
+    So do `wholes`, and `ranked`, the tables that `top_k` is given. `bag_arguments` are the
     positions of the step's leaves that hold the ids or weights of bags, whose lengths may vary.
     """
 
@@ -76,7 +81,7 @@ class TableReads:
         self.bag_arguments: set[int] = set()
         self.searched: dict[int, str] = {}
         """By a weight's id, a remark on a lookup whose ids only the devices know."""
-        self._too_large: dict[str, str] = {}
+        self.wholes: dict[str, Whole] = {}
 
     def rewrite(self, function: Callable[..., object], args: Any, kwargs: Any) -> Call:
         """The call to make in place of one of torch's functions."""
@@ -92,8 +97,6 @@ class TableReads:
         """Each lookup, with the names of its features' values. The loss reaches `learning`."""
         together: dict[Hashable, list[str]] = defaultdict(list)
         for name, read in ((name, read) for name, read in self.reads.items() if name in live):
-            if name in self._too_large:
-                raise NotImplementedError(self._too_large[name])
             width = read.weight.shape[1] if read.bags is None else None
             owner = self._owners[id(read.weight)]
             key = owner, read.bags, width, read.is_weighted, read.out_of_range, name in learning
@@ -116,17 +119,11 @@ class TableReads:
             return handle
         if not isinstance(handle, TableParameter):  # its `.data`
             return made.setdefault((id(weight), "data"), stop_gradient(self._whole(weight)))
-        rows, width = weight.shape
         if id(weight) not in made:  # which also refuses a change in place
-            every_id = functools.cache(lambda: _every_id(rows))
-            read = Read(weight, lambda _: every_id(), rows)
-            made[id(weight)] = self._result(read, rows)
-            if rows * width > MAX_WHOLE_ELEMENTS:
-                self._too_large[next(reversed(self.reads))] = (
-                    f"The model computes with all of table {weight.table!r}{calling_line()}, and "
-                    f"a compiled step does that for up to {MAX_WHOLE_ELEMENTS:,} weights. Look up "
-                    "just the rows that it needs, by ids that follow from the step's arguments."
-                )
+            name, self._prelude.reads_samples = f"whole table {len(self.wholes)}", True
+            self.wholes[name] = Whole(self._owners[id(weight)], weight, calling_line())
+            rows = external(self._prelude.anchor, name, weight.shape, torch.float32)
+            made[id(weight)] = rows.to(weight.dtype)
         return made[id(weight)]
 
     def _rows(self, handle: TableTensor, ids: Tensor, policy: OutOfRange = "raise") -> Tensor:
@@ -289,10 +286,6 @@ _RULES: dict[object, Callable[..., Call | None]] = {
     Tensor.index_select: TableReads._select,  # noqa: SLF001
     torch.index_select: TableReads._select,  # noqa: SLF001
 }
-
-
-def _every_id(rows: int) -> IdBatch:
-    return indices.read_singly(torch.arange(rows, device="cpu"))
 
 
 def _pooled(

@@ -42,6 +42,7 @@ class Tower:
     def __init__(self, trace: Trace, with_integers: bool = False) -> None:
         self.trace, self.prelude, self.sites = trace, trace.prelude, trace.sites
         self.clip_sizes = Capacities(1.25)
+        self.tied_sizes: dict[str, Capacities] = defaultdict(Capacities)
         division = Division(trace, with_integers)
         self._module, self.state = division.module, division.state
         self.host_outputs, self.reads_samples = division.host_outputs, division.reads_samples
@@ -91,14 +92,17 @@ class Tower:
         """The dense state that the loss passes a gradient to."""
         self.learning = trace.sites_behind(outputs[0]) if trace.has_result else []
         """The sites that it passes a gradient to."""
-        ranked = (owner for owner, _ in trace.ranked.values())
-        self.collections = list(dict.fromkeys((*(site.collection for site in self.sites), *ranked)))
+        others = [owner for owner, _ in trace.ranked.values()]
+        others += [whole.collection for whole in trace.wholes.values()]
+        self.collections = list(dict.fromkeys((*(site.collection for site in self.sites), *others)))
         self.reached_tables: dict[TableOwner, dict[str, TableParameter]] = defaultdict(dict)
         for site in (self.sites[number] for number in self.learning):
             weights = site.collection.table_parameters()
             self.reached_tables[site.collection] |= {
                 t: weights[t] for t in site.query.features_by_table
             }
+        for collection, weight, _ in map(trace.wholes.__getitem__, trace.learning_wholes):
+            self.reached_tables[collection][weight.table] = weight
         tables = (weight for own in self.reached_tables.values() for weight in own.values())
         self.trainees_key = trace.ranks_for_loss, *map(id, (*self.reached.values(), *tables))
         """Equal for towers that train the same things."""

@@ -161,6 +161,8 @@ class Trace:
         live = _external_names(live_nodes(self.module.graph))
         learning = _external_names(gradient_sources(results[0]) if self.has_result else ())
         self.ranked = {name: own for name, own in self._reads.ranked.items() if name in live}
+        self.wholes = {name: own for name, own in self._reads.wholes.items() if name in live}
+        self.learning_wholes = [name for name in self.wholes if name in learning]
         self.ranks_for_loss = not learning.isdisjoint(self.ranked)
         for site, names in self._reads.sites(live, learning):
             self.rows |= {name: SiteRows(len(self.sites), at) for at, name in enumerate(names)}
@@ -243,7 +245,8 @@ class Trace:
         for site in self.sites_behind(node):
             parameters += self.sites[site].collection.table_parameters().values()
         names = _external_names(gradient_sources(node))
-        parameters += (read.weight for name, read in self._reads.reads.items() if name in names)
+        reads = self._reads.reads | self._reads.wholes
+        parameters += (read.weight for name, read in reads.items() if name in names)
         is_leaf = node.op == "placeholder"
         self._follower.reads_grad_mode |= not is_leaf
 

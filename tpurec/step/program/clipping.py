@@ -6,7 +6,7 @@ which ids share a row, and the program adds them up to take the norm.
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,10 +20,10 @@ from tpurec.embeddings.packing.capacities import Capacities
 
 
 class Norm(NamedTuple):
-    """One norm over some dense parameters, and over some features of each lookup that learns."""
+    """One norm over some dense parameters and tied tables, and some features of each lookup."""
 
     order: float
-    dense: tuple[int, ...]
+    dense: tuple[int | str, ...]
     reads: tuple[tuple[int, ...], ...]
 
 
@@ -85,7 +85,7 @@ def norm_inputs(
         group = {number: own for (other, number), own in joined.items() if other == width}
         rows = np.unique(np.concatenate([own.targets for own in group.values()]))
         terms[width] = {
-            number: _pad(own, np.searchsorted(rows, own.targets), sizes[norm, width, number])
+            number: pad_terms(own, np.searchsorted(rows, own.targets), sizes[norm, width, number])
             for number, own in group.items()
         }
     ends = [np.cumsum(batch.id_counts, dtype=np.int32) for _, _, batch in lookups]
@@ -96,9 +96,9 @@ def clip(
     norm: Norm,
     inputs: NormInputs,
     queries: Sequence[Query],
-    dense: dict[int, jax.Array],
+    dense: dict[Any, jax.Array],
     learned: Sequence[Learned],
-) -> tuple[jax.Array, dict[int, jax.Array], list[Learned]]:
+) -> tuple[jax.Array, dict[Any, jax.Array], list[Learned]]:
     """The norm, and the gradients after `clip_grad_norm_`."""
     parts = [dense[position] for position in norm.dense]
     for width, by_lookup in inputs.terms.items():
@@ -135,7 +135,7 @@ def _by_width(query: Query, reads: Sequence[int]) -> dict[int, list[int]]:
     return groups
 
 
-def _pad(terms: Terms, targets: np.ndarray, size: int) -> Terms:
+def pad_terms(terms: Terms, targets: np.ndarray, size: int) -> Terms:
     spare = (0, size - len(targets))
     return Terms(
         np.pad(terms.sources, spare).astype(np.int32),

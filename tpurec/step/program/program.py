@@ -1,7 +1,7 @@
 """Lookup, tower, backward and all updates, traced into one XLA program."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -26,6 +26,7 @@ from tpurec.step.capture.sites import FIXED_WEIGHTS
 from tpurec.step.capture.tower import Tower
 from tpurec.step.program.clipping import Learned, Norm, NormInputs, clip
 from tpurec.step.program.table_update import Lookup, TableUpdate
+from tpurec.step.program.tied import LookupTerms, Tied, with_lookups
 
 _Dense = dict[int, jax.Array]
 """An array for some of the tower's state, or of its lookups, by position."""
@@ -54,6 +55,7 @@ class DenseFormula(NamedTuple):
 class Inputs(NamedTuple):
     """What a step only reads. `fixed` is the rest of the state; settings are rows of `Settings`.
 
+    `tied` has what the lookups add to each tied table that trains, and its settings.
     Unless `failure_before`, the `Outputs.failure` of the step before, is 0, nothing is updated.
     """
 
@@ -64,6 +66,7 @@ class Inputs(NamedTuple):
     table_settings: list[ByStack[np.ndarray]]
     dense_settings: np.ndarray
     norms: list[NormInputs]
+    tied: dict[str, tuple[LookupTerms, np.ndarray]]
     seed: Any
     failure_before: Any
 
@@ -74,6 +77,7 @@ class Gathered(NamedTuple):
     dense: _Dense
     learned: list[Learned]
     table_settings: Sequence[ByStack[Any]] = ()  # of a delayed update
+    tied: Mapping[str, jax.Array] = {}
 
 
 class Outputs(NamedTuple):
@@ -110,6 +114,7 @@ class Program:
     batches_per_step: int
     earlier: tuple[Lookup, ...] | None
     delayed: TableUpdate | None = None
+    tied: tuple[tuple[str, Tied], ...] = ()
 
     @property
     def has_seed_by_device(self) -> bool:
@@ -123,7 +128,8 @@ class Program:
 
     @property
     def _trains(self) -> bool:
-        return bool(self.dense_formulas) or any(plan.stacks for plan in self.table_updates)
+        tied = (own.member is not None for _, own in self.tied)
+        return any((*self.dense_formulas, *(plan.stacks for plan in self.table_updates), *tied))
 
     def jit(self) -> jax.stages.Wrapped:
         split: Any = sharded(self.mesh)
@@ -134,7 +140,7 @@ class Program:
             ids=split,
             seed=split if self.has_seed_by_device else whole,
         )
-        gathered = Gathered(whole, None, whole)  # type: ignore[arg-type]
+        gathered = Gathered(whole, None, whole, split)  # type: ignore[arg-type]
         return jax.jit(
             self._step,
             in_shardings=(state, inputs, gathered),
@@ -165,14 +171,17 @@ class Program:
                 looked_up[n], dist_input[n], pooled[n] = router.forward(
                     state.tables[at], ids, samples
                 )
+            tied = dict(self.tied)
+            wholes = {name: own.read(state.tables) for name, own in tied.items()}
 
         with matmul_precision(self.matmul_precision):
-            externals = inputs.externals | dict(self._rankers(state))
+            externals = inputs.externals | dict(self._rankers(state)) | wholes
             tower = functools.partial(self._tower, inputs._replace(externals=externals))
             if not self._trains:
-                return None, tower(weights, looked_up)[1], Gathered({}, [])
-            backward = jax.grad(tower, argnums=(0, 1), has_aux=True)
-            (gradients, lookup_gradients), outputs = backward(weights, looked_up)
+                return None, tower(weights, looked_up, {})[1], Gathered({}, [])
+            backward = jax.grad(tower, argnums=(0, 1, 2), has_aux=True)
+            of_tied = {name: wholes[name] for name in inputs.tied}
+            (gradients, lookup_gradients, of_tied), outputs = backward(weights, looked_up, of_tied)
 
         per_id_grads = {
             n: router.per_sample_weight_grads(state.tables[at], dist_input[n], lookup_gradients[n])
@@ -185,9 +194,14 @@ class Program:
             gradients = jax.tree.map(jnp.add, gradients, held.dense)
         learning, vectors = self.tower.learning, self._vectors(inputs, weights)
         learned = [Learned(dist_input[n], lookup_gradients[n], vectors.get(n)) for n in learning]
+        for name, (terms, _) in inputs.tied.items():
+            queries = [self.lookups[n].router.query for n in learning]
+            so_far = of_tied[name] + held.tied[name] if held.tied else of_tied[name]
+            of_tied[name] = with_lookups(tied[name], so_far, terms, queries, learned)
         if self.earlier is None:
-            return None, outputs, Gathered(gradients, learned)
+            return None, outputs, Gathered(gradients, learned, tied=of_tied)
 
+        gradients |= of_tied
         learners = (*self.earlier, *(self.lookups[n] for n in learning))
         learned = held.learned + learned if self.delayed is None else learned
         with jax.named_scope("clipping"):
@@ -203,14 +217,24 @@ class Program:
         )
         results = [*pooled.items(), *per_id_grads.items()]
         readers = [(self.lookups[n].collection, result) for n, result in results]
+        readers += [
+            (own.collection, {own.stack: wholes[name]})
+            for name, own in tied.items()
+            if name not in of_tied
+        ]
         with jax.named_scope("table_update"):
+            tables = list(map(list, state.tables))
+            for name, (_, settings) in inputs.tied.items():
+                at, stack, whole, _ = tied[name]
+                switched = jnp.asarray(settings).at[_SWITCHES[0]].multiply(outputs.failure == 0)
+                tables[at][stack] = whole.update(tables[at][stack], gradients[name], switched)
             if self.delayed is None:
                 update = TableUpdate(self.layouts, self.table_updates, learners)
                 unapplied = Gathered({}, [])
-                tables = update.trace(state.tables, learned, table_settings, readers)
+                tables = update.trace(tables, learned, table_settings, readers)
             else:
                 unapplied = Gathered({}, learned, table_settings)
-                tables = self.delayed.trace(state.tables, *held[1:], readers)
+                tables = self.delayed.trace(tables, held.learned, held.table_settings, readers)
         dense = []
         with jax.named_scope("dense_update"):
             for row, (at, formula, slots) in enumerate(self.dense_formulas):
@@ -234,10 +258,11 @@ class Program:
 
     @jax.named_scope("tower")
     def _tower(
-        self, inputs: Inputs, weights: _Dense, looked_up: _Dense
+        self, inputs: Inputs, weights: _Dense, looked_up: _Dense, wholes: dict[str, jax.Array]
     ) -> tuple[jax.Array, Outputs]:
         tower, state = self.tower, self._state(inputs, weights)
-        externals = dict(inputs.externals)
+        externals: dict[str, Any] = inputs.externals | wholes
+        externals |= {name: own.as_tensor(externals[name]) for name, own in self.tied}
         for name, (number, read) in tower.trace.rows.items():
             size, *_ = self.graph.external_shapes.get(name, [0])
             rows, query = looked_up[number], self.lookups[number].router.query
