@@ -20,7 +20,9 @@ from tpurec.embeddings.runtime.mesh import platform
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # mallopt's names
 _DEFAULT_MMAP_MAX = 65_536
-_KEPT_BYTES, _THREAD_HEAP_BYTES = 2**29, 2**25
+_THREAD_HEAP_BYTES = 2**25
+
+_kept_bytes = 2**29
 
 
 @contextlib.contextmanager
@@ -36,10 +38,18 @@ def scratch_on_the_heap(mesh: Mesh) -> Iterator[None]:
             libc.mallopt(_MMAP_MAX, _DEFAULT_MMAP_MAX)
 
 
-def needs_main_thread(mesh: Mesh, program: Compiled) -> bool:
-    """Whether the program's scratch memory would be mapped anew at each call from another."""
+def keep_scratch(mesh: Mesh, program: Compiled) -> bool:
+    """Let the heap hold this program's scratch memory between calls, up to glibc's limit of 2 GiB.
+
+    Returns whether it needs the main thread. From another, it would be mapped anew at each call.
+    """
+    global _kept_bytes
     memory: Any = program.memory_analysis() if _is_lone_cpu(mesh) else None
-    return memory is not None and memory.temp_size_in_bytes > _THREAD_HEAP_BYTES
+    needed = 0 if memory is None else memory.temp_size_in_bytes
+    if 2 * needed > _kept_bytes and (libc := _tuned_glibc()) is not None:
+        _kept_bytes = min(2 * needed, 2**31 - 1)
+        libc.mallopt(_TRIM_THRESHOLD, _kept_bytes)
+    return needed > _THREAD_HEAP_BYTES
 
 
 def _is_lone_cpu(mesh: Mesh) -> bool:
@@ -53,6 +63,6 @@ def _tuned_glibc() -> ctypes.CDLL | None:
     if is_tuned or libc_ver()[0] != "glibc":
         return None
     libc = ctypes.CDLL(None)
-    libc.mallopt(_TRIM_THRESHOLD, _KEPT_BYTES)
+    libc.mallopt(_TRIM_THRESHOLD, _kept_bytes)
     libc.mallopt(_MMAP_THRESHOLD, 2**25)  # where it would have risen by itself, but for the above
     return libc

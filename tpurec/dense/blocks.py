@@ -35,8 +35,8 @@ class BlockSize(NamedTuple):
 ON_CPU, ON_ACCELERATOR = BlockSize(128, 8, 2**17), BlockSize(512, 128, 2**22)
 """A CPU's block stays in its cache. An accelerator's must outweigh a turn of the loop."""
 
-MIN_BLOCKS = 8
-"""Scores that fill fewer blocks are computed at once."""
+MIN_QUERIES, MIN_SCORES = 512, 2**20
+"""Shorter attention is faster at once, and so is one with fewer scores on each device."""
 
 RunNode = Callable[[Node, Sequence[Any], Layout, tuple[Axis, ...]], Any]
 """Computes a node from its tensor operands, with these axes where the operands leave it open."""
@@ -72,8 +72,7 @@ class Blocks:
         devices = self._mesh.size if self._mesh else 1
         rooms = {role: room(layout.axis(n)) for role, n in attention.sizes.items()}
         scores = math.prod(map(room, layout.axes(node_shape(attention.scores))))
-        self.is_worthwhile = rooms[QUERY] > size.positions
-        self.is_worthwhile &= scores >= MIN_BLOCKS * size.scores * devices
+        self.is_worthwhile = rooms[QUERY] > MIN_QUERIES and scores >= MIN_SCORES * devices
         self._widths: dict[str, int] = {}
         for role in rooms.keys() & {QUERY, KEY}:
             # Without lengths to stop at, cutting the keys would only add up more partial results.

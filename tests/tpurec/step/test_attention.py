@@ -74,7 +74,8 @@ FORMS = [hstu, causal, masked, multihead]
 @pytest.fixture
 def small_blocks(monkeypatch):
     monkeypatch.setattr(blocks, "ON_CPU", blocks.BlockSize(8, 2, 64))
-    monkeypatch.setattr(blocks, "MIN_BLOCKS", 0)
+    monkeypatch.setattr(blocks, "MIN_QUERIES", 0)
+    monkeypatch.setattr(blocks, "MIN_SCORES", 0)
 
 
 def step_of(model):

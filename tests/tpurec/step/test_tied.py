@@ -80,7 +80,7 @@ def test_any_operator_may_follow():
         weight = weight_of(model)
         logits = model(features)["f"] @ weight.T
         hidden = logits.scatter(1, targets[:, None], -9.0)[:, 1:]
-        others = logits.topk(3)[0], logits.argmax(1), logits.cumsum(1), weight.unfold(0, 2, 3)
+        others = logits.topk(3)[0], logits.argmax(1), logits.cumsum(1), -weight.unfold(0, 2, 3)
         return hidden.softmax(1).square().sum() + weight.var(0).sum() + weight.mean() + others[
             3
         ].mean(), *others
@@ -175,3 +175,25 @@ def test_sparse_adam_moves_just_the_rows_that_were_drawn():
         torch.manual_seed(seed)
         eager_step(loss_fn, theirs, stock)
     assert_same_weights(ours, stock)
+
+
+def test_ids_that_repeat_many_times_are_looked_up_once():
+    def loss_fn(model, ids):
+        rows = model(ids)
+        unit = rows / rows.norm(dim=-1, keepdim=True).clamp(min=1e-6)
+        return (unit * rows.sum(2, keepdim=True).cos() + rows.sum(1, keepdim=True) / 99).mean()
+
+    stock, ours = (
+        nn.Embedding.from_pretrained(torch.arange(36.0).view(9, 4), False, 3) for _ in "ab"
+    )
+    with tpurec.use_devices(1):
+        tpurec.shard(ours)
+    theirs, optimizer = (torch.optim.SGD(model.parameters(), 10) for model in (stock, ours))
+    step = tpurec.compile(ours, optimizer, loss_fn=loss_fn)
+    for rows in (8, 5):
+        ids = torch.randint(rows, (2**12, 16))
+        assert_close(step(ids), eager_step(loss_fn, theirs, stock, ids))
+    assert_same_weights(ours, stock, atol=1e-3)
+    assert not re.search(r"sqrt.*4096x16", step.lower(ids).as_text())
+    with pytest.raises(IndexError, match="id 9"):
+        step(ids + 5)

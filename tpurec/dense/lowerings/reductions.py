@@ -61,7 +61,8 @@ LOWERINGS[aten.min.dim] = functools.partial(_extreme, jnp.argmin)
 
 def _root(total: Array, order: float) -> Array:
     """At zero, as for an empty bag, torch's gradient is 0 and not NaN."""
-    return jnp.where(total == 0, 0, jnp.where(total == 0, 1, total) ** (1 / order))
+    safe = jnp.where(total == 0, 1, total)
+    return jnp.where(total == 0, 0, jnp.sqrt(safe) if order == 2 else safe ** (1 / order))
 
 
 @lowers(aten.linalg_vector_norm.default)
@@ -72,6 +73,8 @@ def vector_norm(
     keepdim: bool = False,
     dtype: torch.dtype | None = None,
 ) -> Array:
+    if order == 2 and not jnp.iscomplexobj(x):
+        return _root(_sum(jnp.square(floating(x)), dim, keepdim), order)
     sizes = absolute(floating(x))
     if order == 0:
         return _sum(sizes != 0, dim, keepdim)

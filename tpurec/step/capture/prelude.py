@@ -173,15 +173,18 @@ class Prelude:
             lambda host: (host.get(read).dtype, *host.get(read).shape[is_symbolic:]),
             f"the type and shape of {what}",
         )
-        name = f"host value {len(self.reads)}"
-        self.reads[name] = read
         if not is_symbolic:
-            return external(self.anchor, name, shape, dtype)
-        tensor = external(self.anchor, name, [ANY_LENGTH, *shape], dtype)
+            return self.send(read, shape, dtype)
+        tensor = self.send(read, [ANY_LENGTH, *shape], dtype)
         symbol = str(symbols.first_expression(tensor.shape[0]))
         self.lengths[symbol] = read
         self._counts[symbol] = self.example(lambda host: host[symbol], what)
         return tensor
+
+    def send(self, read: HostFn, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        """Like `ship`, for a tensor that is sure to have this shape."""
+        self.reads[name := f"host value {len(self.reads)}"] = read
+        return external(self.anchor, name, shape, dtype)
 
     def rewrites(self) -> tracing.Decompositions:
         """Decompositions of the operators whose result or its shape depends on data."""

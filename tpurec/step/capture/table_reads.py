@@ -17,12 +17,15 @@ from torch.nn import functional
 
 from tpurec import retrieval
 from tpurec.compat.pytree import tree_map_only
+from tpurec.compat.symbols import expression
 from tpurec.dense.capture import calling_line
 from tpurec.dense.markers import external, node_of, stop_gradient
 from tpurec.embeddings.batches import FeatureSpec, IdBatch, OutOfRange, Query
+from tpurec.embeddings.runtime.mesh import platform
 from tpurec.modules.embeddings import TableGroup
 from tpurec.modules.lookup import indices
 from tpurec.modules.sharding.discovery import TableOwner
+from tpurec.step.capture import repeats
 from tpurec.step.capture.host import Host, HostFn, Sources, sources_of
 from tpurec.step.capture.prelude import Prelude, reading
 from tpurec.step.capture.sites import SiteBatch
@@ -191,11 +194,32 @@ class TableReads:
     ) -> Call | None:
         if max_norm is not None or scale_grad_by_freq or not self._can_look_up(weight, input):
             return None
-        rows = self._rows(weight, input, self._policy(weight))
+        ids, places = self._distinct(weight, input)
+        rows = self._rows(weight, ids, self._policy(weight))
         if padding_idx is not None:
-            is_padding = input == padding_idx % weight.shape[0]
+            is_padding = ids == padding_idx % weight.shape[0]
             rows = torch.where(is_padding[..., None], stop_gradient(rows), rows)
+        if places is not None:
+            rows = functional.embedding(places, rows)
+            node_of(rows).meta[repeats.IS_SPREAD] = True
         return torch.clone, (rows,), {}
+
+    def _distinct(self, weight: Any, ids: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The ids to look up and, if those are the distinct ones, each id's place among them.
+
+        Several devices share a lookup's ids, and an accelerator's own scatter is slow.
+        """
+        prelude, rows, count = self._prelude, weight.shape[0], expression(ids.numel())
+        mesh = self._owners[id(self._table_of(weight))].store.mesh
+        if mesh.size > 1 or platform(mesh) != "cpu" or self._policy(weight) != "raise":
+            return ids, None
+        if prelude.example(lambda host: host.number(count), "") < max(
+            repeats.MIN_IDS, repeats.MIN_REPEATS * rows
+        ):
+            return ids, None
+        found = reading(ids, functools.partial(repeats.distinct, rows))
+        own = prelude.ship(lambda host: host.get(found)[0], "the distinct ids", jagged=True)
+        return own, prelude.send(lambda host: host.get(found)[1], ids.shape, torch.int32)
 
     def _embedding_bag(
         self,

@@ -43,6 +43,7 @@ from tpurec.step.capture.host import HostFn
 from tpurec.step.capture.prelude import Prelude
 from tpurec.step.capture.python_values import is_library
 from tpurec.step.capture.remaps import RemapSite, capture_remap, refuse_open_slots
+from tpurec.step.capture.repeats import compute_before_spreading
 from tpurec.step.capture.sites import Site, possible_sites
 from tpurec.step.capture.snapshot import Snapshot, tied_names
 from tpurec.step.capture.table_reads import ReadsSite, TableReads
@@ -147,6 +148,7 @@ class Trace:
             self._escapes.fill_constants(self.prelude.root)
         self.counts = self.prelude.end()
         detach_numbers(self.module.graph)
+        compute_before_spreading(self.module.graph)
         self.kept, self.has_result = self._escapes.the_rest(), bool(self.num_results)
         if self.kept:
             self._return_kept()

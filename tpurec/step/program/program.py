@@ -270,8 +270,9 @@ class Program:
                 first = query.first_columns[read]
                 rows = rows[:, first : first + query.features[read].embedding_dim]
             elif read is not None:  # what follows the feature's rows is masked by the graph
-                spacious = jnp.pad(rows, ((0, size), (0, 0)))
-                rows = jax.lax.dynamic_slice_in_dim(spacious, externals[start_name(name)], size)
+                spacious = jnp.pad(rows, ((0, size if read else max(0, size - len(rows))), (0, 0)))
+                start = externals[start_name(name)] if read else 0
+                rows = jax.lax.dynamic_slice_in_dim(spacious, start, size)
             externals[name] = rows[:size]  # a batch's padding ends here
         key = None
         if self.graph.is_random:

@@ -11,7 +11,7 @@ from jax.stages import Wrapped
 
 from tpurec.dense.cache import use_persistent_cache
 from tpurec.embeddings.runtime import processes
-from tpurec.embeddings.runtime.malloc import needs_main_thread
+from tpurec.embeddings.runtime.malloc import keep_scratch
 from tpurec.embeddings.runtime.targets import target_of
 from tpurec.step.program.program import Program
 
@@ -74,7 +74,7 @@ class Programs:
         use_persistent_cache()
         jitted = program.jit()
         compiled = jitted.lower(*operands).compile()
-        executable = Executable(jitted, needs_main_thread(program.mesh, compiled))
+        executable = Executable(jitted, keep_scratch(program.mesh, compiled))
         self._compiled[program, buffer_shapes] = executable
         if len(self._compiled) > MAX_PROGRAMS:
             del self._compiled[next(iter(self._compiled))]
