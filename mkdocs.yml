@@ -37,6 +37,7 @@ nav:
       - optimizers.md
       - dynamic-ids.md
       - compile.md
+      - sequences.md
       - trainers.md
       - profiling.md
       - operators.md

@@ -1,9 +1,10 @@
 """Trains public models on `nn.Embedding` through `tpurec.compile`, and compares with eager PyTorch.
 
-    python benchmarks/public_models.py RECHUB_CHECKOUT DLRM_CHECKOUT [NAME...]
+    python benchmarks/public_models.py RECHUB_CHECKOUT DLRM_CHECKOUT [NAME...] [--speed]
 
 The models' code is unchanged. Their tables are row-wise over 2 devices, and each step is also
-lowered for v5p. The checkouts need scikit-learn, pandas and tqdm.
+lowered for v5p. With --speed they are larger, and are timed on 1 device. The checkouts need
+scikit-learn, pandas and tqdm.
 """
 
 import argparse
@@ -18,11 +19,14 @@ import numpy as np
 import torch
 from torch.nn.functional import binary_cross_entropy, pad
 from torchrec.distributed.planner import ParameterConstraints
-from turns import print_header, print_row
+from turns import milliseconds, print_header, print_row, take_turns
 
 import tpurec
 
-SIZE, ROWS, WIDTH, LONGEST = 64, 1000, 16, 20
+SIZE, ROWS, WIDTH, HIDDEN = (
+    (4096, 500_000, 64, 256) if "--speed" in sys.argv else (64, 1000, 16, 32)
+)
+LONGEST = 20
 
 
 def rechub_models() -> dict[str, Callable[[], torch.nn.Module]]:
@@ -39,7 +43,7 @@ def rechub_models() -> dict[str, Callable[[], torch.nn.Module]]:
     def every():
         return [*sparse("user", "item", "city"), DenseFeature("price")]
 
-    mlp = {"dims": [32, 16]}
+    mlp = {"dims": [HIDDEN, HIDDEN // 2]}
     return {
         "DeepFM": lambda: ranking.DeepFM(own := every(), own[:3], mlp),
         "DCNv2": lambda: ranking.DCNv2(every(), 2, mlp, low_rank=4),
@@ -59,7 +63,7 @@ def rechub_batch() -> tuple[object, ...]:
 def dlrm() -> torch.nn.Module:
     from dlrm_s_pytorch import DLRM_Net
 
-    layers = map(np.array, ([ROWS] * 4, [13, 32, WIDTH], [WIDTH + 10, 32, 1]))
+    layers = map(np.array, ([ROWS] * 4, [13, HIDDEN, WIDTH], [WIDTH + 10, HIDDEN, 1]))
     return DLRM_Net(WIDTH, *layers, arch_interaction_op="dot", sigmoid_top=1)
 
 
@@ -99,21 +103,42 @@ def compare(name: str, build: Callable, draw: Callable, steps: int, log: list[ob
     print_row(name, compilations, f"{max(differences):.0e}")
 
 
+def compare_speed(name: str, build: Callable, draw: Callable) -> None:
+    stock = build()
+    step, optimizer = step_of(copy.deepcopy(stock)), torch.optim.SGD(stock.parameters(), 0.01)
+
+    def eager(batch: tuple[object, ...]) -> None:
+        optimizer.zero_grad()
+        loss_fn(stock, *batch).backward()
+        optimizer.step()
+
+    contenders = {"eager": eager, "ours": lambda batch: step(*batch)}
+    theirs, ours = take_turns(contenders, lambda _: draw(), 15).values()
+    print_row(name, milliseconds(theirs), milliseconds(ours), f"{theirs / ours:.2f}x")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("checkouts", type=Path, nargs=2)
     parser.add_argument("names", nargs="*")
     parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--speed", action="store_true")
     given, log = parser.parse_args(), []
-    jax.config.update("jax_num_cpu_devices", 2)
+    jax.config.update("jax_num_cpu_devices", 1 if given.speed else 2)
     sys.path += map(str, given.checkouts)
     logging.getLogger("tpurec").setLevel(logging.INFO)
     logging.getLogger("tpurec").addFilter(log.append)
     models = {name: (build, rechub_batch) for name, build in rechub_models().items()}
     models["dlrm_s_pytorch.py"] = dlrm, dlrm_batch
-    print_header("Model", "Compilations", "Largest relative difference in the loss")
+    if given.speed:
+        print_header("Model", "Eager", "Ours", "Speed-up")
+    else:
+        print_header("Model", "Compilations", "Largest relative difference in the loss")
     for name in given.names or models:
-        compare(name, *models[name], given.steps, log)
+        if given.speed:
+            compare_speed(name, *models[name])
+        else:
+            compare(name, *models[name], given.steps, log)
 
 
 if __name__ == "__main__":

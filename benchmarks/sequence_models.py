@@ -1,7 +1,9 @@
 """Trains Meta's generative recommenders through `tpurec.compile`, and compares with eager PyTorch.
 
-    python benchmarks/sequence_models.py CHECKOUT DATA [NAME...]          # losses, on 2 devices
-    python benchmarks/sequence_models.py CHECKOUT DATA [NAME...] --speed  # times, on 1
+    python benchmarks/sequence_models.py CHECKOUT DATA losses [NAME...]  # on 2 devices
+    python benchmarks/sequence_models.py CHECKOUT DATA speed [NAME...]   # on 1
+    python benchmarks/sequence_models.py CHECKOUT DATA memory
+    python benchmarks/sequence_models.py CHECKOUT DATA loop  # DLRM-v3's own, with its checkpoints
 
 The models' code is unchanged, and their batches are MovieLens users' histories. The checkout of
 meta-recsys/generative-recommenders needs gin-config and pandas.
@@ -10,7 +12,6 @@ meta-recsys/generative-recommenders needs gin-config and pandas.
 import argparse
 import contextlib
 import copy
-import io
 import logging
 import sys
 import tempfile
@@ -19,12 +20,14 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import dlrm_v3_loop
 import jax
+import numpy as np
 import pandas as pd
 import torch
 import torchrec
 from torchrec.distributed.planner import ParameterConstraints
-from turns import print_header, print_row
+from turns import milliseconds, print_header, print_row
 
 import tpurec
 
@@ -64,6 +67,7 @@ def research_case(kind: str, histories: pd.DataFrame, batch_size: int, negatives
 
     items, width = max(map(max, histories.movieId)), 50
 
+    @contextlib.redirect_stdout(None)
     def build() -> torch.nn.Module:
         table = embedding_modules.LocalEmbeddingModule(items, width)
         inputs = input_features_preprocessors.LearnablePositionalEmbeddingInputFeaturesPreprocessor
@@ -110,10 +114,8 @@ def research_case(kind: str, histories: pd.DataFrame, batch_size: int, negatives
     return Case(build, loss_fn, draw, optimizer, batch_size)
 
 
-def ranker_case(
-    histories: pd.DataFrame, batch_size: int, width: int, layers: int, longest: int
-) -> Case:
-    """DLRM-v3, with its own dataset class. Its PyTorch kernels do not take bfloat16 on a CPU."""
+def ranker_parts(histories: pd.DataFrame, width: int, layers: int, longest: int) -> tuple[Any, Any]:
+    """DLRM-v3's builder and its dataset. Its PyTorch kernels take no half precision on a CPU."""
     from generative_recommenders.common import HammerKernel
     from generative_recommenders.dlrm_v3 import configs
     from generative_recommenders.dlrm_v3.datasets.movie_lens import DLRMv3MovieLensDataset
@@ -140,6 +142,12 @@ def ranker_case(
         model.set_hammer_kernel(HammerKernel.PYTORCH)
         return model
 
+    return build, dataset
+
+
+def ranker_case(histories: pd.DataFrame, batch_size: int, *sizes: int) -> Case:
+    build, dataset = ranker_parts(histories, *sizes)
+
     def draw(users: list[int]) -> tuple[Any, ...]:
         dataset.load_query_samples(users)
         samples = dataset.get_samples(users)
@@ -148,8 +156,7 @@ def ranker_case(
     def optimizer(model: torch.nn.Module) -> torch.optim.Optimizer:
         return torch.optim.SGD(model.parameters(), 0.01)
 
-    case = Case(build, lambda model, *x: sum(model(*x)[2].values()), draw, optimizer, batch_size)
-    return case
+    return Case(build, lambda model, *x: sum(model(*x)[2].values()), draw, optimizer, batch_size)
 
 
 def batches(case: Case, users: int, steps: int) -> Iterator[tuple[Any, ...]]:
@@ -165,68 +172,116 @@ def step_of(case: Case, model: torch.nn.Module) -> Any:
     return tpurec.compile(model, case.optimizer(model), loss_fn=case.loss_fn)
 
 
-def compare(case: Case, users: int, steps: int, log: list[Any]) -> tuple[int, float, float, float]:
-    """The compilations, the largest difference, and both mean times in the steps without one."""
-    torch.manual_seed(0)
-    with contextlib.redirect_stdout(io.StringIO()):
-        stock = case.build()
-    step, optimizer = step_of(case, copy.deepcopy(stock)), case.optimizer(stock)
-    differences, times = [], []
-    log.clear()
-    for number, batch in enumerate(batches(case, users, steps)):
-        torch.manual_seed(number)  # so that both draw the same negatives
-        started, compiled = time.perf_counter(), len(log)
+def eager_step_of(case: Case, model: torch.nn.Module, noise: float = 0) -> Callable[..., Any]:
+    optimizer = case.optimizer(model)
+    for parameter in model.parameters():
+        parameter.data *= 1 + noise * torch.randn_like(parameter)
+
+    def step(*batch: Any) -> torch.Tensor:
         optimizer.zero_grad()
-        (expected := case.loss_fn(stock, *batch)).backward()
+        (loss := case.loss_fn(model, *batch)).backward()
         optimizer.step()
-        between = time.perf_counter()
-        torch.manual_seed(number)
-        differences.append(abs(step(*batch).item() / expected.item() - 1))
-        if len(log) == compiled:
-            times.append((between - started, time.perf_counter() - between))
-    return len(log), max(differences), *torch.tensor(times).mean(0).tolist()
+        return loss
+
+    return step
+
+
+def train(case: Case, users: int, for_speed: bool, log: list[Any]) -> tuple[Any, Any]:
+    """Losses [step, contender], and the times of the steps in which nothing was compiled.
+
+    The contenders are eager PyTorch, ours, and eager PyTorch from weights a rounding apart.
+    """
+    torch.manual_seed(0)
+    stock = case.build()
+    steps = [eager_step_of(case, stock), step_of(case, copy.deepcopy(stock))]
+    steps += [] if for_speed else [eager_step_of(case, copy.deepcopy(stock), 1e-7)]
+    losses, times = [], []
+    log.clear()
+    for number, batch in enumerate(batches(case, users, 20 if for_speed else 200)):
+        compiled, clock = len(log), [time.perf_counter()]
+        for step in steps:
+            torch.manual_seed(number)  # so that all draw the same negatives
+            losses.append(step(*batch).item())
+            clock.append(time.perf_counter())
+        times += [np.diff(clock)] if len(log) == compiled else []
+    return np.reshape(losses, (-1, len(steps))), np.array(times)
+
+
+def compare_models(histories: pd.DataFrame, names: list[str], for_speed: bool) -> None:
+    log: list[logging.LogRecord] = []
+    logging.getLogger("tpurec").setLevel(logging.INFO)
+    logging.getLogger("tpurec").addFilter(lambda one: "ompiling" in one.msg and log.append(one))
+    research, ranker = (
+        ((128, 128), (16, 256, 3, 1024)) if for_speed else ((16, 16), (8, 32, 2, 512))
+    )
+    cases = {
+        "SASRec": lambda: research_case("SASRec", histories, *research),
+        "HSTU": lambda: research_case("HSTU", histories, *research),
+        "DLRM-v3": lambda: ranker_case(histories, *ranker),
+    }
+    differences = "Loss, 50 steps", "200 steps", "Eager against itself"
+    print_header(
+        "Model", "Compilations", *(("Eager", "Ours", "Speed-up") if for_speed else differences)
+    )
+    for name in names or cases:
+        case = cases[name]()
+        losses, times = train(case, len(histories), for_speed, log)
+        if for_speed:
+            eager, ours = times.mean(0)
+            print_row(
+                name, len(log), milliseconds(eager), milliseconds(ours), f"{eager / ours:.2f}x"
+            )
+            continue
+        _, ours, eager = abs(losses / losses[:, :1] - 1).T
+        print_row(name, len(log), *(f"{own.max():.0e}" for own in (ours[:50], ours, eager)))
+        with tpurec.use_devices(tpurec.describe_tpu("v5p-8", lower_only=True)):
+            step = step_of(case, case.build())
+        for batch in batches(case, len(histories), 4):  # so that the longest history varies
+            step.lower(*batch)
+
+
+def compare_memory() -> None:
+    """The temporaries of one attention's step, for 2 histories and 4 heads of width 64."""
+    from generative_recommenders.ops.pytorch.pt_hstu_attention import pytorch_hstu_mha
+
+    def hstu(x: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
+        return pytorch_hstu_mha(x.shape[1], 0.1, *x.flatten(0, 1).unbind(1), offsets)
+
+    def softmax(x: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
+        parts = x.permute(2, 0, 3, 1, 4)
+        return torch.nn.functional.scaled_dot_product_attention(*parts, is_causal=True)
+
+    def temporaries(attend: Callable[..., torch.Tensor], length: int) -> int:
+        def loss_fn(model: torch.nn.Module, x: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
+            return attend(model(x).unflatten(2, (3, 4, 64)), offsets).square().mean()
+
+        model = torch.nn.Linear(64, 3 * 4 * 64)
+        step = tpurec.compile(model, torch.optim.SGD(model.parameters()), loss_fn=loss_fn)
+        lowered = step.lower(torch.zeros(2, length, 64), torch.arange(3) * length)
+        return lowered.compile().memory_analysis().temp_size_in_bytes
+
+    print_header("Attention", "MiB at 1,024", "MiB at 4,096", "Ratio")
+    for name, attend in {"HSTU": hstu, "scaled_dot_product_attention": softmax}.items():
+        short, long = temporaries(attend, 1024), temporaries(attend, 4096)
+        print_row(name, short // 2**20, long // 2**20, f"{long / short:.1f}x")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("checkout", type=Path)
     parser.add_argument("data", type=Path)
+    parser.add_argument("part", choices=["losses", "speed", "memory", "loop"])
     parser.add_argument("names", nargs="*")
-    parser.add_argument("--speed", action="store_true")
-    parser.add_argument("--steps", type=int)
-    given, log = parser.parse_args(), []
-    jax.config.update("jax_num_cpu_devices", 1 if given.speed else 2)
+    given = parser.parse_args()
+    jax.config.update("jax_num_cpu_devices", 1 if given.part in ("speed", "memory") else 2)
     sys.path.append(str(given.checkout))
-    logging.getLogger("tpurec").setLevel(logging.INFO)
-    logging.getLogger("tpurec").addFilter(lambda one: "ompiling" in one.msg and log.append(one))
     histories = read_histories(given.data)
-    research = (128, 128) if given.speed else (16, 16)
-    cases = {
-        "SASRec": lambda: research_case("SASRec", histories, *research),
-        "HSTU": lambda: research_case("HSTU", histories, *research),
-        "DLRM-v3": lambda: ranker_case(
-            histories, *((16, 256, 3, 1024) if given.speed else (8, 32, 2, 512))
-        ),
-    }
-    print_header(
-        "Model",
-        "Compilations",
-        "Largest relative difference in the loss",
-        *["Eager, ms", "tpurec, ms", "Ratio"] * given.speed,
-    )
-    for name in given.names or cases:
-        case, steps = cases[name](), given.steps or (20 if given.speed else 200)
-        count, difference, eager, ours = compare(case, len(histories), steps, log)
-        speed = f"{eager * 1e3:.0f}", f"{ours * 1e3:.0f}", f"{eager / ours:.1f}x"
-        print_row(name, count, f"{difference:.0e}", *speed * given.speed)
-        if not given.speed:
-            with (
-                tpurec.use_devices(tpurec.describe_tpu("v5p-8", lower_only=True)),
-                contextlib.redirect_stdout(io.StringIO()),
-            ):
-                step = step_of(case, case.build())
-                for batch in batches(case, len(histories), 2):
-                    step.lower(*batch)
+    if given.part == "memory":
+        compare_memory()
+    elif given.part == "loop":
+        dlrm_v3_loop.compare(*ranker_parts(histories, 32, 2, 512))
+    else:
+        compare_models(histories, given.names, given.part == "speed")
 
 
 if __name__ == "__main__":

@@ -5,10 +5,12 @@ It uses `_signal`, because the functions of `signal` are too slow to call at eve
 
 import _signal  # type: ignore[import-not-found]
 import signal
+import sys
 import threading
-from collections.abc import Callable
-from contextlib import ContextDecorator
+from collections.abc import Callable, Iterator
+from contextlib import ContextDecorator, contextmanager
 from types import FrameType
+from typing import Any
 
 _NAMES = ("INT", "TERM", "HUP", "QUIT", "ALRM", "VTALRM", "PROF", "USR1", "USR2", "XCPU")
 _SIGNALS = [int(getattr(signal, f"SIG{name}")) for name in _NAMES]
@@ -62,6 +64,34 @@ class uninterrupted(ContextDecorator):
             for number, deferring in self._deferring:
                 if _signal.getsignal(number) is deferring:  # the block may have set its own
                     _signal.signal(number, deferring.handler)
+            _deliver()
+
+
+@contextmanager
+def keeping_ctrl_c() -> Iterator[None]:
+    """Python drops one that lands in a callback of its garbage collector, and JAX has such a one.
+
+    In this block it comes at the end of the next `uninterrupted` one, or else at this one's end.
+    """
+
+    def keep(dropped: Any) -> None:
+        if dropped.exc_type is KeyboardInterrupt and is_open:
+            _waiting.append((signal.default_int_handler, signal.SIGINT, None))
+        else:
+            before(dropped)
+
+    before, is_open = sys.unraisablehook, threading.current_thread() is threading.main_thread()
+    if not is_open:
+        yield
+        return
+    sys.unraisablehook = keep
+    try:
+        yield
+    finally:
+        is_open = False
+        if sys.unraisablehook is keep:
+            sys.unraisablehook = before
+        if _outermost is None:
             _deliver()
 
 

@@ -1,6 +1,7 @@
 """Optimizers attached by `apply_optimizer_in_backward`. They are read, and never stepped."""
 
 import contextlib
+import warnings
 import weakref
 from collections.abc import Iterator, Mapping
 
@@ -81,6 +82,13 @@ def _set_options(optimizer: Optimizer, options: dict[str, object], table: str) -
     if "betas" in group and "betas" not in options:
         beta1, beta2 = group["betas"]
         options["betas"] = options.pop("beta1", beta1), options.pop("beta2", beta2)
+    if "betas" not in group and (unused := sorted(options.keys() & {"beta1", "beta2"})):
+        warnings.warn(
+            f"The {type(optimizer).__name__} of table {table!r} has no use for "
+            f"{' and '.join(unused)}, here or in TorchRec.",
+            stacklevel=2,
+        )
+        options = {name: value for name, value in options.items() if name not in unused}
     if unknown := sorted(options.keys() - known):
         raise UnsupportedOptimizerError(
             f"The {type(optimizer).__name__} of table {table!r} was given {', '.join(unknown)}, "

@@ -8,6 +8,7 @@ import jax
 import torch
 from torch import nn
 
+from tpurec.compat.interrupts import keeping_ctrl_c, uninterrupted
 from tpurec.embeddings.runtime import processes
 from tpurec.modules.embeddings import TableGroup
 from tpurec.modules.sharding.choosing import choose_sparse
@@ -103,6 +104,7 @@ class CompiledStep:
         idle, busy = self._launcher.idle_seconds, self._launcher.busy_seconds
         return idle / (idle + busy) if idle + busy else None
 
+    @keeping_ctrl_c()
     def __call__(self, *args: object, **kwargs: object) -> Any:
         with processes.before_exchange():
             call = Call(args, kwargs)
@@ -138,6 +140,7 @@ class CompiledStep:
         launcher, source, has_launched = self._launcher, iter(batches), True
         hooks = contextlib.ExitStack()
         try:
+            hooks.enter_context(keeping_ctrl_c())
             if ahead:
                 hooks.enter_context(flight.settling_for(self))
             while has_launched:
@@ -159,10 +162,11 @@ class CompiledStep:
                 if len(flight.launches) > has_launched:
                     yield launcher.finish(flight)
         finally:
-            hooks.close()
-            launcher.land(flight)
-            if flight.delayed:
-                flight.delayed.apply_now()
+            with uninterrupted():
+                hooks.close()
+                launcher.land(flight)
+                if flight.delayed:
+                    flight.delayed.apply_now()
 
     def lower(self, *args: object, **kwargs: object) -> jax.stages.Lowered:
         """The program for these arguments, from shapes alone. No table is allocated.

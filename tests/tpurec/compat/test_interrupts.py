@@ -2,12 +2,14 @@
 
 import os
 import signal
+import sys
 import threading
+import weakref
 
 import numpy as np
 import pytest
 
-from tpurec.compat.interrupts import uninterrupted
+from tpurec.compat.interrupts import keeping_ctrl_c, uninterrupted
 from tpurec.embeddings.batches import offsets_of
 
 
@@ -33,3 +35,13 @@ def test_ctrl_c_in_a_kernel_that_returns_an_array_is_a_keyboard_interrupt():
         threading.Timer(0.005, os.kill, (os.getpid(), signal.SIGINT)).start()
         while True:
             offsets_of(lengths)
+
+
+def test_ctrl_c_in_a_collector_s_callback_is_kept():
+    before, done = sys.unraisablehook, []
+    with pytest.raises(KeyboardInterrupt), keeping_ctrl_c():
+        reference = weakref.ref(set(), lambda _: signal.raise_signal(signal.SIGINT))
+        with uninterrupted():
+            done.append(reference())
+        done.append("after")
+    assert done == [None] and sys.unraisablehook is before

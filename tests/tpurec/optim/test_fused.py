@@ -240,3 +240,12 @@ def test_stochastic_rounding_keeps_small_updates_on_average(data_type, gap, kern
     assert steps.mean().item() == pytest.approx(0.5, abs=0.04)
     assert steps.std().item() == pytest.approx((4 * 7 / 64) ** 0.5, abs=0.05)  # independent draws
     assert (weight_of(ours, "u") == 1).all()
+
+
+def test_betas_that_an_optimizer_has_no_use_for_are_warned_of():
+    stock, ours = twins()
+    fuse(torchrec.optim.RowWiseAdagrad, stock, ours, lr=0.1, beta1=0.9, beta2=0.5)
+    with pytest.warns(UserWarning, match="no use for beta1 and beta2"):
+        for tables in (stock, ours):
+            loss_of(tables, bags(f=[[1, 2]])).backward()
+    assert_same_weights(ours, stock)
