@@ -23,7 +23,7 @@ import tpurec
 BATCH_SIZE, STEPS, SAVED_AT = 8, 30, 20
 
 LOOP_EDITS = {
-    r"(def train_loop.*?    batch_idx: int = start_batch_idx\n)": r"\1    step = compile_step(model, optimizer)\n",
+    r"(def train_loop.*?start_batch_idx\n)": r"\1    step = compile_step(model, optimizer)\n",
     r"(def train_loop.*?\n) +optimizer\.zero_grad\(\)\n": r"\1",
     r"(def train_loop.*?)model\.forward\((.*?)\)\n.*?optimizer\.step\(\)\n": r"\1step(\2)[1]\n",
     r"all_optimizers = \[\]": 'all_optimizers = [("fused", model.fused_optimizer)]',
@@ -105,8 +105,10 @@ def compare(build: Callable[[], torch.nn.Module], dataset: Any) -> None:
     utils.apply_optimizer_in_backward(
         *ours.sparse_optimizer_factory_and_class()[:1], tables, {"lr": 1e-3, "eps": 1e-8}
     )
-    dense = [x for x in stock.parameters() if all(x is not table for table in tables)]
-    expected = train(utils, stock, ours.dense_optimizer_factory_and_class()[2](dense))
+    dense = dict(utils.in_backward_optimizer_filter(stock.named_parameters()))
+    optimizer = utils.KeyedOptimizerWrapper(dense, ours.dense_optimizer_factory_and_class()[2])
+    optimizer.init_state()  # which counts as a step, as it does in `make_optimizer_and_shard`
+    expected = train(utils, stock, optimizer)
     print_header("Losses", "Largest relative difference")
     print_row("Against unsharded TorchRec", f"{(losses / expected - 1).abs().max():.0e}")
     print_row("After loading", f"{(resumed / losses[-len(resumed) :] - 1).abs().max():.0e}")

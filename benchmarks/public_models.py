@@ -1,10 +1,10 @@
 """Trains public models on `nn.Embedding` through `tpurec.compile`, and compares with eager PyTorch.
 
-    python benchmarks/public_models.py RECHUB_CHECKOUT DLRM_CHECKOUT [NAME...] [--speed]
+    python benchmarks/public_models.py RECHUB_CHECKOUT DLRM_CHECKOUT DATA [NAME...] [--speed]
 
-The models' code is unchanged. Their tables are row-wise over 2 devices, and each step is also
-lowered for v5p. With --speed they are larger, and are timed on 1 device. The checkouts need
-scikit-learn, pandas and tqdm.
+The models' code is unchanged, and their samples are MovieLens ratings with the user's history.
+Their tables are row-wise over 2 devices, and each step is also lowered for v5p. With --speed they
+are larger, and are timed on 1 device. The checkouts need scikit-learn, pandas and tqdm.
 """
 
 import argparse
@@ -16,17 +16,27 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import pandas as pd
 import torch
+from sequence_models import read_ratings
 from torch.nn.functional import binary_cross_entropy, pad
 from torchrec.distributed.planner import ParameterConstraints
 from turns import milliseconds, print_header, print_row, take_turns
 
 import tpurec
 
-SIZE, ROWS, WIDTH, HIDDEN = (
-    (4096, 500_000, 64, 256) if "--speed" in sys.argv else (64, 1000, 16, 32)
-)
-LONGEST = 20
+SIZE, WIDTH, HIDDEN = (8192, 64, 512) if "--speed" in sys.argv else (64, 16, 32)
+ROWS, LONGEST = 10_000, 20
+
+
+def draw_ratings(ratings: pd.DataFrame) -> tuple[dict[str, torch.Tensor], ...]:
+    """Some ratings, and for each the user's latest before it, with zeros where there are none."""
+    columns = {name: torch.tensor(ratings[name].to_numpy()) for name in ratings}
+    rows = torch.randint(len(ratings), [SIZE])
+    earlier = rows[:, None] - 1 - torch.arange(LONGEST)
+    is_own = columns["userId"][earlier] == columns["userId"][rows, None]
+    now = {name: own[rows] for name, own in columns.items()}
+    return now, {name: own[earlier] * is_own for name, own in columns.items()}
 
 
 def rechub_models() -> dict[str, Callable[[], torch.nn.Module]]:
@@ -41,7 +51,7 @@ def rechub_models() -> dict[str, Callable[[], torch.nn.Module]]:
         return [SequenceFeature("history", ROWS, WIDTH, pooling, shared_with="item", padding_idx=0)]
 
     def every():
-        return [*sparse("user", "item", "city"), DenseFeature("price")]
+        return [*sparse("user", "item", "hour"), DenseFeature("mood")]
 
     mlp = {"dims": [HIDDEN, HIDDEN // 2]}
     return {
@@ -53,11 +63,11 @@ def rechub_models() -> dict[str, Callable[[], torch.nn.Module]]:
     }
 
 
-def rechub_batch() -> tuple[object, ...]:
-    x = {name: torch.randint(1, ROWS, [SIZE]) for name in ("user", "item", "city")}
-    is_real = torch.arange(LONGEST) <= torch.randint(LONGEST, [SIZE, 1])
-    x |= {"price": torch.rand(SIZE), "history": is_real * torch.randint(1, ROWS, is_real.shape)}
-    return (x["item"] % 2).float(), x
+def rechub_batch(ratings: pd.DataFrame) -> tuple[object, ...]:
+    now, before = draw_ratings(ratings)
+    x = {"user": now["userId"], "item": now["movieId"], "hour": now["timestamp"] // 3600 % 24}
+    x |= {"mood": before["rating"].float().mean(1), "history": before["movieId"]}
+    return (now["rating"] > 3).float(), x
 
 
 def dlrm() -> torch.nn.Module:
@@ -67,10 +77,12 @@ def dlrm() -> torch.nn.Module:
     return DLRM_Net(WIDTH, *layers, arch_interaction_op="dot", sigmoid_top=1)
 
 
-def dlrm_batch() -> tuple[object, ...]:
-    ends = torch.randint(1, LONGEST, [4, SIZE]).cumsum(1)
-    ids, dense = [torch.randint(ROWS, [int(own[-1])]) for own in ends], torch.rand(SIZE, 13)
-    return dense[:, 0].round(), dense, pad(ends[:, :-1], [1, 0]), ids
+def dlrm_batch(ratings: pd.DataFrame) -> tuple[object, ...]:
+    """A bag for each number of stars from 2 to 5."""
+    now, before = draw_ratings(ratings)
+    masks = [before["rating"] == stars for stars in range(2, 6)]
+    ends, ids = torch.stack(masks).sum(2).cumsum(1), [before["movieId"][own] for own in masks]
+    return (now["rating"] > 3).float(), before["rating"][:, :13] / 5, pad(ends[:, :-1], [1, 0]), ids
 
 
 def loss_fn(model: torch.nn.Module, labels: torch.Tensor, *inputs: object) -> torch.Tensor:
@@ -120,6 +132,7 @@ def compare_speed(name: str, build: Callable, draw: Callable) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("checkouts", type=Path, nargs=2)
+    parser.add_argument("data", type=Path)
     parser.add_argument("names", nargs="*")
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--speed", action="store_true")
@@ -128,8 +141,11 @@ def main() -> None:
     sys.path += map(str, given.checkouts)
     logging.getLogger("tpurec").setLevel(logging.INFO)
     logging.getLogger("tpurec").addFilter(log.append)
-    models = {name: (build, rechub_batch) for name, build in rechub_models().items()}
-    models["dlrm_s_pytorch.py"] = dlrm, dlrm_batch
+    ratings = read_ratings(given.data)
+    models = {
+        name: (build, lambda: rechub_batch(ratings)) for name, build in rechub_models().items()
+    }
+    models["dlrm_s_pytorch.py"] = dlrm, lambda: dlrm_batch(ratings)
     if given.speed:
         print_header("Model", "Eager", "Ours", "Speed-up")
     else:

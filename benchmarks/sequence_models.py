@@ -45,13 +45,14 @@ class Case(NamedTuple):
     batch_size: int
 
 
-def read_histories(data: Path) -> pd.DataFrame:
+def read_ratings(data: Path) -> pd.DataFrame:
+    """By user and then by time, with movies numbered from 1 and whole stars."""
     ratings = pd.read_csv(data / "movielens" / "ratings.csv").sort_values(
         "timestamp", kind="stable"
     )
     ratings["movieId"] = ratings["movieId"].factorize()[0] + 1
     ratings["rating"] = ratings["rating"].round().clip(lower=1).astype(int)
-    return ratings.groupby("userId").agg(list)
+    return ratings.sort_values("userId", kind="stable")
 
 
 def research_case(kind: str, histories: pd.DataFrame, batch_size: int, negatives: int) -> Case:
@@ -275,7 +276,7 @@ def main() -> None:
     given = parser.parse_args()
     jax.config.update("jax_num_cpu_devices", 1 if given.part in ("speed", "memory") else 2)
     sys.path.append(str(given.checkout))
-    histories = read_histories(given.data)
+    histories = read_ratings(given.data).groupby("userId").agg(list)
     if given.part == "memory":
         compare_memory()
     elif given.part == "loop":
