@@ -16,6 +16,7 @@ from torch.fx import Node
 from tpurec.compat.symbols import expression
 from tpurec.dense.attention import find_attention
 from tpurec.dense.blocks import Blocks
+from tpurec.dense.lowerings import jagged
 from tpurec.dense.lowerings.calling import ASSERTIONS, call_lowering, fix_lowering, line_of
 from tpurec.dense.lowerings.registry import (
     Nested,
@@ -27,6 +28,7 @@ from tpurec.dense.lowerings.registry import (
 )
 from tpurec.dense.markers import external, has_gradient, is_random, stop_gradient
 from tpurec.dense.padding.arrays import Axis, Layout, Padded, is_dealt, room
+from tpurec.dense.padding.labels import PICKING, kind_of
 from tpurec.dense.padding.rules import Call, rule_for
 from tpurec.dense.padding.sizes import has_varying_size, is_number, node_shape, operands_of
 from tpurec.embeddings.runtime.mesh import AXIS
@@ -46,6 +48,7 @@ _SHAPE_ONLY = {
     aten.exponential.default,
 }
 _IGNORED = {aten._assert_tensor_metadata.default}
+_GATHERS = {external.overloadpacket, *jagged.TO_PADDED, *jagged.TO_JAGGED, *PICKING}
 
 _Values = dict[Node, Any]
 """For a tensor an array, or a `Padded` if its size varies. For a size, its expression."""
@@ -170,7 +173,7 @@ class _Run:
     def _compute_each(self, nodes: Iterable[Node], values: _Values) -> None:
         for node in (node for node in nodes if not is_number(node)):
             with naming_checks(functools.partial(line_of, node)):
-                values[node] = self._bare(self._compute_one(node, values))
+                values[node] = self._placed(node, self._compute_one(node, values))
 
     def _compute_one(self, node: Node, values: _Values) -> Any:
         layout = self._layout
@@ -203,14 +206,22 @@ class _Run:
             args = _strided_arguments(node, values, layout)
         return call_lowering(node, args, kwargs)
 
-    def _bare(self, value: Any) -> Any:
-        """A tensor of a fixed size goes as its array. One along a table's rows stays by them."""
+    def _placed(self, node: Node, value: Any) -> Any:
+        """A tensor of a fixed size goes as its array. The devices share the others' work.
+
+        Left to itself, XLA would have each device compute all rows that a gather gives.
+        """
         if not isinstance(value, Padded):
-            return list(map(self._bare, value)) if isinstance(value, list) else value
-        dealt = [dim for dim, axis in enumerate(value.axes) if is_dealt(axis[:1])]
-        if dealt and self._mesh is not None:
-            sharding = NamedSharding(self._mesh, PartitionSpec(*[None] * dealt[0], AXIS))
-            return replace(value, array=jax.lax.with_sharding_constraint(value.array, sharding))
+            return [self._placed(node, own) for own in value] if isinstance(value, list) else value
+        dims = [dim for dim, axis in enumerate(value.axes) if is_dealt(axis[:1])]
+        if self._mesh is not None and self._mesh.size > 1:
+            is_gathered = kind_of(node) in _GATHERS and value.array.ndim > 1
+            dims += [0] if is_gathered and not len(value.array) % self._mesh.size else []
+            for dim in dims[:1]:
+                sharding = NamedSharding(self._mesh, PartitionSpec(*[None] * dim, AXIS))
+                value = replace(
+                    value, array=jax.lax.with_sharding_constraint(value.array, sharding)
+                )
         return value.array if all(own.is_full for axis in value.axes for own in axis) else value
 
     def _padded(self, value: Any) -> Padded:

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
-from twins import assert_close, eager_step
+from twins import assert_close, assert_same_weights, eager_step, sharded_copy
 
 import tpurec
 
@@ -195,3 +195,34 @@ def test_an_index_into_the_padding_is_out_of_range():
         step(torch.tensor(lengths))
     with pytest.raises(IndexError, match=r"out of range.*lengths\[1:\]"):
         step(torch.tensor([6, 1, 1, 3]))
+
+
+def test_arguments_that_are_padded_to_their_longest_history_share_a_program(log):
+    def loss_fn(model, ids, weights, values, lengths):
+        rows = model(ids) * weights[..., None] / ids.shape[1]
+        jagged = fbgemm.jagged_to_padded_dense(model(values), [offsets(lengths)], [rows.shape[1]])
+        return (rows * jagged).sum(), rows
+
+    stock = nn.Embedding(9, 2)
+    ours = sharded_copy(stock)
+    theirs, optimizer = (torch.optim.SGD(model.parameters(), 0.1) for model in (stock, ours))
+    step = tpurec.compile(ours, optimizer, loss_fn=loss_fn)
+    for n in (3, 5, 7, 4, 9, 2, 11):
+        ids, lengths = torch.randint(9, (4, n)), torch.tensor([n, 1, 0, 2])
+        batch = ids, torch.rand(4, n), torch.randint(9, [n + 3]), lengths
+        assert_close(step(*batch), eager_step(loss_fn, theirs, stock, *batch), atol=1e-5)
+    assert_same_weights(ours, stock, atol=1e-5)
+    assert len(log) == 3
+
+
+def test_a_model_that_caches_by_length_gets_plain_numbers():
+    masks = {}
+
+    def loss_fn(model, x):
+        n = x.shape[1]
+        return model(x * masks.setdefault(n, torch.arange(n))[:, None])
+
+    step = tpurec.compile(model := nn.Linear(1, 1).eval(), loss_fn=loss_fn)
+    for x in (torch.randn(2, n, 1) for n in (2, 3, 4, 5, 3)):
+        assert_close(step(x), loss_fn(model, x))
+    assert list(map(type, masks)) == [int] * 4

@@ -22,8 +22,9 @@ from tpurec.modules.managed_collision.collection import our_collisions
 from tpurec.step.arguments import Arguments
 from tpurec.step.call.prepared import PreparedBatch
 from tpurec.step.call.shares import Rows, Share, gather_batch
+from tpurec.step.capture.signatures import Signature
 from tpurec.step.capture.tower import Tower
-from tpurec.step.capture.towers import Signature, Towers
+from tpurec.step.capture.towers import Towers
 
 _log = logging.getLogger("tpurec")
 

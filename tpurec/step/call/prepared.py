@@ -22,8 +22,8 @@ from tpurec.step.call.shares import OwnRows
 from tpurec.step.capture.host import Host
 from tpurec.step.capture.python_values import LARGE
 from tpurec.step.capture.remaps import Remaps
+from tpurec.step.capture.signatures import present_dtypes
 from tpurec.step.capture.tower import Tower
-from tpurec.step.capture.towers import present_dtypes
 from tpurec.step.program.program import is_split, start_name
 from tpurec.tensors.conversion import to_numpy
 from tpurec.tensors.staging import to_host

@@ -103,7 +103,7 @@ class Draws:
 
 
 class Host:
-    """The values of one call. `lengths` gives for each symbol the tensor whose length it is."""
+    """The values of one call. `lengths` gives that of each symbol."""
 
     def __init__(
         self,
@@ -121,7 +121,7 @@ class Host:
         self.draws: Draws | None = None
 
     def __getitem__(self, symbol: str) -> int:
-        return len(self.get(self._lengths[symbol]))
+        return self.get(self._lengths[symbol])
 
     def number(self, size: Size) -> Any:
         return evaluate(size, self)  # type: ignore[arg-type]

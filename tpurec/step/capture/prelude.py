@@ -6,7 +6,7 @@ import inspect
 import math
 import operator
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence, Set
 from typing import Any, NamedTuple
 
 import torch
@@ -44,8 +44,8 @@ class Treatment(NamedTuple):
     """What a capture keeps symbolic.
 
     Args:
-        items: if given, the model's Python numbers may be symbolic too: lengths, and each item
-            that differs from what it was in these earlier captures.
+        items: if given, more is symbolic: the arguments' sizes that have varied, lengths in Python,
+            and each item that differs from what it was in these earlier captures.
         fixed_at: if given, not even the numbers of ids are. It names the line that needs them.
     """
 
@@ -65,7 +65,7 @@ class Prelude:
         self.reads: dict[str, HostFn] = {}
         self.conditions: list[Condition] = []
         self.lengths: dict[str, HostFn] = {}
-        """For each symbol, the tensor whose length it is."""
+        """What gives the value of each symbol."""
         self.items: Items = {}
         self.reads_samples = False
         """Whether the host needs more of a batch than its shapes, apart from the lookups."""
@@ -165,20 +165,31 @@ class Prelude:
 
     def ship(self, read: HostFn, what: str, jagged: bool = False) -> torch.Tensor:
         """The tensor that `read` gives at each call, as a value of the graph."""
-        is_symbolic = jagged and self.treatment.fixed_at is None
-        if jagged and not is_symbolic:
+        return self._ship(read, what, {0} if jagged else set())
+
+    def argument(self, index: int, is_jagged: bool, varying: Set[int]) -> torch.Tensor:
+        """A tensor among the step's leaves, whose sizes have been seen to vary along some axes."""
+        dims = {0} if is_jagged else varying if self.treatment.items is not None else set()
+        tensor = self._ship(lambda host: host.leaves[index], "an argument", dims)
+        self._item_symbols.update(() if is_jagged else filter(varies, shape_of(tensor)))
+        return self.feature_parts.setdefault(("argument", index), tensor)
+
+    def _ship(self, read: HostFn, what: str, dims: Set[int]) -> torch.Tensor:
+        if dims and self.treatment.fixed_at is not None:
             needed = f"the length of {what}, which the model needs{self.treatment.fixed_at},"
-            self.assume(lambda host: len(host.get(read)), needed)
-        dtype, *shape = self.assume(
-            lambda host: (host.get(read).dtype, *host.get(read).shape[is_symbolic:]),
-            f"the type and shape of {what}",
-        )
-        if not is_symbolic:
-            return self.send(read, shape, dtype)
-        tensor = self.send(read, [ANY_LENGTH, *shape], dtype)
-        symbol = str(symbols.first_expression(tensor.shape[0]))
-        self.lengths[symbol] = read
-        self._counts[symbol] = self.example(lambda host: host[symbol], what)
+            self.assume(functools.partial(_size, read, min(dims)), needed)
+            dims = set()
+
+        def describe(host: Host) -> tuple[Any, ...]:
+            x = host.get(read)
+            return x.dtype, *(ANY_LENGTH if dim in dims else n for dim, n in enumerate(x.shape))
+
+        dtype, *shape = self.assume(describe, f"the type and shape of {what}")
+        tensor = self.send(read, shape, dtype)
+        for dim in sorted(dims):
+            symbol = str(symbols.first_expression(tensor.shape[dim]))
+            self.lengths[symbol] = functools.partial(_size, read, dim)
+            self._counts[symbol] = self.example(self.lengths[symbol], what)
         return tensor
 
     def send(self, read: HostFn, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
@@ -258,6 +269,10 @@ def reading(
     """Applies `function` to the true value of a tensor that is being captured."""
     draw_on_host(node := node_of(tensor))
     return lambda host: function(host.value(node))
+
+
+def _size(read: HostFn, dim: int, host: Host) -> int:
+    return host.get(read).shape[dim]
 
 
 def _part(read: HostFn, at: int, host: Host) -> torch.Tensor:

@@ -40,7 +40,7 @@ def compute_before_spreading(graph: Graph) -> None:
             continue
         if (arguments := _for_rows(node, len(node_shape(ids)))) is not None:
             with graph.inserting_before(node):
-                rows = graph.call_function(node.target, *arguments)  # type: ignore[arg-type]
+                rows = graph.call_function(node.target, *arguments)
             args, kwargs = torch.fx.map_arg(arguments, lambda own: own.meta["val"])
             with node.meta["val"].fake_mode:
                 rows.meta.update(node.meta, val=node.target(*args, **kwargs))
@@ -55,7 +55,7 @@ def _for_rows(node: Node, depth: int) -> Any:
         return None
     if is_random(node) or any(map(is_number, node.all_input_nodes)):
         return None
-    args, kwargs = torch.fx.map_arg((node.args, node.kwargs), lambda own: own.args[0])  # type: ignore[misc]
+    args, kwargs = torch.fx.map_arg((node.args, node.kwargs), lambda own: own.args[0])
     if is_elementwise(node):
         return args, kwargs
     if kind_of(node) in (aten.sum, aten.mean, aten.linalg_vector_norm) and reduced_dims(

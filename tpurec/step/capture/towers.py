@@ -4,8 +4,7 @@ import logging
 import traceback
 import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Container, Hashable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable
 
 import torch
 from torch import nn
@@ -13,13 +12,13 @@ from torch import nn
 from tpurec.dense.lowerings.registry import source_line
 from tpurec.modules.collection import Collection
 from tpurec.modules.managed_collision.collection import ManagedCollisions
-from tpurec.step.arguments import Arguments, first_places
+from tpurec.step.arguments import Arguments
 from tpurec.step.capture import snapshot
 from tpurec.step.capture.host import Host
 from tpurec.step.capture.prelude import Items, Prelude, Treatment
+from tpurec.step.capture.signatures import Signature, Varying
 from tpurec.step.capture.tower import Tower
 from tpurec.step.capture.trace import Trace
-from tpurec.tensors.staging import autocast_dtype
 
 MAX_TOWERS = 32
 """Beyond these the least recent is dropped, so that memory stays flat."""
@@ -40,40 +39,13 @@ class _Forward(nn.Module):
         return self.loss_fn(self.model, *args, **kwargs)
 
 
-class Signature(NamedTuple):
-    """What a tower is captured for, apart from its guards and its conditions."""
-
-    dtypes: Hashable
-    structure: Hashable
-    shapes: tuple[Hashable, ...]
-
-    @classmethod
-    def of(cls, arguments: Arguments, jagged: Container[int] = ()) -> "Signature":
-        """The lengths of the leaves at the positions in `jagged` are left out."""
-        structure, leaves = arguments
-        shapes = [*map(_describe, leaves)]
-        for at in (at for at in range(len(leaves)) if at in jagged) if jagged else ():
-            shapes[at] = ("any length", *shapes[at][0][1:]), shapes[at][1]
-        return cls(present_dtypes(), (structure, first_places(leaves)), tuple(shapes))
-
-    def difference(self, old: "Signature") -> str:
-        if self.dtypes != old.dtypes:
-            return f"autocast or the default dtype changed from {old.dtypes} to {self.dtypes}"
-        if self.structure != old.structure:
-            return "the arguments' nesting changed, or a Python value among them"
-        was, now = next(
-            pair for pair in zip(old.shapes, self.shapes, strict=True) if len({*pair}) > 1
-        )
-        return f"an argument changed from {was} to {now}"
-
-
 class Towers:
     """The towers that a step has captured most recently."""
 
     def __init__(self, model: nn.Module, loss_fn: Callable[..., object] | None) -> None:
         self.model, self._forward = model, _Forward(model, loss_fn)
         self._towers = OrderedDict[Tower, Signature]()
-        self._jagged: dict[Hashable, set[int]] = {}
+        self._varying: dict[Hashable, Varying] = {}
         self._items: Items = {}
         self._with_integers = self._has_warned = self._has_varied = False
         self.reason: str | None = None
@@ -84,8 +56,9 @@ class Towers:
         return snapshot.dense_state(self._forward)
 
     def signature(self, arguments: Arguments) -> Signature:
-        jagged = self._jagged.get(arguments.structure, ()) if self._jagged else ()
-        return Signature.of(arguments, jagged)
+        return Signature.of(
+            arguments, self._varying.get(arguments.structure) if self._varying else None
+        )
 
     def find(
         self, arguments: Arguments, signature: Signature, seed: int | None
@@ -109,7 +82,7 @@ class Towers:
     ) -> tuple[Tower, Host]:
         """The model does not change here."""
         reason = self._nearest_miss(arguments, signature, seed)
-        self._note_varying_bags(arguments, signature)
+        self._note_varying(arguments, signature)
         signature = self.signature(arguments)
         tower = self._tower(arguments, seed)
         if tower.rounds_at is not None and not self._has_warned:
@@ -130,13 +103,14 @@ class Towers:
             del self._towers[next(iter(self._towers))]
         return tower, tower.prelude.host(arguments.leaves, seed)
 
-    def _note_varying_bags(self, arguments: Arguments, signature: Signature) -> None:
-        """Once the ids of bags have come in another number, they are taken in any."""
-        for tower, known in self._towers.items():
-            bags = tower.trace.bag_arguments if known.structure == signature.structure else set()
-            are_vectors = all(getattr(arguments.leaves[at], "ndim", 0) == 1 for at in bags)
-            if are_vectors and any(known.shapes[at] != signature.shapes[at] for at in bags):
-                self._jagged.setdefault(arguments.structure, set()).update(bags)
+    def _note_varying(self, arguments: Arguments, signature: Signature) -> None:
+        alike = {t: own for t, own in self._towers.items() if own.structure == signature.structure}
+        varying = self._varying.get(arguments.structure, Varying({}, set()))
+        for tower, known in alike.items():
+            varying.note_bags(tower.trace.bag_arguments, known, signature)
+        self._has_varied |= varying.note_sizes([*alike.values(), signature])
+        if varying.dims:
+            self._varying[arguments.structure] = varying
 
     def widen(self, tower: Tower) -> Tower:
         """From now on, leave to the host the int64 arithmetic that it can do."""
@@ -183,10 +157,10 @@ class Towers:
                 )
 
         def tower(prelude: Prelude) -> Tower:
-            jagged = self._jagged.get(arguments.structure, ())
-            trace = Trace(self._forward, state, *arguments, prelude, jagged)
+            varying = self._varying.get(arguments.structure, Varying({}, set())).within(arguments)
+            trace = Trace(self._forward, state, *arguments, prelude, varying)
             if trace.reads_grad_mode and not torch.is_grad_enabled():
-                trace = Trace(self._forward, state, *arguments, prelude.anew(), jagged, False)
+                trace = Trace(self._forward, state, *arguments, prelude.anew(), varying, False)
             return Tower(trace, self._with_integers)
 
         if self._has_varied:
@@ -211,18 +185,3 @@ class Towers:
 def _line_of(error: BaseException) -> str:
     frames = traceback.walk_tb((error.__cause__ or error).__traceback__)
     return source_line([(frame.f_code.co_filename, line) for frame, line in frames])
-
-
-def present_dtypes() -> Hashable:
-    return autocast_dtype(), torch.get_default_dtype()
-
-
-def _describe(leaf: Any) -> Any:
-    is_tensor = isinstance(leaf, torch.Tensor)
-    tensor = leaf if is_tensor else leaf.weights_or_none()
-    if tensor is not None and tensor.requires_grad and torch.is_grad_enabled():
-        raise NotImplementedError(
-            "An argument requires a gradient, which a compiled step does not hand back. Detach "
-            "it, or move what computes it into the model."
-        )
-    return (tuple(leaf.shape), leaf.dtype) if is_tensor else (tuple(leaf.keys()), leaf.stride())

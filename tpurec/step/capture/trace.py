@@ -4,7 +4,7 @@ import contextlib
 import functools
 import traceback
 import warnings
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Iterable
 from operator import methodcaller
 from types import FrameType
 from typing import Any, NamedTuple
@@ -44,6 +44,7 @@ from tpurec.step.capture.prelude import Prelude
 from tpurec.step.capture.python_values import is_library
 from tpurec.step.capture.remaps import RemapSite, capture_remap, refuse_open_slots
 from tpurec.step.capture.repeats import compute_before_spreading
+from tpurec.step.capture.signatures import Varying
 from tpurec.step.capture.sites import Site, possible_sites
 from tpurec.step.capture.snapshot import Snapshot, tied_names
 from tpurec.step.capture.table_reads import ReadsSite, TableReads
@@ -70,7 +71,6 @@ class Trace:
     `written`.
 
     Args:
-        jagged: the positions of tensors among `leaves` whose length may vary.
         grad_mode: what `torch.is_grad_enabled()` gives to the model.
     """
 
@@ -81,12 +81,12 @@ class Trace:
         structure: Structure,
         leaves: list[Leaf],
         prelude: Prelude,
-        jagged: Container[int] = (),
+        varying: Varying,
         grad_mode: bool = True,
     ) -> None:
         self.state, self.prelude = state, prelude
         self.sites: list[Site | ReadsSite] = []
-        self._reads, self._jagged = TableReads(prelude, our_collections(forward).values()), jagged
+        self._reads, self._varying = TableReads(prelude, our_collections(forward).values()), varying
         self.bag_arguments, self.searched = self._reads.bag_arguments, self._reads.searched
         self.remap_sites: list[RemapSite] = []
         self.rows: dict[str, SiteRows] = {}
@@ -207,10 +207,8 @@ class Trace:
             else Features.argument(self.prelude, index)
             for index, leaf in enumerate(leaves)
         ]
-        for index in (index for index in range(len(leaves)) if index in self._jagged):
-            read = functools.partial(lambda at, host: host.leaves[at], index)
-            stand_ins[index] = self.prelude.ship(read, "an argument", jagged=True)
-            self.prelude.feature_parts["argument", index] = stand_ins[index]
+        for index, dims in self._varying.dims.items():
+            stand_ins[index] = self.prelude.argument(index, index in self._varying.bags, dims)
         self._escapes.note(inputs[len(self.state) :], [])
         arguments = unflatten(structure, (stand_ins[at] for at in first_places(leaves)))
         before = list(contents(arguments))

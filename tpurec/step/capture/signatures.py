@@ -1,0 +1,110 @@
+"""The shapes that a tower is captured for, and which of them a step has seen to vary."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from tpurec.step.arguments import Arguments, first_places
+from tpurec.tensors.staging import autocast_dtype
+
+_ANY = "any length"
+
+_SIZES_TO_VARY = 3
+"""Two are usual in a model of fixed shapes: one to train, and one to evaluate."""
+
+
+class Signature(NamedTuple):
+    """What a tower is captured for, apart from its guards and its conditions.
+
+    `shapes` has each tensor's shape and dtype, and each `KeyedJaggedTensor`'s keys and batch size.
+    """
+
+    dtypes: Hashable
+    structure: Hashable
+    shapes: tuple[Any, ...]
+
+    @classmethod
+    def of(cls, arguments: Arguments, varying: "Varying | None" = None) -> "Signature":
+        structure, leaves = arguments
+        shapes = [*map(_describe, leaves)]
+        for at, dims in varying.within(arguments).dims.items() if varying else ():
+            shape, dtype = shapes[at]
+            shapes[at] = tuple(_ANY if dim in dims else n for dim, n in enumerate(shape)), dtype
+        return cls(present_dtypes(), (structure, first_places(leaves)), tuple(shapes))
+
+    def difference(self, old: "Signature") -> str:
+        if self.dtypes != old.dtypes:
+            return f"autocast or the default dtype changed from {old.dtypes} to {self.dtypes}"
+        if self.structure != old.structure:
+            return "the arguments' nesting changed, or a Python value among them"
+        was, now = next(
+            pair for pair in zip(old.shapes, self.shapes, strict=True) if len({*pair}) > 1
+        )
+        return f"an argument changed from {was} to {now}"
+
+
+class Varying(NamedTuple):
+    """The axes that may have any size, by the position of their tensor among a step's leaves.
+
+    `bags` are the positions of an `EmbeddingBag`'s ids and weights.
+    """
+
+    dims: dict[int, set[int]]
+    bags: set[int]
+
+    def within(self, arguments: Arguments) -> "Varying":
+        """Without the leaves that have come to lack such an axis."""
+        ranks = [getattr(leaf, "ndim", 0) for leaf in arguments.leaves]
+        return self._replace(
+            dims={at: own for at, own in self.dims.items() if max(own) < ranks[at]}
+        )
+
+    def note_bags(self, bags: set[int], old: Signature, new: Signature) -> None:
+        """Once the ids of bags have come in another number, they are taken in any."""
+        are_vectors = all(_is_tensor(new.shapes[at]) and len(new.shapes[at][0]) == 1 for at in bags)
+        if are_vectors and any(old.shapes[at] != new.shapes[at] for at in bags):
+            self.bags.update(bags)
+            self.dims.update({at: {0} for at in bags})
+
+    def note_sizes(self, seen: Sequence[Signature]) -> bool:
+        """Returns whether another axis varies. The batch size never does."""
+        by_leaf = list(zip(*(own.shapes for own in seen), strict=True))
+        is_jagged, found = any(map(_are_lengths, by_leaf)), False
+        for at, described in enumerate(by_leaf):
+            shapes = [own[0] for own in described if _is_tensor(own)]
+            for dim, sizes in enumerate(zip(*shapes, strict=False)):
+                if (
+                    len({*sizes} - {_ANY}) >= _SIZES_TO_VARY
+                    and (dim or is_jagged)
+                    and at not in self.bags
+                ):
+                    self.dims.setdefault(at, set()).add(dim)
+                    found = True
+        return found
+
+
+def present_dtypes() -> Hashable:
+    return autocast_dtype(), torch.get_default_dtype()
+
+
+def _is_tensor(described: Any) -> bool:
+    return isinstance(described[1], torch.dtype)
+
+
+def _are_lengths(described: Sequence[Any]) -> bool:
+    """Whether a leaf has stayed one vector of integers, as lengths and offsets do."""
+    shape, dtype = described[0]
+    is_fixed = len(set(described)) == 1 and _ANY not in shape
+    return is_fixed and len(shape) == 1 and dtype in (torch.int32, torch.int64)
+
+
+def _describe(leaf: Any) -> Any:
+    is_tensor = isinstance(leaf, torch.Tensor)
+    tensor = leaf if is_tensor else leaf.weights_or_none()
+    if tensor is not None and tensor.requires_grad and torch.is_grad_enabled():
+        raise NotImplementedError(
+            "An argument requires a gradient, which a compiled step does not hand back. Detach "
+            "it, or move what computes it into the model."
+        )
+    return (tuple(leaf.shape), leaf.dtype) if is_tensor else (tuple(leaf.keys()), leaf.stride())
