@@ -1,7 +1,8 @@
 """The parts of torch's tracing that `torch.export` and `torch.compile` keep to themselves."""
 
+import contextlib
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -78,13 +79,27 @@ def trace(
     functional = functional_tensor.dispatch_functionalize(unpatched, mode)
     with (
         enable_python_dispatcher(),
-        # Libraries then leave out checks that read tensors' values.
-        replaced_in_thread(torch.compiler, _is_compiling_flag=True, _is_exporting_flag=True),
+        _as_if_exporting(),
         quiet_tracing(),
         _ignore_backend_decomps(),
         _override_composite_implicit_decomp(kept),
     ):
         return make_fx(functional, table, "fake", _allow_non_fake_inputs=True)(*examples)
+
+
+@contextlib.contextmanager
+def _as_if_exporting() -> Iterator[None]:
+    """Libraries then leave out checks that read tensors' values.
+
+    The functions that tell them so must give real bools, even where they were imported by name.
+    """
+    with contextlib.ExitStack() as stack:
+        for name in ("is_compiling", "is_exporting"):
+            function, flag = getattr(torch.compiler, name), f"_{name}_flag"
+            stack.callback(setattr, function, "__code__", function.__code__)
+            function.__code__ = eval(f"lambda: bool({flag})").__code__
+            stack.enter_context(replaced_in_thread(torch.compiler, **{flag: True}))
+        yield
 
 
 def with_backward(

@@ -198,6 +198,8 @@ class _Search:
         nodes = [use.node for use in self._steps]
         if any(is_random(node) and nodes.count(node) > 1 for node in nodes):
             return False
+        if any(is_random(use.node) and len(use.places) < len(self._sizes) for use in self._steps):
+            return False  # samples that share them could fall in different blocks
         for node in nodes[:-1]:
             if node in scores or is_random(node) or not scores.isdisjoint(node.all_input_nodes):
                 scores.add(node)

@@ -126,6 +126,15 @@ def test_dropout_in_blocks_and_checkpoints_is_the_same_in_the_gradient(small_blo
     assert len(result.unique()) > 8 and len(result.count_nonzero((1, 2, 3)).unique()) > 1
 
 
+def test_a_random_mask_that_samples_share_is_drawn_once(small_blocks):
+    def loss_fn(model, x):
+        y = model(x)
+        return ((y @ y.mT) * (torch.rand(32, 32) < 0.5)) @ y
+
+    result = tpurec.compile(nn.Linear(2, 2).eval(), loss_fn=loss_fn)(torch.ones(8, 32, 2))
+    assert_close(result, result[:1].expand(8, -1, -1))
+
+
 def test_a_bad_index_in_a_block_is_named(small_blocks):
     def attend(m, x, lengths):
         places = torch.arange(x.shape[1])

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -167,10 +168,18 @@ def test_a_branch_on_a_size_has_a_program_for_each_side(log):
             x[:, :5],
             x[:, -6:],
             x[:1, :, 0].squeeze(),
+            torch.squeeze(dim=1, input=x),
         ]
 
     train(idiom, [[n, 1, 1, 1] for n in (4, 7, 9, 3, 8, 2, 6, 5, 1)])
     assert len(log) == 5 and "a comparison of sizes" in log[2] and "x.shape[1] > 5" in log[2]
+
+
+def by_pattern(n):
+    match n:
+        case int():
+            return 2
+    return 3
 
 
 @pytest.mark.parametrize(
@@ -180,13 +189,50 @@ def test_a_branch_on_a_size_has_a_program_for_each_side(log):
         lambda n: {"4": 1, "6": 2}.get(f"{n}", 3),
         lambda n: {4: 1, 6: 2}.get(n, 3),
         lambda n: len(f"{n:>{n}}"),
-        lambda n: 1 + (type(int(torch.tensor(2.5))) is int) + math.log(n),
+        lambda n: 1 + (type(n) is int) + isinstance(n, type) + math.log(n),
+        lambda n: 1 + np.isscalar(n),
+        by_pattern,
     ],
-    ids=["range", "text", "key", "format", "type"],
+    ids=["range", "text", "key", "format", "type", "isscalar", "match"],
 )
 def test_python_that_needs_the_number_itself_gets_it(needs_value):
     train(lambda m, x, *_: [x * needs_value(x.shape[1])], [[n, 1, 1, 1] for n in (4, 6, 9)])
-    assert not {"int", "len", "float", "isinstance"} & globals().keys()
+    assert not {"int", "type", "len", "float", "isinstance"} & globals().keys()
+
+
+def test_the_text_of_a_jagged_size_is_its_number():
+    def idiom(m, x, rows, lengths):
+        return [rows * len(f"{len(rows)}") * len(str(rows.shape))]
+
+    train(idiom, [[n, 1, 1, 1] for n in (4, 6, 9)])
+
+
+def test_messages_and_large_divisors_need_no_program_of_their_own(log):
+    def idiom(m, x, rows, lengths):
+        n = x.shape[1]
+        torch._assert(x.dim() == 3, f"expected 3 axes, got {x.shape} for {len(rows)} rows")
+        x = x * (torch.compiler.is_compiling() | True)
+        halves = (x.detach().half() * 9000 / (n * 20000)).float()
+        return x / (n * 10**9) * 1e10, halves, F.embedding(lengths + 4, x.flatten(0, 1), 7)
+
+    train(idiom, [[n, 3, 1, 1] for n in (4, 6, 9, 5)])
+    assert len(log) == 2
+
+
+def test_an_integer_beyond_32_bits_names_its_line():
+    step = tpurec.compile(Model(lambda m, x, *_: [x.argmax(2) < x.shape[1] * 2**28]).eval())
+    step(torch.tensor([4, 1, 1, 1]))
+    step(torch.tensor([5, 1, 1, 1]))
+    with pytest.raises(OverflowError, match=r"argmax.*float\(\)"):
+        step(torch.tensor([9, 1, 1, 1]))
+
+
+def test_an_operator_that_needs_the_longest_length_leaves_the_total_free(log):
+    def idiom(m, x, rows, lengths):
+        return (x @ x.mT).diagonal(0, 1, 2), rows
+
+    train(idiom, [[6, 6, 6, 6], [7, 6, 5, 5], [6, 1, 2, 3], [7, 1, 1, 2], [6, 5, 1, 1]])
+    assert len(log) == 2
 
 
 def test_an_index_into_the_padding_is_out_of_range():

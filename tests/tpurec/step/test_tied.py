@@ -88,6 +88,15 @@ def test_any_operator_may_follow():
     follow(*models(), loss_fn)
 
 
+@pytest.mark.parametrize("padding_idx", [0, 3, -1])
+def test_the_padding_row_of_a_computed_table_has_no_gradient(padding_idx):
+    def loss_fn(model, *_):
+        rows = F.embedding(torch.arange(ROWS), F.normalize(weight_of(model)), padding_idx)
+        return rows.cos().sum(), rows
+
+    follow(*models(), loss_fn)
+
+
 def test_it_is_accumulated_and_clipped():
     stock, ours = models()
     theirs, optimizer = (torch.optim.SGD(model.parameters(), 0.5) for model in (stock, ours))
@@ -139,11 +148,12 @@ def test_it_lowers_for_tpu(topology):
 def sampled(model, queries):
     """The number of queries is random too."""
     is_kept = torch.rand(len(queries)) < 0.7
+    used_last = torch.randint(8, [3])
     ids = torch.multinomial(torch.ones(8), 5, replacement=True)
     kept = queries[is_kept]
     rows = model(KeyedJaggedTensor(["f"], ids, lengths=torch.ones_like(ids))).values()
     more = weight_of(model)[torch.randint(8, (kept.shape[0], 2))]
-    return (kept @ rows.T).square().sum() + (more * kept[:, None]).sum() + ids.sum(), ids
+    return (kept @ rows.T).square().sum() + (more * kept[:, None]).sum() + ids.sum(), ids, used_last
 
 
 def test_random_ids_are_those_that_eager_mode_draws(log):
@@ -197,3 +207,15 @@ def test_ids_that_repeat_many_times_are_looked_up_once():
     assert not re.search(r"sqrt.*4096x16", step.lower(ids).as_text())
     with pytest.raises(IndexError, match="id 9"):
         step(ids + 5)
+
+
+def test_the_gradients_of_repeated_ids_are_summed_in_float32():
+    def loss_fn(model, ids):
+        return model(ids).bfloat16().float().sum()
+
+    table = nn.Embedding.from_pretrained(torch.zeros(2, 4), freeze=False)
+    with tpurec.use_devices(1):
+        tpurec.shard(table)
+    step = tpurec.compile(table, torch.optim.SGD(table.parameters(), 1), loss_fn=loss_fn)
+    step(torch.arange(2**16) % 2)
+    assert_close(table.weight.detach().cpu()[:], torch.full((2, 4), -(2.0**15)))

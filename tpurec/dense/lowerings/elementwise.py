@@ -76,9 +76,20 @@ LOWERINGS.update(
     }
 )
 
+
+def _scaling(function: Callable[..., Array]) -> Callable[..., Array]:
+    """As in torch, a lone number keeps its range beside float16."""
+
+    def scale(x: Array, y: Array) -> Array:
+        is_narrow = getattr(x, "dtype", None) == jnp.float16 and not jnp.ndim(y)
+        return function(x.astype(jnp.float32) if is_narrow else x, y)
+
+    return scale
+
+
 _BINARY: dict[Any, Callable[..., Array]] = {
-    aten.mul: jnp.multiply,
-    aten.div: jnp.true_divide,
+    aten.mul: _scaling(jnp.multiply),
+    aten.div: _scaling(jnp.true_divide),
     aten.eq: jnp.equal,
     aten.ne: jnp.not_equal,
     aten.lt: jnp.less,

@@ -9,10 +9,11 @@ from torch.fx import Node
 
 from tpurec.compat.fields import schema
 from tpurec.compat.symbols import Size
+from tpurec.dense.lowerings.jagged import fbgemm
 from tpurec.dense.markers import stop_gradient
 from tpurec.dense.padding.sizes import is_varying_number, node_shape, operands_of, varies
 
-aten, fbgemm = torch.ops.aten, torch.ops.fbgemm
+aten = torch.ops.aten
 
 SUMMED = -1
 """The label of an axis that is reduced in no particular order. The first is -1, then -2."""
@@ -57,7 +58,7 @@ _PRODUCTS |= {aten.addmm: _PRODUCTS[aten.mm], aten.addmv: _PRODUCTS[aten.mv]}
 _REDUCTIONS = {aten.sum: 0, aten.mean: 0, aten.any: 0, aten.prod: 1, aten.linalg_vector_norm: 0}
 EXTREMES = dict.fromkeys((aten.amax, aten.max, aten.argmax), -math.inf)
 EXTREMES |= dict.fromkeys((aten.amin, aten.min, aten.argmin), math.inf)
-_SPREADS = {aten.var, aten.std, aten.var_mean, aten.std_mean}
+_VARIANCES = {aten.var, aten.std, aten.var_mean, aten.std_mean}
 _SOFTMAXES = {aten._softmax, aten._log_softmax, aten._safe_softmax}
 _IN_ORDER = {aten.cumsum, aten.cumprod, aten.logcumsumexp, aten.sort, aten.topk}
 _IN_ORDER |= {fbgemm.asynchronous_inclusive_cumsum, fbgemm.asynchronous_exclusive_cumsum}
@@ -135,7 +136,7 @@ def reduced_dims(node: Node, rank: int) -> list[int]:
 def _reduction(node: Node, shape: Any) -> Labels | None:
     kind, dims = kind_of(node), reduced_dims(node, len(shape))
     gives_places = kind in (aten.argmax, aten.argmin) or node.target in (aten.max.dim, aten.min.dim)
-    has_no_filler = kind in _SPREADS or argument(node, "ord", 1) < 0
+    has_no_filler = kind in _VARIANCES or argument(node, "ord", 1) < 0
     unpadded = dims if has_no_filler else dims[1:] if gives_places else ()
     if any(varies(size) for dim, size in enumerate(shape) if dim in unpadded):
         return None
@@ -189,7 +190,7 @@ def _search(node: Node, ordered: Any, shape: Any, *others: Any) -> Labels | None
     return None if varies(ordered[0]) else Labels([[None], range(len(shape))])
 
 
-def _pick(node: Node, source: Any, index: Any) -> Labels:
+def _select(node: Node, source: Any, index: Any) -> Labels:
     """`index_select`."""
     dim = argument(node, "dim") % max(len(source), 1)
     return Labels([[None if n == dim else n for n in range(len(source))], [dim][: len(index)]])
@@ -232,11 +233,11 @@ def _index(node: Node, shape: Any, *indices: Any) -> Labels:
 
 
 PICKING: dict[object, Callable[..., Labels | None]] = {aten.index: _index, aten.gather: _gather}
-PICKING |= {aten.index_select: _pick, aten.embedding: _embedding}
+PICKING |= {aten.index_select: _select, aten.embedding: _embedding}
 
 _RULES: dict[object, Callable[..., Labels | None]] = {
     **dict.fromkeys(_PRODUCTS, _product),
-    **dict.fromkeys((*_REDUCTIONS, *EXTREMES, *_SPREADS), _reduction),
+    **dict.fromkeys((*_REDUCTIONS, *EXTREMES, *_VARIANCES), _reduction),
     **dict.fromkeys(_SOFTMAXES, _softmax),
     **dict.fromkeys(_IN_ORDER, _in_order),
     **PICKING,

@@ -43,8 +43,9 @@ def _rewrites(*operators: object) -> Callable[[Callable[..., Any]], Callable[...
 
 def for_varying_sizes(function: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
     """The call to make in place of one of torch's, before torch works out its result's shape."""
-    if function in (Tensor.squeeze, torch.squeeze) and _has_varying_size(args):
-        return _squeeze, (args[0], *tree_leaves([args[1:], kwargs])), {}
+    if function in (Tensor.squeeze, torch.squeeze) and _has_varying_size(args, kwargs):
+        given = tree_leaves([args, kwargs])
+        return _squeeze, sorted(given, key=lambda own: not isinstance(own, Tensor)), {}
     is_indexing = function in (Tensor.__getitem__, Tensor.__setitem__)
     return function, (args[0], _with_items(args[1]), *args[2:]) if is_indexing else args, kwargs
 
@@ -155,7 +156,7 @@ def _mean(x: Tensor, dims: Any = None, keepdim: bool = False, dtype: Any = None)
     return (x.to(wide).sum(dims, keepdim) / count).to(dtype or x.dtype)
 
 
-def _spread(
+def _variance(
     root: bool,
     with_mean: bool,
     x: Tensor,
@@ -175,10 +176,10 @@ def _spread(
     return (spread.to(x.dtype), x.mean(dims, keepdim)) if with_mean else spread.to(x.dtype)
 
 
-_rewrites(aten.var.correction)(functools.partial(_spread, False, False))
-_rewrites(aten.std.correction)(functools.partial(_spread, True, False))
-_rewrites(aten.var_mean.correction)(functools.partial(_spread, False, True))
-_rewrites(aten.std_mean.correction)(functools.partial(_spread, True, True))
+_rewrites(aten.var.correction)(functools.partial(_variance, False, False))
+_rewrites(aten.std.correction)(functools.partial(_variance, True, False))
+_rewrites(aten.var_mean.correction)(functools.partial(_variance, False, True))
+_rewrites(aten.std_mean.correction)(functools.partial(_variance, True, True))
 
 
 def _loss(operator: Any, tensors: int, *args: Any) -> Any:

@@ -153,6 +153,7 @@ def _compute(call: Call) -> Any:
             require(layout.length(operands[0].axes[dim]) > 0, "a maximum or minimum is of nothing.")
     filled = [layout.masked(x, _fill_for(x.array.dtype, labels.fill)) for x in operands]
     axes = _result_axes(call, common)
+    # `N` is the number of samples, which a group norm is told.
     return _results(call, call.lower(filled, N=len(filled[0].array) if axes else 0), axes)
 
 
@@ -260,7 +261,11 @@ def _pick(call: Call) -> Padded:
     ]
     source = call.layout.arranged_as(source, axes)
     places = [_as_places(call, axes[dim], x) for dim, x in zip(picked_dims(call.node), indices)]  # noqa: B905
-    return _results(call, call.lower([source, *places]), _result_axes(call, common))
+    given = {}
+    if kind_of(call.node) is aten.embedding and call.args[2:]:
+        row = call.layout.value(call.args[2])
+        given["padding_idx"] = jnp.where(row < 0, -1, call.layout.places(axes[0], jnp.int32(row)))
+    return _results(call, call.lower([source, *places], **given), _result_axes(call, common))
 
 
 def _write(call: Call, target: Padded, indices: Sequence[Padded], *values: Padded) -> Padded:
@@ -344,6 +349,7 @@ def _to_jagged(call: Call) -> Any:
 
 def _along_bags(call: Call) -> Padded:
     operands = map(call.layout.masked, _compact(call))
+    # `range_size` is the length that `offsets_range` is to give.
     return _results(call, call.lower(operands, range_size=room(call.axes[0])), call.axes)
 
 

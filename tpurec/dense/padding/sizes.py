@@ -11,6 +11,8 @@ from torch.fx import Graph, Node
 from tpurec.compat.pytree import tree_leaves
 from tpurec.compat.symbols import SYMBOLIC, Size, expression
 
+_ARITHMETIC = {getattr(torch.ops.aten, name) for name in ("add", "sub", "rsub", "mul", "div")}
+
 
 def number(*_: object) -> None:
     """The target of a node that is a symbolic number. The host computes it from its expression."""
@@ -28,6 +30,17 @@ def detach_numbers(graph: Graph) -> None:
     """So that a tensor is not computed, or taken to have a gradient, for its shape alone."""
     for node in filter(is_number, graph.nodes):
         node.target, node.args, node.kwargs = number, (str(node.meta["val"]),), {}
+
+
+def with_float_numbers(graph: Graph) -> None:
+    """A whole number that only meets floats becomes one, and so may pass 32 bits."""
+    for node in graph.nodes:
+        is_arithmetic = getattr(node.target, "overloadpacket", None) in _ARITHMETIC
+        if is_arithmetic and results_of(node)[0].is_floating_point():
+            for own in filter(is_varying_number, node.all_input_nodes):
+                with graph.inserting_before(node):
+                    node.replace_input_with(own, as_float := graph.call_function(number))
+                as_float.meta["val"] = torch.sym_float(own.meta["val"])
 
 
 def varies(size: Size) -> bool:

@@ -47,8 +47,9 @@ class Accumulation(HeldGradients):
         if self.so_far.batches and subject != self.so_far.subject:
             raise RuntimeError(
                 f"Batch {self.so_far.batches + 1} of {self.batches_per_step} trains other "
-                "parameters than those before it, or its tables were replanned. Make such changes "
-                "between accumulated steps. The earlier batches' gradients are still held."
+                "parameters than those before it, or computes with other whole tables, or its "
+                "tables were replanned. Make such changes between accumulated steps. The earlier "
+                "batches' gradients are still held."
             )
 
     def hold(self, so_far: Accumulated) -> None:

@@ -84,6 +84,7 @@ class Launch:
         compile_key = (lookups, _shapes([packed.buffers for packed in self._packed]))
         formulas, self._fixed = trainees.split(tower)
         table_updates = tuple(plan for plan, _ in updates)
+        self._formulas, self._trained_tied = formulas, trained
         self._subject = layouts, table_updates, formulas, tuple(trained.items())
         if trainees:
             tower.check_loss()
@@ -135,11 +136,11 @@ class Launch:
         lookups, planned = _with_ids(self._learners, all_ids), []
         tied = {
             (tower.collections[own.collection], own.whole.table): name
-            for name, own in self._subject[3]
+            for name, own in self._trained_tied.items()
         }
         for number, clipper in enumerate(self.trainees.clippers):
             members, tables = self.trainees.clipped_by(number)
-            dense: tuple[int | str, ...] = tuple(self._subject[2][at].position for at in members)
+            dense: tuple[int | str, ...] = tuple(self._formulas[at].position for at in members)
             dense += tuple(name for table, name in tied.items() if table in tables)
             tables = tables - tied.keys()
             reads = tuple(

@@ -1,4 +1,4 @@
-"""Python's `int`, `float`, `len` and `isinstance`, as the model sees them while sizes are symbolic.
+"""Python's `int`, `float`, `len`, `type` and `isinstance`, while a model's sizes are symbolic.
 
 The real ones must return plain numbers, which would tie the graph to one batch's sizes. A global of
 the same name takes their place in the user's modules, until the capture ends.
@@ -10,10 +10,13 @@ import math
 from types import CodeType, FrameType
 from typing import Any
 
+import numpy as np
 import torch
 
 from tpurec.compat.tracing import is_traced
 from tpurec.step.capture.python_values import is_library, is_only_called, names_in
+
+_PLAIN: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 
 
 class _LikeItsBase(type):
@@ -33,6 +36,12 @@ class _Float(float, metaclass=_LikeItsBase):
         return float(*args) if number is None else torch.sym_float(number)
 
 
+class _Type(type, metaclass=_LikeItsBase):
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        found = type(*args, **kwargs)
+        return _PLAIN.get(found, found)
+
+
 def _symbolic(value: Any = None, *others: object) -> Any:
     if not others and is_traced(value) and value.dtype in (torch.int32, torch.int64):
         return value.item()
@@ -44,8 +53,8 @@ def _len(value: Any) -> int:
 
 
 def _isinstance(value: object, kinds: Any) -> bool:
-    like = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}.get(type(value), value)
-    return isinstance(value, kinds) or (like is not value and isinstance(like, kinds))
+    plain = _PLAIN.get(type(value))
+    return isinstance(value, kinds) or (plain is not None and isinstance(plain(), kinds))
 
 
 def sqrt(number: Any, real: Any = math.sqrt) -> Any:
@@ -55,7 +64,7 @@ def sqrt(number: Any, real: Any = math.sqrt) -> Any:
     )
 
 
-_STAND_INS = {"int": _Int, "float": _Float, "len": _len, "isinstance": _isinstance}
+_STAND_INS = {"int": _Int, "float": _Float, "len": _len, "type": _Type, "isinstance": _isinstance}
 
 
 class Builtins:
@@ -63,6 +72,8 @@ class Builtins:
 
     def __init__(self) -> None:
         self._spaces: dict[int, dict[str, Any]] = {}
+        self.type_test: str | None = None
+        """A function that has run, and would not take a symbol for a number."""
 
     def observe(self, frame: FrameType | None, event: str) -> None:
         """They serve only functions that merely call them, since `type(n) is int` must hold."""
@@ -71,8 +82,12 @@ class Builtins:
             return
         space = frame.f_globals
         module = str(space.get("__name__"))
+        if frame.f_code is np.isscalar.__code__ and type(frame.f_locals["element"]) in _PLAIN:
+            self.type_test = "numpy.isscalar"
         if is_library(module) and not module.startswith("torchrec.sparse"):
             return
+        if _matches_numbers(frame.f_code):
+            self.type_test = frame.f_code.co_name
         self._spaces[id(space)] = space
         _take_out(space)
         for name in _replaceable(frame.f_code):
@@ -88,6 +103,11 @@ def _take_out(space: dict[str, Any]) -> None:
     for name, stand_in in _STAND_INS.items():
         if space.get(name) is stand_in:
             del space[name]
+
+
+@functools.lru_cache(maxsize=4096)
+def _matches_numbers(code: CodeType) -> bool:
+    return bool(names_in(code, "MATCH_CLASS") and names_in(code, "LOAD_GLOBAL") & {"int", "float"})
 
 
 @functools.lru_cache(maxsize=4096)

@@ -15,6 +15,7 @@ from torch.fx import Node
 from tpurec.compat.fields import schema
 from tpurec.compat.symbols import Size, evaluate, first_expression
 from tpurec.dense.markers import external, is_random
+from tpurec.dense.padding.labels import kind_of
 from tpurec.dense.padding.sizes import is_number
 from tpurec.step.arguments import Leaf
 from tpurec.tensors.staging import to_host
@@ -51,12 +52,13 @@ def sources_of(
     """
     for one in _missing(node, known):
         is_drawn = is_drawn_on_host(one) or (may_draw and _takes_generator(one))
+        is_left_to_devices = is_random(one) and not is_drawn
         if one.op == "placeholder" and one in (inputs or {}):
             is_leaf = isinstance((inputs or {})[one], int)
             known[one] = Sources.ARGUMENTS if is_leaf else Sources.BUFFERS
         elif is_number(one) or (one.target is external and one.args[1] in reads):
             known[one] = Sources.ARGUMENTS
-        elif one.op == "placeholder" or one.target is external or is_random(one) > is_drawn:
+        elif one.op == "placeholder" or one.target is external or is_left_to_devices:
             known[one] = Sources.DEVICES
         else:
             known[one] = Sources.ARGUMENTS if is_drawn else Sources.NONE
@@ -66,13 +68,22 @@ def sources_of(
 
 
 def draw_on_host(node: Node) -> None:
-    """Leave to the host the random operators that `node` follows from, in this order."""
-    for draw in filter(_takes_generator, _missing(node, ())):
+    """Leave to the host the random operators that `node` follows from.
+
+    It also takes earlier draws of ids, so that they come in eager mode's order.
+    """
+    draws = set(filter(_takes_generator, _missing(node, ())))
+    ids = {own for own in node.graph.nodes if _draws_ids(own) and own < max(draws)} if draws else ()
+    for draw in sorted(draws.union(ids)):
         draw.meta.setdefault("earlier draws", list(filter(is_drawn_on_host, node.graph.nodes)))
 
 
 def is_drawn_on_host(node: Node) -> bool:
     return "earlier draws" in node.meta
+
+
+def _draws_ids(node: Node) -> bool:
+    return kind_of(node) in (torch.ops.aten.randint, torch.ops.aten.randperm)
 
 
 def _takes_generator(node: Any) -> bool:

@@ -22,7 +22,7 @@ from tpurec.dense.padding.sizes import shape_of, varies
 from tpurec.step.arguments import Leaf
 from tpurec.step.capture import builtins
 from tpurec.step.capture.host import Host, HostFn, NotOnHostError, draw_on_host
-from tpurec.step.capture.python_values import is_library
+from tpurec.step.capture.python_values import enclosing_calls, is_library
 
 aten = torch.ops.aten
 
@@ -30,6 +30,7 @@ Items = dict[tuple[str, int], int | None]
 """The whole numbers that a model takes from tensors, by line and turn. None is one that varies."""
 
 _MAX_SIZE = 2**31 - 1
+_MESSAGES = {"_assert", "_check", "debug", "info", "warning", "record_function"}
 
 
 class Condition(NamedTuple):
@@ -97,20 +98,21 @@ class Prelude:
             self._equal.append(size)
 
     def with_symbolic_numbers(self) -> contextlib.ExitStack:
-        """A block in which they act as Python's own do. The text of an item needs its value."""
+        """A block in which they act as Python's own do.
+
+        The text of one needs its value, unless it goes straight into a message.
+        """
         patches, describe = contextlib.ExitStack(), vars(torch.SymInt)["__repr__"]
 
         def text(number: Any) -> str:
             caller: Any = inspect.currentframe().f_back  # type: ignore[union-attr]
-            is_item = not self._item_symbols.isdisjoint(
-                symbols.first_expression(number).free_symbols
-            )
-            is_users = not is_library(caller.f_globals.get("__name__"))
-            return repr(int(number)) if is_item and is_users else describe(number)
+            if is_library(caller.f_globals.get("__name__")) or enclosing_calls(caller) & _MESSAGES:
+                return describe(number)
+            return repr(int(number))
 
+        patches.enter_context(replaced_in_thread(torch.SymInt, __repr__=text))
         if self.treatment.items is not None:
             patches.enter_context(replaced(math, sqrt=builtins.sqrt))
-            patches.enter_context(replaced_in_thread(torch.SymInt, __repr__=text))
         return patches
 
     @property
@@ -134,6 +136,11 @@ class Prelude:
                 symbols.equate(self.shapes, sides[0], sides[1], "equal lengths are padded alike")
         del self._example
         return self._counts
+
+    @property
+    def has_jagged_sizes(self) -> bool:
+        """Whether a capture with plain items would still have symbols."""
+        return len(self.lengths) > len(self._item_symbols)
 
     def counts(self, host: Host) -> dict[str, int]:
         return {symbol: host[symbol] for symbol in self.lengths}

@@ -6,7 +6,7 @@ import logging
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator
 from operator import attrgetter, itemgetter
-from types import CellType, CodeType, ModuleType
+from types import CellType, CodeType, FrameType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -130,6 +130,19 @@ def is_only_called(code: CodeType, name: str) -> bool:
         elif step.opname not in ("LOAD_GLOBAL", "LOAD_FAST", "LOAD_DEREF"):
             callee = None
     return True
+
+
+def enclosing_calls(frame: FrameType) -> set[str]:
+    """The names of the functions whose arguments a frame is just computing."""
+    steps: list[Any] = [own for own in _instructions(frame.f_code) if own.positions.lineno]  # type: ignore[union-attr]
+    now = next(step for step in reversed(steps) if step.offset <= frame.f_lasti)
+    calls = {_start(own) for own in steps if own.offset > now.offset and "CALL" in own.opname}
+    loads = (own for own in steps if own.offset < now.offset and own.opname in _LOADS)
+    return {step.argval for step in loads if _start(step) in calls}
+
+
+def _start(step: Any) -> tuple[int, int]:
+    return step.positions.lineno, step.positions.col_offset
 
 
 def parts_read(name: str, codes: Iterable[CodeType]) -> list[Callable[[Any], object]] | None:

@@ -51,7 +51,8 @@ def compute_before_spreading(graph: Graph) -> None:
 def _for_rows(node: Node, depth: int) -> Any:
     """Its arguments, if it acts on each row alone and gives a row. The ids have `depth` axes."""
     like = node.meta.get("val")
-    if not isinstance(like, Tensor) or not like.is_floating_point() or like.dim() != depth + 1:
+    # The gradient sums over a row's repeats, which in a narrower type would stall.
+    if not isinstance(like, Tensor) or like.dtype != torch.float32 or like.dim() != depth + 1:
         return None
     if is_random(node) or any(map(is_number, node.all_input_nodes)):
         return None

@@ -1,6 +1,7 @@
 """A model without its lookups, captured for one shape of input and any number of ids."""
 
 import functools
+import itertools
 import zlib
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
@@ -12,11 +13,12 @@ import torch
 from tpurec.compat.fields import without_torch_function
 from tpurec.compat.symbols import Counts, Size, evaluate, upper_bound
 from tpurec.dense.graph import Graph, check_lowerable, find_obstacle, live_nodes
+from tpurec.dense.lowerings.calling import line_of
 from tpurec.dense.lowerings.registry import source_line
 from tpurec.dense.markers import external
 from tpurec.dense.padding.arrays import Layout
 from tpurec.dense.padding.capacities import TowerCapacities
-from tpurec.dense.padding.sizes import shape_of, varies, varying_sizes
+from tpurec.dense.padding.sizes import shape_of, varies, varying_sizes, with_float_numbers
 from tpurec.embeddings.packing.capacities import Capacities
 from tpurec.modules.sharding.discovery import TableOwner
 from tpurec.step.capture.division import Division
@@ -49,6 +51,7 @@ class Tower:
         self.rounds_at = division.rounds_at
         self.can_widen = division.has_integers_to_take
         """Whether a tower `with_integers` would differ."""
+        with_float_numbers(self._module.graph)
         live = live_nodes(self._module.graph)
         check_lowerable(live)
         used = {node.args[1] for node in live if node.target is external}
@@ -165,8 +168,14 @@ class Tower:
     def packed_numbers(self, counts: Counts) -> dict[str, np.ndarray]:
         """The sizes and what the model computes from them, as external values."""
         values = {name: [evaluate(n, counts) for n in own] for name, own in self._numbers.items()}
-        if any(abs(number) >= 2**31 for number in values[_INTEGERS]):
-            raise OverflowError("The model computes a number of over 32 bits from a tensor's size.")
+        for size, number in zip(self._numbers[_INTEGERS], values[_INTEGERS], strict=True):
+            if abs(number) >= 2**31:
+                uses = (n for n in self._module.graph.nodes if size in varying_sizes([n])[1])
+                line = "".join(map(line_of, itertools.islice(uses, 1)))
+                raise OverflowError(
+                    f"The model computes {number} from a size and uses it{line}, but the "
+                    "devices' integers have 32 bits. Convert it with float() first."
+                )
         dtypes = {_FLOATS: np.float32, _INTEGERS: np.int32}
         return {name: np.array(own, dtypes[name]) for name, own in values.items() if own}
 

@@ -167,7 +167,11 @@ class Towers:
             try:
                 made = tower(Prelude(Treatment(self._items), seed))
                 if not made.trace.guards.broken():  # or it may have stored a symbol
-                    return made
+                    if made.obstacle is None or not made.prelude.has_jagged_sizes:
+                        return made
+                    # An obstacle fixes every symbol. With plain items the others may stay free.
+                    plain = tower(Prelude(Treatment(), seed))
+                    return plain if plain.obstacle is None else made
             except Exception as error:  # it may do with a number what no symbol allows
                 _log.info(
                     "The model needs its sizes as plain numbers%s: %s", _line_of(error), error

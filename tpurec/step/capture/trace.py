@@ -146,6 +146,8 @@ class Trace:
             self.prelude.drop_tensors()
             self._stand_ins.clear()
             self._escapes.fill_constants(self.prelude.root)
+        if self._builtins.type_test:
+            raise TypeError(f"{self._builtins.type_test} tests the type of a number")
         self.counts = self.prelude.end()
         detach_numbers(self.module.graph)
         compute_before_spreading(self.module.graph)
