@@ -1,7 +1,11 @@
 """What a tensor without memory of its own needs of torch: a table's handle, or a fake tensor."""
 
+import contextlib
+from collections.abc import Callable, Iterator
+
 import torch
 from torch._ops import OpOverload
+from torch.utils._python_dispatch import _disable_current_modes
 
 aten = torch.ops.aten
 
@@ -13,6 +17,30 @@ NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
 
 UNSCALE = aten._amp_foreach_non_finite_check_and_unscale_.default
 """The operator with which `GradScaler` checks and unscales a list of gradients."""
+
+
+_LIBRARY = torch.library.Library("aten", "IMPL")
+
+
+def before_assigning_data(hook: Callable[[torch.Tensor, torch.Tensor], bool]) -> None:
+    """Call `hook(a, b)` in `a.data = b` if either is a subclass, since torch does not tell `b`.
+
+    Unless the hook returns True, torch then checks that the two are of one kind.
+    """
+    check = aten._has_compatible_shallow_copy_type.default
+
+    def kernel(target: torch.Tensor, values: torch.Tensor) -> bool:
+        with torch._C.DisableTorchFunction():
+            return hook(target, values) or check.decompose(target, values)
+
+    _LIBRARY.impl(check, kernel, "PythonTLSSnapshot")
+
+
+@contextlib.contextmanager
+def on_real_tensors() -> Iterator[None]:
+    """Compute ordinary tensors, even while a step is traced or in inference mode."""
+    with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.inference_mode(False):
+        yield
 
 
 def is_foreach(op: OpOverload) -> bool:

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import torch
 
 from tpurec.compat.fields import OpOverload
+from tpurec.compat.subclasses import on_real_tensors
 from tpurec.embeddings.runtime import processes
 from tpurec.embeddings.store import TableStore, row_blocks
 from tpurec.planners.spec.tables import DTYPE_BYTES
@@ -33,7 +34,7 @@ def _lerp(start: Any, end: Any, weight: Any) -> Any:
     return jnp.where(is_near, start, end) + jnp.where(is_near, weight, weight - 1) * (end - start)
 
 
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
+FUNCTIONS: dict[str, Callable[..., Any]] = {
     "abs": jnp.abs,
     "add": lambda x, y, alpha=1: x + alpha * y,
     "addcdiv": lambda x, y, z, value=1: x + value * y / z,
@@ -95,15 +96,14 @@ class _Waiting:
     def _settle(self) -> None:
         if self.formula is not None:
             try:
-                with torch.inference_mode(False):
-                    self._outcome = _on_host(self.formula, StoredRows.read)
+                self._outcome = self.result()
             except RuntimeError as error:  # it is the reader's, as with a table on many hosts
                 self._outcome = error.with_traceback(None)
             self.formula = None
 
     def result(self) -> torch.Tensor:
         if self.formula is not None:
-            with torch.inference_mode(False):
+            with on_real_tensors():
                 return _on_host(self.formula, StoredRows.read)
         if isinstance(self._outcome, RuntimeError):
             raise self._outcome
@@ -157,7 +157,7 @@ def _term(value: Any) -> Any:
 
 
 def _node(op: OpOverload, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> _Node | None:
-    if name not in _FUNCTIONS or kwargs.keys() - {"alpha", "value"}:
+    if name not in FUNCTIONS or kwargs.keys() - {"alpha", "value"}:
         return None
     terms = tuple(map(_term, (*args, *kwargs.values())))
     if any(term is None for term in terms) or sum(len([*_leaves(t)]) for t in terms) > _MAX_LEAVES:
@@ -266,6 +266,6 @@ class _OnDevices:
             if isinstance(outline, str):
                 return next(leaves[outline])
             name, dtype, *operands = outline
-            return _FUNCTIONS[name](*map(value, operands)).astype(dtype).astype(jnp.float32)
+            return FUNCTIONS[name](*map(value, operands)).astype(dtype).astype(jnp.float32)
 
         return value(self.outline)

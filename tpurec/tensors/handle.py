@@ -7,13 +7,16 @@ from typing import Any, SupportsIndex
 import numpy as np
 import torch
 
-from tpurec.compat.fields import OpOverload, schema
+from tpurec.compat.fields import OpOverload, schema, without_torch_function
+from tpurec.compat.parameters import become
 from tpurec.compat.pytree import tree_leaves, tree_map_only
 from tpurec.compat.subclasses import (
     NO_TORCH_FUNCTION,
     UNSCALE,
+    before_assigning_data,
     is_foreach,
     make_wrapper,
+    on_real_tensors,
     one_by_one,
 )
 from tpurec.compat.trainers import HUGGING_FACE, calling_package
@@ -25,6 +28,8 @@ from tpurec.tensors.staging import CPU
 aten = torch.ops.aten
 
 _CONSTANTS = {aten.zeros_like.default: 0.0, aten.ones_like.default: 1.0}
+_METADATA = {"shape", "size", "dim", "ndim", "numel", "__len__", "dtype", "is_floating_point"}
+_METADATA |= {"is_complex", "device", "is_cpu", "layout", "is_sparse", "requires_grad"}
 
 
 class TableTensor(torch.Tensor):
@@ -63,6 +68,9 @@ class TableTensor(torch.Tensor):
             return _unscale(op, first, *rest)
         if (result := _on_devices(op, args, kwargs)) is not None:
             return result
+        if any(type(x) is _Result for x in _tensors((args, kwargs))):
+            args, kwargs = tree_map_only(torch.Tensor, _value_of, (args, kwargs))
+            return op(*args, **kwargs)
         if isinstance(first, TableTensor):
             result = _without_reading(op, first, rest, kwargs)
             if result is not None:
@@ -90,7 +98,8 @@ class TableTensor(torch.Tensor):
                 "table's config."
             )
         if getattr(values, "source", None) is not self.source:
-            self.data.copy_(values.detach())
+            with torch.no_grad():
+                self.data.copy_(values)
 
     def numpy(self, *, force: bool = False) -> np.ndarray:
         """A read-only copy, since writing to it could not reach the table."""
@@ -140,7 +149,8 @@ class _PlainHandle(TableTensor, metaclass=_AcceptsAnyTensor):
 
     @functools.cached_property
     def _host_copy(self) -> torch.Tensor:
-        return torch.empty(self.shape, dtype=self.dtype, device="cpu")
+        with torch.inference_mode(False):  # a later save may write to it outside that mode
+            return torch.empty(self.shape, dtype=self.dtype, device="cpu")
 
     def untyped_storage(self) -> torch.UntypedStorage:
         """They and TorchTitan compare its address and size, to find tensors that share memory."""
@@ -154,13 +164,91 @@ class _PlainHandle(TableTensor, metaclass=_AcceptsAnyTensor):
         return super().data_ptr()
 
 
+class _Result(torch.Tensor, metaclass=_AcceptsAnyTensor):
+    """A deferred result. At any use but more arithmetic, this very object turns plain."""
+
+    source: arithmetic.Deferred
+
+    @functools.cached_property
+    def plain(self) -> torch.Tensor:
+        with on_real_tensors():
+            return self.source.read().to(self.device)
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        with without_torch_function():
+            tensors = _tensors((args, kwargs))
+            if "out" not in kwargs and _needs_no_values(function, tensors):
+                return function(*args, **kwargs)
+            if not (results := {id(x): x for x in tensors if type(x) is _Result}):
+                return function(*args, **kwargs)  # it is in a container that we cannot open
+        for result in results.values():
+            with on_real_tensors():
+                plain = result.plain.detach()
+                vars(plain).update(vars(result))  # it takes the old tensor, which C++ may hold
+                become(result, plain)
+                del result.source, result.plain
+        return function(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, op: OpOverload, types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        return TableTensor.__torch_dispatch__(op, types, args, kwargs)
+
+
+def _result(source: arithmetic.Deferred, device: torch.device = CPU) -> _Result:
+    with torch.inference_mode(False):
+        result = make_wrapper(_Result, source.shape, None, dtype=source.dtype, device=device)
+    result.source = source
+    return result
+
+
+def _needs_no_values(function: Any, tensors: list[torch.Tensor]) -> bool:
+    name = getattr(function, "__name__", "")
+    if name == "__get__":
+        name = getattr(function.__self__, "__name__", "")
+    if name.strip("_").removeprefix("foreach_") not in (*arithmetic.FUNCTIONS, "copy"):
+        return name in _METADATA
+    return not _is_tracked(tensors) and not any("plain" in vars(x) for x in tensors)
+
+
+def _value_of(x: torch.Tensor) -> torch.Tensor:
+    return x.source.read() if type(x) is _Result else x
+
+
+def _check_data(target: torch.Tensor, values: torch.Tensor) -> bool:
+    """In `target.data = values`, torch would give the target the null address of a handle."""
+    if type(values) is _Result:
+        with on_real_tensors():
+            values.data = values.plain  # torch has borrowed it, so it cannot turn plain yet
+    elif isinstance(values, TableTensor) and not isinstance(target, TableTensor):
+        raise TypeError(
+            "A plain tensor cannot share the memory of a sharded table. Assign a .clone() of it."
+        )
+    return _Result in (type(target), type(values)) and target.device == values.device
+
+
+before_assigning_data(_check_data)
+
+
+def _is_tracked(values: Sequence[object]) -> bool:
+    return torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in values)
+
+
+def _has_source(x: Any) -> bool:
+    return isinstance(x, TableTensor) or type(x) is _Result
+
+
 def _on_devices(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> object:
-    is_tracked = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in args)
-    sources = [x.source if isinstance(x, TableTensor) else x for x in args]
-    result = arithmetic.compute(op, sources, kwargs, may_defer=not is_tracked)
-    if result is None:
-        return None
-    return args[0] if result is sources[0] else TableTensor(result)
+    sources = [x.source if _has_source(x) else x for x in args]
+    result = arithmetic.compute(op, sources, kwargs, may_defer=not _is_tracked(args))
+    if result is sources[0]:
+        return args[0]
+    return _result(result) if isinstance(result, arithmetic.Deferred) else None
 
 
 def _without_reading(op: OpOverload, first: TableTensor, rest: list[Any], kwargs: Any) -> object:
@@ -234,7 +322,7 @@ def _through_host(op: OpOverload, args: Sequence[object], kwargs: dict[str, Any]
 
     changed = {id(on_cpu[id(x)]): x for x in _written(op, args, kwargs)}
     for x in changed.values():
-        if not isinstance(x, TableTensor):
+        if not _has_source(x):
             x.copy_(on_cpu[id(x)])
     return tree_map_only(
         torch.Tensor, lambda x: changed[id(x)] if id(x) in changed else _on(device, x), result
@@ -242,6 +330,8 @@ def _through_host(op: OpOverload, args: Sequence[object], kwargs: dict[str, Any]
 
 
 def _on(device: torch.device, x: torch.Tensor) -> torch.Tensor:
+    if type(x) is _Result:
+        return _result(x.source, device)
     return TableTensor(x.source, x, device) if isinstance(x, TableTensor) else x.to(device)
 
 

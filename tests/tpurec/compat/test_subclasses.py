@@ -18,6 +18,12 @@ class Recorder(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
+def test_real_tensors_are_made_under_any_mode():
+    with torch.inference_mode(), Recorder() as recorder, subclasses.on_real_tensors():
+        assert not torch.ones(1).is_inference()
+    assert not recorder.ops
+
+
 def test_a_wrapper_has_a_shape_and_sees_every_operator():
     class Wrapper(torch.Tensor):
         __torch_function__ = subclasses.NO_TORCH_FUNCTION

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import io
 from unittest import mock
 
 import jax
@@ -206,6 +207,91 @@ def test_a_result_works_as_any_tensor():
         result.mul_(2).add_(weight_of(ours).detach())
     assert_close(*results)
     assert_same_weights(ours, stock, atol=0)
+
+
+def reloaded(value):
+    torch.save(value, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()))
+
+
+def trained(module):
+    module(torch.tensor([1, 1])).square().sum().backward()
+    torch.optim.SGD(module.parameters(), lr=0.1).step()
+    return module.weight.detach()
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        "x.numpy()[0] = 7; y = x",
+        "y = torch.from_dlpack(x); x += 1",
+        "y = x[2:4]; x.mul_(3)",
+        "y = x.detach(); x.add_(w)",
+        "y = x.t_()",
+        "y = torch.tensor([x.data_ptr() > 0, x.untyped_storage().nbytes()])",
+        "y = reloaded(x)",
+        "y = copy.deepcopy(x); x.zero_()",
+        "y = torch.tensor(x)",
+        "y = torch.cat([x, x])",
+        "y = x.mul_(torch.arange(6.0))",
+        "y = torch.add(w, w, out=x)",
+        "y = x.half(); x.data = torch.ones(2); y = y * x.sum()",
+        "layer.weight.data = x; y = trained(layer) + x",
+        "layer.weight = torch.nn.Parameter(x); y = trained(layer) + x",
+        "y = trained(torch.nn.Embedding.from_pretrained(x, freeze=False))",
+        "y = trained(shard(torch.nn.Embedding.from_pretrained(x, freeze=False)))",
+        "x.requires_grad_().square().sum().backward(); y = x.grad",
+        "x.mul_(scale).sum().backward(); y = scale.grad",
+        "with torch.inference_mode(): x.sum()\ny = x.add_(1)",
+        "y = compiled(lambda _, ids: x[ids] + 1)(torch.tensor([1]))",
+        "y = compiled(lambda _, ids: (x * 2 + 1)[ids] + x.shape[1])(torch.tensor([1]))",
+    ],
+)
+def test_a_result_is_a_plain_tensor_to_any_other_use(use):
+    def run(model, **names):
+        w, scale = weight_of(model).detach(), torch.tensor(2.0, requires_grad=True)
+        names |= {"x": w * 2, "w": w, "scale": scale, "layer": torch.nn.Embedding(45, 6)}
+        exec(use, names := globals() | names)
+        return names["y"]
+
+    stock, ours = allocated()
+    expected = run(stock, shard=lambda x: x, compiled=lambda f: lambda x: f(None, x))
+    nothing = torch.nn.Identity().eval()
+    result = run(ours, shard=tpurec.shard, compiled=lambda f: tpurec.compile(nothing, loss_fn=f))
+    assert_close(result, expected)
+    assert_same_weights(ours, stock, atol=0)
+
+
+def test_a_plain_tensor_refuses_a_table_for_its_data():
+    with pytest.raises(TypeError, match="clone"):
+        torch.ones(45, 6).data = weight_of(allocated()[1]).data
+
+
+def test_arithmetic_on_the_device(emulated_tpu):
+    (stock, ours), results = allocated(), []
+    for model in (stock, ours.to("tpu")):
+        t, u = weight_of(model).detach(), weight_of(model, "u").detach()
+        with on_devices_only():
+            t.copy_(0.9 * t + 0.1 * u)
+        results.append((t * 2).add_(u).mul_(torch.ones_like(u[0].clone()) * 3))
+    assert results[1].device.type == "tpu"
+    assert_close(results[1].cpu(), results[0])
+    (plain := torch.zeros(1, device="tpu")).data = result = t * 2
+    result += 1
+    assert_close(plain.cpu(), weight_of(stock).detach() * 2 + 1)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_each_operator_rounds_as_in_torch(dtype):
+    jax.config.update("jax_disable_most_optimizations", False)
+    stock = torchrec.EmbeddingBagCollection(CONFIGS).to(dtype)
+    ours = sharded_copy(stock)
+    ours.store.materialize()
+    for model in (stock, ours):
+        t, u = weight_of(model).detach(), weight_of(model, "u").detach()
+        t.copy_((t + 64) - 64 + u * 0.9)
+        u.mul_(1e6)
+    torch.testing.assert_close(ours.state_dict(), stock.state_dict(), rtol=0, atol=0)
 
 
 def test_gradients_pass_through_arithmetic():
