@@ -1,7 +1,7 @@
 """Recognises the objects and the calls of other libraries' trainers, without importing those."""
 
 import inspect
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from typing import Any
 
 LIGHTNING = frozenset({"lightning", "pytorch_lightning"})
@@ -26,6 +26,13 @@ def is_accelerated(kind: type) -> bool:
 
 def lightning_trainer(optimizer: Any) -> Any:
     return optimizer._strategy.lightning_module.trainer
+
+
+def hide_from_ddp(wrapper: Any, parameters: Mapping[str, Any]) -> None:
+    """Make a `DistributedDataParallel` ignore these, at the time when it is given its module."""
+    wrapper.parameters_to_ignore |= {*parameters, *(f".{name}" for name in parameters)}
+    hidden = set(parameters.values())
+    wrapper._module_parameters = [p for p in wrapper._module_parameters if p not in hidden]
 
 
 def calling_package(passed_over: Container[str] = ("tpurec",)) -> str:

@@ -5,8 +5,10 @@ from typing import Any, ClassVar, Self
 
 import torch
 from torch import nn
+from torch.nn.modules.module import register_module_module_registration_hook
 from torchrec.modules.embedding_configs import BaseEmbeddingConfig
 
+from tpurec.optim.ddp import notice_ddp
 from tpurec.optim.fused_state import notice_loading, notice_saving
 from tpurec.planners.spec.tables import DTYPE_BYTES
 from tpurec.tensors.memory import is_on_device
@@ -118,3 +120,6 @@ SHARDED_CLASSES: dict[type, type] = {
     nn.EmbeddingBag: ShardedEmbeddingBag,
     nn.Embedding: ShardedEmbedding,
 }
+
+
+register_module_module_registration_hook(notice_ddp)
