@@ -42,7 +42,8 @@ def check_table(config: BaseEmbeddingConfig, module: nn.Module, pooled: bool) ->
     shape = (config.num_embeddings, config.embedding_dim)
     if (
         type(module) is not expected
-        or type(module.weight) is not nn.Parameter
+        or not isinstance(module.weight, nn.Parameter)
+        or type(module.weight) not in (nn.Parameter, torch.Tensor)  # made from a deferred result
         or module.weight.shape != shape
         or (pooled and module.mode != config.pooling.value.lower())
     ):

@@ -120,10 +120,9 @@ def compute(
     formula = _node(op, name.removesuffix("_"), args, kwargs)
     if formula is None:
         return None
-    shape = next(_tables(formula)).shape
     if not name.endswith("_"):
-        is_large = shape[0] * shape[1] > PLAIN_ELEMENTS or processes.count() > 1
-        return Deferred(shape, formula) if may_defer and is_large else None
+        tables = list(_tables(formula))
+        return Deferred(tables[0].shape, formula) if may_defer and _is_deferred(tables) else None
     if isinstance(first, Deferred):
         first.held = _Waiting(formula)
         return first
@@ -132,6 +131,12 @@ def compute(
     if any([_keep_on_devices(x, first) for x in args if isinstance(x, Deferred)]):  # noqa: C419
         formula = _node(op, formula.name, args, kwargs)
     return first if _assign(first, formula) else None
+
+
+def _is_deferred(tables: list[StoredRows]) -> bool:
+    if processes.count() > 1:  # if all can gather it now, each may read it alone afterwards
+        return not all(table.store.gathers_when_all_read for table in tables)
+    return tables[0].shape[0] * tables[0].shape[1] > PLAIN_ELEMENTS
 
 
 def _is_table(source: object) -> bool:

@@ -69,7 +69,8 @@ class TableTensor(torch.Tensor):
         if (result := _on_devices(op, args, kwargs)) is not None:
             return result
         if any(type(x) is _Result for x in _tensors((args, kwargs))):
-            args, kwargs = tree_map_only(torch.Tensor, _value_of, (args, kwargs))
+            with gathering(any(isinstance(x, TableTensor) for x in _written(op, args, kwargs))):
+                args, kwargs = tree_map_only(torch.Tensor, _value_of, (args, kwargs))
             return op(*args, **kwargs)
         if isinstance(first, TableTensor):
             result = _without_reading(op, first, rest, kwargs)

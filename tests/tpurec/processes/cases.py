@@ -360,6 +360,17 @@ def a_moving_average_needs_no_process_to_read_a_table():
 
 
 @case
+def a_result_that_all_may_gather_can_be_read_by_one():
+    stock, ours = twins()
+    with torch.no_grad():
+        weight_of(ours).sub_(0.5 * weight_of(ours))  # while it still waits on the host
+        ours.store.gathers_when_all_read = True  # as under DistributedModelParallel
+        doubled = weight_of(ours) * 2
+    if dist.get_rank():
+        assert_close(doubled, weight_of(stock))
+
+
+@case
 def all_raise_together_and_go_on():
     stock, ours = twins()
     with pytest.raises(IndexError, match="Feature 'f' has id 8, but table 't'"):

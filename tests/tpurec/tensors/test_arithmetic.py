@@ -30,6 +30,7 @@ from tpurec.embeddings.engines import combining
 from tpurec.embeddings.lookup.layout import TableLayout
 from tpurec.embeddings.runtime.mesh import lower, make_mesh
 from tpurec.embeddings.store import TableStore
+from tpurec.tensors.parameter import TableParameter
 
 pytestmark = pytest.mark.usefixtures("quick_xla")
 
@@ -260,6 +261,25 @@ def test_a_result_is_a_plain_tensor_to_any_other_use(use):
     result = run(ours, shard=tpurec.shard, compiled=lambda f: tpurec.compile(nothing, loss_fn=f))
     assert_close(result, expected)
     assert_same_weights(ours, stock, atol=0)
+
+
+def test_a_parameter_made_from_a_result_can_be_sharded_or_compiled():
+    stock, ours = allocated()
+    models = [torchrec.EmbeddingBagCollection(CONFIGS[1:2]) for _ in range(2)]
+    for model, origin in zip(models, (stock, ours), strict=True):
+        model.embedding_bags["t"].weight = torch.nn.Parameter(weight_of(origin).detach() * 2)
+    tpurec.shard(models[1])
+    for model in models:
+        loss_of(model, BATCH).backward()
+        torch.optim.SGD(model.parameters(), lr=0.1).step()
+    assert_same_weights(models[1], models[0])
+    layer = torch.nn.Linear(6, 45, bias=False)
+    layer.weight = torch.nn.Parameter(weight_of(ours).detach() * 2)
+    optimizer = torch.optim.SGD(layer.parameters(), lr=1.0)
+    tpurec.compile(layer, optimizer, loss_fn=lambda f, x: f(x).sum())(torch.ones(1, 6))
+    assert_close(layer.weight.detach(), weight_of(stock).detach() * 2 - 1)
+    table_module = tpurec.shard(torch.nn.Embedding.from_pretrained(weight_of(ours).data * 2))
+    assert isinstance(table_module.weight, TableParameter)
 
 
 def test_a_plain_tensor_refuses_a_table_for_its_data():
