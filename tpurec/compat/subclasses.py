@@ -43,6 +43,11 @@ def on_real_tensors() -> Iterator[None]:
         yield
 
 
+def is_under_mode() -> bool:
+    """Whether a dispatch mode, such as a tracer's, sees the operators that run now."""
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
 def is_foreach(op: OpOverload) -> bool:
     """Whether it applies another operator to each tensor of a list."""
     return op.name().startswith("aten::_foreach_")

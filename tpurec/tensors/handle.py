@@ -15,6 +15,7 @@ from tpurec.compat.subclasses import (
     UNSCALE,
     before_assigning_data,
     is_foreach,
+    is_under_mode,
     make_wrapper,
     on_real_tensors,
     one_by_one,
@@ -214,7 +215,7 @@ def _needs_no_values(function: Any, tensors: list[torch.Tensor]) -> bool:
         name = getattr(function.__self__, "__name__", "")
     if name.strip("_").removeprefix("foreach_") not in (*arithmetic.FUNCTIONS, "copy"):
         return name in _METADATA
-    return not _is_tracked(tensors) and not any("plain" in vars(x) for x in tensors)
+    return not (_is_tracked(tensors) or is_under_mode() or any("plain" in vars(x) for x in tensors))
 
 
 def _value_of(x: torch.Tensor) -> torch.Tensor:

@@ -24,6 +24,12 @@ def test_real_tensors_are_made_under_any_mode():
     assert not recorder.ops
 
 
+def test_a_mode_is_noticed():
+    with Recorder():
+        assert subclasses.is_under_mode()
+    assert not subclasses.is_under_mode()
+
+
 def test_a_wrapper_has_a_shape_and_sees_every_operator():
     class Wrapper(torch.Tensor):
         __torch_function__ = subclasses.NO_TORCH_FUNCTION
