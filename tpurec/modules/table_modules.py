@@ -5,8 +5,10 @@ from typing import Any, ClassVar, Self
 
 import torch
 from torch import nn
+from torch.nn.modules.module import register_module_module_registration_hook
 from torchrec.modules.embedding_configs import BaseEmbeddingConfig
 
+from tpurec.optim.ddp import notice_ddp
 from tpurec.optim.fused_state import notice_loading, notice_saving
 from tpurec.planners.spec.tables import DTYPE_BYTES
 from tpurec.tensors.memory import is_on_device
@@ -40,7 +42,8 @@ def check_table(config: BaseEmbeddingConfig, module: nn.Module, pooled: bool) ->
     shape = (config.num_embeddings, config.embedding_dim)
     if (
         type(module) is not expected
-        or type(module.weight) is not nn.Parameter
+        or not isinstance(module.weight, nn.Parameter)
+        or type(module.weight) not in (nn.Parameter, torch.Tensor)  # made from a deferred result
         or module.weight.shape != shape
         or (pooled and module.mode != config.pooling.value.lower())
     ):
@@ -118,3 +121,6 @@ SHARDED_CLASSES: dict[type, type] = {
     nn.EmbeddingBag: ShardedEmbeddingBag,
     nn.Embedding: ShardedEmbedding,
 }
+
+
+register_module_module_registration_hook(notice_ddp)

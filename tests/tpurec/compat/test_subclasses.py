@@ -18,6 +18,18 @@ class Recorder(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
+def test_real_tensors_are_made_under_any_mode():
+    with torch.inference_mode(), Recorder() as recorder, subclasses.on_real_tensors():
+        assert not torch.ones(1).is_inference()
+    assert not recorder.ops
+
+
+def test_a_mode_is_noticed():
+    with Recorder():
+        assert subclasses.is_under_mode()
+    assert not subclasses.is_under_mode()
+
+
 def test_a_wrapper_has_a_shape_and_sees_every_operator():
     class Wrapper(torch.Tensor):
         __torch_function__ = subclasses.NO_TORCH_FUNCTION
