@@ -1,6 +1,8 @@
 """Sizes that vary stay symbolic: one program serves them all, with eager's values and gradients."""
 
 import math
+import re
+import types
 
 import numpy as np
 import pytest
@@ -175,6 +177,16 @@ def test_a_branch_on_a_size_has_a_program_for_each_side(log):
     assert len(log) == 5 and "a comparison of sizes" in log[2] and "x.shape[1] > 5" in log[2]
 
 
+def forgiving(function):
+    def call(n):
+        try:
+            return function(n)
+        except TypeError:
+            return 7
+
+    return call
+
+
 def by_pattern(n):
     match n:
         case int():
@@ -192,8 +204,11 @@ def by_pattern(n):
         lambda n: 1 + (type(n) is int) + isinstance(n, type) + math.log(n),
         lambda n: 1 + np.isscalar(n),
         by_pattern,
+        forgiving(lambda n: {4: 1, 6: 2, 9: 3}[n]),
+        forgiving(lambda n: torch.sum(torch.ones(1), 0, keepdim=n > 1).dim()),
+        lambda n: types.SimpleNamespace(info={"6": 2}).info.get(str(n), 1),
     ],
-    ids=["range", "text", "key", "format", "type", "isscalar", "match"],
+    ids=["range", "text", "key", "format", "type", "isscalar", "match", "caught", "flag", "info"],
 )
 def test_python_that_needs_the_number_itself_gets_it(needs_value):
     train(lambda m, x, *_: [x * needs_value(x.shape[1])], [[n, 1, 1, 1] for n in (4, 6, 9)])
@@ -259,6 +274,25 @@ def test_arguments_that_are_padded_to_their_longest_history_share_a_program(log)
         assert_close(step(*batch), eager_step(loss_fn, theirs, stock, *batch), atol=1e-5)
     assert_same_weights(ours, stock, atol=1e-5)
     assert len(log) == 3
+
+
+def test_a_short_batch_does_not_pay_for_a_long_one(log):
+    model = nn.Sequential(nn.Conv1d(2, 2, 1), nn.BatchNorm1d(2)).eval()
+    step = tpurec.compile(model)
+    for n in (32, 100, 1000, 32, 20, 30, 32, 100, 25, 900, 950):
+        assert_close(step(x := torch.randn(4, 2, n)), model(x))
+    assert len(log) == 6
+    assert "x32xf32" in step.lower(torch.zeros(4, 2, 32)).as_text()
+    assert not re.search(r"x\d{3,}xf32", step.lower(torch.zeros(4, 2, 25)).as_text())
+
+
+def test_jagged_arguments_vary_after_a_short_batch(log):
+    model = nn.Linear(1, 1).eval()
+    step = tpurec.compile(model, loss_fn=lambda m, values, lengths: m(values).sum() * lengths)
+    for n, samples in ((9, 4), (3, 2), (10, 4), (12, 4), (11, 4), (8, 4)):
+        values, lengths = torch.randn(n, 1), torch.arange(samples)
+        assert_close(step(values, lengths), model(values).sum() * lengths, atol=1e-5)
+    assert len(log) == 4
 
 
 def test_a_model_that_caches_by_length_gets_plain_numbers():

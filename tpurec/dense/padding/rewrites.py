@@ -201,7 +201,12 @@ for _norm, _rule in tracing.get_decompositions(
     [
         aten._native_batch_norm_legit.no_stats,
         aten._native_batch_norm_legit_functional.default,
-        aten._native_batch_norm_legit_no_training.default,
     ]
 ).items():
     _rewrites(_norm)(_rule)
+
+
+@_rewrites(aten._native_batch_norm_legit_no_training.default)
+def _batch_norm_in_eval(*args: Any) -> Any:
+    """Torch's own goes through the form that writes the statistics."""
+    return aten._native_batch_norm_legit_functional(*args[:5], False, *args[5:])[:3]

@@ -72,22 +72,20 @@ class Builtins:
 
     def __init__(self) -> None:
         self._spaces: dict[int, dict[str, Any]] = {}
-        self.type_test: str | None = None
-        """A function that has run, and would not take a symbol for a number."""
+        self.why_plain: str | None = None
+        """What the model did that would have gone otherwise with a plain number."""
 
-    def observe(self, frame: FrameType | None, event: str) -> None:
+    def observe(self, frame: FrameType | None, event: str, argument: object) -> None:
         """They serve only functions that merely call them, since `type(n) is int` must hold."""
+        if frame and (why := _why_plain(frame, event, argument)):
+            self.why_plain = why
         frame = frame.f_back if frame and event == "return" else frame
         if frame is None or event not in ("call", "return"):
             return
         space = frame.f_globals
         module = str(space.get("__name__"))
-        if frame.f_code is np.isscalar.__code__ and type(frame.f_locals["element"]) in _PLAIN:
-            self.type_test = "numpy.isscalar"
         if is_library(module) and not module.startswith("torchrec.sparse"):
             return
-        if _matches_numbers(frame.f_code):
-            self.type_test = frame.f_code.co_name
         self._spaces[id(space)] = space
         _take_out(space)
         for name in _replaceable(frame.f_code):
@@ -97,6 +95,28 @@ class Builtins:
     def stop(self) -> None:
         for space in self._spaces.values():
             _take_out(space)
+
+
+def _why_plain(frame: FrameType, event: str, argument: object) -> str | None:
+    """An error counts even if the model catches it, since it then takes another path."""
+    code = frame.f_code
+    if event == "c_exception" and _is_models(frame):
+        owners = getattr(argument, "__module__", None), type(getattr(argument, "__self__", 0))
+        return f"{code.co_name} met an error in torch" if "torch" in str(owners) else None
+    if event != "call":
+        return None
+    if code is torch.SymInt.__hash__.__code__ and frame.f_back and _is_models(frame.f_back):
+        return f"{frame.f_back.f_code.co_name} takes a number for a key"
+    if code is np.isscalar.__code__ and type(frame.f_locals["element"]) in _PLAIN:
+        return "numpy.isscalar tests a number's type"
+    if _is_models(frame) and _matches_numbers(code):
+        return f"{code.co_name} matches a number's type"
+    return None
+
+
+def _is_models(frame: FrameType) -> bool:
+    module = str(frame.f_globals.get("__name__"))
+    return not is_library(module) or module.startswith("torch.nn.modules")
 
 
 def _take_out(space: dict[str, Any]) -> None:

@@ -30,7 +30,8 @@ Items = dict[tuple[str, int], int | None]
 """The whole numbers that a model takes from tensors, by line and turn. None is one that varies."""
 
 _MAX_SIZE = 2**31 - 1
-_MESSAGES = {"_assert", "_check", "debug", "info", "warning", "record_function"}
+_MESSAGES = {"_assert", "_check", "print", "record_function"}
+_MESSAGES |= {"debug", "info", "warn", "warning", "error", "exception"}
 
 
 class Condition(NamedTuple):
@@ -174,9 +175,8 @@ class Prelude:
         """The tensor that `read` gives at each call, as a value of the graph."""
         return self._ship(read, what, {0} if jagged else set())
 
-    def argument(self, index: int, is_jagged: bool, varying: Set[int]) -> torch.Tensor:
+    def argument(self, index: int, is_jagged: bool, dims: Set[int]) -> torch.Tensor:
         """A tensor among the step's leaves, whose sizes have been seen to vary along some axes."""
-        dims = {0} if is_jagged else varying if self.treatment.items is not None else set()
         tensor = self._ship(lambda host: host.leaves[index], "an argument", dims)
         self._item_symbols.update(() if is_jagged else filter(varies, shape_of(tensor)))
         return self.feature_parts.setdefault(("argument", index), tensor)

@@ -138,7 +138,8 @@ def enclosing_calls(frame: FrameType) -> set[str]:
     now = next(step for step in reversed(steps) if step.offset <= frame.f_lasti)
     calls = {_start(own) for own in steps if own.offset > now.offset and "CALL" in own.opname}
     loads = (own for own in steps if own.offset < now.offset and own.opname in _LOADS)
-    return {step.argval for step in loads if _start(step) in calls}
+    last_names = {_start(step): step.argval for step in loads}
+    return {name for start, name in last_names.items() if start in calls}
 
 
 def _start(step: Any) -> tuple[int, int]:

@@ -10,6 +10,9 @@ from tpurec.tensors.staging import autocast_dtype
 
 _ANY = "any length"
 
+_SHORT = 64
+"""Sizes up to this share a program. Longer ones share one if they are within a power of two."""
+
 _SIZES_TO_VARY = 3
 """Two are usual in a model of fixed shapes: one to train, and one to evaluate."""
 
@@ -28,9 +31,11 @@ class Signature(NamedTuple):
     def of(cls, arguments: Arguments, varying: "Varying | None" = None) -> "Signature":
         structure, leaves = arguments
         shapes = [*map(_describe, leaves)]
-        for at, dims in varying.within(arguments).dims.items() if varying else ():
+        varying = (varying or Varying({}, set())).within(arguments)
+        for at, dims in varying.dims.items():
             shape, dtype = shapes[at]
-            shapes[at] = tuple(_ANY if dim in dims else n for dim, n in enumerate(shape)), dtype
+            free = {dim: _ANY if at in varying.bags else _range_of(shape[dim]) for dim in dims}
+            shapes[at] = tuple(free.get(dim, n) for dim, n in enumerate(shape)), dtype
         return cls(present_dtypes(), (structure, first_places(leaves)), tuple(shapes))
 
     def difference(self, old: "Signature") -> str:
@@ -60,6 +65,9 @@ class Varying(NamedTuple):
             dims={at: own for at, own in self.dims.items() if max(own) < ranks[at]}
         )
 
+    def of_bags(self) -> "Varying":
+        return self._replace(dims={at: own for at, own in self.dims.items() if at in self.bags})
+
     def note_bags(self, bags: set[int], old: Signature, new: Signature) -> None:
         """Once the ids of bags have come in another number, they are taken in any."""
         are_vectors = all(_is_tensor(new.shapes[at]) and len(new.shapes[at][0]) == 1 for at in bags)
@@ -67,21 +75,29 @@ class Varying(NamedTuple):
             self.bags.update(bags)
             self.dims.update({at: {0} for at in bags})
 
-    def note_sizes(self, seen: Sequence[Signature]) -> bool:
-        """Returns whether another axis varies. The batch size never does."""
-        by_leaf = list(zip(*(own.shapes for own in seen), strict=True))
-        is_jagged, found = any(map(_are_lengths, by_leaf)), False
-        for at, described in enumerate(by_leaf):
-            shapes = [own[0] for own in described if _is_tensor(own)]
-            for dim, sizes in enumerate(zip(*shapes, strict=False)):
-                if (
-                    len({*sizes} - {_ANY}) >= _SIZES_TO_VARY
-                    and (dim or is_jagged)
-                    and at not in self.bags
-                ):
+    def note_sizes(self, seen: Sequence[Signature], new: Signature) -> bool:
+        """Returns whether another axis varies. Lengths that are far apart are a loader's buckets.
+
+        A first axis is a batch size, unless it varies while some lengths keep theirs.
+        """
+        lengths = [at for at, own in enumerate(new.shapes) if _are_lengths(own)]
+        jagged = [old for old in seen if any(old.shapes[at] == new.shapes[at] for at in lengths)]
+        found = False
+        for at, described in enumerate(new.shapes):
+            for dim, size in enumerate(described[0] if _is_tensor(described) else ()):
+                shapes = (old.shapes[at][0] for old in (seen if dim else jagged))
+                sizes = {size, *(n for shape in shapes for n in shape[dim : dim + 1])}
+                near = [n for n in sizes if type(n) is int and _range_of(n) == _range_of(size)]
+                if len(near) >= _SIZES_TO_VARY and at not in self.bags:
                     self.dims.setdefault(at, set()).add(dim)
                     found = True
         return found
+
+
+def _range_of(size: int | str) -> str:
+    if isinstance(size, str):
+        return size
+    return f"at most {max(_SHORT, 1 << (size - 1).bit_length())}"
 
 
 def present_dtypes() -> Hashable:
@@ -92,11 +108,10 @@ def _is_tensor(described: Any) -> bool:
     return isinstance(described[1], torch.dtype)
 
 
-def _are_lengths(described: Sequence[Any]) -> bool:
-    """Whether a leaf has stayed one vector of integers, as lengths and offsets do."""
-    shape, dtype = described[0]
-    is_fixed = len(set(described)) == 1 and _ANY not in shape
-    return is_fixed and len(shape) == 1 and dtype in (torch.int32, torch.int64)
+def _are_lengths(described: Any) -> bool:
+    """Whether a leaf is a vector of integers of a fixed size, as lengths and offsets are."""
+    shape, dtype = described
+    return dtype in (torch.int32, torch.int64) and len(shape) == 1 and type(shape[0]) is int
 
 
 def _describe(leaf: Any) -> Any:

@@ -63,12 +63,21 @@ class Towers:
     def find(
         self, arguments: Arguments, signature: Signature, seed: int | None
     ) -> tuple[Tower, Host] | None:
-        for tower, known in reversed(self._towers.items()):
-            if known != signature or tower.trace.guards.broken():
-                continue
-            if not tower.prelude.failure(host := tower.prelude.host(arguments.leaves, seed)):
-                return tower, host
+        """One for just these sizes comes first, since it computes no padding."""
+        exact = self._exact_signature(arguments) if self._varying else signature
+        for wanted in (signature,) if exact == signature else (exact, signature):
+            for tower, known in reversed(self._towers.items()):
+                if known != wanted or tower.trace.guards.broken():
+                    continue
+                if not tower.prelude.failure(host := tower.prelude.host(arguments.leaves, seed)):
+                    return tower, host
         return None
+
+    def _varying_in(self, arguments: Arguments) -> Varying:
+        return self._varying.get(arguments.structure, Varying({}, set())).within(arguments)
+
+    def _exact_signature(self, arguments: Arguments) -> Signature:
+        return Signature.of(arguments, self._varying_in(arguments).of_bags())
 
     def find_for_share(self, signature: Signature) -> Tower | None:
         """A tower for which each process can prepare its own share of the batch."""
@@ -83,8 +92,9 @@ class Towers:
         """The model does not change here."""
         reason = self._nearest_miss(arguments, signature, seed)
         self._note_varying(arguments, signature)
-        signature = self.signature(arguments)
         tower = self._tower(arguments, seed)
+        is_plain = tower.prelude.treatment.items is None
+        signature = self._exact_signature(arguments) if is_plain else self.signature(arguments)
         if tower.rounds_at is not None and not self._has_warned:
             warnings.warn(
                 "The model computes in float64 with its weights"
@@ -108,7 +118,7 @@ class Towers:
         varying = self._varying.get(arguments.structure, Varying({}, set()))
         for tower, known in alike.items():
             varying.note_bags(tower.trace.bag_arguments, known, signature)
-        self._has_varied |= varying.note_sizes([*alike.values(), signature])
+        self._has_varied |= varying.note_sizes(list(alike.values()), signature)
         if varying.dims:
             self._varying[arguments.structure] = varying
 
@@ -157,7 +167,8 @@ class Towers:
                 )
 
         def tower(prelude: Prelude) -> Tower:
-            varying = self._varying.get(arguments.structure, Varying({}, set())).within(arguments)
+            varying = self._varying_in(arguments)
+            varying = varying.of_bags() if prelude.treatment.items is None else varying
             trace = Trace(self._forward, state, *arguments, prelude, varying)
             if trace.reads_grad_mode and not torch.is_grad_enabled():
                 trace = Trace(self._forward, state, *arguments, prelude.anew(), varying, False)

@@ -146,8 +146,8 @@ class Trace:
             self.prelude.drop_tensors()
             self._stand_ins.clear()
             self._escapes.fill_constants(self.prelude.root)
-        if self._builtins.type_test:
-            raise TypeError(f"{self._builtins.type_test} tests the type of a number")
+        if self._builtins.why_plain:
+            raise TypeError(self._builtins.why_plain)
         self.counts = self.prelude.end()
         detach_numbers(self.module.graph)
         compute_before_spreading(self.module.graph)
@@ -158,7 +158,7 @@ class Trace:
 
     def _observe(self, frame: FrameType, event: str, argument: object) -> None:
         self._follower.observe(frame, event, argument)
-        self._builtins.observe(frame, event)
+        self._builtins.observe(frame, event, argument)
 
     def _add_read_sites(self) -> None:
         results: Any = self.module.graph.output_node().args[0]
