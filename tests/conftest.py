@@ -57,6 +57,12 @@ def pytest_unconfigure(config):
 
 
 @pytest.fixture(autouse=True)
+def without_lightning_s_cuda_check():
+    """Its import asks for one that warns in every later test, if the GPU driver is a stub."""
+    os.environ.pop("PYTORCH_NVML_BASED_CUDA_CHECK", None)
+
+
+@pytest.fixture(autouse=True)
 def seeded_on_two_devices():
     torch.manual_seed(0)
     with tpurec.use_devices(2):

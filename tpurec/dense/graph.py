@@ -214,15 +214,17 @@ class _Run:
         if not isinstance(value, Padded):
             return [self._placed(node, own) for own in value] if isinstance(value, list) else value
         dims = [dim for dim, axis in enumerate(value.axes) if is_dealt(axis[:1])]
+        is_fixed = all(own.is_full for axis in value.axes for own in axis)
         if self._mesh is not None and self._mesh.size > 1:
             is_gathered = kind_of(node) in _GATHERS and value.array.ndim > 1
+            is_gathered &= node.target is not external or not is_fixed
             dims += [0] if is_gathered and not len(value.array) % self._mesh.size else []
             for dim in dims[:1]:
                 sharding = NamedSharding(self._mesh, PartitionSpec(*[None] * dim, AXIS))
                 value = replace(
                     value, array=jax.lax.with_sharding_constraint(value.array, sharding)
                 )
-        return value.array if all(own.is_full for axis in value.axes for own in axis) else value
+        return value.array if is_fixed else value
 
     def _padded(self, value: Any) -> Padded:
         return value if isinstance(value, Padded) else Padded(value, self._layout.axes(value.shape))

@@ -1,4 +1,4 @@
-"""What `compat.tracing` takes for granted."""
+"""What `compat.tracing` and `compat.symbols` take for granted."""
 
 import inspect
 from concurrent.futures import ThreadPoolExecutor
@@ -93,6 +93,23 @@ def test_sizes_that_depend_on_data_can_be_bounded_and_equated():
     assert module(torch.ones(2)).tolist() == [[0], [2]]
     with pytest.raises(IndexError, match="why"):
         tracing.check_index(False, lambda: "why")
+
+
+def test_a_test_of_such_a_size_is_decided_by_its_example_and_noted():
+    noted = []
+
+    def function(x):
+        n = x.nonzero().size(0)
+        counts = {str(symbols.first_expression(n)): 5}
+        symbols.decide_by_example(n.node.shape_env, counts, lambda *own: noted.append(own))
+        assert n // 2 > 1 and symbols.evaluate(symbols.expression(n / 2), counts) == 2.5
+        (test, outcome), *_ = noted
+        assert outcome is True and not symbols.evaluate(test, dict.fromkeys(counts, 3))
+        assert torch.compiler.is_compiling() is True
+        return x + 1
+
+    tracing.trace(function, [torch.ones(2)], {}, [])
+    assert noted and torch.compiler.is_compiling() is False
 
 
 def test_a_function_s_forward_can_tell_that_torch_runs_it():

@@ -20,23 +20,31 @@ _PLAIN: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymB
 
 
 class _LikeItsBase(type):
+    """Makes `isinstance` take a stand-in for the type that it stands for."""
+
     def __instancecheck__(cls, value: object) -> bool:
         return _isinstance(value, cls.__base__)
 
 
 class _Int(int, metaclass=_LikeItsBase):
+    """Gives a symbol for a symbol or an integer tensor."""
+
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         number = _symbolic(*args, *kwargs)
         return int(*args, **kwargs) if number is None else torch.sym_int(number)
 
 
 class _Float(float, metaclass=_LikeItsBase):
+    """Likewise."""
+
     def __new__(cls, *args: Any) -> Any:
         number = _symbolic(*args)
         return float(*args) if number is None else torch.sym_float(number)
 
 
 class _Type(type, metaclass=_LikeItsBase):
+    """Gives the type of the number that a symbol stands for."""
+
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         found = type(*args, **kwargs)
         return _PLAIN.get(found, found)
