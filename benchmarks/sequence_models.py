@@ -68,8 +68,11 @@ def research_case(kind: str, histories: pd.DataFrame, batch_size: int, negatives
 
     items, width = max(map(max, histories.movieId)), 50
 
-    @contextlib.redirect_stdout(None)
     def build() -> torch.nn.Module:
+        with contextlib.redirect_stdout(None):  # each layer announces its weights
+            return build_aloud()
+
+    def build_aloud() -> torch.nn.Module:
         table = embedding_modules.LocalEmbeddingModule(items, width)
         inputs = input_features_preprocessors.LearnablePositionalEmbeddingInputFeaturesPreprocessor
         parts = (

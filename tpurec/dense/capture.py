@@ -43,6 +43,7 @@ _REQUIRES_GRAD, _GRAD_FN = (
     vars(torch.Tensor.__base__)[name].__get__ for name in ("requires_grad", "grad_fn")
 )
 _NO_AUTOGRAD = "The model reads grad_fn, and a compiled step has none. Test requires_grad instead."
+_MATMULS = (torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__)
 _NEED_MEMORY: dict[object, str] = dict.fromkeys(
     (torch.Tensor.numpy, torch.Tensor.__array__, torch.Tensor.__dlpack__),
     "The model hands a tensor to NumPy, which a compiled step cannot repeat. Compute with torch, "
@@ -121,6 +122,11 @@ def capture(
         if isinstance(node.target, OpOverload) and schema(node.target).is_mutable:
             raise NotImplementedError(_CHANGED_IN_PLACE + source_line(node.meta.get("caller", ())))
     return module
+
+
+def _folded_matmul(matrix: torch.Tensor, batch: torch.Tensor) -> torch.Tensor:
+    """One product. Torch does this only for a matrix that it knows to require a gradient."""
+    return (batch.mT.contiguous() @ matrix.mT).mT.contiguous()
 
 
 def _or_else(first: Callable[..., object], second: Any) -> Callable[..., object]:
@@ -225,6 +231,8 @@ class _Calls(TorchFunctionMode):
                 raise NotImplementedError(_NEED_MEMORY.get(func, _OWN_GENERATOR))
             args, kwargs = on_the_cpu(func, (args, kwargs), outside_capture)
             func, args, kwargs = decomposed(*for_varying_sizes(func, args, kwargs))
+            if func in _MATMULS and [x.dim() for x in args] == [2, 3] and not kwargs:
+                func = _folded_matmul
             if self._observers.rewrite:
                 func, args, kwargs = self._observers.rewrite(func, args, kwargs)
             before = [tracing.mutations(x) for x in args[:1]]

@@ -108,7 +108,7 @@ def test_a_test_of_such_a_size_is_decided_by_its_example_and_noted():
         assert torch.compiler.is_compiling() is True
         return x + 1
 
-    tracing.trace(function, [torch.ones(2)], {}, [])
+    tracing.trace(function, [torch.ones(8)], {}, [])
     assert noted and torch.compiler.is_compiling() is False
 
 

@@ -234,6 +234,15 @@ def test_messages_and_large_divisors_need_no_program_of_their_own(log):
     assert len(log) == 2
 
 
+def test_a_matrix_times_a_batch_is_one_product():
+    def idiom(m, x, *_):
+        return m.linear.weight @ x.mT, torch.ones(x.shape[1], x.shape[1]).tril() @ x
+
+    train(idiom, [[n, 1, 1, 1] for n in (4, 6, 9)])
+    lowered = tpurec.compile(Model(idiom).eval()).lower(torch.tensor([4, 1, 1, 1]))
+    assert "batching_dims" not in re.sub(r"\w+_batching_dims", "", lowered.as_text())
+
+
 def test_an_integer_beyond_32_bits_names_its_line():
     step = tpurec.compile(Model(lambda m, x, *_: [x.argmax(2) < x.shape[1] * 2**28]).eval())
     step(torch.tensor([4, 1, 1, 1]))
