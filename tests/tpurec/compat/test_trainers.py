@@ -8,7 +8,7 @@ from tpurec.compat import trainers
 
 @pytest.mark.slow
 def test_the_wrappers_are_recognised_and_lightnings_knows_its_trainer():
-    import pytorch_lightning as pl
+    pl = pytest.importorskip("pytorch_lightning")  # the wheel's test installs no trainer
     from accelerate.optimizer import AcceleratedOptimizer
 
     module, trainer = pl.LightningModule(), pl.Trainer(accelerator="cpu", logger=False)
