@@ -31,8 +31,10 @@ class TowerCapacities:
         if is_outgrown:
             self._spare = min(2 * self._spare, _MOST_SPARE)
         if is_outgrown or not known or compile_key != self._compile_key:
+            # The more that sizes have drifted, the sooner one is taken for nearly full.
+            nearly_full = min(_NEARLY_FULL, max(2 / 3, 1 / (1 + self._spare / 2)))
             for size, need in needs.items():
-                if need >= _NEARLY_FULL * known.get(size, 0):
+                if need >= nearly_full * known.get(size, 0):
                     known[size] = max(1, int(min(self._room_for(need), self._bounds[size])))
         self._compile_key = compile_key
         return tuple(known.items())
