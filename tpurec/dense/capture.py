@@ -22,7 +22,7 @@ from tpurec.dense.functions import apply_function
 from tpurec.dense.gradients import GradientMarker
 from tpurec.dense.jagged import decomposed
 from tpurec.dense.lowerings import LOWERINGS
-from tpurec.dense.lowerings.calling import ASSERTIONS
+from tpurec.dense.lowerings.calling import ASSERTIONS, line_of
 from tpurec.dense.lowerings.registry import source_line
 from tpurec.dense.markers import outside_capture, tracer
 from tpurec.dense.padding.rewrites import for_varying_sizes
@@ -120,7 +120,7 @@ def capture(
         module = tracing.trace(traced, blanks, table, LOWERINGS)
     for node in module.graph.nodes:
         if isinstance(node.target, OpOverload) and schema(node.target).is_mutable:
-            raise NotImplementedError(_CHANGED_IN_PLACE + source_line(node.meta.get("caller", ())))
+            raise NotImplementedError(_CHANGED_IN_PLACE + line_of(node))
     return module
 
 

@@ -11,7 +11,7 @@ from torchrec.optim.keyed import KeyedOptimizer
 
 from tpurec.compat.fields import in_backward_optimizers, is_fused
 from tpurec.compat.optimizers import is_marked_stepped
-from tpurec.compat.trainers import LIGHTNING, calling_package
+from tpurec.compat.trainers import LIGHTNING, calling_package, package_of
 from tpurec.optim.binding import KEPT, RESUMED, Binding
 from tpurec.optim.fused import FusedTableOptimizer, fused_binding
 from tpurec.optim.trainers import is_trainers_wrapper
@@ -77,7 +77,7 @@ def _optimizer_of(name: str, parameter: torch.Tensor) -> Optimizer:
 
 
 def _class_name(optimizer: Optimizer) -> str:
-    return f"{type(optimizer).__module__.partition('.')[0]}.{type(optimizer).__name__}"
+    return f"{package_of(type(optimizer))}.{type(optimizer).__name__}"
 
 
 def _save(fused: dict[str, nn.Parameter], _: Optimizer, state_dict: dict[str, Any]) -> None:

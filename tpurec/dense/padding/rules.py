@@ -13,13 +13,14 @@ from torch.fx import Node
 
 from tpurec.dense.lowerings import jagged
 from tpurec.dense.lowerings.calling import call_lowering
+from tpurec.dense.lowerings.jagged import fbgemm
 from tpurec.dense.lowerings.registry import cast_like, checking_only, require, require_in_range
 from tpurec.dense.padding import labels as labelling
 from tpurec.dense.padding.arrays import Axis, Layout, Padded, has_padding, is_dealt, resized, room
 from tpurec.dense.padding.labels import Label, argument, kind_of, labels_of, picked_dims
 from tpurec.dense.padding.sizes import node_shape, operands_of, results_of, shape_of, varies
 
-aten, fbgemm = torch.ops.aten, torch.ops.fbgemm
+aten = torch.ops.aten
 
 
 class Call(NamedTuple):

@@ -73,8 +73,9 @@ def draw_on_host(node: Node) -> None:
     It also takes earlier draws of ids, so that they come in eager mode's order.
     """
     draws = set(filter(_takes_generator, _missing(node, ())))
-    ids = {own for own in node.graph.nodes if _draws_ids(own) and own < max(draws)} if draws else ()
-    for draw in sorted(draws.union(ids)):
+    if last := max(draws, default=None):
+        draws.update(own for own in node.graph.nodes if _draws_ids(own) and own < last)
+    for draw in sorted(draws):
         draw.meta.setdefault("earlier draws", list(filter(is_drawn_on_host, node.graph.nodes)))
 
 

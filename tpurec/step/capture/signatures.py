@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from tpurec.planners.spec.buffers import power_of_two
 from tpurec.step.arguments import Arguments, first_places
 from tpurec.tensors.staging import autocast_dtype
 
@@ -31,11 +32,11 @@ class Signature(NamedTuple):
     def of(cls, arguments: Arguments, varying: "Varying | None" = None) -> "Signature":
         structure, leaves = arguments
         shapes = [*map(_describe, leaves)]
-        varying = (varying or Varying({}, set())).within(arguments)
-        for at, dims in varying.dims.items():
-            shape, dtype = shapes[at]
-            free = {dim: _ANY if at in varying.bags else _range_of(shape[dim]) for dim in dims}
-            shapes[at] = tuple(free.get(dim, n) for dim, n in enumerate(shape)), dtype
+        if varying is not None:
+            for at, dims in varying.within(arguments).dims.items():
+                shape, dtype = shapes[at]
+                free = {dim: _ANY if at in varying.bags else _range_of(shape[dim]) for dim in dims}
+                shapes[at] = tuple(free.get(dim, n) for dim, n in enumerate(shape)), dtype
         return cls(present_dtypes(), (structure, first_places(leaves)), tuple(shapes))
 
     def difference(self, old: "Signature") -> str:
@@ -97,7 +98,7 @@ class Varying(NamedTuple):
 def _range_of(size: int | str) -> str:
     if isinstance(size, str):
         return size
-    return f"at most {max(_SHORT, 1 << (size - 1).bit_length())}"
+    return f"at most {max(_SHORT, power_of_two(size))}"
 
 
 def present_dtypes() -> Hashable:

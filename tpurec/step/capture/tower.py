@@ -14,7 +14,6 @@ from tpurec.compat.fields import without_torch_function
 from tpurec.compat.symbols import Counts, Size, evaluate, upper_bound
 from tpurec.dense.graph import Graph, check_lowerable, find_obstacle, live_nodes
 from tpurec.dense.lowerings.calling import line_of
-from tpurec.dense.lowerings.registry import source_line
 from tpurec.dense.markers import external
 from tpurec.dense.padding.arrays import Layout
 from tpurec.dense.padding.capacities import TowerCapacities
@@ -134,7 +133,7 @@ class Tower:
             enumerate(list(graph.find_nodes(op="placeholder"))[len(self.state) :])
         )
         nodes |= {n.args[1]: n for n in graph.find_nodes(op="call_function", target=external)}
-        return source_line(next(iter(nodes[source].users)).meta.get("caller", ()))
+        return line_of(next(iter(nodes[source].users)))
 
     def check_ranking(self) -> None:
         if self.trace.ranks_for_loss:
@@ -186,5 +185,5 @@ class Tower:
     def why_sizes_matter(self) -> str:
         if self.obstacle is None:
             return "a batch outgrew its buffers"
-        line = source_line(self.obstacle.meta.get("caller", ()))
+        line = line_of(self.obstacle)
         return f"a size changed, and padding could reach {self.obstacle.target}{line}"

@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable
 import torch
 from torch import nn
 
+from tpurec.dense.lowerings.calling import line_of
 from tpurec.dense.lowerings.registry import source_line
 from tpurec.modules.collection import Collection
 from tpurec.modules.managed_collision.collection import ManagedCollisions
@@ -98,7 +99,7 @@ class Towers:
         if tower.rounds_at is not None and not self._has_warned:
             warnings.warn(
                 "The model computes in float64 with its weights"
-                f"{source_line(tower.rounds_at.meta.get('caller', ()))}, and the devices do that "
+                f"{line_of(tower.rounds_at)}, and the devices do that "
                 "in float32. What follows from the arguments and buffers alone is exact, so take "
                 "differences of large numbers, such as times, before the weights come in.",
                 stacklevel=2,
