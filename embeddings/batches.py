@@ -128,6 +128,13 @@ def rows_of_ids(ids: Any, num_embeddings: int, wrap: bool) -> tuple[Any, Any]:
 
 
 @register_jitable(forceinline=True)
+def row_of_id(id_: int, num_embeddings: int, wrap: bool) -> tuple[int, bool]:
+    """`rows_of_ids` for one id. A modulo is slow, so an id that is in range is spared it."""
+    row, is_kept = rows_of_ids(id_, num_embeddings, False)
+    return (row, True) if is_kept else rows_of_ids(id_, num_embeddings, wrap)
+
+
+@register_jitable(forceinline=True)
 def mean_weight(num_kept: Any) -> Any:
     """The weight of each id of a mean-pooled bag. Skipped ids do not count."""
     return 1 / (num_kept + (num_kept == 0))

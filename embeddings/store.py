@@ -17,7 +17,8 @@ from tpurec.embeddings.engines import combining
 from tpurec.embeddings.engines.base import Engine
 from tpurec.embeddings.fills import Fill
 from tpurec.embeddings.kernels.operands import Arrays
-from tpurec.embeddings.lookup.layout import TableLayout
+from tpurec.embeddings.lookup import inline
+from tpurec.embeddings.lookup.layout import Lookup, TableLayout
 from tpurec.embeddings.lookup.router import PackedBatch
 from tpurec.embeddings.model_plan import ModelPlan
 from tpurec.embeddings.optimizers import Settings
@@ -183,6 +184,19 @@ class TableStore:
     ) -> None:
         self._arrays = self.layout().update(self.materialize(), lookups, settings)
         jax.block_until_ready(self._arrays)  # the gradients are read in place, and are the caller's
+
+    @uninterrupted()
+    def update_after(
+        self, lookups: Sequence[tuple[Lookup, np.ndarray]], settings: Mapping[str, Settings]
+    ) -> None:
+        """`update`, without a program if it can do without."""
+        layout, ((query, batch, _), gradient) = self.layout(), lookups[0]
+        is_plain = len(lookups) == 1 and not any(own.every_row for own in settings.values())
+        if layout.runs_inline and is_plain and inline.takes(gradient):
+            _, by_stack = layout.plan_update(settings)
+            layout.inline(query).update(self.materialize(), batch, gradient, by_stack)
+        else:
+            self.update([(layout.pack(own), values) for own, values in lookups], settings)
 
     @uninterrupted()
     def combine(

@@ -42,8 +42,8 @@ class PieceSettings(NamedTuple):
 def aligned_array(shape: tuple[int, ...], dtype: DTypeLike = np.int32) -> np.ndarray:
     """XLA on CPU reads an array in place only if it starts on a 64-byte boundary."""
     size = math.prod(shape)
-    spacious = np.empty(size + 16, dtype)
-    start = -spacious.__array_interface__["data"][0] % 64 // 4
+    spacious = np.empty(size + 64, dtype)
+    start = -spacious.ctypes.data % 64 // spacious.itemsize
     return spacious[start : start + size].reshape(shape)
 
 

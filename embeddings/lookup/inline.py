@@ -1,71 +1,157 @@
-"""Eager lookups and updates on a lone CPU device, where the caller runs the kernels itself.
+"""Eager lookups and updates on CPU devices, where the caller runs the kernels itself.
 
-There is nothing to exchange, so XLA would add only a compilation for each size of batch, and a
-hand-over between threads that takes as long as a small batch's work.
+A process can read all its shards, so nothing is packed or exchanged. XLA would add only that, a
+compilation for each size of batch, and a hand-over between threads.
 """
 
-from collections.abc import Sequence
+import functools
+import weakref
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from tpurec.embeddings.engines.base import Engine, StackUpdate
+from tpurec.embeddings.batches import IdBatch, Query
+from tpurec.embeddings.engines.base import Engine
 from tpurec.embeddings.kernels import cpu
-from tpurec.embeddings.kernels.cpu.threads import openmp_team
-from tpurec.embeddings.kernels.operands import (
-    PADDING,
-    Arrays,
-    Entries,
-    PieceSettings,
-    aligned_array,
-)
-from tpurec.embeddings.lookup.router import ByStack, PackedBatch
+from tpurec.embeddings.kernels.cpu import jagged
+from tpurec.embeddings.kernels.cpu.grouping import scratch_size
+from tpurec.embeddings.kernels.cpu.threads import count_parts, openmp_team, run_with_scratch
+from tpurec.embeddings.kernels.cpu.updating import update_kernel
+from tpurec.embeddings.kernels.operands import Arrays, aligned_array
+from tpurec.embeddings.runtime import processes, targets
 from tpurec.embeddings.storage import NativeStorage
+from tpurec.planners.sizing.stacks import MAX_ROWS, Stack
+from tpurec.planners.spec.tables import DTYPE_BYTES
+
+_COPIED_BYTES = 2**21
+"""About a core's second cache."""
 
 
-def suits(engines: Sequence[Engine]) -> bool:
+def suits(engines: Sequence[Engine], exchange_dtype: str) -> bool:
+    """Not if an exchange was asked for, or would round the rows."""
+    is_free = targets.exchange_switch() == "auto" and exchange_dtype == "float32"
+    if processes.count() > 1 or not (is_free or engines[0].mesh.size == 1):
+        return False
     return all(
-        engine.mesh.size == 1
-        and isinstance(engine.storages["weight"], NativeStorage)
-        and not (engine.stack.kind.on_sparsecore or engine.stack.kind.sums_across_shards)
+        isinstance(engine.storages["weight"], NativeStorage)
+        and not (stack.kind.on_sparsecore or stack.kind.sums_across_shards)
+        and all(len(piece.columns) == stack.kind.width for piece in stack.pieces)
+        and all(piece.rows * stack.owners(piece) <= MAX_ROWS for piece in stack.pieces)
         for engine in engines
+        for stack in [engine.stack]
     )
 
 
-def can_update(
-    lookups: Sequence[tuple[PackedBatch, object]], updates: Sequence[StackUpdate]
-) -> bool:
-    is_one_on_host = len(lookups) == 1 and isinstance(lookups[0][1], np.ndarray)
-    return is_one_on_host and not any(update.every_row for update in updates)
+def takes(gradient: object) -> bool:
+    """One on the host, whose elements an int32 can number."""
+    return isinstance(gradient, np.ndarray) and gradient.size < 2**31
 
 
-def look_up(engines: Sequence[Engine], arrays: Sequence[Arrays], batch: PackedBatch) -> np.ndarray:
-    """The result, without padding."""
-    pooled, team = {}, openmp_team()
-    for number, feature_shards in batch.router.feature_shards.items():
-        kind, weight = engines[number].stack.kind, cpu.memory_of(arrays[number]["weight"])
-        sums = aligned_array((batch.size * feature_shards, kind.width), np.float32)
-        cpu.pool_into(sums, kind.dtype, weight, _entries(batch, number), team)
-        pooled[number] = sums.reshape(batch.size, feature_shards * kind.width)
-    return np.ascontiguousarray(batch.router.assemble(pooled))
+class InlineLookup:
+    """A query on stacks that `suits` accepts."""
+
+    def __init__(self, query: Query, engines: Sequence[Engine]) -> None:
+        self._query = query
+        self._stacks = {
+            number: _StackRoutes(query, engine.stack)
+            for number, engine in enumerate(engines)
+            if engine.stack.pieces_by_table.keys() & query.features_by_table.keys()
+        }
+
+    def look_up(self, arrays: Sequence[Arrays], batch: IdBatch) -> np.ndarray:
+        result = aligned_array((batch.num_results(self._query), self._query.width), np.float32)
+        bags = self._bags(batch)
+        for number, stack in self._stacks.items():
+            stack.pool(result, arrays[number], bags)
+        return result
+
+    def update(
+        self,
+        arrays: Sequence[Arrays],
+        batch: IdBatch,
+        gradient: np.ndarray,
+        settings: Mapping[int, np.ndarray],
+    ) -> None:
+        """Writes into `arrays`. Nobody else can hold them, since any other update consumes them."""
+        bags, gradient = self._bags(batch), cpu.frozen(np.ascontiguousarray(gradient, np.float32))
+        for number, stack in reversed(self._stacks.items()):
+            if number in settings:
+                stack.update(arrays[number], bags, gradient, cpu.frozen(settings[number]))
+
+    def _bags(self, batch: IdBatch) -> jagged.Bags:
+        query, offsets, spans = self._query, batch.offsets, batch.spans
+        if not query.pooled:
+            offsets, spans = np.arange(len(batch.ids) + 1), batch.id_spans
+        weights = cpu.NO_WEIGHTS if batch.weights is None else batch.weights
+        weights = cpu.frozen(weights)
+        rules = query.out_of_range == "wrap", query.out_of_range != "raise"
+        return batch.ids, weights, offsets, spans, batch.first_rows(query), *rules
 
 
-def update(
-    engines: Sequence[Engine],
-    arrays: Sequence[Arrays],
-    batch: PackedBatch,
-    gradient: np.ndarray,
-    settings: ByStack[np.ndarray],
-) -> None:
-    """Writes into `arrays`. Nobody else can hold them, since any other update consumes them."""
-    gradients, team = batch.router.split(gradient), openmp_team()
-    for number in settings.keys() & gradients.keys():
-        engine, own = engines[number], np.ascontiguousarray(gradients[number])
-        views = {slot: cpu.memory_of(array) for slot, array in arrays[number].items()}
-        pieces = PieceSettings(engine.runs.starts[0], settings[number][engine.runs.pieces[0]])
-        cpu.update_in_place(engine.stack.kind, views, _entries(batch, number), own, pieces, team)
+class _StackRoutes:
+    """Where the rows lie that a query reads in one stack."""
 
+    def __init__(self, query: Query, stack: Stack) -> None:
+        self._kind = kind = stack.kind
+        self._places = np.zeros((len(stack.pieces), stack.num_devices, 2), np.int64)
+        routes = []
+        for number, piece in enumerate(stack.pieces):
+            owners, holders = stack.owners(piece), len(piece.devices)
+            self._places[number, :holders] = np.transpose(stack.runs(piece))
+            for index in query.features_by_table.get(piece.table, ()):
+                feature = query.features[index]
+                column = query.first_columns[index] + piece.columns.start
+                own = index, feature.num_embeddings, feature.mean, column
+                routes.append((*own, number, piece.rows, owners, holders // owners))
+        self._routes = np.array(routes, jagged.ROUTE)
+        self._has_means = bool(self._routes["mean"].any())
+        self._width = cpu.fixed_width((stack.rows_per_device * stack.num_devices, kind.width))
+        self._zeros = np.zeros(kind.width, np.float32)
+        self._known: tuple[list[weakref.ref], np.ndarray, np.ndarray] | None = None
 
-def _entries(batch: PackedBatch, number: int) -> Entries:
-    rows, bags, weights, _ = batch.buffers[number].entries
-    used = rows[0].searchsorted(PADDING)  # which comes last
-    return Entries(rows[0, :used], bags[0, :used], None if weights is None else weights[0, :used])
+    def pool(self, out: np.ndarray, arrays: Arrays, bags: jagged.Bags) -> None:
+        kernel, team = jagged.pooling_kernel(self._kind.dtype, self._width), openmp_team()
+        _, starts = self._addresses(arrays)
+        cost = jagged.total_cost(bags[2], bags[3], self._routes)
+        parts = count_parts(cost * (self._kind.width + cpu.ROW_COST), team)
+        work = functools.partial(kernel, out, bags, self._routes, starts, self._zeros, parts)
+        run_with_scratch(work, parts, team, 2 * len(bags[0]))
+
+    def update(
+        self, arrays: Arrays, bags: jagged.Bags, gradient: np.ndarray, settings: np.ndarray
+    ) -> None:
+        kind, team, (addresses, _) = self._kind, openmp_team(), self._addresses(arrays)
+        routes = self._routes
+        if not settings[:, 0].all():
+            routes = routes[settings[routes["piece"], 0] > 0]
+        kernel = update_kernel(kind.optimizer, kind.dtype, self._width)
+        cost = jagged.total_cost(bags[2], bags[3], routes)
+        parts = count_parts(cost * (kind.width + cpu.ROW_COST), team)
+        copied, size = min(len(gradient), _COPIED_BYTES // (4 * kind.width)), scratch_size(cost)
+        is_weighted = self._has_means or len(bags[1]) > 0
+        operands = bags, routes, self._places, gradient.shape[1], copied, is_weighted, parts
+        floats = (copied + 1) * kind.width
+
+        def work(part: int, scratch: np.ndarray) -> None:
+            # Backwards, since the rows that were looked up last are still in the cache.
+            grouped = jagged.group_bags(*operands, parts - 1 - part, scratch[-size:])
+            rows = scratch.view(np.float32)[:floats].reshape(-1, kind.width)
+            kernel(addresses, settings, gradient, 4, *grouped, rows)
+
+        run_with_scratch(work, parts, team, size + floats)
+
+    def _addresses(self, arrays: Arrays) -> tuple[np.ndarray, np.ndarray]:
+        """Of each [device, slot], and of the weights of each [piece, run]."""
+        known = self._known
+        if known is None or any(
+            old() is not new for old, new in zip(known[0], arrays.values(), strict=True)
+        ):
+            addresses = np.zeros((self._places.shape[1], len(cpu.SLOTS)), np.int64)
+            for slot, array in arrays.items():
+                for shard in array.block_until_ready().addressable_shards:
+                    device = (shard.index[0].start or 0) // len(shard.data)
+                    addresses[device, cpu.SLOTS.index(slot)] = shard.data.unsafe_buffer_pointer()
+            devices, rows = np.moveaxis(self._places, 2, 0)
+            starts = addresses[devices, 0] + rows * self._kind.width * DTYPE_BYTES[self._kind.dtype]
+            known = self._known = list(map(weakref.ref, arrays.values())), addresses, starts
+        return known[1:]

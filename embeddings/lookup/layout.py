@@ -32,6 +32,14 @@ class UpdatePlan(NamedTuple):
     updates: tuple[StackUpdate, ...]
 
 
+class Lookup(NamedTuple):
+    """The ids of an eager lookup, and their buffers if a program has served it."""
+
+    query: Query
+    batch: IdBatch
+    packed: PackedBatch | None = None
+
+
 def _make_engine(stack: Stack, mesh: Mesh, backend: Backend, exchange_dtype: str) -> Engine:
     if not stack.kind.on_sparsecore:
         return TensorCoreEngine(stack, mesh, backend, exchange_dtype)
@@ -66,7 +74,8 @@ class TableLayout:
             for number, engine in enumerate(self.engines)
             for table in engine.stack.pieces_by_table
         }
-        self.runs_inline = inline.suits(self.engines)
+        self.runs_inline = inline.suits(self.engines, plan.exchange_dtype)
+        self.inline = functools.cache(functools.partial(inline.InlineLookup, engines=self.engines))
         self.router = functools.cache(self._router)
         # Jitted for each layout, so that its programs are freed with it.
         jit = functools.partial(jax.jit, out_shardings=sharded(mesh))
@@ -79,12 +88,12 @@ class TableLayout:
     def _router(self, query: Query) -> Router:
         return Router(query, self.engines)
 
-    def repack(
-        self, batch: IdBatch, packed: PackedBatch, with_positions: bool = False
-    ) -> PackedBatch:
-        """`packed`, or `batch` packed anew if the tables have been restacked since."""
-        router = self.router(packed.router.query)
-        return packed if packed.router is router else router.pack(batch, with_positions)
+    def pack(self, lookup: Lookup, with_positions: bool = False) -> PackedBatch:
+        """Its own buffers, unless it has none or the tables have been restacked since."""
+        router, packed = self.router(lookup.query), lookup.packed
+        if packed is None or packed.router is not router:
+            return router.pack(lookup.batch, with_positions)
+        return packed
 
     def describe(self) -> list[dict[Slot, jax.ShapeDtypeStruct]]:
         return [{slot: own.describe() for slot, own in e.storages.items()} for e in self.engines]
@@ -152,10 +161,10 @@ class TableLayout:
 
     @uninterrupted()
     def weight_gradients(
-        self, arrays: Sequence[Arrays], batch: IdBatch, packed: PackedBatch, gradient: np.ndarray
+        self, arrays: Sequence[Arrays], lookup: Lookup, gradient: np.ndarray
     ) -> np.ndarray:
         """The gradient of each id's weight, over the samples on this process's devices."""
-        packed, total = self.repack(batch, packed, with_positions=True), np.zeros(len(batch.ids))
+        packed, total = self.pack(lookup, with_positions=True), np.zeros(len(lookup.batch.ids))
         operands = packed.router, arrays, packed.buffers, _pad(gradient, packed)
         for number, array in self._run_weight_gradients(*operands).items():
             used, by_entry = packed.id_positions[number] != PADDING, global_arrays.local_part(array)
@@ -170,9 +179,6 @@ class TableLayout:
     ) -> list[Arrays]:
         """Run one update. `arrays` are consumed."""
         plan, by_stack = self.plan_update(settings)
-        if self.runs_inline and inline.can_update(lookups, plan.updates):
-            inline.update(self.engines, arrays, *lookups[0], by_stack)
-            return list(arrays)
         routers = tuple(batch.router for batch, _ in lookups)
         data = [(b.buffers, b.dist_input, _pad(gradient, b)) for b, gradient in lookups]
         with scratch_on_the_heap(self.mesh):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numba.extending import register_jitable
 
-from tpurec.embeddings.batches import IdBatch, Query, mean_weight, rows_of_ids
+from tpurec.embeddings.batches import IdBatch, Query, mean_weight, row_of_id
 from tpurec.embeddings.kernels.cpu.threads import run_on_ranges, thread_scratch
 from tpurec.embeddings.kernels.operands import PADDING, Entries, aligned_array
 from tpurec.embeddings.packing.capacities import Capacities
@@ -190,13 +190,6 @@ def _list_bags(
             targets[np.uintp(rest)] = target
 
 
-@register_jitable(forceinline=True)
-def _row_of(id_: int, num_embeddings: int, wrap: bool) -> tuple[int, bool]:
-    """`rows_of_ids` for one id. A modulo is slow, so an id that is in range is spared it."""
-    row, is_kept = rows_of_ids(id_, num_embeddings, False)
-    return (row, True) if is_kept else rows_of_ids(id_, num_embeddings, wrap)
-
-
 @host_kernel
 def _flatten(
     ids: np.ndarray,
@@ -245,10 +238,10 @@ def _flatten(
                     if route["mean"]:
                         kept = 0
                         for at in range(offsets[bag], offsets[bag + 1]):
-                            kept += _row_of(ids[at], limit, wrap)[1]
+                            kept += row_of_id(ids[at], limit, wrap)[1]
                         scale = np.float32(mean_weight(kept))
                     for at in range(offsets[bag], offsets[bag + 1]):
-                        row, is_kept = _row_of(ids[np.uintp(at)], limit, wrap)
+                        row, is_kept = row_of_id(ids[np.uintp(at)], limit, wrap)
                         if not is_kept:
                             continue
                         rank, here = 0, np.uintp(place)

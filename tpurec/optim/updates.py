@@ -9,7 +9,7 @@ import numpy as np
 
 from tpurec.compat.interrupts import uninterrupted
 from tpurec.embeddings.batches import FeatureSpec, IdBatch, Query
-from tpurec.embeddings.lookup.router import PackedBatch
+from tpurec.embeddings.lookup.layout import Lookup
 from tpurec.embeddings.runtime import processes
 from tpurec.embeddings.store import TableStore
 from tpurec.optim.binding import Binding
@@ -22,7 +22,7 @@ class Update:
 
     store: TableStore
     bindings: dict[str, Binding] = field(default_factory=dict)
-    lookups: list[tuple[IdBatch, PackedBatch, np.ndarray]] = field(default_factory=list)
+    lookups: list[tuple[Lookup, np.ndarray]] = field(default_factory=list)
     _rows: dict[str, RowGradient] = field(default_factory=dict)
 
     def add_rows(self, binding: Binding, gradient: RowGradient) -> None:
@@ -41,15 +41,11 @@ class Update:
         settings = {table: binding.prepare() for table, binding in self.bindings.items()}
         what = "their tables' learning rates, other settings or numbers of lookups"
         processes.check_equal("update tables", (settings, len(self.lookups)), what)
-        layout = self.store.layout()
-        lookups = list(self._row_lookups())
-        for batch, packed, gradient in self.lookups:
-            lookups.append((layout.repack(batch, packed), gradient))
-        self.store.update(lookups, settings)
+        self.store.update_after([*self._row_lookups(), *self.lookups], settings)
         for binding in self.bindings.values():
             binding.commit()
 
-    def _row_lookups(self) -> Iterator[tuple[PackedBatch, np.ndarray]]:
+    def _row_lookups(self) -> Iterator[tuple[Lookup, np.ndarray]]:
         """Row gradients travel as the gradient of a sequence lookup, one for each width."""
         by_width = defaultdict(list)
         for table in self.store.tables.values():
@@ -65,7 +61,7 @@ class Update:
                 is_global=True,
             )
             values = np.concatenate([gradient.values.numpy() for gradient in gradients])
-            yield self.store.layout().router(_row_query(tuple(features))).pack(batch), values
+            yield Lookup(_row_query(tuple(features)), batch), values
 
 
 @functools.lru_cache(maxsize=256)

@@ -21,8 +21,8 @@ from tpurec.embeddings.kernels.cpu.threads import (
     ThreadTeam,
     count_parts,
     run_in_parts,
+    run_with_scratch,
     share_of_cores,
-    thread_scratch,
 )
 from tpurec.embeddings.kernels.cpu.updating import update_kernel
 from tpurec.embeddings.kernels.operands import Arrays, Buffer, Entries, PieceSettings, aligned_array
@@ -31,12 +31,11 @@ from tpurec.planners.spec.tables import Slot
 
 LARGE_ELEMENTS = 2**20
 
-_ROW_COST = 64
+ROW_COST = 64
 """Reaching a row takes about as long as working on so many elements."""
 
-_MOMENTS: tuple[Slot, ...] = ("momentum1", "momentum2")
-_NO_WEIGHTS = np.empty(0, np.float32)
-_NO_MOMENT = np.empty((0, 0), np.float32)
+SLOTS: tuple[Slot, ...] = ("weight", "momentum1", "momentum2")
+NO_WEIGHTS = np.empty(0, np.float32)
 
 
 def memory_of(array: jax.Array) -> np.ndarray:
@@ -66,7 +65,7 @@ def pool(dtype: str, weight: jax.Array, entries: Entries, num_bags: int) -> jax.
     team = share_of_cores(_mesh_size())
 
     def call(_: object, out: object, weight: object, entries: Entries) -> None:
-        pool_into(np.asarray(out), dtype, np.asarray(weight), entries, team)
+        _pool_into(np.asarray(out), dtype, np.asarray(weight), entries, team)
 
     result = jax.ShapeDtypeStruct((num_bags, weight.shape[1]), np.float32)
     return buffer_callback(call, result)(weight, entries)
@@ -85,25 +84,25 @@ def update(
     def call(_: object, outs: list[object], *inputs: Any) -> None:
         entries, gradients, pieces, _after = inputs[len(slots) :]
         views = dict(zip(slots, map(np.asarray, outs), strict=True))
-        update_in_place(kind, views, entries, gradients, pieces, team)
+        _update_in_place(kind, views, entries, gradients, pieces, team)
 
     state = list(arrays.values())
     in_place = buffer_callback(call, state, input_output_aliases={i: i for i in range(len(state))})
     return dict(zip(slots, in_place(*state, entries, gradients, pieces, after), strict=True))
 
 
-def pool_into(
+def _pool_into(
     out: np.ndarray, dtype: str, weight: np.ndarray, entries: Entries, team: ThreadTeam
 ) -> None:
     rows, bags, weights = _entry_views(entries)
     clear_empty_bags(out, bags)
-    kernel = pooling_kernel(dtype, _fixed_width(weight))
-    parts = count_parts((len(rows) + len(out)) * (weight.shape[1] + _ROW_COST), team)
-    work = functools.partial(kernel, out, _frozen(weight), rows, bags, weights, parts)
+    kernel = pooling_kernel(dtype, fixed_width(weight.shape))
+    parts = count_parts((len(rows) + len(out)) * (weight.shape[1] + ROW_COST), team)
+    work = functools.partial(kernel, out, frozen(weight), rows, bags, weights, parts)
     run_in_parts(work, parts, team)
 
 
-def update_in_place(
+def _update_in_place(
     kind: StackKind,
     arrays: Mapping[Slot, np.ndarray],
     entries: Entries,
@@ -112,35 +111,32 @@ def update_in_place(
     team: ThreadTeam,
 ) -> None:
     weight, (rows, bags, weights) = arrays["weight"], _entry_views(entries)
-    moments = (arrays[s].reshape(len(weight), -1) if s in arrays else _NO_MOMENT for s in _MOMENTS)
-    kernel = update_kernel(kind.optimizer, kind.dtype, _fixed_width(weight))
-    step = functools.partial(kernel, weight, *moments, *map(_frozen, (gradients, *pieces)))
-    parts = count_parts(len(rows) * (kind.width + _ROW_COST), team)
-    bounds = cut_rows(rows, _frozen(pieces.starts), len(weight), parts)
-    # The caller's, since Python forgets a thread of OpenMP's between calls.
-    size = scratch_size(len(rows))
-    spare = [thread_scratch(size, np.uint64, f"sorting {n}") for n in range(min(parts, team.size))]
+    starts, gradients = frozen(pieces.starts), frozen(gradients)
+    addresses = np.array([[arrays[s].ctypes.data if s in arrays else 0 for s in SLOTS]])
+    kernel = update_kernel(kind.optimizer, kind.dtype, fixed_width(weight.shape))
+    step = functools.partial(kernel, addresses, frozen(pieces.settings), gradients, 4 * kind.width)
+    parts = count_parts(len(rows) * (kind.width + ROW_COST), team)
+    bounds = cut_rows(rows, starts, len(weight), parts)
 
-    def work(part: int) -> None:
+    def work(part: int, scratch: np.ndarray) -> None:
         # Backwards, since the rows that were looked up last are still in the cache.
-        first, stop, scratch = bounds[-part - 2], bounds[-part - 1], spare.pop()
-        groups = group_by_row(rows, bags, weights, first, stop, scratch)
-        step(groups, aligned_array((1, kind.width), np.float32))
-        spare.append(scratch)
+        first, stop = bounds[-part - 2], bounds[-part - 1]
+        grouped = group_by_row(rows, bags, weights, starts, first, stop, scratch)
+        step(*grouped, aligned_array((1, kind.width), np.float32))
 
-    run_in_parts(work, parts, team)
+    run_with_scratch(work, parts, team, scratch_size(len(rows)))
 
 
-def _fixed_width(weight: np.ndarray) -> int:
+def fixed_width(shape: tuple[int, ...]) -> int:
     """A kernel for one width is faster, but takes seconds to compile. 0 stands for any."""
-    return weight.shape[1] if weight.size >= LARGE_ELEMENTS else 0
+    return shape[1] if shape[0] * shape[1] >= LARGE_ELEMENTS else 0
 
 
 def _mesh_size() -> int:
     return jax.sharding.get_abstract_mesh().size
 
 
-def _frozen(buffer: object) -> np.ndarray:
+def frozen(buffer: object) -> np.ndarray:
     """Numba compiles anew for each mix of writable and read-only arguments."""
     view = np.asarray(buffer).view()
     view.flags.writeable = False
@@ -148,5 +144,5 @@ def _frozen(buffer: object) -> np.ndarray:
 
 
 def _entry_views(entries: Entries) -> list[np.ndarray]:
-    weights = _NO_WEIGHTS if entries.per_sample_weights is None else entries.per_sample_weights
-    return [_frozen(entries.rows), _frozen(entries.bags), _frozen(weights)]
+    weights = NO_WEIGHTS if entries.per_sample_weights is None else entries.per_sample_weights
+    return [frozen(entries.rows), frozen(entries.bags), frozen(weights)]

@@ -5,16 +5,66 @@ import numpy as np
 from tpurec.embeddings.kernels.cpu import scalars
 from tpurec.embeddings.kernels.operands import PADDING
 
+Groups = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]
+"""The distinct rows, where the entries of each start, and those entries' bags and weights."""
+
+SEGMENT = np.dtype(
+    [
+        (field, np.int64)
+        for field in ("start", "stop", "shift", "device", "piece", "column", "num_bags")
+    ]
+)
+"""The groups `start:stop`, whose rows plus `shift` are those of one piece on one device.
+
+With `num_bags`, their bags are rows of a copy of so many gradients, from element `column` on.
+"""
+
 _SAMPLE_SIZE = 251
 _BLOCK = 512
-_MOST_DIGIT_BITS = 11
+_DIGIT_BITS = (5, 11)
+_SLACK = 32
 _HALF = np.uint64(32)
 _ONE = np.uint64(1)
 
 
 def scratch_size(entries: int) -> int:
-    """The uint64s that `group_by_row` works in."""
-    return 3 * (entries + 2)
+    """The uint64s that `split_scratch` divides."""
+    return 5 * (entries + _SLACK)
+
+
+@scalars.inlined
+def split_scratch(
+    scratch: np.ndarray, is_weighted: bool
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, Groups]:
+    """Room for keys, for as many again, for the entries' bags and weights, and for no groups."""
+    size = len(scratch) // 5
+    words, floats = scratch[2 * size :].view(np.int32), scratch[2 * size :].view(np.float32)
+    weights = floats[4 * size : 4 * size + size * is_weighted]
+    groups = words[:size], words[size : 2 * size], words[2 * size : 3 * size], weights
+    groups[1][0] = 0
+    keys, spare = scratch[:size], scratch[size : 2 * size]
+    return keys, spare, words[3 * size : 4 * size], floats[5 * size :], groups
+
+
+@scalars.inlined
+def used_groups(groups: Groups, count: int) -> Groups:
+    rows, starts, bags, weights = groups
+    return rows[:count], starts[: count + 1], bags[: starts[count]], weights
+
+
+@scalars.inlined
+def first_group_from(row: int, groups: Groups, start: int, stop: int) -> int:
+    """The first of the groups `start:stop` whose row is not below `row`."""
+    while start < stop:
+        middle = (start + stop) // 2
+        start, stop = (middle + 1, stop) if groups[0][middle] < row else (start, middle)
+    return start
+
+
+@scalars.inlined
+def key_of(row: int, payload: int) -> np.uint64:
+    """The payload is the entry's bag or, where entries have weights, its number."""
+    return np.uint64(row) << _HALF | np.uint64(np.uint32(payload))
 
 
 def cut_rows(rows: np.ndarray, starts: np.ndarray, num_rows: int, parts: int) -> list[int]:
@@ -58,22 +108,57 @@ def _radix_pass(keys: np.ndarray, ordered: np.ndarray, shift: np.uint64, bits: n
         ordered[place] = key
 
 
+@scalars.inlined
+def _bit_length(number: int) -> int:
+    bits = 1
+    while number >> bits > 0:
+        bits += 1
+    return bits
+
+
+@scalars.kernel
+def group_keys(entries: tuple[np.ndarray, ...], num_rows: int, groups: Groups, found: int) -> int:
+    """Add to the `found` groups those of some keys, and return the new number.
+
+    `entries` are the keys, room for as many, and the bags and weights that payloads may number.
+    The sort is stable, so sums do not depend on the number of threads.
+    """
+    keys, spare, bags, weights = entries
+    count, bits = len(keys), _bit_length(num_rows - 1)
+    passes = -(-bits // min(max(_bit_length(count), _DIGIT_BITS[0]), _DIGIT_BITS[1]))
+    digit_bits = np.uint64(-(-bits // passes))
+    for digit in range(passes):
+        _radix_pass(keys[:count], spare, _HALF + np.uint64(digit) * digit_bits, digit_bits)
+        keys, spare = spare, keys
+
+    distinct, starts, first = groups[0], groups[1], groups[1][found]
+    sorted_bags, sorted_weights = groups[2][first:], groups[3][first:]
+    place, previous = np.uintp(found), np.int32(-1)
+    for at in range(count):
+        row = np.int32(keys[at] >> _HALF)
+        distinct[place], starts[place] = row, first + at
+        place += np.uintp(row != previous)
+        previous, sorted_bags[at] = row, np.int32(keys[at])
+    starts[place] = first + count
+    for at in range(count if len(groups[3]) else 0):
+        origin = np.uint32(sorted_bags[at])
+        sorted_bags[at], sorted_weights[at] = bags[origin], weights[origin]
+    return np.int64(place)
+
+
 @scalars.kernel
 def group_by_row(
     rows: np.ndarray,
     bags: np.ndarray,
     weights: np.ndarray,
+    piece_starts: np.ndarray,
     first: int,
     stop: int,
     scratch: np.ndarray,
-) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    """The distinct rows in `first:stop`, where their entries start, and their bags and weights.
-
-    The sort is stable, so sums do not depend on the number of threads.
-    """
-    size, low, span = len(rows) + 2, np.int32(first), np.uint32(stop - first)
-    keys, spare, results = scratch[:size], scratch[size : 2 * size], scratch[2 * size : 3 * size]
-    count = np.uint64(0)
+) -> tuple[np.ndarray, Groups]:
+    """The segments and groups of one device's entries whose rows are in `first:stop`."""
+    low, span, count = np.int32(first), np.uint32(stop - first), np.uint64(0)
+    keys, spare, _, _, groups = split_scratch(scratch, len(weights) > 0)
     for start in range(0, len(rows), _BLOCK):
         block, inside = rows[start : start + _BLOCK], np.int32(0)
         for at in range(len(block)):  # vectorised, to pass quickly over other parts' tables
@@ -81,34 +166,18 @@ def group_by_row(
         if inside == len(block) and not len(weights):  # vectorised too
             own_keys, own_bags = keys[count:], bags[start:]
             for at in range(len(block)):
-                own_keys[at] = np.uint64(block[at] - low) << _HALF | np.uint64(own_bags[at])
+                own_keys[at] = key_of(block[at] - low, own_bags[at])
             count += np.uint64(inside)
             continue
         for entry in range(start, start + len(block) if inside else start):
             within = np.uint32(rows[np.uintp(entry)] - low)
-            payload = entry if len(weights) else bags[np.uintp(entry)]
-            keys[count] = np.uint64(within) << _HALF | np.uint64(payload)
+            keys[count] = key_of(within, entry if len(weights) else bags[np.uintp(entry)])
             count += np.uint64(within < span)
-    bits = 1
-    while (stop - first - 1) >> bits > 0:
-        bits += 1
-    passes = -(-bits // _MOST_DIGIT_BITS)
-    digit_bits = np.uint64(-(-bits // passes))
-    for digit in range(passes):
-        _radix_pass(keys[:count], spare, _HALF + np.uint64(digit) * digit_bits, digit_bits)
-        keys, spare = spare, keys
-
-    distinct, starts = results.view(np.int32)[:size], results.view(np.int32)[size:]
-    sorted_bags = spare.view(np.int32)[:count]
-    sorted_weights = spare.view(np.float32)[size : size + (np.int64(count) if len(weights) else 0)]
-    found, previous = np.uint64(0), np.int32(-1)
-    for at in range(count):
-        row = np.int32(np.int32(keys[at] >> _HALF) + low)
-        distinct[found], starts[found] = row, at
-        found += np.uint64(row != previous)
-        previous, sorted_bags[at] = row, np.int32(keys[at])
-    starts[found] = count
-    for at in range(len(sorted_weights)):
-        origin = np.uint32(sorted_bags[at])
-        sorted_bags[at], sorted_weights[at] = bags[origin], weights[origin]
-    return distinct[:found], starts, sorted_bags, sorted_weights
+    found = group_keys((keys[:count], spare, bags, weights), stop - first, groups, 0)
+    segments, end = np.zeros(len(piece_starts), SEGMENT), found
+    for piece in range(len(segments) - 1, -1, -1):
+        segment = segments[piece]
+        segment["start"] = first_group_from(piece_starts[piece] - first, groups, 0, end)
+        segment["stop"], segment["piece"], segment["shift"] = end, piece, first
+        end = segment["start"]
+    return segments, used_groups(groups, found)

@@ -7,9 +7,10 @@ import numpy as np
 
 from tpurec.embeddings.kernels.cpu import scalars
 from tpurec.embeddings.kernels.cpu.row_sums import sum_rows
+from tpurec.embeddings.kernels.cpu.scalars import address_of, prefetch_bytes
 from tpurec.embeddings.kernels.operands import PADDING
 
-_BYTES_AHEAD = 24_576  # more than in an update, as most of these rows are repeats
+BYTES_AHEAD = 24_576  # more than in an update, as most of these rows are repeats
 
 
 @scalars.kernel
@@ -33,7 +34,7 @@ def _part_boundary(bags: np.ndarray, part: int, parts: int) -> int:
 
 @functools.cache
 def pooling_kernel(dtype: str, fixed_width: int) -> Callable[..., None]:
-    ahead = scalars.rows_ahead(_BYTES_AHEAD, fixed_width)
+    ahead = scalars.rows_ahead(BYTES_AHEAD, fixed_width)
 
     @scalars.specialised_kernel(dtype, fixed_width)
     def pool(
@@ -46,14 +47,17 @@ def pooling_kernel(dtype: str, fixed_width: int) -> Callable[..., None]:
         part: int,
     ) -> None:
         start, end = _part_boundary(bags, part, parts), _part_boundary(bags, part + 1, parts)
+        width, target = fixed_width or out.shape[1], address_of(out)
+        source = address_of(weight), weight.strides[0], rows, per_sample_weights
         while start < end:
             bag, stop = bags[np.uintp(start)], start + 1
             while stop < end and bags[np.uintp(stop)] == bag:
                 stop += 1
             if bag != PADDING:
-                scalars.prefetch_row(out, bags[np.uintp(min(stop + ahead, end - 1))], fixed_width)
-                target, source = (out, np.intp(bag)), (weight, rows, per_sample_weights)
-                sum_rows(target, source, (start, stop), dtype, fixed_width, ahead)
+                upcoming = bags[np.uintp(min(stop + ahead, end - 1))]
+                prefetch_bytes(target + 4 * width * upcoming, 4 * width)
+                own = target + 4 * width * bag, width
+                sum_rows(own, source, (start, stop), dtype, fixed_width, ahead)
             start = stop
 
     return pool

@@ -22,26 +22,24 @@ _MOST_LANES = 128
 
 @intrinsic(prefer_literal=True)
 def sum_rows(_: Any, target: Any, source: Any, run: Any, dtype: Any, width: Any, ahead: Any) -> Any:
-    """`out[at] = sum(weights[i] * matrix[rows[i]] for i in range(*run))`.
+    """Store the sum of `weights[i]` times row `rows[i]`, for i in `range(*run)`, as float32.
 
     Args:
-        target: `(out, at)`.
-        source: `(matrix, rows, weights)`. No weights mean all ones.
-        dtype: of the matrix. This and the rest are constants.
-        width: of the matrix, or 0 for any.
-        ahead: by how many entries rows are prefetched.
+        target: the sum's address, and its number of columns.
+        source: `(address, stride, rows, weights)`. Row r is `r * stride` bytes past the address.
+            No weights mean all ones.
+        dtype: of the rows. This and the rest are constants.
+        width: the number of columns, or 0 for any.
+        ahead: by how many entries rows are prefetched, or 0 if they are in the cache.
     """
 
     def emit(context: BaseContext, builder: ir.IRBuilder, _: object, args: _Values) -> None:
-        (out, at), given, bounds = (cgutils.unpack_tuple(builder, value) for value in args[:3])
-        out, *arrays = (
-            context.make_array(kind)(context, builder, value)
-            for kind, value in zip((target[0], *source), (out, *given), strict=True)
-        )
-        index, fixed = at.type, width.literal_value
-        columns = index(fixed) if fixed else builder.extract_value(out.shape, 1)
-        loop = _Loop(builder, arrays, bounds, columns, dtype.literal_value, ahead.literal_value)
-        done, out_row = index(0), builder.gep(out.data, [builder.mul(at, columns)])
+        (out, columns), given, bounds = (cgutils.unpack_tuple(builder, value) for value in args[:3])
+        given[2:] = (context.make_array(source[n])(context, builder, given[n]) for n in (2, 3))
+        index, fixed = columns.type, width.literal_value
+        columns = index(fixed) if fixed else columns
+        loop = _Loop(builder, given, bounds, dtype.literal_value, ahead.literal_value)
+        done, out_row = index(0), builder.inttoptr(out, ir.FloatType().as_pointer())
         whole = (min(fixed, _MOST_LANES), fixed % _MOST_LANES)
         for lanes in dict.fromkeys(filter(None, whole)) if fixed else _LANES_FOR_ANY_WIDTH:
             end = builder.sub(columns, builder.urem(builder.sub(columns, done), index(lanes)))
@@ -60,33 +58,29 @@ class _Loop:
     """The loop over a run's entries, which `emit` writes for some columns."""
 
     def __init__(
-        self,
-        builder: ir.IRBuilder,
-        source: _Values,
-        run: _Values,
-        width: ir.Value,
-        dtype: str,
-        ahead: int,
+        self, builder: ir.IRBuilder, source: _Values, run: _Values, dtype: str, ahead: int
     ) -> None:
         self._builder, self._source, self._run = builder, source, run
-        self._width, self._dtype, self._ahead = width, dtype, ahead
+        self._dtype, self._ahead = dtype, ahead
+        self._element = ir.FloatType() if dtype == "float32" else ir.IntType(16)
 
     def emit(self, column: ir.Value, lanes: int) -> ir.Value:
         """The sum of so many columns, as a vector."""
-        builder, (_, rows, weights), (start, stop) = self._builder, self._source, self._run
+        builder, (*_, rows, weights), (start, stop) = self._builder, self._source, self._run
         index, floats = start.type, ir.VectorType(ir.FloatType(), lanes)
-        element, itemsize = (ir.FloatType(), 4) if self._dtype == "float32" else (ir.IntType(16), 2)
+        itemsize = 4 if self._dtype == "float32" else 2
         total = cgutils.alloca_once_value(builder, floats(None))
         has_weights = builder.icmp_signed(">", weights.nitems, index(0))
         one = cgutils.alloca_once_value(builder, ir.FloatType()(1))
         with cgutils.for_range(builder, stop, start) as loop:
-            ahead = builder.add(loop.index, index(self._ahead))
-            ahead = builder.select(builder.icmp_signed("<", ahead, rows.nitems), ahead, loop.index)
-            upcoming = self._address(ahead, column)
-            for lane in range(0, lanes, CACHE_LINE // itemsize):
-                prefetch(builder, builder.gep(upcoming, [index(lane)]))
+            if self._ahead:
+                ahead = builder.add(loop.index, index(self._ahead))
+                is_inside = builder.icmp_signed("<", ahead, rows.nitems)
+                upcoming = self._address(builder.select(is_inside, ahead, loop.index), column)
+                for lane in range(0, lanes, CACHE_LINE // itemsize):
+                    prefetch(builder, builder.gep(upcoming, [index(lane)]))
             pointer = builder.bitcast(
-                self._address(loop.index, column), ir.VectorType(element, lanes).as_pointer()
+                self._address(loop.index, column), ir.VectorType(self._element, lanes).as_pointer()
             )
             values = self._widen(builder.load(pointer, align=itemsize))
             weight = builder.load(
@@ -101,9 +95,10 @@ class _Loop:
         return builder.load(total)
 
     def _address(self, entry: ir.Value, column: ir.Value) -> ir.Value:
-        builder, (matrix, rows, _) = self._builder, self._source
+        builder, (address, stride, rows, _) = self._builder, self._source
         row = builder.sext(builder.load(builder.gep(rows.data, [entry])), entry.type)
-        return builder.gep(matrix.data, [builder.add(builder.mul(row, self._width), column)])
+        start = builder.add(address, builder.mul(row, stride))
+        return builder.gep(builder.inttoptr(start, self._element.as_pointer()), [column])
 
     def _widen(self, stored: ir.Value) -> ir.Value:
         def vector(element: ir.Type) -> ir.Type:

@@ -4,15 +4,16 @@ import hashlib
 import inspect
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from llvmlite import ir
 from numba import float32, intp, uint16, uint32, void
 from numba.core import cgutils
-from numba.core.types import Type
+from numba.core.types import Array, Type
 from numba.extending import intrinsic, overload, register_jitable
 
-from tpurec.embeddings import optimizers
+from tpurec.embeddings import batches, optimizers
 from tpurec.embeddings.kernels import rounding
 from tpurec.embeddings.optimizers import Value
 from tpurec.embeddings.runtime.kernel_cache import cached_njit
@@ -25,18 +26,23 @@ CACHE_LINE = 64
 _Emit = Callable[[ir.IRBuilder, ir.Value], ir.Value | None]
 _FLOAT, _HALF = ir.FloatType(), ir.HalfType()
 
-kernel = cached_njit(**OPTIONS)
 inlined = register_jitable(forceinline=True, **OPTIONS)
 
-_FILES = [*Path(__file__).parent.glob("*.py"), Path(optimizers.__file__), Path(rounding.__file__)]
+_SHARED: list[Any] = [batches, optimizers, rounding]
+_FILES = [*Path(__file__).parent.glob("*.py"), *(Path(own.__file__) for own in _SHARED)]
 _SOURCES = hashlib.sha256(b"".join(sorted(map(Path.read_bytes, _FILES)))).hexdigest()[:12]
+
+
+def kernel(function: Callable[..., object]) -> Any:
+    """Numba's cache watches only the function's own file, so its name holds a hash of the rest."""
+    function.__qualname__ += f"_{_SOURCES}"
+    return cached_njit(**OPTIONS)(function)
 
 
 def specialised_kernel(*variant: object) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """A kernel that is built in a closure, with a disk cache of its own.
 
-    Numba names the cache by function, and watches only that function's file. Variants that
-    shared a name could get each other's code from two processes compiling at once.
+    Variants that shared a name could get each other's code from two processes compiling at once.
 
     It cannot allocate: reference counts are atomic, and would stall the loads in flight.
     """
@@ -85,10 +91,30 @@ _prefetch = _instruction(intp, void, lambda b, x: prefetch(b, b.inttoptr(x, cgut
 
 
 @inlined
-def prefetch_row(matrix: np.ndarray, row: int, fixed_width: int) -> None:
-    start = intp(matrix.ctypes.data) + row * matrix.strides[0]
-    for line in range(0, matrix.itemsize * (fixed_width or matrix.shape[1]), CACHE_LINE):
-        _prefetch(start + line)
+def prefetch_bytes(address: int, count: int) -> None:
+    for line in range(0, count, CACHE_LINE):
+        _prefetch(address + line)
+
+
+@inlined
+def address_of(array: np.ndarray) -> int:
+    return intp(array.ctypes.data)
+
+
+@intrinsic
+def vector_at(_: Any, address: Any, size: Any, dtype: Any) -> Any:
+    """An array on that memory. Numba's `carray` does not compile without reference counts."""
+    kind = Array(dtype.instance_type, 1, "C")
+
+    def emit(context: Any, builder: ir.IRBuilder, _: object, args: list[ir.Value]) -> ir.Value:
+        array, element = context.make_array(kind)(context, builder), kind.dtype
+        itemsize = context.get_constant(intp, element.bitwidth // 8)
+        data = builder.inttoptr(args[0], context.get_data_type(element).as_pointer())
+        layout = {"shape": [args[1]], "strides": [itemsize], "itemsize": itemsize}
+        context.populate_array(array, data=data, meminfo=None, **layout)
+        return array._getvalue()  # noqa: SLF001  # as in Numba's guide to extensions
+
+    return kind(intp, intp, dtype), emit
 
 
 def rows_ahead(distance: int, fixed_width: int) -> int:

@@ -16,6 +16,7 @@ import numba
 import numpy as np
 
 from tpurec.compat.interrupts import uninterrupted
+from tpurec.embeddings.kernels.operands import aligned_array
 from tpurec.embeddings.runtime import processes
 
 ELEMENTS_PER_PART = 2**19
@@ -44,7 +45,7 @@ def thread_scratch(size: int, dtype: type, purpose: str) -> np.ndarray:
     """Kept between calls: faulting in fresh pages would cost as much as the work that uses them."""
     held, key = vars(_thread), f"{purpose} {dtype.__name__}"
     if key not in held or len(held[key]) < size:
-        held[key] = np.empty(size + size // 16, dtype)
+        held[key] = aligned_array((size + size // 16,), dtype)
     return held[key][:size]
 
 
@@ -76,6 +77,21 @@ def run_in_parts(work: Callable[[int], None], parts: int, team: ThreadTeam) -> N
         team.run(claim_parts, parts)
     if errors:
         raise errors[0]
+
+
+def run_with_scratch(
+    work: Callable[[int, np.ndarray], None], parts: int, team: ThreadTeam, size: int
+) -> None:
+    """`run_in_parts`, in which each part that is under way has `size` uint64s of its own."""
+    # The caller's, since Python forgets a thread of OpenMP's between calls.
+    spare = [thread_scratch(size, np.uint64, f"part {n}") for n in range(min(parts, team.size))]
+
+    def borrowing(part: int) -> None:
+        scratch = spare.pop()
+        work(part, scratch)
+        spare.append(scratch)
+
+    run_in_parts(borrowing, parts, team)
 
 
 def share_of_cores(mesh_size: int) -> ThreadTeam:

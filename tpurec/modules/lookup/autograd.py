@@ -13,8 +13,7 @@ from tpurec.compat.autograd import will_run
 from tpurec.compat.fields import has_hooks
 from tpurec.embeddings.batches import IdBatch, Query, terms_of
 from tpurec.embeddings.kernels.operands import aligned_array
-from tpurec.embeddings.lookup import inline
-from tpurec.embeddings.lookup.router import PackedBatch
+from tpurec.embeddings.lookup.layout import Lookup
 from tpurec.embeddings.runtime import global_arrays, processes
 from tpurec.embeddings.runtime.mesh import make_mesh
 from tpurec.embeddings.store import TableStore
@@ -35,8 +34,7 @@ class _Call:
     """
 
     store: TableStore
-    batch: IdBatch
-    packed: PackedBatch
+    lookup: Lookup
     tables: Mapping[str, TableParameter]
     fused: dict[str, Binding]
     in_graph: list[TableParameter]
@@ -62,13 +60,31 @@ def look_up(
                 in_graph.append(parameter)
             else:
                 fused[name] = binding
-    learns_weights = weights is not None and weights.requires_grad and torch.is_grad_enabled()
-    sizes = (processes.count() * n for n in (batch.num_results(query), batch.num_samples))
-    router = store.layout(*sizes).router(query)
-    call = _Call(store, batch, router.pack(batch, learns_weights), tables, fused, in_graph)
-    device = next(iter(tables.values())).device
+    is_recorded = torch.is_grad_enabled()
+    learns_weights = is_recorded and weights is not None and weights.requires_grad
+    layout = store.current_layout or store.layout(
+        *(processes.count() * n for n in (batch.num_results(query), batch.num_samples))
+    )
+    device, lookup = next(iter(tables.values())).device, Lookup(query, batch)
+    if not (layout.runs_inline and device.type == "cpu"):
+        lookup = Lookup(query, batch, layout.pack(lookup, learns_weights))
+    if not is_recorded and weights is None:
+        return _result(store, lookup, device)
     anchor = torch.empty(0, device=device, requires_grad=bool(fused))  # stands for the fused tables
+    call = _Call(store, lookup, tables, fused, in_graph)
     return _Lookup.apply(call, ids, anchor, weights, *in_graph)
+
+
+def _result(store: TableStore, lookup: Lookup, device: torch.device) -> Tensor:
+    layout, arrays, packed = store.layout(), store.materialize(), lookup.packed
+    if packed is None:
+        return torch.from_numpy(layout.inline(lookup.query).look_up(arrays, lookup.batch))
+    result = layout.lookup(arrays, packed)
+    if processes.count() > 1:
+        return torch.from_numpy(global_arrays.local_part(result)[: packed.size]).to(device)
+    if device.type == "tpu":
+        return from_array(result[: packed.size], torch.float32)
+    return to_torch(result)[: packed.size].detach()
 
 
 class _Lookup(torch.autograd.Function):
@@ -82,16 +98,7 @@ class _Lookup(torch.autograd.Function):
         # Saved so that autograd objects if they change before backward.
         read_again = call.tables.values() if ctx.needs_input_grad[3] else ()
         ctx.save_for_backward(ids, weights, *read_again)
-        layout, arrays = call.store.layout(), call.store.materialize()
-        if layout.runs_inline and anchor.is_cpu:
-            return torch.from_numpy(inline.look_up(layout.engines, arrays, call.packed))
-        result = layout.lookup(arrays, call.packed)
-        if processes.count() > 1:
-            local_rows = global_arrays.local_part(result)[: call.packed.size]
-            return torch.from_numpy(local_rows).to(anchor.device)
-        if anchor.device.type == "tpu":
-            return from_array(result[: call.packed.size], torch.float32)
-        return to_torch(result)[: call.packed.size].detach()
+        return _result(call.store, call.lookup, anchor.device)
 
     @staticmethod
     @once_differentiable
@@ -107,7 +114,7 @@ class _Lookup(torch.autograd.Function):
         weight_gradient = None
         if ctx.needs_input_grad[3]:
             layout, arrays = call.store.layout(), call.store.materialize()
-            by_id = layout.weight_gradients(arrays, call.batch, call.packed, values)
+            by_id = layout.weight_gradients(arrays, call.lookup, values)
             weight_gradient = torch.from_numpy(by_id).to(weights)
         if not is_alone:
             # Tables take the mean, as in TorchRec.
@@ -116,7 +123,7 @@ class _Lookup(torch.autograd.Function):
         if call.fused and will_run(ctx.next_functions[1][0]):
             update = update_after_backward(call.store)
             update.bindings.update(call.fused)
-            update.lookups.append((call.batch, call.packed, values))
+            update.lookups.append((call.lookup, values))
         rows = [
             TableTensor(_row_gradient(call, table, np.asarray(values)), device=table.device)
             for table in call.in_graph
@@ -126,9 +133,9 @@ class _Lookup(torch.autograd.Function):
 
 def _row_gradient(call: _Call, table: TableParameter, gradient: np.ndarray) -> RowGradient:
     """Sum a table's gradient by row on the host, over all processes."""
-    query, parts = call.packed.router.query, []
+    (query, batch, _), parts = call.lookup, []
     for index in query.features_by_table[table.table]:
-        results, ids, per_sample_weights = terms_of(query, call.batch, index)
+        results, ids, per_sample_weights = terms_of(query, batch, index)
         first = query.first_columns[index]
         values = gradient[results, first : first + table.shape[1]]
         if per_sample_weights is not None:
