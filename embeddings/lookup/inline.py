@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from tpurec.embeddings.batches import IdBatch, Query
+from tpurec.embeddings.batches import IdBatch, Query, check_ids
 from tpurec.embeddings.engines.base import Engine
 from tpurec.embeddings.kernels import cpu
 from tpurec.embeddings.kernels.cpu import jagged
@@ -51,7 +51,7 @@ class InlineLookup:
     """A query on stacks that `suits` accepts."""
 
     def __init__(self, query: Query, engines: Sequence[Engine]) -> None:
-        self._query = query
+        self._query, self._no_rows = query, np.zeros(len(query.features), np.int64)
         self._stacks = {
             number: _StackRoutes(query, engine.stack)
             for number, engine in enumerate(engines)
@@ -59,10 +59,12 @@ class InlineLookup:
         }
 
     def look_up(self, arrays: Sequence[Arrays], batch: IdBatch) -> np.ndarray:
+        """The ids need not have been checked: this does it as it reads them."""
         result = aligned_array((batch.num_results(self._query), self._query.width), np.float32)
         bags = self._bags(batch)
         for number, stack in self._stacks.items():
-            stack.pool(result, arrays[number], bags)
+            if not stack.pool(result, arrays[number], bags) and self._query.out_of_range == "raise":
+                check_ids(self._query, batch)
         return result
 
     def update(
@@ -82,10 +84,9 @@ class InlineLookup:
         query, offsets, spans = self._query, batch.offsets, batch.spans
         if not query.pooled:
             offsets, spans = np.arange(len(batch.ids) + 1), batch.id_spans
-        weights = cpu.NO_WEIGHTS if batch.weights is None else batch.weights
-        weights = cpu.frozen(weights)
-        rules = query.out_of_range == "wrap", query.out_of_range != "raise"
-        return batch.ids, weights, offsets, spans, batch.first_rows(query), *rules
+        weights = cpu.NO_WEIGHTS if batch.weights is None else cpu.frozen(batch.weights)
+        first_rows = self._no_rows if query.pooled else batch.first_rows(query)
+        return batch.ids, weights, offsets, spans, first_rows, query.out_of_range == "wrap"
 
 
 class _StackRoutes:
@@ -109,20 +110,23 @@ class _StackRoutes:
         self._zeros = np.zeros(kind.width, np.float32)
         self._known: tuple[list[weakref.ref], np.ndarray, np.ndarray] | None = None
 
-    def pool(self, out: np.ndarray, arrays: Arrays, bags: jagged.Bags) -> None:
+    def pool(self, out: np.ndarray, arrays: Arrays, bags: jagged.Bags) -> bool:
+        """Returns whether all ids were in range."""
         kernel, team = jagged.pooling_kernel(self._kind.dtype, self._width), openmp_team()
         _, starts = self._addresses(arrays)
         cost = jagged.total_cost(bags[2], bags[3], self._routes)
         parts = count_parts(cost * (self._kind.width + cpu.ROW_COST), team)
-        work = functools.partial(kernel, out, bags, self._routes, starts, self._zeros, parts)
+        outside = np.zeros(parts, np.int64)
+        work = functools.partial(kernel, out, bags, self._routes, starts, self._zeros, outside)
         run_with_scratch(work, parts, team, 2 * len(bags[0]))
+        return not np.count_nonzero(outside)
 
     def update(
         self, arrays: Arrays, bags: jagged.Bags, gradient: np.ndarray, settings: np.ndarray
     ) -> None:
         kind, team, (addresses, _) = self._kind, openmp_team(), self._addresses(arrays)
         routes = self._routes
-        if not settings[:, 0].all():
+        if np.count_nonzero(settings[:, 0]) < len(settings):  # some are not active
             routes = routes[settings[routes["piece"], 0] > 0]
         kernel = update_kernel(kind.optimizer, kind.dtype, self._width)
         cost = jagged.total_cost(bags[2], bags[3], routes)

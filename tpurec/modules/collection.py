@@ -222,7 +222,9 @@ class Collection(abc.ABC, nn.Module):
             known = self._fused_optimizer = FusedTableOptimizer(bindings)
         return known
 
-    def read_batch(self, features: KeyedJaggedTensor) -> tuple[IdBatch, Any, Counter[str]]:
+    def read_batch(
+        self, features: KeyedJaggedTensor, checks_range: bool = True
+    ) -> tuple[IdBatch, Any, Counter[str]]:
         """The checked ids, their index in `features`, and how many will be skipped."""
         if self.is_weighted():
             for feature in self.query.features:
@@ -237,7 +239,7 @@ class Collection(abc.ABC, nn.Module):
                 f"The KeyedJaggedTensor has the uint64 id {int(batch.ids.min()) + 2**64}, but ids "
                 "are signed. Take them modulo the table's size first, with NumPy."
             )
-        found = check_ids(self.query, batch)
+        found = check_ids(self.query, batch) if checks_range else {}
         skipped: Counter[str] = Counter()
         if found and self.query.out_of_range == "skip":
             keys = dict(zip(self.query.features, self.output_keys(), strict=True))
@@ -267,14 +269,18 @@ class Collection(abc.ABC, nn.Module):
         return self.wrap_result(values, features, counts)
 
     def look_up_rows(self, features: KeyedJaggedTensor) -> tuple[torch.Tensor, list[int]]:
-        """The query's result, and each feature's number of ids."""
-        tables = self.table_parameters()
+        """The query's result and, for sequences, each feature's number of ids."""
+        tables, store, query = self.table_parameters(), self.store, self.query
+        # An inline lookup checks the ids as it reads them.
+        is_inline = store.current_layout is not None and store.current_layout.runs_inline
+        checks = query.out_of_range == "skip" or not is_inline
         with processes.before_exchange():
-            batch, picked, skipped = self.read_batch(features)
+            batch, picked, skipped = self.read_batch(features, checks)
         weights = features.weights()[picked] if self.is_weighted() else None
-        values = look_up(self.store, tables, self.query, batch, features.values(), weights)
-        self.skipped_ids.update(skipped)
-        return values, batch.id_counts.tolist()
+        values = look_up(store, tables, query, batch, features.values(), weights, checks)
+        if skipped:
+            self.skipped_ids.update(skipped)
+        return values, [] if self.pooled else batch.id_counts.tolist()
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         if self._on_meta and not fn(torch.empty(0, device="meta")).is_meta:  # to_empty

@@ -60,7 +60,8 @@ class Binding:
         if self.fused or rule.state_keys or is_half:  # as in torch, plain SGD has no state
             state = self.optimizer.state[parameter]
             rules.start_counting(state)
-        self._adopt_state(rule, state)
+        if not self._has_adopted(rule, state):
+            self._adopt_state(rule, state)
         return rule.settings._replace(
             width=parameter.shape[1],
             every_row=not self.fused and rule.moves_rows_without_gradient,
@@ -89,6 +90,16 @@ class Binding:
         mark_stepped(self.optimizer)
         torch.autograd.graph.increment_version(self.parameter)
 
+    def _has_adopted(self, rule: rules.Rule, state: dict[str, torch.Tensor]) -> bool:
+        store, table = self.parameter.store, self.parameter.table
+        return store.tables[table].optimizer == rule.formula and all(
+            self._is_handle(state.get(key), slot) for slot, key in rule.state_keys.items()
+        )
+
+    def _is_handle(self, held: object, slot: Slot) -> bool:
+        owners = self.parameter.slot_owners
+        return slot in owners and getattr(held, "source", False) is owners[slot]()
+
     @uninterrupted()
     def _adopt_state(self, rule: rules.Rule, state: dict[str, torch.Tensor]) -> None:
         """Move `state` to the shards, and leave handles to it in its place."""
@@ -106,7 +117,7 @@ class Binding:
             store.set_optimizer(table, rule.formula)
         for slot, key in rule.state_keys.items():
             held = state.get(key)
-            if slot in owners and getattr(held, "source", False) is owners[slot]():
+            if self._is_handle(held, slot):
                 continue
             give_up(slot)
             rows = StoredRows(store, table, slot)

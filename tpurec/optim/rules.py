@@ -1,5 +1,6 @@
 """Translates an optimizer's class and options into one of our formulas and its settings."""
 
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,6 +11,9 @@ from torchrec import optim as torchrec_optim
 from tpurec.embeddings.optimizers import Settings
 
 Options = Mapping[str, Any]
+
+_PLAIN = frozenset({float, int, bool, str, type(None)})
+"""Types of options that cannot change in place, as a tensor can."""
 
 
 class UnsupportedOptimizerError(NotImplementedError):
@@ -164,10 +168,25 @@ def start_counting(state: dict[str, torch.Tensor]) -> None:
 
 def next_rule(optimizer_class: type, options: Options, state: Mapping[str, torch.Tensor]) -> Rule:
     """The rule for the step that follows `state`."""
+    step, named = steps_taken(state) + 1, {**options, "params": None}
+    betas = named.get("betas")
+    values = (*{**named, "betas": None}.values(), *betas) if type(betas) is tuple else named.values()
+    if _PLAIN.issuperset(map(type, values)):
+        return _shared_rule(optimizer_class, tuple(named.items()), step)
+    return _rule(optimizer_class, options, step)
+
+
+@functools.lru_cache(maxsize=64)
+def _shared_rule(optimizer_class: type, options: tuple[tuple[str, Any], ...], step: int) -> Rule:
+    """Most tables of a model have equal options."""
+    return _rule(optimizer_class, dict(options), step)
+
+
+def _rule(optimizer_class: type, options: Options, step: int) -> Rule:
     check_supported(optimizer_class)
     if options.get("differentiable"):
         raise UnsupportedOptimizerError("tpurec cannot differentiate through an optimizer's step.")
-    rule = _RULES[optimizer_class](options, steps_taken(state) + 1)
+    rule = _RULES[optimizer_class](options, step)
     clips = options.get("gradient_clipping", "max_gradient" in options)
     settings = rule.settings._replace(
         active=1,

@@ -35,7 +35,7 @@ ROW_COST = 64
 """Reaching a row takes about as long as working on so many elements."""
 
 SLOTS: tuple[Slot, ...] = ("weight", "momentum1", "momentum2")
-NO_WEIGHTS = np.empty(0, np.float32)
+NO_WEIGHTS = np.frombuffer(b"", np.float32)
 
 
 def memory_of(array: jax.Array) -> np.ndarray:

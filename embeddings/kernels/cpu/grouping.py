@@ -94,11 +94,20 @@ def _bounds(sample: np.ndarray, starts: np.ndarray, num_rows: int, parts: int) -
 
 
 @scalars.inlined
-def _radix_pass(keys: np.ndarray, ordered: np.ndarray, shift: np.uint64, bits: np.uint64) -> None:
-    cursors, mask = np.zeros(_ONE << bits, np.uint32), (_ONE << bits) - _ONE
+def _count_digits(keys: np.ndarray, shift: np.uint64, bits: np.uint64) -> np.ndarray:
+    """Of two digits at once, which takes little longer than one."""
+    counts, mask = np.zeros((2, 1 << np.int64(bits)), np.uint32), (_ONE << bits) - _ONE
+    low, high = counts[0], counts[1]
     for at in range(len(keys)):
-        cursors[keys[at] >> shift & mask] += 1
-    total = 0
+        digits = keys[at] >> shift
+        low[digits & mask] += 1
+        high[digits >> bits & mask] += 1
+    return counts
+
+
+@scalars.inlined
+def _radix_pass(keys: np.ndarray, ordered: np.ndarray, shift: np.uint64, cursors: np.ndarray) -> None:
+    mask, total = np.uint64(len(cursors) - 1), 0
     for digit in range(len(cursors)):
         cursors[digit], total = total, total + cursors[digit]
     for at in range(len(keys)):
@@ -128,7 +137,10 @@ def group_keys(entries: tuple[np.ndarray, ...], num_rows: int, groups: Groups, f
     passes = -(-bits // min(max(_bit_length(count), _DIGIT_BITS[0]), _DIGIT_BITS[1]))
     digit_bits = np.uint64(-(-bits // passes))
     for digit in range(passes):
-        _radix_pass(keys[:count], spare, _HALF + np.uint64(digit) * digit_bits, digit_bits)
+        shift = _HALF + np.uint64(digit) * digit_bits
+        if digit % 2 == 0:
+            counts = _count_digits(keys[:count], shift, digit_bits)
+        _radix_pass(keys[:count], spare, shift, counts[digit % 2])
         keys, spare = spare, keys
 
     distinct, starts, first = groups[0], groups[1], groups[1][found]

@@ -36,9 +36,9 @@ Id i is row `i // owners` of run `i % owners`. Each run has `rows` rows, and is 
 devices. The routes of a piece are adjacent.
 """
 
-Bags = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray, bool, bool]
+Bags = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray, bool]
 """`ids`, `weights`, `offsets` and `spans` as in an `IdBatch`; each feature's first row in the
-result; whether ids out of range are wrapped; and whether there may be any."""
+result; and whether ids out of range are wrapped, rather than skipped."""
 
 _WHOLE = 2**16
 _STORE = 16
@@ -73,7 +73,7 @@ def _divided(row: int, owners: int) -> tuple[int, int]:
 @scalars.inlined
 def _list_weights(bags: Bags, route: np.void, first: int, last: int, out: np.ndarray) -> None:
     """The weight of each id of the bags `first:last`. A skipped one has 0."""
-    ids, weights, offsets, _, _, wrap, _ = bags
+    ids, weights, offsets, _, _, wrap = bags
     for bag in range(first, last):
         kept = 0
         for at in range(offsets[bag], offsets[bag + 1]):
@@ -88,7 +88,10 @@ def _list_weights(bags: Bags, route: np.void, first: int, last: int, out: np.nda
 
 @functools.cache
 def pooling_kernel(dtype: str, fixed_width: int) -> Callable[..., None]:
-    """`starts` [piece, run] are addresses, `zeros` is a row, and `scratch` has 12 bytes an id."""
+    """`starts` [piece, run] are addresses, `zeros` is a row, and `scratch` has 12 bytes an id.
+
+    Each part counts in `outside` the ids that are out of range.
+    """
     ahead, itemsize = scalars.rows_ahead(BYTES_AHEAD, fixed_width), DTYPE_BYTES[dtype]
 
     @scalars.specialised_kernel(dtype, fixed_width)
@@ -98,13 +101,13 @@ def pooling_kernel(dtype: str, fixed_width: int) -> Callable[..., None]:
         routes: np.ndarray,
         starts: np.ndarray,
         zeros: np.ndarray,
-        parts: int,
+        outside: np.ndarray,
         part: int,
         scratch: np.ndarray,
     ) -> None:
-        ids, weights, offsets, spans, first_rows, wrap, is_unchecked = bags
+        ids, weights, offsets, spans, first_rows, wrap = bags
         width, stride = fixed_width or len(zeros), out.strides[0]
-        total = _cost(offsets, spans, routes)
+        total, parts = _cost(offsets, spans, routes), len(outside)
         low, high = total * part // parts, total * (part + 1) // parts
         for index in range(len(routes)):
             route = routes[index]
@@ -115,14 +118,21 @@ def pooling_kernel(dtype: str, fixed_width: int) -> Callable[..., None]:
             last = start + count * min(max(high, 0), cost) // max(cost, 1)
             low, high, begin = low - cost, high - cost, offsets[first]
             rows, address, row_bytes = ids[begin : offsets[last]], runs[0], itemsize * width
-            factors = weights[begin : offsets[last]]
-            if route["mean"] or (is_unchecked and len(weights)):
+            factors, limit, inside = weights[begin : offsets[last]], route["limit"], 0
+            for at in range(len(rows)):
+                inside += np.uint64(rows[at]) < np.uint64(limit)
+            is_plain = inside == len(rows)
+            outside[part] += len(rows) - inside
+            if route["mean"] or (len(weights) and not is_plain):
                 factors = vector_at(address_of(scratch) + 8 * len(rows), len(rows), np.float32)
                 _list_weights(bags, route, first, last, factors)
-            if owners > 1 or is_unchecked:
+            if owners > 1 or not is_plain:
                 addresses = vector_at(address_of(scratch), len(rows), np.int64)
-                for at in range(len(rows)):
-                    row, is_kept = row_of_id(rows[at], route["limit"], wrap)
+                for at in range(len(rows) if is_plain else 0):  # which vectorises
+                    row, run = _divided(np.int32(rows[at]), owners)
+                    addresses[at] = runs[np.uintp(run)] + row * row_bytes
+                for at in range(0 if is_plain else len(rows)):
+                    row, is_kept = row_of_id(rows[at], limit, wrap)
                     row, run = _divided(row if is_kept else 0, owners)
                     found = runs[np.uintp(run)] + row * row_bytes
                     addresses[at] = found if is_kept else address_of(zeros)
@@ -211,7 +221,7 @@ def group_bags(
         most_copied: gradients of one piece that fit the cache.
         scratch: has room for the ids of all routes.
     """
-    ids, _, offsets, spans, first_rows, wrap, _ = bags
+    ids, _, offsets, spans, first_rows, wrap = bags
     total = _cost(offsets, spans, routes)
     low, high = total * part // parts, total * (part + 1) // parts
     keys, spare, targets, factors, groups = split_scratch(scratch, is_weighted)

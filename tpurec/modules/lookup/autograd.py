@@ -11,7 +11,7 @@ from torch.autograd.function import once_differentiable
 
 from tpurec.compat.autograd import will_run
 from tpurec.compat.fields import has_hooks
-from tpurec.embeddings.batches import IdBatch, Query, terms_of
+from tpurec.embeddings.batches import IdBatch, Query, check_ids, terms_of
 from tpurec.embeddings.kernels.operands import aligned_array
 from tpurec.embeddings.lookup.layout import Lookup
 from tpurec.embeddings.runtime import global_arrays, processes
@@ -47,8 +47,12 @@ def look_up(
     batch: IdBatch,
     ids: Tensor,
     weights: Tensor | None,
+    is_checked: bool,
 ) -> Tensor:
-    """The result of `query`. `ids` and `weights` are the tensors that `batch` was read from."""
+    """The result of `query`. `ids` and `weights` are the tensors that `batch` was read from.
+
+    Unless `is_checked`, this refuses ids out of range.
+    """
     fused, in_graph = {}, []
     for name, parameter in tables.items():
         binding = fused_binding(parameter)
@@ -67,6 +71,8 @@ def look_up(
     )
     device, lookup = next(iter(tables.values())).device, Lookup(query, batch)
     if not (layout.runs_inline and device.type == "cpu"):
+        if not is_checked:
+            check_ids(query, batch)
         lookup = Lookup(query, batch, layout.pack(lookup, learns_weights))
     if not is_recorded and weights is None:
         return _result(store, lookup, device)
