@@ -16,8 +16,7 @@ from tpurec.embeddings.diagnostics.first_use import checked_layout
 from tpurec.embeddings.engines import combining
 from tpurec.embeddings.engines.base import Engine
 from tpurec.embeddings.fills import Fill
-from tpurec.embeddings.kernels.operands import Arrays
-from tpurec.embeddings.lookup import inline
+from tpurec.embeddings.kernels.operands import Arrays, aligned_array
 from tpurec.embeddings.lookup.layout import Lookup, TableLayout
 from tpurec.embeddings.lookup.router import PackedBatch
 from tpurec.embeddings.model_plan import ModelPlan
@@ -189,14 +188,11 @@ class TableStore:
     def update_after(
         self, lookups: Sequence[tuple[Lookup, np.ndarray]], settings: Mapping[str, Settings]
     ) -> None:
-        """`update`, without a program if it can do without."""
-        layout, ((query, batch, _), gradient) = self.layout(), lookups[0]
-        is_plain = len(lookups) == 1 and not any(own.every_row for own in settings.values())
-        if layout.runs_inline and is_plain and inline.takes(gradient):
-            _, by_stack = layout.plan_update(settings)
-            layout.inline(query).update(self.materialize(), batch, gradient, by_stack)
-        else:
-            self.update([(layout.pack(own), values) for own, values in lookups], settings)
+        """`update`, with no program if it can. Tables take the processes' mean, as in TorchRec."""
+        layout = self.layout()
+        if len(lookups) > 1 or not layout.update_inline(self.materialize(), *lookups[0], settings):
+            packed = [(layout.pack(own), _share(own, gradient)) for own, gradient in lookups]
+            self.update(packed, settings)
 
     @uninterrupted()
     def combine(
@@ -397,6 +393,12 @@ class TableStore:
         twin.__setstate__(self.__getstate__() | {"model_plan": plan})
         twin._devices = self._devices
         return twin
+
+
+def _share(lookup: Lookup, gradient: np.ndarray) -> np.ndarray:
+    if processes.count() == 1 or lookup.batch.is_global:
+        return gradient
+    return np.divide(gradient, processes.count(), aligned_array(gradient.shape, np.float32))
 
 
 def _is_zeros(held: Fill | np.ndarray | None) -> bool:

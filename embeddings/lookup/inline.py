@@ -15,13 +15,22 @@ from tpurec.embeddings.engines.base import Engine
 from tpurec.embeddings.kernels import cpu
 from tpurec.embeddings.kernels.cpu import jagged
 from tpurec.embeddings.kernels.cpu.grouping import scratch_size
-from tpurec.embeddings.kernels.cpu.threads import count_parts, openmp_team, run_with_scratch
+from tpurec.embeddings.kernels.cpu.threads import (
+    ThreadTeam,
+    count_parts,
+    openmp_team,
+    run_with_scratch,
+    share_of_cores,
+)
 from tpurec.embeddings.kernels.cpu.updating import update_kernel
-from tpurec.embeddings.kernels.operands import Arrays, aligned_array
+from tpurec.embeddings.kernels.operands import Arrays
 from tpurec.embeddings.runtime import processes, targets
 from tpurec.embeddings.storage import NativeStorage
 from tpurec.planners.sizing.stacks import MAX_ROWS, Stack
 from tpurec.planners.spec.tables import DTYPE_BYTES
+
+MAX_GRADIENT = 2**31 - 1
+"""Its elements are numbered in int32."""
 
 _COPIED_BYTES = 2**21
 """About a core's second cache."""
@@ -30,9 +39,7 @@ _COPIED_BYTES = 2**21
 def suits(engines: Sequence[Engine], exchange_dtype: str) -> bool:
     """Not if an exchange was asked for, or would round the rows."""
     is_free = targets.exchange_switch() == "auto" and exchange_dtype == "float32"
-    if processes.count() > 1 or not (is_free or engines[0].mesh.size == 1):
-        return False
-    return all(
+    return (is_free or engines[0].mesh.size == 1) and all(
         isinstance(engine.storages["weight"], NativeStorage)
         and not (stack.kind.on_sparsecore or stack.kind.sums_across_shards)
         and all(len(piece.columns) == stack.kind.width for piece in stack.pieces)
@@ -42,13 +49,8 @@ def suits(engines: Sequence[Engine], exchange_dtype: str) -> bool:
     )
 
 
-def takes(gradient: object) -> bool:
-    """One on the host, whose elements an int32 can number."""
-    return isinstance(gradient, np.ndarray) and gradient.size < 2**31
-
-
 class InlineLookup:
-    """A query on stacks that `suits` accepts."""
+    """A query on tables of this process, in stacks that `suits` accepts."""
 
     def __init__(self, query: Query, engines: Sequence[Engine]) -> None:
         self._query, self._no_rows = query, np.zeros(len(query.features), np.int64)
@@ -58,14 +60,12 @@ class InlineLookup:
             if engine.stack.pieces_by_table.keys() & query.features_by_table.keys()
         }
 
-    def look_up(self, arrays: Sequence[Arrays], batch: IdBatch) -> np.ndarray:
+    def look_up(self, arrays: Sequence[Arrays], batch: IdBatch, out: np.ndarray) -> None:
         """The ids need not have been checked: this does it as it reads them."""
-        result = aligned_array((batch.num_results(self._query), self._query.width), np.float32)
         bags = self._bags(batch)
         for number, stack in self._stacks.items():
-            if not stack.pool(result, arrays[number], bags) and self._query.out_of_range == "raise":
+            if not stack.pool(out, arrays[number], bags) and self._query.out_of_range == "raise":
                 check_ids(self._query, batch)
-        return result
 
     def update(
         self,
@@ -87,6 +87,11 @@ class InlineLookup:
         weights = cpu.NO_WEIGHTS if batch.weights is None else cpu.frozen(batch.weights)
         first_rows = self._no_rows if query.pooled else batch.first_rows(query)
         return batch.ids, weights, offsets, spans, first_rows, query.out_of_range == "wrap"
+
+
+def _team() -> ThreadTeam:
+    """torchrun leaves each process one thread of OpenMP's, however many cores there are."""
+    return openmp_team() if processes.count() == 1 else share_of_cores(processes.count())
 
 
 class _StackRoutes:
@@ -112,7 +117,7 @@ class _StackRoutes:
 
     def pool(self, out: np.ndarray, arrays: Arrays, bags: jagged.Bags) -> bool:
         """Returns whether all ids were in range."""
-        kernel, team = jagged.pooling_kernel(self._kind.dtype, self._width), openmp_team()
+        kernel, team = jagged.pooling_kernel(self._kind.dtype, self._width), _team()
         _, starts = self._addresses(arrays)
         cost = jagged.total_cost(bags[2], bags[3], self._routes)
         parts = count_parts(cost * (self._kind.width + cpu.ROW_COST), team)
@@ -124,7 +129,7 @@ class _StackRoutes:
     def update(
         self, arrays: Arrays, bags: jagged.Bags, gradient: np.ndarray, settings: np.ndarray
     ) -> None:
-        kind, team, (addresses, _) = self._kind, openmp_team(), self._addresses(arrays)
+        kind, team, (addresses, _) = self._kind, _team(), self._addresses(arrays)
         routes = self._routes
         if np.count_nonzero(settings[:, 0]) < len(settings):  # some are not active
             routes = routes[settings[routes["piece"], 0] > 0]

@@ -12,11 +12,12 @@ from tpurec.compat.interrupts import uninterrupted
 from tpurec.embeddings.batches import IdBatch, Query
 from tpurec.embeddings.engines.base import Buffers, Engine, StackUpdate
 from tpurec.embeddings.engines.tensorcore.engine import TensorCoreEngine
-from tpurec.embeddings.kernels.operands import PADDING, Arrays, Buffer
+from tpurec.embeddings.kernels.operands import PADDING, Arrays, Buffer, aligned_array
 from tpurec.embeddings.lookup import inline
 from tpurec.embeddings.lookup.router import ByStack, PackedBatch, Router
+from tpurec.embeddings.lookup.table_wise import Gathered, TableWiseLookup, owners_of
 from tpurec.embeddings.optimizers import Settings
-from tpurec.embeddings.runtime import global_arrays
+from tpurec.embeddings.runtime import global_arrays, processes
 from tpurec.embeddings.runtime.malloc import scratch_on_the_heap
 from tpurec.embeddings.runtime.mesh import sharded, sparsecores_for
 from tpurec.embeddings.runtime.targets import Backend, choose_backend, target_of
@@ -33,11 +34,15 @@ class UpdatePlan(NamedTuple):
 
 
 class Lookup(NamedTuple):
-    """The ids of an eager lookup, and their buffers if a program has served it."""
+    """The ids of an eager lookup, with their buffers if a program serves it.
+
+    Without those, several processes have `gathered` the ids on their hosts.
+    """
 
     query: Query
     batch: IdBatch
     packed: PackedBatch | None = None
+    gathered: tuple[TableWiseLookup, Gathered] | None = None
 
 
 def _make_engine(stack: Stack, mesh: Mesh, backend: Backend, exchange_dtype: str) -> Engine:
@@ -75,7 +80,8 @@ class TableLayout:
             for table in engine.stack.pieces_by_table
         }
         self.runs_inline = inline.suits(self.engines, plan.exchange_dtype)
-        self.inline = functools.cache(functools.partial(inline.InlineLookup, engines=self.engines))
+        self._inline = functools.cache(functools.partial(inline.InlineLookup, engines=self.engines))
+        self._table_wise = functools.cache(self._make_table_wise)
         self.router = functools.cache(self._router)
         # Jitted for each layout, so that its programs are freed with it.
         jit = functools.partial(jax.jit, out_shardings=sharded(mesh))
@@ -87,6 +93,51 @@ class TableLayout:
 
     def _router(self, query: Query) -> Router:
         return Router(query, self.engines)
+
+    def _make_table_wise(self, query: Query) -> TableWiseLookup | None:
+        owners = owners_of(query, self.engines) if query.pooled else None
+        return TableWiseLookup(query, self.engines, owners) if owners else None
+
+    def prepare_inline(self, query: Query, batch: IdBatch) -> Lookup | None:
+        """A lookup for `look_up_inline`, unless it needs a program."""
+        if not self.runs_inline:
+            return None
+        if processes.count() == 1:
+            return Lookup(query, batch)
+        tables = None if batch.is_global else self._table_wise(query)
+        return tables and Lookup(query, batch, None, (tables, tables.input_dist(batch)))
+
+    def look_up_inline(self, arrays: Sequence[Arrays], lookup: Lookup) -> np.ndarray:
+        if lookup.gathered:
+            return lookup.gathered[0].look_up(arrays, lookup.gathered[1])
+        query, batch, *_ = lookup
+        result = aligned_array((batch.num_results(query), query.width), np.float32)
+        self._inline(query).look_up(arrays, batch, result)
+        return result
+
+    def update_inline(
+        self,
+        arrays: Sequence[Arrays],
+        lookup: Lookup,
+        gradient: np.ndarray,
+        settings: Mapping[str, Settings],
+    ) -> bool:
+        """Update in place, or return False if that needs a program. All processes agree on it."""
+        query, batch, _, gathered = lookup
+        rows = gathered[1].starts[-1] if gathered else len(gradient)
+        is_here = gathered[0] is self._table_wise(query) if gathered else processes.count() == 1
+        if (
+            not (self.runs_inline and is_here and isinstance(gradient, np.ndarray))
+            or rows * query.width > inline.MAX_GRADIENT
+            or any(own.every_row for own in settings.values())
+        ):
+            return False
+        _, by_stack = self.plan_update(settings)
+        if gathered:
+            gathered[0].update(arrays, gathered[1], gradient, by_stack)
+        else:
+            self._inline(query).update(arrays, batch, gradient, by_stack)
+        return True
 
     def pack(self, lookup: Lookup, with_positions: bool = False) -> PackedBatch:
         """Its own buffers, unless it has none or the tables have been restacked since."""

@@ -31,6 +31,9 @@ class Channel(Protocol):
     def all_come(self) -> bool:
         """Wait a short while for the others to call this too, and say whether they did."""
 
+    def all_to_all(self, sent: Sequence[Any], received: Sequence[Any]) -> None:
+        """Send `sent[n]` to each other process n, and fill `received[n]` from it."""
+
     def all_reduce(self, tensor: Any) -> None:
         """Sum a tensor over the processes, in place."""
 

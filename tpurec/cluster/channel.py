@@ -7,7 +7,7 @@ all were equal: two hops, and 64 bytes a host. Only messages that differ go to e
 import contextlib
 import hashlib
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -17,6 +17,7 @@ import torch.distributed as dist
 
 MEETING_SECONDS = 30
 
+_ARRAYS_TAG = 1
 _LONGEST_PADDED = 4096
 """Messages up to so many bytes are gathered at once. Each longer one is broadcast by itself."""
 
@@ -75,6 +76,18 @@ class GlooChannel:
                 self._wait(self._group.broadcast(torch.from_numpy(text), rank))
             messages.append(text[:size].tobytes())
         return messages
+
+    def all_to_all(self, sent: Sequence[np.ndarray], received: Sequence[np.ndarray]) -> None:
+        """Of contiguous arrays, whose sizes both ends know. This process's own are left alone."""
+        others = [(self._rank + step) % self._size for step in range(1, self._size)]
+        with self._noticing_losses():
+            works = [
+                move([torch.from_numpy(arrays[other])], other, _ARRAYS_TAG)
+                for move, arrays in ((self._group.recv, received), (self._group.send, sent))
+                for other in others
+                if arrays[other].size
+            ]
+            self._wait(*works)
 
     def all_reduce(self, tensor: torch.Tensor) -> None:
         """Sum a tensor on the CPU in place. The program's own group may have NCCL alone."""

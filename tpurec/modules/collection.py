@@ -271,9 +271,7 @@ class Collection(abc.ABC, nn.Module):
     def look_up_rows(self, features: KeyedJaggedTensor) -> tuple[torch.Tensor, list[int]]:
         """The query's result and, for sequences, each feature's number of ids."""
         tables, store, query = self.table_parameters(), self.store, self.query
-        # An inline lookup checks the ids as it reads them.
-        is_inline = store.current_layout is not None and store.current_layout.runs_inline
-        checks = query.out_of_range == "skip" or not is_inline
+        checks = query.out_of_range == "skip" or processes.count() > 1  # else the lookup does
         with processes.before_exchange():
             batch, picked, skipped = self.read_batch(features, checks)
         weights = features.weights()[picked] if self.is_weighted() else None

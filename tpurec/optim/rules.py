@@ -170,7 +170,9 @@ def next_rule(optimizer_class: type, options: Options, state: Mapping[str, torch
     """The rule for the step that follows `state`."""
     step, named = steps_taken(state) + 1, {**options, "params": None}
     betas = named.get("betas")
-    values = (*{**named, "betas": None}.values(), *betas) if type(betas) is tuple else named.values()
+    values = (
+        (*{**named, "betas": None}.values(), *betas) if type(betas) is tuple else named.values()
+    )
     if _PLAIN.issuperset(map(type, values)):
         return _shared_rule(optimizer_class, tuple(named.items()), step)
     return _rule(optimizer_class, options, step)

@@ -39,8 +39,10 @@ class Update:
         for binding in self.bindings.values():
             binding.check_resumed()
         settings = {table: binding.prepare() for table, binding in self.bindings.items()}
-        what = "their tables' learning rates, other settings or numbers of lookups"
-        processes.check_equal("update tables", (settings, len(self.lookups)), what)
+        if processes.count() > 1:
+            what = "their tables' learning rates, other settings or numbers of lookups"
+            values = list(settings), np.array([*settings.values()], np.float64).tobytes()
+            processes.check_equal("update tables", (*values, len(self.lookups)), what)
         self.store.update_after([*self._row_lookups(), *self.lookups], settings)
         for binding in self.bindings.values():
             binding.commit()

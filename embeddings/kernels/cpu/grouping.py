@@ -106,7 +106,9 @@ def _count_digits(keys: np.ndarray, shift: np.uint64, bits: np.uint64) -> np.nda
 
 
 @scalars.inlined
-def _radix_pass(keys: np.ndarray, ordered: np.ndarray, shift: np.uint64, cursors: np.ndarray) -> None:
+def _radix_pass(
+    keys: np.ndarray, ordered: np.ndarray, shift: np.uint64, cursors: np.ndarray
+) -> None:
     mask, total = np.uint64(len(cursors) - 1), 0
     for digit in range(len(cursors)):
         cursors[digit], total = total, total + cursors[digit]

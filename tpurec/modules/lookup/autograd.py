@@ -12,7 +12,6 @@ from torch.autograd.function import once_differentiable
 from tpurec.compat.autograd import will_run
 from tpurec.compat.fields import has_hooks
 from tpurec.embeddings.batches import IdBatch, Query, check_ids, terms_of
-from tpurec.embeddings.kernels.operands import aligned_array
 from tpurec.embeddings.lookup.layout import Lookup
 from tpurec.embeddings.runtime import global_arrays, processes
 from tpurec.embeddings.runtime.mesh import make_mesh
@@ -69,11 +68,12 @@ def look_up(
     layout = store.current_layout or store.layout(
         *(processes.count() * n for n in (batch.num_results(query), batch.num_samples))
     )
-    device, lookup = next(iter(tables.values())).device, Lookup(query, batch)
-    if not (layout.runs_inline and device.type == "cpu"):
+    device = next(iter(tables.values())).device
+    lookup = layout.prepare_inline(query, batch) if device.type == "cpu" else None
+    if lookup is None:
         if not is_checked:
             check_ids(query, batch)
-        lookup = Lookup(query, batch, layout.pack(lookup, learns_weights))
+        lookup = Lookup(query, batch, layout.router(query).pack(batch, learns_weights))
     if not is_recorded and weights is None:
         return _result(store, lookup, device)
     anchor = torch.empty(0, device=device, requires_grad=bool(fused))  # stands for the fused tables
@@ -84,7 +84,7 @@ def look_up(
 def _result(store: TableStore, lookup: Lookup, device: torch.device) -> Tensor:
     layout, arrays, packed = store.layout(), store.materialize(), lookup.packed
     if packed is None:
-        return torch.from_numpy(layout.inline(lookup.query).look_up(arrays, lookup.batch))
+        return torch.from_numpy(layout.look_up_inline(arrays, lookup))
     result = layout.lookup(arrays, packed)
     if processes.count() > 1:
         return torch.from_numpy(global_arrays.local_part(result)[: packed.size]).to(device)
@@ -122,9 +122,6 @@ class _Lookup(torch.autograd.Function):
             layout, arrays = call.store.layout(), call.store.materialize()
             by_id = layout.weight_gradients(arrays, call.lookup, values)
             weight_gradient = torch.from_numpy(by_id).to(weights)
-        if not is_alone:
-            # Tables take the mean, as in TorchRec.
-            values = np.divide(values, processes.count(), aligned_array(values.shape, np.float32))
         # `autograd.grad`, or `backward(inputs=...)`, may ask for other gradients only.
         if call.fused and will_run(ctx.next_functions[1][0]):
             update = update_after_backward(call.store)
@@ -139,11 +136,12 @@ class _Lookup(torch.autograd.Function):
 
 def _row_gradient(call: _Call, table: TableParameter, gradient: np.ndarray) -> RowGradient:
     """Sum a table's gradient by row on the host, over all processes."""
-    (query, batch, _), parts = call.lookup, []
+    query, batch, parts = call.lookup.query, call.lookup.batch, []
     for index in query.features_by_table[table.table]:
         results, ids, per_sample_weights = terms_of(query, batch, index)
         first = query.first_columns[index]
         values = gradient[results, first : first + table.shape[1]]
+        values /= processes.count()  # tables take the mean, as in TorchRec
         if per_sample_weights is not None:
             values = values * per_sample_weights[:, None]
         parts.append((ids, values))

@@ -1,0 +1,143 @@
+"""Eager pooled lookups on CPU devices in several processes, where each table lies in one of them.
+
+The hosts exchange jagged ids and pooled rows as they are, and each runs an `InlineLookup` of its
+own tables over everyone's samples. A program would pad, bucketize and copy them all.
+"""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from tpurec.embeddings.batches import IdBatch, Query, offsets_of
+from tpurec.embeddings.engines.base import Engine
+from tpurec.embeddings.kernels.cpu.threads import thread_scratch
+from tpurec.embeddings.kernels.operands import Arrays, aligned_array
+from tpurec.embeddings.lookup.inline import InlineLookup
+from tpurec.embeddings.packing.flattening import host_kernel
+from tpurec.embeddings.runtime import processes
+
+
+class Gathered(NamedTuple):
+    """Everyone's ids for this process's tables, and where each process's samples start."""
+
+    batch: IdBatch
+    starts: list[int]
+
+
+def owners_of(query: Query, engines: Sequence[Engine]) -> list[int] | None:
+    """The process of each feature's table, if each has one alone."""
+    devices_each = engines[0].mesh.size // processes.count()
+    holders = {
+        table: {device // devices_each for piece in pieces for device in piece.devices}
+        for engine in engines
+        for table, pieces in engine.stack.pieces_by_table.items()
+    }
+    owners = [owner for feature in query.features for owner in holders[feature.table]]
+    return owners if len(owners) == len(query.features) else None
+
+
+class TableWiseLookup:
+    """A pooled query on stacks that run inline. All processes call its methods together."""
+
+    def __init__(self, query: Query, engines: Sequence[Engine], owners: Sequence[int]) -> None:
+        self._query, self._ranks = query, range(processes.count())
+        self._features = [np.flatnonzero(np.equal(owners, rank)) for rank in self._ranks]
+        widths = np.array([feature.embedding_dim for feature in query.features])
+        self._columns = [np.stack([query.first_columns[n], widths[n]], 1) for n in self._features]
+        """For each owner, its features' first columns in the result, and their widths."""
+        self._widths = [int(widths[own].sum()) for own in self._features]
+        own = tuple(query.features[index] for index in self._features[processes.rank()])
+        self._inline = InlineLookup(replace(query, features=own), engines) if own else None
+
+    def input_dist(self, batch: IdBatch) -> Gathered:
+        """Bring checked ids to their owners."""
+        purpose = f"look up table {self._query.features[0].table!r}"
+        sizes = np.array(processes.gather(purpose, [batch.num_samples, *batch.id_counts.tolist()]))
+        own, id_spans = self._features[processes.rank()], batch.id_spans
+        counts, samples = sizes[:, 1:][:, own], sizes[:, :1].repeat(len(own), axis=1)
+        lengths = self._to_owners(np.diff(batch.offsets), batch.spans, samples)
+        ids = self._to_owners(batch.ids, id_spans, counts)
+        weights = (
+            None if batch.weights is None else self._to_owners(batch.weights, id_spans, counts)
+        )
+        starts = offsets_of(sizes[:, 0].copy()).tolist()
+        spans = (np.arange(len(own))[:, None] + [0, 1]) * starts[-1]
+        return Gathered(IdBatch(ids, offsets_of(lengths), spans, weights), starts)
+
+    def _to_owners(self, values: np.ndarray, spans: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        """By feature and then by source. `counts` [source, own feature] are what arrives."""
+        rank, kind, nothing = processes.rank(), values.dtype.type, values[:0]
+        slices = [[values[a:b] for a, b in spans[own].tolist()] for own in self._features]
+        sent, received = [nothing] * len(slices), [nothing] * len(slices)
+        for other in set(self._ranks) - {rank}:
+            sent[other] = thread_scratch(sum(map(len, slices[other])), kind, f"to {other}")
+            np.concatenate([nothing, *slices[other]], out=sent[other])
+            received[other] = thread_scratch(counts[other].sum(), kind, f"from {other}")
+        processes.channel().all_to_all(sent, received)
+        for other in set(self._ranks) - {rank}:
+            slices[other] = np.split(received[other], counts[other].cumsum())[:-1]
+        return np.concatenate([nothing, *itertools.chain(*zip(*slices, strict=True))])
+
+    def look_up(self, arrays: Sequence[Arrays], gathered: Gathered) -> np.ndarray:
+        pooled, sent, received = self._buffers(gathered)
+        if self._inline:
+            self._inline.look_up(arrays, gathered.batch, pooled)
+        processes.channel().all_to_all(sent, received)
+        result = aligned_array((len(received[0]), self._query.width), np.float32)
+        for columns, block in zip(self._columns, received, strict=True):
+            _scatter_columns(block, columns, result)
+        return result
+
+    def _buffers(self, gathered: Gathered) -> tuple[np.ndarray, list[np.ndarray], list[np.ndarray]]:
+        """Own columns for all samples; those by source; and own samples' columns by owner."""
+        rank, starts = processes.rank(), gathered.starts
+        shapes = [(starts[rank + 1] - starts[rank], width) for width in self._widths]
+        shapes[rank] = starts[-1], self._widths[rank]
+        by_owner = [
+            thread_scratch(rows * width, np.float32, f"owner {owner}").reshape(rows, width)
+            for owner, (rows, width) in enumerate(shapes)
+        ]
+        whole = by_owner[rank]
+        by_source = [whole[start:stop] for start, stop in itertools.pairwise(starts)]
+        by_owner[rank] = by_source[rank]
+        return whole, by_source, by_owner
+
+    def update(
+        self,
+        arrays: Sequence[Arrays],
+        gathered: Gathered,
+        gradient: np.ndarray,
+        settings: Mapping[int, np.ndarray],
+    ) -> None:
+        """Tables take the mean of the processes' gradients."""
+        whole, received, sent = self._buffers(gathered)
+        for columns, block in zip(self._columns, sent, strict=True):
+            _gather_columns(gradient, columns, np.float32(1 / len(sent)), block)
+        processes.channel().all_to_all(sent, received)
+        if self._inline:
+            self._inline.update(arrays, gathered.batch, whole, settings)
+
+
+@host_kernel
+def _scatter_columns(block: np.ndarray, columns: np.ndarray, out: np.ndarray) -> None:
+    for row in range(len(block)):
+        there = 0
+        for index in range(len(columns)):
+            source, target = block[row, there:], out[row, columns[index, 0] :]
+            for at in range(columns[index, 1]):
+                target[at] = source[at]
+            there += columns[index, 1]
+
+
+@host_kernel
+def _gather_columns(matrix: np.ndarray, columns: np.ndarray, scale: float, out: np.ndarray) -> None:
+    for row in range(len(out)):
+        there = 0
+        for index in range(len(columns)):
+            source, target = matrix[row, columns[index, 0] :], out[row, there:]
+            for at in range(columns[index, 1]):
+                target[at] = source[at] * scale
+            there += columns[index, 1]
