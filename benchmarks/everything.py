@@ -22,7 +22,7 @@ def commands(data: Path) -> dict[str, list[list[object]]]:
     flags = ([], ["--seed", 1], ["--seed", 2], ["--model", "dcn"])
     return {
         "chart": [["speed.py"], ["whole_step.py", tables], [*TORCHRUN, "two_processes.py"]],
-        "shapes": [["shapes.py"], ["scaling.py"], ["host_time.py"]],
+        "shapes": [["shapes.py"], ["two_devices.py"], ["scaling.py"], ["host_time.py"]],
         "costs": [["first_step.py"], ["memory.py"], ["checkpoint.py", "--gib", 8]],
         "jobs": [
             ["reading.py"],

@@ -1,47 +1,69 @@
-"""The least time that a step could take on this machine, from its measured memory bandwidth."""
+"""The least time that a step could take on this machine, measured without any of its work."""
 
-import functools
-import timeit
-from typing import NamedTuple
-
+import numba
+import numpy as np
 import torch
+from torchrec import KeyedJaggedTensor
 from workload import Workload
 
-_STATE_FLOATS = {
-    "SGD": lambda width: 0,
-    "Adagrad": lambda width: width,
-    "row-wise Adagrad": lambda width: 1,
-}
+from tpurec.embeddings.kernels.cpu.scalars import address_of, prefetch_bytes
+from tpurec.embeddings.kernels.cpu.threads import openmp_team, run_in_parts
+from tpurec.embeddings.kernels.operands import aligned_array
+
+_BYTES_AHEAD = 8192
 
 
-class Bandwidth(NamedTuple):
-    """Bytes of an array that all cores get through in a second, from start to end."""
-
-    read: float
-    rewrite: float
-
-    def __str__(self) -> str:
-        read, rewrite = (f"{rate / 1e9:.0f} GB/s" for rate in self)
-        return f"Memory streams at {read} when read, and at {rewrite} when changed in place."
-
-
-@functools.cache
-def bandwidth() -> Bandwidth:
-    array = torch.ones(2**27)
-    passes = array.sum, array.neg_
-    return Bandwidth(*(array.nbytes / min(timeit.repeat(one, number=1)) for one in passes))
+@numba.njit(nogil=True, fastmath=True)
+def _visit(matrix: np.ndarray, rows: np.ndarray, row_sum: np.ndarray, rewrites: bool) -> None:
+    row_bytes = matrix.strides[0]
+    ahead = _BYTES_AHEAD // max(row_bytes, 128)
+    for at in range(len(rows)):
+        upcoming = rows[min(at + ahead, len(rows) - 1)]
+        prefetch_bytes(address_of(matrix) + upcoming * row_bytes, row_bytes)
+        row = np.uintp(rows[at])
+        for column in range(matrix.shape[1] if rewrites else 0):
+            matrix[row, column] = -matrix[row, column]
+        for column in range(0 if rewrites else matrix.shape[1]):
+            row_sum[column] += matrix[row, column]
 
 
-def table_floor(workload: Workload, optimizer: str | None) -> float:
-    """Seconds to stream the ids, the result and each distinct row. Without `optimizer`, a lookup.
+class ScatteredRows:
+    """A contender that knows the batch's distinct rows, and visits them in order on all cores.
 
-    An update reads the result's gradient, and rewrites those rows with their state.
+    It reads each once, and streams the ids and the result. With an `optimizer`, it then streams
+    the gradient, and rewrites those rows and their state.
     """
-    features = workload.features(0)
-    distinct = sum(len(ids.values().unique()) for ids in features.to_dict().values())
-    result = 4 * workload.batch_size * len(workload.rows) * workload.width
-    read, rewritten = features.values().nbytes + 4 * distinct * workload.width, result
-    if optimizer is not None:
-        read += result
-        rewritten += 4 * distinct * (workload.width + _STATE_FLOATS[optimizer](workload.width))
-    return read / bandwidth().read + rewritten / bandwidth().rewrite
+
+    def __init__(self, workload: Workload, optimizer: str | None) -> None:
+        self._first_rows = np.cumsum([0, *workload.rows])
+        state = {"Adagrad": [workload.width], "row-wise Adagrad": [1]}.get(optimizer, [])
+        widths = [workload.width, *state]
+        self._arrays = [aligned_array((sum(workload.rows), n), np.float32) for n in widths]
+        for array in self._arrays:
+            array.fill(1)
+        self._trains, self._width = optimizer is not None, len(workload.rows) * workload.width
+
+    def prepare(self, features: KeyedJaggedTensor) -> tuple[object, ...]:
+        """What `__call__` takes, which is not timed."""
+        by_table = zip(features.to_dict().values(), self._first_rows, strict=False)
+        rows = np.concatenate([np.unique(ids.values()) + first for ids, first in by_table])
+        return (
+            features.values(),
+            np.array_split(rows, 8),
+            torch.empty(features.stride(), self._width),
+        )
+
+    def __call__(self, prepared: tuple[object, ...]) -> None:
+        (ids, parts, result), team = prepared, openmp_team()
+
+        def visit(array: np.ndarray, rewrites: bool) -> None:
+            sums = np.zeros((len(parts), array.shape[1] + 32), np.float32)
+            run_in_parts(lambda n: _visit(array, parts[n], sums[n], rewrites), len(parts), team)
+
+        ids.sum()
+        visit(self._arrays[0], rewrites=False)
+        result.zero_()
+        if self._trains:
+            result.sum()
+            for array in self._arrays:
+                visit(array, rewrites=True)

@@ -12,7 +12,6 @@ import torch
 import torch.distributed as dist
 import torchrec
 from contenders import OPTIMIZERS, SETTINGS, Tables
-from floors import table_floor
 from kernel_times import noting_kernel_times
 from torch.distributed.optim import _apply_optimizer_in_backward
 from torchrec.distributed import DistributedModelParallel, planner
@@ -60,7 +59,7 @@ def main() -> None:
         dist.barrier()
 
     if not rank:
-        print_header("Workload", *LIBRARIES, "Floor", "Ratio")
+        print_header("Workload", *LIBRARIES, "Ratio")
     notes: list[str] = []
     for optimizer in OPTIMIZERS:
         training = {
@@ -71,10 +70,7 @@ def main() -> None:
             seconds = take_turns(training, make_batch, steps)
         del training
         if not rank:
-            torch.set_num_threads(count)  # the floor is that of both processes' cores
-            floor = table_floor(workload, optimizer)
-            torch.set_num_threads(1)
-            print_comparison(f"Two processes, {optimizer}", seconds, floor)
+            print_comparison(f"Two processes, {optimizer}", seconds)
     if not rank:
         print("", *notes, sep="\n")
 

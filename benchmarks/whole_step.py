@@ -5,6 +5,7 @@ floor is the tower's matrix products alone, in torch or in XLA, whichever is fas
 """
 
 import argparse
+import functools
 import json
 from collections.abc import Callable
 from pathlib import Path
@@ -15,7 +16,7 @@ from contenders import CONTENDERS, SETTINGS, Tables, build_all
 from torch.utils._python_dispatch import TorchDispatchMode
 from torchrec.datasets.utils import Batch
 from torchrec.models.dlrm import DLRM, DLRM_DCN, DLRMTrain
-from turns import print_comparison, print_header, take_turns
+from turns import milliseconds, print_comparison, print_header, take_turns
 from workload import MLPERF_TOWER, NUM_DENSE, Workload
 
 import tpurec
@@ -79,8 +80,12 @@ def compare(title: str, workload: Workload, tower: Callable[..., torch.nn.Module
     with MatrixProducts() as products:
         training["FBGEMM"](make_batch(0))
     seconds = take_turns(training | products.contenders(), make_batch, steps)
-    floor = min(seconds.pop("torch"), seconds.pop("XLA"))
-    print_comparison(title, seconds, floor)
+    in_torch, in_xla = seconds.pop("torch"), seconds.pop("XLA")
+    print_comparison(title, seconds | {"Floor": min(in_torch, in_xla)})
+    gradient = workload.gradient()
+    alone = {"tables": functools.partial(everyone["tpurec"].train, gradient)}
+    parts = map(milliseconds, (in_torch, in_xla, *take_turns(alone, workload.features, 5).values()))
+    return "{}: products take {} in torch and {} in XLA, and our tables {}.".format(title, *parts)
 
 
 def dlrm(tables: torch.nn.Module) -> DLRM:
@@ -98,9 +103,10 @@ def main() -> None:
     given = parser.parse_args()
     print_header("Workload", *CONTENDERS, "Floor", "Ratio")
     kaggle = read_workload(given.folder / "criteo_kaggle.json", 1_000_000, 2048)
-    compare("Whole step, DLRM", kaggle, dlrm, 3 * given.steps)
+    notes = [compare("Whole step, DLRM", kaggle, dlrm, 3 * given.steps)]
     mlperf = read_workload(given.folder / "mlperf_dlrm_dcnv2.json", 200_000, 1024)
-    compare("Whole step, DLRM-DCNv2", mlperf, dcn, given.steps)
+    notes.append(compare("Whole step, DLRM-DCNv2", mlperf, dcn, given.steps))
+    print("", *notes, sep="\n")
 
 
 if __name__ == "__main__":

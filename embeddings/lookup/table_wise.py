@@ -7,7 +7,7 @@ own tables over everyone's samples. A program would pad, bucketize and copy them
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -43,8 +43,8 @@ class TableWiseLookup:
     """A pooled query on stacks that run inline. All processes call its methods together."""
 
     def __init__(self, query: Query, engines: Sequence[Engine], owners: Sequence[int]) -> None:
-        self._query, self._ranks = query, range(processes.count())
-        self._features = [np.flatnonzero(np.equal(owners, rank)) for rank in self._ranks]
+        self._query, ranks = query, range(processes.count())
+        self._features = [np.flatnonzero(np.equal(owners, rank)) for rank in ranks]
         widths = np.array([feature.embedding_dim for feature in query.features])
         self._columns = [np.stack([query.first_columns[n], widths[n]], 1) for n in self._features]
         """For each owner, its features' first columns in the result, and their widths."""
@@ -56,30 +56,45 @@ class TableWiseLookup:
         """Bring checked ids to their owners."""
         purpose = f"look up table {self._query.features[0].table!r}"
         sizes = np.array(processes.gather(purpose, [batch.num_samples, *batch.id_counts.tolist()]))
-        own, id_spans = self._features[processes.rank()], batch.id_spans
+        own = self._features[processes.rank()]
         counts, samples = sizes[:, 1:][:, own], sizes[:, :1].repeat(len(own), axis=1)
-        lengths = self._to_owners(np.diff(batch.offsets), batch.spans, samples)
-        ids = self._to_owners(batch.ids, id_spans, counts)
-        weights = (
-            None if batch.weights is None else self._to_owners(batch.weights, id_spans, counts)
-        )
+        id_spans = batch.id_spans.tolist()
+        bags = [
+            (np.diff(batch.offsets), batch.spans.tolist(), samples),
+            (batch.ids, id_spans, counts),
+        ]
+        lengths, ids = self._to_owners(bags)
+        weights = None
+        if batch.weights is not None:
+            (weights,) = self._to_owners([(batch.weights, id_spans, counts)])
         starts = offsets_of(sizes[:, 0].copy()).tolist()
         spans = (np.arange(len(own))[:, None] + [0, 1]) * starts[-1]
         return Gathered(IdBatch(ids, offsets_of(lengths), spans, weights), starts)
 
-    def _to_owners(self, values: np.ndarray, spans: np.ndarray, counts: np.ndarray) -> np.ndarray:
-        """By feature and then by source. `counts` [source, own feature] are what arrives."""
-        rank, kind, nothing = processes.rank(), values.dtype.type, values[:0]
-        slices = [[values[a:b] for a, b in spans[own].tolist()] for own in self._features]
+    def _to_owners(self, fields: Sequence[tuple[np.ndarray, Any, np.ndarray]]) -> list[np.ndarray]:
+        """Each field, by own feature and then by source, in one exchange.
+
+        A field is an array, each feature's span of it, and the sizes [source, own feature].
+        """
+        rank, nothing = processes.rank(), fields[0][0][:0]
+        slices = [
+            [values[slice(*spans[feature])] for values, spans, _ in fields for feature in own]
+            for own in self._features
+        ]
+        sizes = np.concatenate([own for _, _, own in fields], axis=1)
         sent, received = [nothing] * len(slices), [nothing] * len(slices)
-        for other in set(self._ranks) - {rank}:
+        others, kind = [other for other in range(len(slices)) if other != rank], nothing.dtype.type
+        for other in others:
             sent[other] = thread_scratch(sum(map(len, slices[other])), kind, f"to {other}")
             np.concatenate([nothing, *slices[other]], out=sent[other])
-            received[other] = thread_scratch(counts[other].sum(), kind, f"from {other}")
+            received[other] = thread_scratch(sizes[other].sum(), kind, f"from {other}")
         processes.channel().all_to_all(sent, received)
-        for other in set(self._ranks) - {rank}:
-            slices[other] = np.split(received[other], counts[other].cumsum())[:-1]
-        return np.concatenate([nothing, *itertools.chain(*zip(*slices, strict=True))])
+        for other in others:
+            bounds = itertools.pairwise([0, *sizes[other].cumsum().tolist()])
+            slices[other] = [received[other][start:stop] for start, stop in bounds]
+        in_order = [*itertools.chain(*zip(*slices, strict=True))]
+        each = len(in_order) // len(fields)
+        return [np.concatenate([nothing, *in_order[n * each :][:each]]) for n in range(len(fields))]
 
     def look_up(self, arrays: Sequence[Arrays], gathered: Gathered) -> np.ndarray:
         pooled, sent, received = self._buffers(gathered)
