@@ -16,7 +16,7 @@ from tpurec.embeddings.diagnostics.reference import MOMENTS, random_batch
 from tpurec.embeddings.engines.tensorcore.exchange import AllToAll
 from tpurec.embeddings.kernels.operands import PADDING, Entries
 from tpurec.embeddings.kernels.rounding import storage_dtype
-from tpurec.embeddings.lookup.layout import TableLayout
+from tpurec.embeddings.lookup.layout import Lookup, TableLayout
 from tpurec.embeddings.optimizers import Settings
 from tpurec.embeddings.runtime import global_arrays
 from tpurec.embeddings.runtime.mesh import on_each_device, platform
@@ -118,7 +118,7 @@ def sparsecore_calls(mesh: Mesh, width: int, optimizer: str, cores: int) -> Pair
         arrays = [{slot: engine.load(slot, own) for slot, own in start.items()}]
         weighted, plain = router.pack(first, with_positions=True), router.pack(second)
         results = [global_arrays.local_part(layout.lookup(arrays, weighted))]
-        results.append(layout.weight_gradients(arrays, first, weighted, gradient))
+        results.append(layout.weight_gradients(arrays, Lookup(query, first, weighted), gradient))
         arrays = layout.update(arrays, [(plain, gradient)], {"a": usual, "b": usual})
         lookups = [(weighted, gradient), (plain, gradient)]
         arrays = layout.update(arrays, lookups, {"a": usual, "b": usual._replace(lr=0.25)})

@@ -16,6 +16,7 @@ from tpurec.embeddings.diagnostics.reference import (
     random_batch,
 )
 from tpurec.embeddings.diagnostics.timing import Track, step_milliseconds
+from tpurec.embeddings.lookup.layout import Lookup
 from tpurec.embeddings.optimizers import Settings
 from tpurec.embeddings.runtime import global_arrays, processes
 from tpurec.embeddings.runtime.mesh import make_mesh, topology_of, why_no_sparsecore_library
@@ -221,7 +222,8 @@ def _largest_error(topology: Topology, engine: str, check: Scenario) -> float:
             if len(expected):
                 pairs.append((result[: len(expected)], expected[: len(result)]))
             if check.weighted:
-                share = layout.weight_gradients(store.materialize(), batch, own, gradient)
+                lookup = Lookup(query, batch, own)
+                share = layout.weight_gradients(store.materialize(), lookup, gradient)
                 whole = np.sum(processes.gather("add up gradients", share), axis=0)
                 pairs.append((whole, reference.weight_gradients(query, batch, gradient)))
         store.update(list(zip(packed, gradients, strict=True)), settings)

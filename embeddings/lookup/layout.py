@@ -105,7 +105,7 @@ class TableLayout:
         if processes.count() == 1:
             return Lookup(query, batch)
         tables = None if batch.is_global else self._table_wise(query)
-        return tables and Lookup(query, batch, None, (tables, tables.input_dist(batch)))
+        return Lookup(query, batch, None, (tables, tables.input_dist(batch))) if tables else None
 
     def look_up_inline(self, arrays: Sequence[Arrays], lookup: Lookup) -> np.ndarray:
         if lookup.gathered:

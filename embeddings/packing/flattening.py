@@ -18,6 +18,9 @@ from tpurec.planners.sizing.stacks import Piece, Stack
 
 host_kernel = cached_njit(error_model="numpy")
 
+ENTRY_COST = 8
+"""A pass that does not vectorise takes as long for an entry as adding so many elements."""
+
 _STORE = 32
 _UNUSED: dict[type, np.ndarray] = {own: np.empty((0, 0), own) for own in (np.int32, np.float32)}
 _ROUTE_FIELDS = (
@@ -136,7 +139,7 @@ class Packer(abc.ABC):
             weights,
             used,
         )
-        run_on_ranges(work, len(used), rows.size)
+        run_on_ranges(work, len(used), rows.size * (ENTRY_COST if stack.bucketizes_ids else 1))
         kept = [x if len(x) else None for x in (weights, column_groups, id_positions)]
         return Flat(Entries(rows, targets, kept[0], kept[1]), owners, kept[2], used)
 

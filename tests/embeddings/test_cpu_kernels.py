@@ -49,8 +49,9 @@ def test_results_do_not_depend_on_the_number_of_threads(monkeypatch):
     assert torch.equal(*weights)
 
 
-def test_eager_steps_on_one_device_compile_nothing_for_a_new_batch_size(compilations):
-    with tpurec.use_devices(1):
+@pytest.mark.parametrize("devices", [1, 3])
+def test_eager_steps_compile_nothing_for_a_new_batch_size(devices, compilations):
+    with tpurec.use_devices(devices):
         tables = tpurec.EmbeddingBagCollection([table(rows=100)])
     fuse(optim.RowWiseAdagrad, tables)
     tables(bags(f=[[1]])).values().sum().backward()

@@ -26,6 +26,11 @@ from tpurec.embeddings.kernels.operands import PADDING
 pytestmark = pytest.mark.usefixtures("quick_xla")
 
 
+@pytest.fixture(autouse=True)
+def never_inline(monkeypatch):
+    monkeypatch.setenv("TPUREC_EXCHANGE", "padded")
+
+
 def test_a_repeated_id_is_sent_once():
     _, ours = twins([table(rows=100, features="fg")])
     strategy = first_buffers(ours, bags(f=[[7], [7, 8], [7], [7]], g=[[7], [8], [9], [7]]))
@@ -39,15 +44,15 @@ def test_long_bags_return_as_one_sum():
 
 
 @pytest.mark.parametrize(("rows", "expected"), [(90, DistinctRows), (5000, PartialSums)])
-def test_the_ragged_exchange_matches_torchrec(rows, expected, monkeypatch):
-    monkeypatch.setenv("TPUREC_EXCHANGE", "ragged")
+def test_the_ragged_exchange_matches_torchrec(rows, expected):
     configs = [table("a", rows, 6, "ab"), table("b", rows, 6, "c")]
     placed = [
         placement(configs[0], "grid_shard", 3, [range(3), range(1, 3)]),
         placement(configs[1], "column_wise", 3, [range(1), range(2, 3)]),
     ]
     optimizers = [("fused", torchrec.optim.RowWiseAdagrad, ADAPTIVE)] * 2
-    ours = check(Case(3, configs, placed, optimizers, True, batch_size=400, longest=6), True)
+    case = Case(3, configs, placed, optimizers, True, batch_size=400, longest=6, exchange="ragged")
+    ours = check(case, compiled=True)
     features = random_bags("abc", 400, rows, 6, weighted=True)
     assert type(first_buffers(ours, features)) is expected
     assert all(engine.comm.ragged for engine in ours.store.layout().engines)

@@ -58,6 +58,7 @@ class Case:
     seed: int = 0
     sparsecores: int = 0
     out_of_range: str = "raise"
+    exchange: str = "auto"
 
 
 def placement(config, sharding, shard_width, device_ranges, engine="tensorcore"):
@@ -170,7 +171,9 @@ def check(case, compiled):
     for _ in range(3):
         batches = [draw_features(case) for _ in range(case.lookups)]
         given = [with_ids_out_of_range(case, features) for features in batches]
-        with mock.patch.dict(os.environ, TPUREC_KERNELS=case.kernels):
+        with mock.patch.dict(
+            os.environ, TPUREC_KERNELS=case.kernels, TPUREC_EXCHANGE=case.exchange
+        ):
             result = step(given) if compiled else ours(given)
             if not compiled:
                 result[0].backward()

@@ -84,6 +84,7 @@ def cases(draw):
         seed=draw(st.integers(0, 2**16)),
         sparsecores=draw(st.sampled_from([2, 4])),
         out_of_range=draw(st.sampled_from(["raise", "wrap", "skip"][: 2 + pooled])),
+        exchange=draw(st.sampled_from(["padded", "auto"])),
     )
 
 

@@ -1,6 +1,7 @@
 """Sorts each device's entries into buckets, by the device that owns their rows."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,10 @@ from tpurec.embeddings.engines.tensorcore.strategies import (
     OwnRows,
     PartialSums,
 )
+from tpurec.embeddings.kernels.cpu.threads import run_on_ranges, thread_scratch
 from tpurec.embeddings.kernels.operands import PADDING, Buffer, Entries, aligned_array
 from tpurec.embeddings.packing.capacities import Capacities
-from tpurec.embeddings.packing.flattening import Flat, Packer, host_kernel
+from tpurec.embeddings.packing.flattening import ENTRY_COST, Flat, Packer, host_kernel
 from tpurec.planners.sizing.stacks import Stack
 from tpurec.planners.spec.buffers import EXCHANGE_UNIT, MAX_BUFFER_ENTRIES, power_of_two, round_up
 
@@ -69,72 +71,94 @@ class Bucketizer(Packer):
         return PartialSums(Entries(*entries), targets, id_counts, sum_counts), id_positions
 
     def _distinct(self, flat: Flat) -> tuple[np.ndarray, np.ndarray]:
-        bits, peers = (2 * flat.owners.shape[1] + 1).bit_length(), self.stack.peers
-        return _number_distinct_rows(flat.entries.rows, flat.owners, flat.used, peers, bits)
+        places = _scratch_like(flat, "places")
+        counts = np.zeros((len(flat.used), self.stack.peers), np.int32)
+        _for_each_source(flat, _number_distinct_rows, flat.entries.rows, places, counts)
+        return places, counts
 
     def _sums(self, flat: Flat) -> tuple[np.ndarray, ...]:
-        return _number_entries_and_sums(flat.entries.bags, flat.owners, flat.used, self.stack.peers)
+        places, sum_places = _scratch_like(flat, "places"), _scratch_like(flat, "sum places")
+        entries, sums = np.zeros((2, len(flat.used), self.stack.peers), np.int32)
+        results = places, entries, sum_places, sums
+        _for_each_source(flat, _number_entries_and_sums, flat.entries.bags, *results)
+        return results
 
     def _spread(self, flat: Flat, values: Buffer | None, places: np.ndarray, size: int) -> Any:
         """A value for each entry, laid out [source, owner, place]."""
         if values is None:
             return None
         spread = aligned_array((len(values), self.stack.peers, size), values.dtype)
-        spread.fill(PADDING if values.dtype == np.int32 else 0)
-        _scatter(values, flat.owners, places, flat.used, spread)
+        padding = values.dtype.type(PADDING if values.dtype == np.int32 else 0)
+        _for_each_source(flat, _scatter, values, places, np.full(len(values), padding), spread)
         return spread
+
+
+def _scratch_like(flat: Flat, purpose: str) -> np.ndarray:
+    return thread_scratch(flat.owners.size, np.int32, purpose).reshape(flat.owners.shape)
+
+
+def _for_each_source(flat: Flat, kernel: Callable[..., None], *arrays: Any) -> None:
+    """Call `kernel` with each source's owners and its row of each array, on all cores."""
+
+    def work(first: int, stop: int) -> None:
+        for source in range(first, stop):
+            kernel(flat.owners[source, : flat.used[source]], *(own[source] for own in arrays))
+
+    run_on_ranges(work, len(flat.used), ENTRY_COST * int(flat.used.sum()))
 
 
 @host_kernel
 def _scatter(
-    values: np.ndarray, owners: np.ndarray, places: np.ndarray, used: np.ndarray, out: np.ndarray
+    owners: np.ndarray, values: np.ndarray, places: np.ndarray, padding: float, out: np.ndarray
 ) -> None:
-    for source in range(len(used)):
-        for at in range(used[source]):
-            owner, place = np.uintp(owners[source, at]), np.uintp(places[source, at])
-            out[source, owner, place] = values[source, at]
+    out.fill(padding)
+    for at in range(len(owners)):
+        out[np.uintp(owners[at]), np.uintp(places[at])] = values[at]
 
 
 @host_kernel
 def _number_entries_and_sums(
-    bags: np.ndarray, owners: np.ndarray, used: np.ndarray, peers: int
-) -> tuple[np.ndarray, ...]:
+    owners: np.ndarray,
+    bags: np.ndarray,
+    places: np.ndarray,
+    entries: np.ndarray,
+    sum_places: np.ndarray,
+    sums: np.ndarray,
+) -> None:
     """Each entry's place, and that of its partial sum, among its owner's; and both counts."""
-    places, sum_places = np.empty_like(bags), np.empty_like(bags)
-    entries, sums = np.zeros((2, len(used), peers), np.int32)
-    for source in range(len(used)):
-        last_bag = np.full(peers, -1)
-        for at in range(used[source]):
-            owner = np.uintp(owners[source, at])
-            sums[source, owner] += last_bag[owner] != bags[source, at]
-            last_bag[owner] = bags[source, at]
-            places[source, at] = entries[source, owner]
-            sum_places[source, at] = sums[source, owner] - 1
-            entries[source, owner] += 1
-    return places, entries, sum_places, sums
+    # Counted apart from `entries` and `sums`, whose cache lines other threads write to.
+    seen = np.zeros((len(entries), 3), np.int32)
+    for at in range(len(owners)):
+        owner = np.uintp(owners[at])
+        count, num_sums = seen[owner, 0], seen[owner, 1] + (seen[owner, 2] != bags[at] + 1)
+        places[at], sum_places[at] = count, num_sums - 1
+        seen[owner, 0], seen[owner, 1], seen[owner, 2] = count + 1, num_sums, bags[at] + 1
+    for peer in range(len(entries)):
+        entries[peer], sums[peer] = seen[peer, 0], seen[peer, 1]
 
 
 @host_kernel
 def _number_distinct_rows(
-    rows: np.ndarray, owners: np.ndarray, used: np.ndarray, peers: int, bits: int
-) -> tuple[np.ndarray, np.ndarray]:
+    owners: np.ndarray, rows: np.ndarray, places: np.ndarray, counts: np.ndarray
+) -> None:
     """Each entry's place among the distinct rows asked of its owner, and the count of those."""
-    places, counts = np.empty_like(rows), np.zeros((len(used), peers), np.int32)
-    first_seen = np.empty(1 << bits, np.int32)  # a hash table of entries
-    for source in range(len(used)):
-        first_seen[:] = -1
-        for at in range(used[source]):
-            row, owner = rows[source, at], owners[source, at]
-            key = np.uint64(np.int64(row) * peers + owner)
-            slot = np.int64((key * _GOLDEN_RATIO) >> np.uint64(64 - bits))
-            while True:
-                seen = first_seen[slot]
-                if seen < 0 or (rows[source, seen] == row and owners[source, seen] == owner):
-                    break
-                slot = (slot + 1) & (len(first_seen) - 1)
-            if seen >= 0:
-                places[source, at] = places[source, seen]
-            else:
-                first_seen[slot], places[source, at] = at, counts[source, owner]
-                counts[source, owner] += 1
-    return places, counts
+    bits, found = 1, np.zeros(len(counts), np.int32)
+    while 1 << bits <= 2 * len(owners):
+        bits += 1
+    first_seen = np.full(1 << bits, -1, np.int32)  # a hash table of entries
+    for at in range(len(owners)):
+        row, owner = rows[at], owners[at]
+        key = np.uint64(np.int64(row) * len(counts) + owner)
+        slot = np.int64((key * _GOLDEN_RATIO) >> np.uint64(64 - bits))
+        while True:
+            seen = first_seen[slot]
+            if seen < 0 or (rows[seen] == row and owners[seen] == owner):
+                break
+            slot = (slot + 1) & (len(first_seen) - 1)
+        if seen >= 0:
+            places[at] = places[seen]
+        else:
+            first_seen[slot], places[at] = at, found[owner]
+            found[owner] += 1
+    for owner in range(len(counts)):
+        counts[owner] = found[owner]

@@ -157,7 +157,7 @@ def group_keys(entries: tuple[np.ndarray, ...], num_rows: int, groups: Groups, f
     for at in range(count if len(groups[3]) else 0):
         origin = np.uint32(sorted_bags[at])
         sorted_bags[at], sorted_weights[at] = bags[origin], weights[origin]
-    return np.int64(place)
+    return int(np.int64(place))
 
 
 @scalars.kernel

@@ -64,10 +64,15 @@ def total_cost(offsets: np.ndarray, spans: np.ndarray, routes: np.ndarray) -> in
 
 
 @scalars.inlined
-def _divided(row: int, owners: int) -> tuple[int, int]:
+def _is_inside(id_: int, limit: int) -> bool:
+    return bool(np.uint64(id_) < np.uint64(limit))
+
+
+@scalars.inlined
+def _divided(row: int | np.int32, owners: int) -> tuple[int, int]:
     """`divmod` of a row below 2^31, without the slow division of integers."""
-    within = np.int64((row + 0.5) * (1 / owners))
-    return within, row - within * owners
+    within = int((row + 0.5) * (1 / owners))
+    return within, int(row) - within * owners
 
 
 @scalars.inlined
@@ -120,7 +125,7 @@ def pooling_kernel(dtype: str, fixed_width: int) -> Callable[..., None]:
             rows, address, row_bytes = ids[begin : offsets[last]], runs[0], itemsize * width
             factors, limit, inside = weights[begin : offsets[last]], route["limit"], 0
             for at in range(len(rows)):
-                inside += np.uint64(rows[at]) < np.uint64(limit)
+                inside += _is_inside(rows[at], limit)
             is_plain = inside == len(rows)
             outside[part] += len(rows) - inside
             if route["mean"] or (len(weights) and not is_plain):
@@ -183,11 +188,11 @@ def _list_keys(
         inside = 0
         for at in range(len(ids) if owners == 1 else 0):
             keys[at] = key_of(ids[at], payloads[at])
-            inside += np.uint64(ids[at]) < np.uint64(limit)
+            inside += _is_inside(ids[at], limit)
         for at in range(len(ids) if owners > 1 else 0):
             within, run = _divided(np.int32(ids[at]), owners)
             keys[at] = key_of(run * rows + within, payloads[at])
-            inside += np.uint64(ids[at]) < np.uint64(limit)
+            inside += _is_inside(ids[at], limit)
         if inside == len(ids):
             return inside
     count = 0

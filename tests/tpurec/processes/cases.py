@@ -34,6 +34,7 @@ from twins import (
 )
 
 import tpurec
+from tpurec.embeddings.lookup.router import Router
 from tpurec.step.call import agreement
 
 CASES = []
@@ -90,6 +91,40 @@ def eager_tables_take_the_mean_gradient_of_unequal_shares():
         parts = whole.weights().grad.split(counts)[dist.get_rank() :: 2]
         assert_close(mine.weights().grad, 2 * torch.cat(parts), atol=1e-4)
     assert_same_weights(tpurec.unshard(ours), stock, atol=1e-4)
+
+
+@case
+def tables_that_lie_in_one_process_each_need_no_program():
+    mean = {"pooling": torchrec.PoolingType.MEAN}
+    apart, in_one = (range(3, 4), range(2), range(2, 4)), (range(2), range(1), range(1, 2))
+    for is_weighted, devices in [(True, apart), (False, apart), (False, in_one)]:
+        configs = [
+            table("a", 40, 6, "ab"),
+            table("b", 40, 3, "c", **({} if is_weighted else mean)),
+            table("c", 40, 6, "ca"),
+        ]
+        stock = torchrec.EmbeddingBagCollection(configs, is_weighted)
+        placed = tuple(
+            placement(config, "table_row_wise", config.embedding_dim, [held])
+            for config, held in zip(configs, devices, strict=True)
+        )
+        plan = tpurec.Plan(tpurec.Topology("test", 4, 2**30), placed)
+        ours = tpurec.shard(copy.deepcopy(stock), plan)
+        fuse(torchrec.optim.RowWiseAdagrad, stock, ours, **ADAPTIVE)
+        with mock.patch.object(Router, "pack", side_effect=AssertionError):
+            for sizes in [(8, 3), (0, 7), (0, 0), (20, 20)]:
+                shares = [random_bags("cab", size, 40, 12, is_weighted) for size in sizes]
+                result = ours(own(shares)).values()
+                result.sin().sum().backward()
+                if any(sizes):
+                    expected = stock(joined_bags(shares)).values()
+                    assert_close(result, own_rows(expected, sizes), atol=1e-4)
+                    (expected.sin().sum() / 2).backward()
+        # Two lookups in one backward are updated by a program.
+        shares = [random_bags("abc", size, 40, 3, is_weighted) for size in (4, 2)]
+        for module, features, scale in [(stock, joined_bags(shares), 2), (ours, own(shares), 1)]:
+            (sum(module(features).values().mul(n).sin().sum() for n in (1, 2)) / scale).backward()
+        assert_same_weights(tpurec.unshard(ours), stock, atol=1e-4)
 
 
 @case

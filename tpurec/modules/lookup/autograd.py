@@ -1,7 +1,7 @@
 """An eager lookup, as one node of torch's autograd graph."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -46,7 +46,7 @@ def look_up(
     batch: IdBatch,
     ids: Tensor,
     weights: Tensor | None,
-    is_checked: bool,
+    is_checked: bool = True,
 ) -> Tensor:
     """The result of `query`. `ids` and `weights` are the tensors that `batch` was read from.
 
@@ -69,6 +69,8 @@ def look_up(
         *(processes.count() * n for n in (batch.num_results(query), batch.num_samples))
     )
     device = next(iter(tables.values())).device
+    if is_recorded:  # backward reads them again, and autograd watches only the ids
+        batch = replace(batch, offsets=batch.offsets.copy())
     lookup = layout.prepare_inline(query, batch) if device.type == "cpu" else None
     if lookup is None:
         if not is_checked:
