@@ -1,6 +1,6 @@
 """Times our host work for SparseCore, taking turns with jax-tpu-embedding's preprocessor alone.
 
-Ours runs from a `KeyedJaggedTensor` to the call's buffers: checks, limits and the preprocessor.
+Ours runs from a `KeyedJaggedTensor` to the call's buffers: checks, limits and our own sort.
 The peer gets its fastest input, int32 matrices, with its tables stacked and its limits set.
 """
 

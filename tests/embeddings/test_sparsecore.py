@@ -1,4 +1,4 @@
-"""The sparsecore engine on CPU: the real preprocessor and layout, with the two calls emulated."""
+"""The sparsecore engine on CPU: the real buffers and layout, with the two calls emulated."""
 
 import copy
 

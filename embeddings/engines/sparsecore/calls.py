@@ -18,7 +18,7 @@ from tpurec.planners.spec.buffers import round_up
 from tpurec.planners.spec.sparsecore import ALIGNMENT
 
 GAPS: tuple[jax.typing.ArrayLike, ...] = (PADDING, PADDING, jnp.nan)
-"""The row, bag and weight between partitions, as the preprocessor leaves them."""
+"""The row, bag and weight between partitions, as jax-tpu-embedding leaves them."""
 
 
 @jax.tree_util.register_static
