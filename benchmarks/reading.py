@@ -3,10 +3,14 @@
 The rows are generated, in Criteo's layout. tpurec counts them, infers the columns, and yields
 shuffled batches of table rows and scaled numbers. TorchRec's `criteo_kaggle` only yields a dict
 of integers and strings for each row. Linux only.
+
+CPU time counts as serial if it is spent on counting the rows, or in the thread that infers the
+columns and joins the batches. That is an upper bound, since both overlap with other work.
 """
 
 import argparse
 import multiprocessing
+import os
 import tempfile
 import time
 from collections.abc import Callable
@@ -18,7 +22,7 @@ import numpy as np
 from tpurec.training.inputs.columns.choices import Choices
 from tpurec.training.inputs.columns.encodings import Encoding, fit_encoding
 from tpurec.training.inputs.columns.inference import infer_columns
-from tpurec.training.inputs.files.datasets import open_dataset
+from tpurec.training.inputs.files.datasets import Dataset, open_dataset
 from tpurec.training.inputs.shuffling import ShuffledBatches
 
 DISTINCT_ROWS, BATCH_SIZE, BUCKETS = 50_000, 2048, 1_000_000
@@ -38,7 +42,10 @@ def write_rows(path: Path, rows: int) -> Path:
 
 
 def with_tpurec(path: Path, learns_vocabularies: bool = False) -> int:
-    data = open_dataset([path])
+    return read_epoch(open_dataset([path]), learns_vocabularies)
+
+
+def read_epoch(data: Dataset, learns_vocabularies: bool = False) -> int:
     columns = infer_columns(data, Choices(hash_buckets=None if learns_vocabularies else BUCKETS))
     encoding = Encoding(columns, np.zeros(13, np.float32), np.ones(13, np.float32), [[]] * 26)
     if learns_vocabularies:
@@ -60,6 +67,26 @@ def rates(read: Callable[[Path], int], path: Path) -> np.ndarray:
     return rows / (np.array([time.perf_counter(), time.process_time()]) - started)
 
 
+def on_cores(cores: list[int], path: Path) -> tuple[float, float]:
+    """Rows for a second on the clock, and the share of the CPU time that is serial."""
+    os.sched_setaffinity(0, cores)  # which the threads that start from now on inherit
+    started, before = time.perf_counter(), time.process_time()
+    data = open_dataset([path])
+    counting, own = time.process_time() - before, time.thread_time()
+    rate = read_epoch(data) / (time.perf_counter() - started)
+    return rate, (counting + time.thread_time() - own) / (time.process_time() - before)
+
+
+def print_scaling(path: Path, rounds: int) -> None:
+    cores = sorted(os.sched_getaffinity(0))
+    counts = sorted({min(2**n, len(cores)) for n in range(len(cores).bit_length() + 1)})
+    turns = [[on_cores(cores[:count], path) for count in counts] for _ in range(rounds)]
+    medians = np.median(turns, axis=0)
+    print(f"{'Cores':<16}{'rows a second':>14}{'speed-up':>14}{'serial':>14}")
+    for count, (rate, serial) in zip(counts, medians, strict=True):
+        print(f"  {count:<14}{rate:14,.0f}{rate / medians[0, 0]:13.2f}x{serial:14.0%}")
+
+
 def peak_bytes(path: Path, rows: int) -> int:
     assert with_tpurec(path, learns_vocabularies=True) == rows
     return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
@@ -68,15 +95,18 @@ def peak_bytes(path: Path, rows: int) -> int:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=1_000_000)
-    rows = parser.parse_args().rows
+    parser.add_argument("--rounds", type=int, default=3, help="each figure is their median")
+    rows, rounds = vars(parser.parse_args()).values()
     with tempfile.TemporaryDirectory() as folder:
         few, path = write_rows(Path(folder, "few"), 100), write_rows(Path(folder, "rows"), rows)
         assert with_tpurec(few) == with_torchrec(few)  # loads libraries and kernels
-        ours, peer = rates(with_tpurec, path), rates(with_torchrec, path)
+        turns = [[rates(with_tpurec, path), rates(with_torchrec, path)] for _ in range(rounds)]
+        ours, peer = np.median(turns, axis=0)
         print(f"{'Rows a second':<16}{'by the clock':>14}{'of CPU time':>14}")
         for name, rate in {"tpurec": ours, "criteo_kaggle": peer}.items():
             print(f"  {name:<14}{rate[0]:14,.0f}{rate[1]:14,.0f}")
         print(f"  {'ratio':<14}{ours[0] / peer[0]:13.1f}x{ours[1] / peer[1]:13.1f}x")
+        print_scaling(path, rounds)
         print("Peak memory of a process that learns vocabularies, then reads an epoch")
         for count in (rows, 10 * rows):
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:

@@ -165,7 +165,7 @@ def _write(
         ends[partition, own] += key != before
         at, repeats, before = np.uintp(ends[partition, own] - 1), repeats * (key == before) + 1, key
         rows[own, at], bags[own, at], weights[own, at] = row, key & 0xFFFFFFFF, repeats
-    for (partition, own), end in np.ndenumerate(ends):
+    for (_, own), end in np.ndenumerate(ends):
         for gap in range(end, end + -end % ALIGNMENT):
             rows[own, gap], bags[own, gap], weights[own, gap] = PADDING, PADDING, np.nan
 

@@ -1,6 +1,8 @@
 """Inferred and chosen columns, and what is learned about them."""
 
 import json
+import random
+import re
 
 import numpy as np
 import pyarrow as pa
@@ -8,11 +10,13 @@ import pytest
 from logs import impressions, write_csv
 
 from tpurec.training.inputs.columns.choices import Choices, read_choices
+from tpurec.training.inputs.columns.digits import read_integers
 from tpurec.training.inputs.columns.encodings import Encoding, check_sources, fit_encoding
 from tpurec.training.inputs.columns.inference import infer_columns
-from tpurec.training.inputs.columns.keys import MISSING, buckets_of, keys_of
+from tpurec.training.inputs.columns.keys import MISSING, NOT_HEXADECIMAL, keys_of, table_rows
 from tpurec.training.inputs.files.datasets import Dataset, open_dataset
 from tpurec.training.inputs.files.sources import TableSource
+from tpurec.training.inputs.files.spans import Spans
 from tpurec.training.inputs.rows import Rows
 from tpurec.training.settings import JobSettings
 from tpurec.training.splits import learn_encoding, open_splits
@@ -22,6 +26,14 @@ LOG = impressions(120)
 
 def in_memory(columns):
     return Dataset.of(TableSource("log", pa.table(columns)))
+
+
+def spans(values):
+    return Spans.of(pa.array(values, pa.string()))
+
+
+def buckets_of(keys, buckets):
+    return table_rows(keys[None], [buckets], [None]).ravel()
 
 
 def encode(columns, **choices):
@@ -90,7 +102,7 @@ def test_choices_that_cannot_be_followed(choices, message):
 
 def test_keys_are_fnv_1a_of_the_plain_spelling():
     def keys(*values, spelling="loose"):
-        return keys_of(pa.array(values, pa.string()), spelling).tolist()
+        return keys_of(spans(values), spelling).tolist()
 
     assert keys("foobar", ' "FooBar" ') == [0x85944171F73967E8 - 2**64] * 2  # a published vector
     assert len({*keys("260", "260.0", "0260.", "260.000")}) == 1
@@ -101,6 +113,42 @@ def test_keys_are_fnv_1a_of_the_plain_spelling():
     first_of_splitmix = 0xE220A8397B1DCDAF
     assert buckets_of(np.array([0x9E3779B97F4A7C15 - 2**64]), 1000) == first_of_splitmix % 1000
     assert np.bincount(buckets_of(np.arange(0, 160_000, 16), 16)).min() > 550
+
+
+def test_a_bucket_is_the_remainder_of_the_mixed_key():
+    keys = np.random.default_rng(0).integers(-(2**63), 2**63, 1000)
+    mixed = keys.view(np.uint64)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+        mixed = (mixed ^ mixed >> shift) * factor
+    for buckets in (1, 2, 3, 1024, 1_000_003, 2**40 + 1, 2**63 - 1):
+        assert buckets_of(keys, buckets).tolist() == (mixed % buckets).tolist()
+
+
+def test_a_key_gets_its_place_in_a_vocabulary_of_any_size():
+    keys = np.tile(np.arange(-9, 12), (9, 1))
+    vocabularies = [[2 * n - 7 for n in range(size)] for size in range(9)]
+    rows = table_rows(keys, [None] * 9, [np.array(own, np.int64) for own in vocabularies])
+    expected = [
+        [own.index(key) + 1 if key in own else 0 for own in vocabularies] for key in keys[0]
+    ]
+    assert rows.tolist() == expected
+
+
+def test_integers_are_read_as_python_reads_them():
+    draw = random.Random(0)
+    alphabets = ["0123456789"] * 6 + ["abcdefABCDEF"] * 2 + ["-- /:@G`g\x10\x19°"]
+    cells = ["7", "-0", "-", "16777217", "-999999999999999", "9" * 16] + [
+        "".join(draw.choice(draw.choice(alphabets)) for _ in range(draw.randint(0, 10)))
+        for _ in range(3000)
+    ]
+    for cell, key in zip(cells, keys_of(spans(cells), "hexadecimal"), strict=True):
+        bare = cell.strip(" \x10\x19")
+        is_valid = re.fullmatch("[0-9a-fA-F]{1,8}", bare)
+        assert key == (int(bare, 16) if is_valid else NOT_HEXADECIMAL if bare else MISSING)
+    whole = [cell for cell in cells if re.fullmatch("[0-9]{0,15}|-[0-9]{1,15}", cell)]
+    expected = np.array([float(cell or "nan") for cell in whole], np.float32)
+    assert read_integers(*spans(whole)).tobytes() == expected.tobytes()
+    assert all(read_integers(*spans(["12345678", cell])) is None for cell in {*cells} - {*whole})
 
 
 def test_rare_values_share_a_row_and_numbers_are_standardised():

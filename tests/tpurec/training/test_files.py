@@ -18,7 +18,7 @@ from tpurec.training.inputs.columns.choices import Choices
 from tpurec.training.inputs.columns.encodings import parsed
 from tpurec.training.inputs.columns.inference import infer_columns
 from tpurec.training.inputs.files.datasets import open_dataset
-from tpurec.training.inputs.files.records import read_records
+from tpurec.training.inputs.files.records import Grid, read_records
 from tpurec.training.inputs.rows import Rows
 
 LOG = impressions(40)
@@ -231,3 +231,31 @@ def test_rows_and_lines_are_found_as_pythons_csv_finds_them(monkeypatch):
         assert [
             pair for own in chunks for pair in zip(own.lines, own.widths, strict=True)
         ] == expected
+
+
+def test_cells_are_those_that_pythons_csv_finds():
+    draw = random.Random(0)
+    forms = ["", "", "7", "é" * 40, 'a"b', ' "a"', '""', '"a"b"', '"a,b"', '"""a"",\r\n"""', '","']
+    for _ in range(100):
+        usual = forms[: draw.choice([4, len(forms)])]
+        rows = [draw.choices(usual, k=draw.randint(0, 6)) for _ in range(draw.randint(2, 80))]
+        for row in rows:
+            row.insert(draw.randint(0, len(row)), "x")
+        text = draw.choice(["\n", "\r\n", "\r"]).join(map(",".join, rows)) + "\n"
+        found = []
+        for records in read_records(io.BytesIO(text.encode()), "", ",", 0, 1):
+            grid = Grid.of(records.text, records.widths, ",", 7)
+            columns = [grid.columns([place]).to_arrow().to_pylist() for place in range(7)]
+            found += map(list, zip(*columns, strict=True))
+        expected = csv.reader(io.StringIO(text, newline=""))
+        assert found == [
+            [cell or None for cell in row] + [None] * (7 - len(row)) for row in expected
+        ]
+
+
+def test_a_row_that_changed_after_counting_is_named(clean):
+    data = open_dataset([clean])
+    columns = infer_columns(data, Choices())
+    clean.write_bytes(clean.read_bytes().rstrip() + b",1,2\n")
+    with pytest.raises(ValueError, match=r"clean\.csv, line 41: 9 columns, not 7"):
+        list(parsed(data, columns))

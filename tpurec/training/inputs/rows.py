@@ -25,8 +25,12 @@ class Rows:
         return len(self.labels)
 
     def __getitem__(self, rows: slice | np.ndarray) -> "Rows":
-        bags = tuple(bag[rows] if isinstance(rows, slice) else bag.take(rows) for bag in self.bags)
-        return Rows(self.labels[rows], self.weights[rows], self.dense[rows], self.ids[rows], bags)
+        arrays = self.labels, self.weights, self.dense, self.ids
+        if isinstance(rows, slice):
+            labels, weights, dense, ids = (array[rows] for array in arrays)
+            return Rows(labels, weights, dense, ids, tuple(bag[rows] for bag in self.bags))
+        labels, weights, dense, ids = (array.take(rows, axis=0) for array in arrays)
+        return Rows(labels, weights, dense, ids, tuple(bag.take(rows) for bag in self.bags))
 
     @classmethod
     def join(cls, parts: Sequence["Rows"]) -> "Rows":
@@ -57,13 +61,15 @@ class Cursor:
     def __init__(self, parts: Iterable[Rows]) -> None:
         self._parts = iter(parts)
         self._held: Rows | None = None
+        self._passed = 0
 
     def take(self, count: int) -> list[Rows]:
         taken = []
         while count:
-            held = self._held or next(self._parts)
-            taken.append(held[:count])
-            self._held, count = held[count:], count - len(taken[-1])
+            if self._held is None or self._passed == len(self._held):
+                self._held, self._passed = next(self._parts), 0
+            taken.append(self._held[self._passed : self._passed + count])
+            self._passed, count = self._passed + len(taken[-1]), count - len(taken[-1])
         return taken
 
     def runs(self, total: int, size: int) -> Iterator[Rows]:

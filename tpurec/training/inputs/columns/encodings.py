@@ -14,9 +14,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tpurec.embeddings.runtime import processes
+from tpurec.embeddings.runtime.kernel_cache import cached_njit
 from tpurec.embeddings.runtime.messages import sendable
 from tpurec.embeddings.runtime.threads import mapped
-from tpurec.training.inputs.columns.keys import buckets_of
+from tpurec.training.inputs.columns.keys import table_rows
 from tpurec.training.inputs.columns.parsing import parse
 from tpurec.training.inputs.columns.roles import Columns, Sparse
 from tpurec.training.inputs.columns.tallies import Tally
@@ -100,16 +101,17 @@ class Encoding:
 
     def encode(self, piece: Piece) -> Rows:
         rows = parse(piece(), self.columns)
+        singles = rows.ids.shape[1]
         dense = np.ones((len(rows), 1), np.float32)
         if self.columns.dense:
-            scaled = (_compress(rows.dense, self.columns) - self.means) / self.spreads
-            dense = np.where(np.isnan(scaled), np.float32(0), scaled)
-        found = [self._table_rows(index, keys) for index, keys in enumerate(rows.values())]
-        singles = rows.ids.shape[1]
-        ids = np.array(found[:singles]).T if singles else self.blank(len(rows)).ids
+            dense = _standardise(_compress(rows.dense, self.columns), self.means, self.spreads)
+        ids = self._table_rows(0, rows.ids.T) if singles else self.blank(len(rows)).ids
         bags = tuple(
-            as_bags(bag.value_lengths().to_numpy(), values)
-            for bag, values in zip(rows.bags, found[singles:], strict=True)
+            as_bags(
+                bag.value_lengths().to_numpy(),
+                self._table_rows(index, np.array([bag.flatten().to_numpy()])).ravel(),
+            )
+            for index, bag in enumerate(rows.bags, singles)
         )
         return Rows(rows.labels, rows.weights / np.float32(self.mean_weight), dense, ids, bags)
 
@@ -122,18 +124,40 @@ class Encoding:
         bags = tuple(as_bags(zeros, np.empty(0, np.int64)) for _ in range(lists))
         return Rows(zeros, zeros, dense, ids, bags)
 
-    def _table_rows(self, index: int, keys: np.ndarray) -> np.ndarray:
-        if buckets := self.columns.sparse[index].buckets:
-            return buckets_of(keys, buckets)
-        vocabulary = self.vocabularies[index]
-        after = np.searchsorted(vocabulary, keys, side="right")
-        return after * (vocabulary[after - 1] == keys) if len(vocabulary) else after
+    def _table_rows(self, first: int, keys: np.ndarray) -> np.ndarray:
+        """`keys` are those of the sparse columns from `first` on."""
+        own = slice(first, first + len(keys))
+        buckets = [column.buckets for column in self.columns.sparse[own]]
+        return table_rows(keys, buckets, self.vocabularies[own])
 
 
 def _compress(dense: np.ndarray, columns: Columns) -> np.ndarray:
     """Counts are heavy-tailed. A missing one goes just below zero, to tell the two apart."""
-    logged = np.where(np.isnan(dense), np.float32(-1), np.copysign(np.log1p(np.abs(dense)), dense))
-    return np.where([column.transform == "log" for column in columns.dense], logged, dense)
+    is_logged = np.array([column.transform == "log" for column in columns.dense], bool)
+    # Saved runs depend on the rounding of NumPy's logarithm, which is slow for NaN.
+    logs = np.log1p(np.fmax(np.abs(dense.T), 0))
+    return _choose(dense.T, logs, is_logged).T
+
+
+@cached_njit()
+def _choose(dense: np.ndarray, logs: np.ndarray, is_logged: np.ndarray) -> np.ndarray:
+    for column in range(len(dense)):
+        for row in range(dense.shape[1]):
+            value = dense[column, row]
+            logged = np.float32(-1) if np.isnan(value) else np.copysign(logs[column, row], value)
+            logs[column, row] = logged if is_logged[column] else value
+    return logs
+
+
+@cached_njit(error_model="numpy")
+def _standardise(dense: np.ndarray, means: np.ndarray, spreads: np.ndarray) -> np.ndarray:
+    """A missing value becomes 0. Each row of the result is contiguous, for shuffling."""
+    scaled = np.empty(dense.shape, np.float32)
+    for column in range(dense.shape[1]):
+        for row in range(len(dense)):
+            value = (dense[row, column] - means[column]) / spreads[column]
+            scaled[row, column] = np.float32(0) if np.isnan(value) else value
+    return scaled
 
 
 def check_sources(data: Dataset, columns: Columns) -> None:
@@ -185,14 +209,22 @@ def fit_encoding(data: Dataset, columns: Columns) -> Encoding:
     tallies = {
         n: Tally(1, np.int64) for n, sparse in enumerate(columns.sparse) if not sparse.buckets
     }
+
+    def summarise(piece: Piece) -> tuple[_Moments, dict[int, tuple[np.ndarray, np.ndarray]]]:
+        rows = parse(piece(), columns)
+        counted = {
+            index: np.unique(keys, return_counts=True)
+            for index, keys in enumerate(rows.values())
+            if index in tallies
+        }
+        return _Moments.of(np.c_[_compress(rows.dense, columns), rows.weights]), counted
+
     with processes.before_exchange():
-        for rows in parsed(data.local_rows(), columns):
-            moments = moments.merge(
-                _Moments.of(np.c_[_compress(rows.dense, columns), rows.weights])
-            )
-            for index, keys in enumerate(rows.values()):
+        check_sources(data, columns)
+        for own, counted in mapped(summarise, data.local_rows().pieces(columns.names)):
+            moments = moments.merge(own)
+            for index, (distinct, counts) in counted.items():
                 if index in tallies:
-                    distinct, counts = np.unique(keys, return_counts=True)
                     tallies[index].add(distinct, counts[:, None])
                     if tallies[index].at_least > MAX_DISTINCT:
                         del tallies[index]

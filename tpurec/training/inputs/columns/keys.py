@@ -3,57 +3,91 @@
 Saved models depend on these functions, so a change to them is a new format of the run folder.
 """
 
+from collections.abc import Sequence
+
 import numba
 import numpy as np
-import pyarrow as pa
 import pyarrow.compute as pc
 
 from tpurec.embeddings.runtime.kernel_cache import cached_njit
-from tpurec.training.inputs.files.records import bytes_of
+from tpurec.training.inputs.columns.digits import EMPTY, OTHER, read_short
+from tpurec.training.inputs.files.spans import Spans
+from tpurec.training.inputs.instructions import TILE_ROWS, high_product
 
-MISSING = -1
-NOT_HEXADECIMAL = -2
+MISSING, NOT_HEXADECIMAL = EMPTY, OTHER
 SPELLINGS = ("loose", "exact", "hexadecimal")
 
 _FNV_START, _FNV_PRIME = np.uint64(0xCBF29CE484222325), np.uint64(0x100000001B3)
 _SPACE, _QUOTE, _MINUS, _POINT, _ZERO, _NINE, _A, _UPPER_A, _UPPER_Z = b' "-.09aAZ'
 _TO_LOWER = _A - _UPPER_A
-_DIGITS = np.array(["0123456789abcdef".find(chr(byte).lower()) for byte in range(256)], np.int8)
 
 _kernel = cached_njit()
 
 
-def keys_of(text: pa.Array, spelling: str) -> np.ndarray:
+def keys_of(text: Spans, spelling: str) -> np.ndarray:
     """The FNV-1a hash of each string, or with "hexadecimal" its value. An empty one is `MISSING`.
 
     "loose" passes over letter case, spaces and quotes around it, and a number's needless zeros.
     """
-    if spelling == "loose" and bytes_of(text)[1].max(initial=0) > 127:
-        text = pc.utf8_normalize(pc.utf8_lower(pc.utf8_trim_whitespace(text)), "NFKD")
     if spelling == "hexadecimal":
-        keys = _read_hexadecimal(*bytes_of(text))
-    else:
-        keys = _hash(*bytes_of(text), spelling == "loose")
-    return np.where(text.is_null().to_numpy(zero_copy_only=False), MISSING, keys)
+        keys = read_short(*text, 16)
+        return read_short(text.data, _trimmed(*text), 16) if keys.min(initial=0) == OTHER else keys
+    if spelling == "loose" and text.hold(128, 255):
+        lower = pc.utf8_lower(pc.utf8_trim_whitespace(text.to_arrow()))
+        text = Spans.of(pc.utf8_normalize(lower, "NFKD"))
+    return _hash(*text, spelling == "loose")
 
 
-@_kernel
-def buckets_of(keys: np.ndarray, buckets: int) -> np.ndarray:
-    """SplitMix64's finaliser comes first, so that keys in a pattern spread evenly."""
-    rows = np.empty(len(keys), np.int64)
-    for at, key in enumerate(keys):
-        mixed = np.uint64(key)
-        mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-        mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-        rows[at] = (mixed ^ (mixed >> np.uint64(31))) % np.uint64(buckets)
+def table_rows(
+    keys: np.ndarray, buckets: Sequence[int | None], vocabularies: Sequence[np.ndarray]
+) -> np.ndarray:
+    """The rows, as [sample, column], of keys that are [column, sample].
+
+    A column with `buckets` is hashed into so many rows. The others have vocabularies.
+    """
+    rows = np.empty(keys.shape[::-1], np.int64)
+    _fill_buckets(keys, np.array([own or 0 for own in buckets], np.uint64), rows)
+    for column, own in enumerate(keys):
+        if not buckets[column]:
+            _search(own, vocabularies[column], rows, column)
     return rows
 
 
 @_kernel
-def _hash(bounds: np.ndarray, data: np.ndarray, is_loose: bool) -> np.ndarray:
-    keys = np.empty(len(bounds) - 1, np.int64)
+def _fill_buckets(keys: np.ndarray, buckets: np.ndarray, rows: np.ndarray) -> None:
+    """SplitMix64's finaliser comes first, so that keys in a pattern spread evenly."""
+    for first in range(0, len(rows), TILE_ROWS):
+        for column, size in enumerate(buckets):
+            if not size:
+                continue
+            inverse = ~np.uint64(0) // size
+            for at in range(np.uintp(first), np.uintp(min(first + TILE_ROWS, len(rows)))):
+                mixed = np.uint64(keys[column, at])
+                mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+                mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+                mixed ^= mixed >> np.uint64(31)
+                rest = mixed - high_product(mixed, inverse) * size  # Barrett's modulo
+                rows[at, column] = min(rest, rest - size)
+
+
+@_kernel
+def _search(keys: np.ndarray, vocabulary: np.ndarray, rows: np.ndarray, column: int) -> None:
+    """All keys take each step of the bisection together, so that their cache misses overlap."""
+    found, left = np.zeros(len(keys), np.int64), len(vocabulary)
+    while left > 1:
+        half = left // 2
+        for at in range(len(keys)):
+            found[at] += half * (vocabulary[np.uintp(found[at] + half)] <= keys[at])
+        left -= half
+    for at in range(len(keys)):
+        rows[at, column] = (found[at] + 1) * (left > 0 and vocabulary[found[at]] == keys[at])
+
+
+@_kernel
+def _hash(data: np.ndarray, bounds: np.ndarray, is_loose: bool) -> np.ndarray:
+    keys = np.empty(len(bounds), np.int64)
     for row in range(len(keys)):
-        start, stop = np.int64(bounds[row]), np.int64(bounds[row + 1])
+        start, stop = np.int64(bounds[row, 0]), np.int64(bounds[row, 1])
         key = _FNV_START
         if is_loose:
             start, stop = _trim(data, start, stop)
@@ -68,16 +102,11 @@ def _hash(bounds: np.ndarray, data: np.ndarray, is_loose: bool) -> np.ndarray:
 
 
 @_kernel
-def _read_hexadecimal(bounds: np.ndarray, data: np.ndarray) -> np.ndarray:
-    keys = np.empty(len(bounds) - 1, np.int64)
-    for row in range(len(keys)):
-        start, stop = _trim(data, np.int64(bounds[row]), np.int64(bounds[row + 1]))
-        key, is_valid = 0, stop - start <= 8
-        for at in range(start, stop):
-            digit = _DIGITS[data[np.uint64(at)]]
-            key, is_valid = 16 * key + digit, is_valid & (digit >= 0)
-        keys[row] = MISSING if start == stop else key if is_valid else NOT_HEXADECIMAL
-    return keys
+def _trimmed(data: np.ndarray, bounds: np.ndarray) -> np.ndarray:
+    inner = np.empty_like(bounds)
+    for n in range(len(bounds)):
+        inner[n, 0], inner[n, 1] = _trim(data, np.int64(bounds[n, 0]), np.int64(bounds[n, 1]))
+    return inner
 
 
 @numba.njit

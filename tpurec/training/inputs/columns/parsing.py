@@ -9,10 +9,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tpurec.training.inputs.columns.digits import read_integers
 from tpurec.training.inputs.columns.keys import MISSING, NOT_HEXADECIMAL, keys_of
 from tpurec.training.inputs.columns.roles import COMPARISONS, Columns, Label, Sparse
-from tpurec.training.inputs.files.records import bytes_of
 from tpurec.training.inputs.files.sources import Cells, as_text, is_list, plain
+from tpurec.training.inputs.files.spans import Spans
 from tpurec.training.inputs.rows import Rows, as_bags
 
 NO_NUMBER = ["", "na", "n/a", "#n/a", "nan", "null", "none", "\\n"]
@@ -31,12 +32,14 @@ def parse(cells: Cells, columns: Columns) -> Rows:
     rows = len(cells.numbers)
     labels = _labels(cells, columns.label) if columns.label else np.zeros(rows, np.float32)
     weights = _weights(cells, columns.weight) if columns.weight else np.ones(rows, np.float32)
-    dense = _dense(cells, [column.name for column in columns.dense])
-    if not columns.decimals:
-        _check_points(cells, [column.name for column in columns.dense], dense)
+    names = [column.name for column in columns.dense]
+    if (dense := _whole_numbers(cells, names)) is None:
+        dense = _dense(cells, names)
+        if not columns.decimals:
+            _check_points(cells, names, dense)
     ids = _single_keys(cells, [sparse for sparse in columns.sparse if not sparse.separator])
     bags = tuple(_bag_keys(cells, sparse) for sparse in columns.sparse if sparse.separator)
-    return Rows(labels, weights, dense.T, ids.T, bags)
+    return Rows(labels, weights, dense.reshape(len(names), rows).T, ids.T, bags)
 
 
 def shows_decimals(text: pa.Array) -> bool:
@@ -54,7 +57,14 @@ def _dense(cells: Cells, names: list[str]) -> np.ndarray:
     return np.array(columns, np.float32).reshape(len(names), len(cells.numbers))
 
 
+def _whole_numbers(cells: Cells, names: list[str]) -> np.ndarray | None:
+    """The cells of a text file, if all are integers or empty, as counts and labels mostly are."""
+    return read_integers(*cells.spans(names)) if cells.source.is_text else None
+
+
 def _numbers(cells: Cells, name: str, expected: str) -> np.ndarray:
+    if (whole := _whole_numbers(cells, [name])) is not None:
+        return whole
     column = cells.flat(name, expected)
     try:
         numbers = column.cast(pa.float32(), safe=False)
@@ -119,8 +129,7 @@ def _single_keys(cells: Cells, columns: list[Sparse]) -> np.ndarray:
 
 
 def _joined_keys(cells: Cells, names: list[str], spelling: str) -> np.ndarray:
-    text = pa.concat_arrays([as_text(cells.flat(name, "a single value")) for name in names])
-    rows = len(cells.numbers)
+    text, rows = cells.spans(names), len(cells.numbers)
     return _keys(
         text, spelling, lambda at, wanted: cells.error(names[at // rows], at % rows, wanted)
     )
@@ -132,7 +141,7 @@ def _bag_keys(cells: Cells, column: Sparse) -> pa.LargeListArray:
         lists = _split(as_text(cells.flat(column.name, "a list of values")), column.separator)
     owners = np.repeat(np.arange(len(lists)), pc.list_value_length(lists).fill_null(0).to_numpy())
     keys = _keys(
-        as_text(lists.flatten()),
+        Spans.of(as_text(lists.flatten())),
         column.spelling,
         lambda at, expected: cells.error(column.name, int(owners[at]), expected),
     )
@@ -153,14 +162,12 @@ def _split(text: pa.Array, separator: str | None) -> pa.Array:
     return pc.split_pattern(text, separator)
 
 
-def _keys(text: pa.Array, spelling: str, error_at: Callable[[int, str], ValueError]) -> np.ndarray:
+def _keys(text: Spans, spelling: str, error_at: Callable[[int, str], ValueError]) -> np.ndarray:
     """`error_at` takes a value's place, and what was expected there."""
-    if not len(text):
-        return np.empty(0, np.int64)
-    if spelling == "loose" and (bytes_of(text)[1] == ord("+")).any():
-        text = _without_exponents(text, error_at)
+    if spelling == "loose" and text.hold(*b"++"):
+        text = Spans.of(_without_exponents(text.to_arrow(), error_at))
     keys = keys_of(text, spelling)
-    if spelling == "hexadecimal" and (keys == NOT_HEXADECIMAL).any():
+    if spelling == "hexadecimal" and keys.min(initial=0) == NOT_HEXADECIMAL:
         raise error_at(int(np.argmax(keys == NOT_HEXADECIMAL)), "up to 8 hexadecimal digits")
     return keys
 

@@ -1,9 +1,9 @@
-"""Finds where the rows of delimited text begin, without parsing their cells.
+"""Finds the rows of delimited text, and then the cells of the rows that are wanted.
 
-Arrow's parser cannot count rows, seek to one or tell its line, so it is handed whole rows.
+Arrow's parser cannot count rows, seek to one or tell its line, and it copies each cell twice.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numba
@@ -11,6 +11,8 @@ import numpy as np
 import pyarrow as pa
 
 from tpurec.embeddings.runtime.kernel_cache import cached_njit
+from tpurec.training.inputs.files.spans import Spans, bytes_of
+from tpurec.training.inputs.instructions import BLOCK, TILE_ROWS, count_ones, equal_bits
 
 CHUNK_BYTES = 2**20
 MAX_ROW_BYTES = 2**24
@@ -18,6 +20,7 @@ BAD_QUOTE = -1
 """The width of a row with a quote that is not closed where a cell ends."""
 
 _LINE_FEED, _RETURN, _SPACE, _QUOTE = b'\n\r "'
+_AT_ONCE = 4
 
 
 class Records(NamedTuple):
@@ -35,32 +38,30 @@ class Records(NamedTuple):
     next_line: int
 
 
-def split_records(data: bytes, separator: str, is_last: bool, start: int, line: int) -> Records:
+def split_records(
+    data: np.ndarray, separator: str, is_last: bool, start: int, line: int
+) -> Records:
     """The complete rows of `data`, which begins at byte `start` and on `line` of its file."""
-    codes = np.frombuffer(data, np.uint8)
-    marks = np.r_[np.flatnonzero(_is_mark(codes)), len(data)]
-    bounds, breaks, widths = _scan(codes, marks, ord(separator), is_last)
+    bounds, starts, lines, widths = _scan(data, ord(separator), is_last, start, line)
     buffers = [None, pa.py_buffer(bounds), pa.py_buffer(data)]
-    text, kept = pa.Array.from_buffers(pa.binary(), len(widths), buffers), np.flatnonzero(widths)
-    return Records(
-        text if len(kept) == len(widths) else text.take(kept),
-        start + bounds[kept].astype(np.int64),
-        line + breaks[kept].astype(np.int64),
-        widths[kept],
-        int((~np.isin(codes[bounds[:-1][widths == 0]], (_LINE_FEED, _RETURN))).sum()),
-        start + int(bounds[-1]),
-        line + int(breaks[-1]),
-    )
+    text, hollow = pa.Array.from_buffers(pa.binary(), len(widths), buffers), 0
+    kept: slice | np.ndarray = slice(len(widths))
+    if np.count_nonzero(widths) < len(widths):
+        hollow = int((~np.isin(data[bounds[:-1][widths == 0]], (_LINE_FEED, _RETURN))).sum())
+        text = text.take(kept := np.flatnonzero(widths))
+    ends = int(starts[-1]), int(lines[-1])
+    return Records(text, starts[kept], lines[kept], widths[kept], hollow, *ends)
 
 
 def read_records(
     stream: pa.NativeFile, name: str, separator: str, start: int, line: int
 ) -> Iterator[Records]:
     """`stream` stands at byte `start`, where a row begins."""
-    rest = b""
+    rest = np.empty(0, np.uint8)
     while True:
-        fresh = stream.read(CHUNK_BYTES)
-        data = rest + fresh
+        data = np.empty(len(rest) + CHUNK_BYTES, np.uint8)
+        data[: len(rest)], fresh = rest, stream.readinto(data[len(rest) :])
+        data = data[: len(rest) + fresh]
         records = split_records(data, separator, not fresh, start, line)
         rest = data[records.next_start - start :]
         start, line = records.next_start, records.next_line
@@ -74,27 +75,110 @@ def read_records(
             )
 
 
-def bytes_of(text: pa.Array) -> tuple[np.ndarray, np.ndarray]:
-    """The offsets of an array of strings, and the bytes that they point into."""
-    _, offsets, data = text.buffers()
-    bounds = np.frombuffer(offsets, np.int32)[text.offset : text.offset + len(text) + 1]
-    return bounds, np.frombuffer(data or b"", np.uint8)
+class Grid(NamedTuple):
+    """Rows of cells. Cell c of row r lies between `fences[r, c]` and `fences[r, c + 1]`."""
+
+    data: np.ndarray
+    fences: np.ndarray
+
+    @classmethod
+    def of(cls, rows: pa.Array, widths: np.ndarray, separator: str, width: int) -> "Grid":
+        """CSV's quotes are taken off. A row has at most `width` cells, and lacks empty ones."""
+        offsets, data = bytes_of(rows)
+        return cls(*_split(data[: offsets[-1]], offsets, widths, ord(separator), width))
+
+    def columns(self, places: Sequence[int]) -> Spans:
+        """One column after the other."""
+        return Spans(self.data, _select(self.fences, np.array(places, np.intp)))
 
 
 @cached_njit()
-def _is_mark(data: np.ndarray) -> np.ndarray:
-    return (data == _QUOTE) | (data == _LINE_FEED) | (data == _RETURN)
+def _find(data: np.ndarray, wanted: tuple[int, ...]) -> np.ndarray:
+    """The places of the `wanted` bytes, and last the size of `data`."""
+    masks, count = np.empty(len(data) // BLOCK, np.uint64), 0
+    for block in range(len(masks)):
+        mask = np.uint64(0)
+        for byte in wanted:
+            mask |= equal_bits(data, block * BLOCK, byte)
+        masks[block], count = mask, count + count_ones(mask)
+    places, found = np.empty(count + BLOCK, np.int32), 0
+    for block, mask in enumerate(masks):
+        count = count_ones(mask)
+        # Several at a time, which makes the branch predictable. Spare ones are overwritten.
+        for first in range(found, found + max(1, count), _AT_ONCE):
+            for step in range(_AT_ONCE):
+                below = mask - np.uint64(1)
+                places[np.uintp(first + step)] = block * BLOCK + count_ones(below & ~mask)
+                mask &= below
+        found += count
+    for at in range(len(masks) * BLOCK, len(data)):
+        places[found] = at
+        found += data[at] in wanted
+    places[found] = len(data)
+    return places[: found + 1]
+
+
+@cached_njit()
+def _split(
+    data: np.ndarray, offsets: np.ndarray, widths: np.ndarray, separator: int, width: int
+) -> tuple[np.ndarray, np.ndarray]:
+    marks, mark, cells = _find(data, (separator, _QUOTE)), 0, data.copy()
+    fences = np.empty((len(widths), width + 1), np.int32)
+    for row in range(len(widths)):
+        start, stop = np.int64(offsets[row]), np.int64(offsets[row + 1])
+        while data[stop - 1] in (_LINE_FEED, _RETURN):
+            stop -= 1
+        while marks[mark] < start:
+            mark += 1
+        if marks[mark + widths[row] - 1] >= stop:  # so all its marks are separators
+            for column in range(np.uintp(widths[row] - 1)):
+                fences[row, column + np.uintp(1)] = marks[np.uintp(mark) + column]
+            mark += widths[row] - 1
+        else:
+            stop = _unquote(cells, start, stop, separator, fences[row, 1:])
+        fences[row, 0], fences[row, widths[row]] = start - 1, stop
+        for column in range(widths[row], width):
+            fences[row, column + 1] = stop
+    return cells, fences
+
+
+@cached_njit()
+def _unquote(data: np.ndarray, at: int, stop: int, separator: int, fences: np.ndarray) -> int:
+    """Rewrite a row, and note the places of its separators. Returns where it stops now."""
+    to, column, is_inside, is_first = at, 0, False, True
+    while at < stop:
+        byte, at = data[np.uintp(at)], at + 1
+        if byte == _QUOTE and (is_inside or is_first):
+            if is_inside and at < stop and data[np.uintp(at)] == _QUOTE:
+                at += 1
+            else:
+                is_inside, is_first = not is_inside, False
+                continue
+        is_first = byte == separator and not is_inside
+        if is_first:
+            fences[column], column = to, column + 1
+        data[np.uintp(to)], to = byte, to + 1
+    return to
+
+
+@cached_njit()
+def _select(fences: np.ndarray, places: np.ndarray) -> np.ndarray:
+    bounds = np.empty((len(places), len(fences), 2), np.int32)
+    for first in range(0, len(fences), TILE_ROWS):
+        for n, place in enumerate(places):
+            for row in range(np.uintp(first), np.uintp(min(first + TILE_ROWS, len(fences)))):
+                stop = fences[row, np.uintp(place + 1)]
+                bounds[n, row, 0] = min(fences[row, np.uintp(place)] + 1, stop)
+                bounds[n, row, 1] = stop
+    return bounds.reshape(-1, 2)
 
 
 @cached_njit()
 def _scan(
-    data: np.ndarray, marks: np.ndarray, separator: int, is_last: bool
+    data: np.ndarray, separator: int, is_last: bool, start: int, line: int
 ) -> tuple[np.ndarray, ...]:
-    """For each row its first byte, the lines before it, and its cells: 0 if all are empty.
-
-    `marks` are the places of quotes and line ends, and last the size of `data`.
-    """
-    size = len(data)
+    """For each row its first byte here and in the file, its line, and its cells: 0 if all empty."""
+    size, marks = len(data), _find(data, (_QUOTE, _LINE_FEED, _RETURN))
     bounds, breaks, widths = np.empty((3, len(marks) + 1), np.int32)
     bounds[0] = breaks[0] = 0
     rows = at = lines = mark = 0
@@ -103,8 +187,10 @@ def _scan(
         while at < size and not ended:
             while marks[mark] < at:
                 mark += 1
-            separators, has_text = _count(data, at, marks[mark], separator)
-            at, width, filled = marks[mark], width + separators, filled | has_text
+            width += _count(data, at, marks[mark], separator)
+            while at < marks[mark] and not filled:
+                filled, at = data[at] > _SPACE and data[at] != separator, at + 1
+            at = marks[mark]
             if at == size:
                 break
             byte, at = data[at], at + 1
@@ -121,18 +207,19 @@ def _scan(
         widths[rows] = BAD_QUOTE if bad else width * filled
         rows, lines = rows + 1, lines + 1
         bounds[rows], breaks[rows] = min(at, size), lines
-    return bounds[: rows + 1].copy(), breaks[: rows + 1].copy(), widths[:rows].copy()
+    bounds = bounds[: rows + 1].copy()
+    return bounds, start + bounds, line + breaks[: rows + 1], widths[:rows].copy()
 
 
 @numba.njit(inline="always")
-def _count(data: np.ndarray, start: int, stop: int, separator: int) -> tuple[int, bool]:
-    """The separators, and whether there is anything else. Narrow types let this be vectorised."""
-    separators, highest = np.int32(0), np.uint8(0)
-    for at in range(np.uint64(start), np.uint64(stop)):
-        is_separator = data[at] == np.uint8(separator)
-        separators = np.int32(separators + is_separator)
-        highest = max(highest, np.uint8(0) if is_separator else data[at])
-    return int(separators), bool(highest > _SPACE)
+def _count(data: np.ndarray, start: int, stop: int, byte: int) -> int:
+    count = 0
+    while start < stop and start + BLOCK <= len(data):
+        beyond = np.uint64(max(0, start + BLOCK - stop))
+        count, start = count + count_ones(equal_bits(data, start, byte) << beyond), start + BLOCK
+    for at in range(start, stop):
+        count += data[at] == byte
+    return count
 
 
 @cached_njit()

@@ -18,6 +18,7 @@ import pyarrow.parquet as pq
 
 from tpurec.embeddings.runtime.messages import sendable
 from tpurec.training.inputs.files.locations import Location, reading
+from tpurec.training.inputs.files.spans import Spans
 from tpurec.training.inputs.names import column_name, criteo_by_place, is_numbering, spellings
 
 BATCH_ROWS = 4096
@@ -42,6 +43,11 @@ class Cells:
         if pa.types.is_nested(self[name].type):
             raise self.error(name, 0, expected)
         return self[name]
+
+    def spans(self, names: Sequence[str]) -> Spans:
+        """The text of some columns of single values, one column after the other."""
+        columns = [as_text(self.flat(name, "a single value")) for name in names]
+        return Spans.of(pa.concat_arrays(columns))
 
     def error(self, name: str, row: int, expected: str, advice: str = "") -> ValueError:
         value, place = self[name][row].as_py(), self.source.place(name)

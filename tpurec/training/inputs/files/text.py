@@ -11,25 +11,26 @@ import zlib
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from csv import reader as csv_reader
+from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
-from pyarrow import csv
 
 from tpurec.embeddings.runtime.messages import sendable
+from tpurec.embeddings.runtime.threads import prefetched
 from tpurec.training.inputs.files.locations import Location, reading
 from tpurec.training.inputs.files.records import (
     BAD_QUOTE,
     CHUNK_BYTES,
+    Grid,
     Records,
-    bytes_of,
     read_records,
     split_records,
 )
 from tpurec.training.inputs.files.sources import Cells, DataSource, Piece
+from tpurec.training.inputs.files.spans import Spans, bytes_of
 from tpurec.training.inputs.names import (
     CRITEO,
     LABELS,
@@ -91,6 +92,21 @@ class TextIndex(NamedTuple):
     marks: np.ndarray = np.empty((0, 3), np.int64)
 
 
+@dataclass(frozen=True)
+class _TextCells(Cells):
+    """Cells of which only a column that is asked for is copied for Arrow."""
+
+    grid: Grid
+
+    def __getitem__(self, name: str) -> pa.Array:
+        if (place := self.source.place(name)) not in self.columns:
+            self.columns[place] = self.grid.columns([place]).to_arrow()
+        return self.columns[place]
+
+    def spans(self, names: Sequence[str]) -> Spans:
+        return self.grid.columns(list(map(self.source.place, names)))
+
+
 class TextSource(DataSource):
     """A file of delimited text, which is read from the nearest mark before a row."""
 
@@ -105,14 +121,17 @@ class TextSource(DataSource):
         """Read up to `enough` rows, to check and count them, and to note where some begin."""
         rows, hollow_rows, marks = 0, 0, []
         fingerprint = zlib.crc32(repr(self.names).encode())
-        for records in self._records(self._dialect.start, self._dialect.line):
+        for records in prefetched(self._records(self._dialect.start, self._dialect.line)):
             hollow_rows += records.hollow
             if not len(records.lines):
                 continue
-            self._check(last := records)
+            last, joined = records, _joined(records.text)
+            if joined.max() > 127:
+                _decode(records, self.name)
+            self._check(records.widths, records.lines)
             marks.append((rows, records.starts[0], records.lines[0]))
             rows += len(records.lines)
-            fingerprint = zlib.crc32(_joined(records.text), fingerprint)
+            fingerprint = zlib.crc32(joined, fingerprint)
             if rows >= enough:
                 break
         if marks and _TOTAL.match(last.text[-1].as_py()):
@@ -127,7 +146,7 @@ class TextSource(DataSource):
             wanted = slice(max(start - at, 0), stop - at)
             if len(lines := records.lines[wanted]):
                 parts = records.text[wanted], lines, records.widths[wanted]
-                yield functools.partial(self._parse, places, *parts)
+                yield functools.partial(self._parse, *parts)
             at += len(records.lines)
             if at >= stop:
                 return
@@ -137,41 +156,20 @@ class TextSource(DataSource):
         with reading(self.name), open_bytes(self._location, start) as stream:
             yield from read_records(stream, self.name, self._dialect.separator, start, line)
 
-    def _check(self, records: Records) -> None:
-        _decode(records, self.name)
-        widths, width = records.widths, len(self.names)
+    def _check(self, widths: np.ndarray, lines: np.ndarray) -> None:
+        width = len(self.names)
         for row in np.flatnonzero((widths < self._dialect.fewest) | (widths > width))[:1]:
             problem = f"{widths[row]} columns, not {width}."
             if widths[row] == BAD_QUOTE:
                 problem = 'a quote is not closed. Inside quotes, write a quote as "".'
             elif widths[row] > width:
                 problem += " Put quotes around a cell that holds the separator."
-            raise ValueError(f"{self.name}, line {records.lines[row]}: {problem}")
+            raise ValueError(f"{self.name}, line {lines[row]}: {problem}")
 
-    def _parse(
-        self, places: Sequence[int], text: pa.Array, lines: np.ndarray, widths: np.ndarray
-    ) -> Cells:
-        separator, names = self._dialect.separator, list(map(str, range(len(self.names))))
-        with reading(self.name):
-            if (widths < len(names)).any():
-                padding = pc.binary_repeat(separator, pa.array(len(names) - widths))
-                bare = pc.utf8_rtrim(text.cast(pa.string()), "\r\n")
-                text = pc.binary_join_element_wise(bare, padding, "\n", "")
-            data = _joined(text)
-            table = csv.read_csv(
-                pa.py_buffer(data),
-                csv.ReadOptions(use_threads=False, block_size=len(data) + 1, column_names=names),
-                csv.ParseOptions(delimiter=separator, newlines_in_values=True),
-                csv.ConvertOptions(
-                    check_utf8=False,
-                    column_types=dict.fromkeys(names, pa.string()),
-                    include_columns=[names[place] for place in places],
-                    null_values=[""],
-                    strings_can_be_null=True,
-                ),
-            )
-        (batch,) = table.combine_chunks().to_batches()
-        return Cells(self, dict(zip(places, batch.columns, strict=True)), lines)
+    def _parse(self, text: pa.Array, lines: np.ndarray, widths: np.ndarray) -> Cells:
+        self._check(widths, lines)  # again, since the file may have changed
+        grid = Grid.of(text, widths, self._dialect.separator, len(self.names))
+        return _TextCells(self, {}, lines, grid)
 
 
 def _joined(text: pa.Array) -> np.ndarray:
@@ -182,8 +180,9 @@ def _joined(text: pa.Array) -> np.ndarray:
 def read_dialect(head: bytes, name: str, expected: Collection[str]) -> Dialect | None:
     """`None` for a file without text. `expected` names help to tell the header from a title."""
     skipped = len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0
+    codes = np.frombuffer(bytearray(head[skipped:]), np.uint8)
     splits = {
-        candidate: split_records(head[skipped:], candidate, len(head) < HEAD_BYTES, skipped, 1)
+        candidate: split_records(codes, candidate, len(head) < HEAD_BYTES, skipped, 1)
         for candidate in _SEPARATORS
     }
     separator = max(splits, key=lambda candidate: _evidence(splits[candidate].widths[:_HEAD_ROWS]))
