@@ -30,9 +30,9 @@ class SparseCorePacker(Packer):
         flat = self.flatten(batch, samples, with_positions)
         ordered = SortedEntries(flat, self._partitions)
         numbered = flat.entries.rows.shape[1] if ordered.is_traced else 0
-        if (rows := cores * max(numbered, bags_per_core)) > MAX_CALL_ROWS:
+        if (total := cores * max(numbered, bags_per_core)) > MAX_CALL_ROWS:
             raise ValueError(
-                f"This batch has {rows:,} bags or weighted ids for one device's SparseCores, and "
+                f"This batch has {total:,} bags or weighted ids for one device's SparseCores, and "
                 f"the limit is {MAX_CALL_ROWS:,}. Use a smaller batch or more devices."
             )
 
@@ -51,7 +51,7 @@ class SparseCorePacker(Packer):
         distinct = capacities.fit((passes, "distinct"), most_distinct, self._most_distinct)
         sizes = len(self.feature_shards), bags_per_core, max(ids, distinct), distinct
         pointers, rows, bags, weights, id_positions = ordered.write(counts, cores, size)
-        weights = weights.swapaxes(0, 1) if ordered.is_traced else list(weights)
-        entries = Entries(*cast(Any, (list(rows), list(bags), weights)))  # listed by pass
+        by_pass = weights.swapaxes(0, 1) if ordered.is_traced else list(weights)
+        entries = Entries(*cast(Any, (list(rows), list(bags), by_pass)))
         call = Call(entries, list(pointers), Limits(cores, self._partitions, *sizes))
         return call, None if id_positions is None else id_positions.swapaxes(0, 1)

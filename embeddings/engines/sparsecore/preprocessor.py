@@ -93,7 +93,7 @@ class SortedEntries:
                 keys = self._keys[source, : flat.used[source]]
                 spans = starts[source], lengths[source]
                 _write(keys, self._row_bits, *spans, rows[own], bags[own], weights[own])
-                if id_positions is not None:
+                if flat.id_positions is not None and id_positions is not None:
                     _trace(flat.id_positions[source], PADDING, *spans, bags[own], id_positions[own])
                 if self.is_traced:
                     if given is None:

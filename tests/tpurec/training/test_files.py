@@ -253,6 +253,11 @@ def test_cells_are_those_that_pythons_csv_finds():
         ]
 
 
+def test_bytes_and_lines_are_counted_past_32_bits():
+    records = next(read_records(io.BytesIO(b"a,b\nc,d\n"), "", ",", 2**33, 2**32))
+    assert (records.starts[1], records.lines[1]) == (2**33 + 4, 2**32 + 1)
+
+
 def test_a_row_that_changed_after_counting_is_named(clean):
     data = open_dataset([clean])
     columns = infer_columns(data, Choices())

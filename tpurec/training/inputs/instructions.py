@@ -12,9 +12,6 @@ from numba.extending import intrinsic
 BLOCK = 64
 """The bytes that `equal_bits` compares."""
 
-TILE_ROWS = 64
-"""A kernel that turns rows into columns takes so many at a time, which stay in the cache."""
-
 
 def _load(kind: ir.Type, context: Any, builder: Any, signature: Any, values: Any) -> ir.Value:
     """From a contiguous array of bytes and a place in it, the first two of `values`."""

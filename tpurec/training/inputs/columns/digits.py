@@ -62,8 +62,8 @@ def read_integers(data: np.ndarray, bounds: np.ndarray) -> np.ndarray | None:
             is_negative = stop - start > 1 and data[start] == _MINUS
             number, is_valid = 0, stop - start - is_negative <= _MAX_DIGITS
             for at in range(start + is_negative, stop):
-                digit = np.uint8(data[at] - _ZERO)
-                number, is_valid = 10 * number + digit, is_valid & (digit < 10)
+                digit = data[at] - _ZERO
+                number, is_valid = 10 * number + digit, is_valid & (0 <= digit <= 9)
             if not is_valid:
                 return None
             numbers[n] = -np.float32(number) if is_negative else np.float32(number)

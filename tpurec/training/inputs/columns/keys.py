@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from tpurec.embeddings.runtime.kernel_cache import cached_njit
 from tpurec.training.inputs.columns.digits import EMPTY, OTHER, read_short
 from tpurec.training.inputs.files.spans import Spans
-from tpurec.training.inputs.instructions import TILE_ROWS, high_product
+from tpurec.training.inputs.instructions import high_product
 
 MISSING, NOT_HEXADECIMAL = EMPTY, OTHER
 SPELLINGS = ("loose", "exact", "hexadecimal")
@@ -56,18 +56,17 @@ def table_rows(
 @_kernel
 def _fill_buckets(keys: np.ndarray, buckets: np.ndarray, rows: np.ndarray) -> None:
     """SplitMix64's finaliser comes first, so that keys in a pattern spread evenly."""
-    for first in range(0, len(rows), TILE_ROWS):
-        for column, size in enumerate(buckets):
-            if not size:
-                continue
-            inverse = ~np.uint64(0) // size
-            for at in range(np.uintp(first), np.uintp(min(first + TILE_ROWS, len(rows)))):
-                mixed = np.uint64(keys[column, at])
-                mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-                mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-                mixed ^= mixed >> np.uint64(31)
-                rest = mixed - high_product(mixed, inverse) * size  # Barrett's modulo
-                rows[at, column] = min(rest, rest - size)
+    for column, size in enumerate(buckets):
+        if not size:
+            continue
+        inverse = ~np.uint64(0) // size
+        for at in range(len(rows)):
+            mixed = np.uint64(keys[column, at])
+            mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+            mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+            mixed ^= mixed >> np.uint64(31)
+            rest = mixed - high_product(mixed, inverse) * size  # Barrett's modulo, with no division
+            rows[at, column] = min(rest, rest - size)
 
 
 @_kernel

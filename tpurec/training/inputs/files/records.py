@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from tpurec.embeddings.runtime.kernel_cache import cached_njit
 from tpurec.training.inputs.files.spans import Spans, bytes_of
-from tpurec.training.inputs.instructions import BLOCK, TILE_ROWS, count_ones, equal_bits
+from tpurec.training.inputs.instructions import BLOCK, count_ones, equal_bits
 
 CHUNK_BYTES = 2**20
 MAX_ROW_BYTES = 2**24
@@ -60,7 +60,8 @@ def read_records(
     rest = np.empty(0, np.uint8)
     while True:
         data = np.empty(len(rest) + CHUNK_BYTES, np.uint8)
-        data[: len(rest)], fresh = rest, stream.readinto(data[len(rest) :])
+        data[: len(rest)] = rest
+        fresh = stream.readinto(data[len(rest) :])
         data = data[: len(rest) + fresh]
         records = split_records(data, separator, not fresh, start, line)
         rest = data[records.next_start - start :]
@@ -85,7 +86,8 @@ class Grid(NamedTuple):
     def of(cls, rows: pa.Array, widths: np.ndarray, separator: str, width: int) -> "Grid":
         """CSV's quotes are taken off. A row has at most `width` cells, and lacks empty ones."""
         offsets, data = bytes_of(rows)
-        return cls(*_split(data[: offsets[-1]], offsets, widths, ord(separator), width))
+        own = data[offsets[0] : offsets[-1]]
+        return cls(*_split(own, offsets - offsets[0], widths, ord(separator), width))
 
     def columns(self, places: Sequence[int]) -> Spans:
         """One column after the other."""
@@ -122,7 +124,8 @@ def _find(data: np.ndarray, wanted: tuple[int, ...]) -> np.ndarray:
 def _split(
     data: np.ndarray, offsets: np.ndarray, widths: np.ndarray, separator: int, width: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    marks, mark, cells = _find(data, (separator, _QUOTE)), 0, data.copy()
+    marks, mark = _find(data, (separator, _QUOTE)), 0
+    cells = data if len(marks) - 1 == widths.sum() - len(widths) else data.copy()  # for quotes
     fences = np.empty((len(widths), width + 1), np.int32)
     for row in range(len(widths)):
         start, stop = np.int64(offsets[row]), np.int64(offsets[row + 1])
@@ -164,12 +167,10 @@ def _unquote(data: np.ndarray, at: int, stop: int, separator: int, fences: np.nd
 @cached_njit()
 def _select(fences: np.ndarray, places: np.ndarray) -> np.ndarray:
     bounds = np.empty((len(places), len(fences), 2), np.int32)
-    for first in range(0, len(fences), TILE_ROWS):
-        for n, place in enumerate(places):
-            for row in range(np.uintp(first), np.uintp(min(first + TILE_ROWS, len(fences)))):
-                stop = fences[row, np.uintp(place + 1)]
-                bounds[n, row, 0] = min(fences[row, np.uintp(place)] + 1, stop)
-                bounds[n, row, 1] = stop
+    for n, place in enumerate(places):
+        for row in range(len(fences)):
+            stop = fences[row, np.uintp(place + 1)]
+            bounds[n, row, 0], bounds[n, row, 1] = min(fences[row, np.uintp(place)] + 1, stop), stop
     return bounds.reshape(-1, 2)
 
 
