@@ -4,8 +4,9 @@ The rows are generated, in Criteo's layout. tpurec counts them, infers the colum
 shuffled batches of table rows and scaled numbers. TorchRec's `criteo_kaggle` only yields a dict
 of integers and strings for each row. Linux only.
 
-CPU time counts as serial if it is spent on counting the rows, or in the thread that infers the
-columns and joins the batches. That is an upper bound, since both overlap with other work.
+One thread infers the columns and joins the batches. Its share of the CPU time is printed beside the
+serial share that Amdahl's law gives for the speed-up, which also has the waits for Python's lock
+and for memory.
 """
 
 import argparse
@@ -22,7 +23,7 @@ import numpy as np
 from tpurec.training.inputs.columns.choices import Choices
 from tpurec.training.inputs.columns.encodings import Encoding, fit_encoding
 from tpurec.training.inputs.columns.inference import infer_columns
-from tpurec.training.inputs.files.datasets import Dataset, open_dataset
+from tpurec.training.inputs.files.datasets import open_dataset
 from tpurec.training.inputs.shuffling import ShuffledBatches
 
 DISTINCT_ROWS, BATCH_SIZE, BUCKETS = 50_000, 2048, 1_000_000
@@ -42,10 +43,7 @@ def write_rows(path: Path, rows: int) -> Path:
 
 
 def with_tpurec(path: Path, learns_vocabularies: bool = False) -> int:
-    return read_epoch(open_dataset([path]), learns_vocabularies)
-
-
-def read_epoch(data: Dataset, learns_vocabularies: bool = False) -> int:
+    data = open_dataset([path])
     columns = infer_columns(data, Choices(hash_buckets=None if learns_vocabularies else BUCKETS))
     encoding = Encoding(columns, np.zeros(13, np.float32), np.ones(13, np.float32), [[]] * 26)
     if learns_vocabularies:
@@ -68,13 +66,11 @@ def rates(read: Callable[[Path], int], path: Path) -> np.ndarray:
 
 
 def on_cores(cores: list[int], path: Path) -> tuple[float, float]:
-    """Rows for a second on the clock, and the share of the CPU time that is serial."""
+    """Rows for a second on the clock, and the share of the CPU time in the calling thread."""
     os.sched_setaffinity(0, cores)  # which the threads that start from now on inherit
-    started, before = time.perf_counter(), time.process_time()
-    data = open_dataset([path])
-    counting, own = time.process_time() - before, time.thread_time()
-    rate = read_epoch(data) / (time.perf_counter() - started)
-    return rate, (counting + time.thread_time() - own) / (time.process_time() - before)
+    own, everyone = time.thread_time(), time.process_time()
+    rate = rates(with_tpurec, path)[0]
+    return rate, (time.thread_time() - own) / (time.process_time() - everyone)
 
 
 def print_scaling(path: Path, rounds: int) -> None:
@@ -82,9 +78,11 @@ def print_scaling(path: Path, rounds: int) -> None:
     counts = sorted({min(2**n, len(cores)) for n in range(len(cores).bit_length() + 1)})
     turns = [[on_cores(cores[:count], path) for count in counts] for _ in range(rounds)]
     medians = np.median(turns, axis=0)
-    print(f"{'Cores':<16}{'rows a second':>14}{'speed-up':>14}{'serial':>14}")
-    for count, (rate, serial) in zip(counts, medians, strict=True):
-        print(f"  {count:<14}{rate:14,.0f}{rate / medians[0, 0]:13.2f}x{serial:14.0%}")
+    print(f"{'Cores':<16}{'rows a second':>14}{'speed-up':>14}{'one thread':>14}{'by Amdahl':>14}")
+    for count, (rate, share) in zip(counts, medians, strict=True):
+        gain = rate / medians[0, 0]
+        serial = f"{(count / gain - 1) / (count - 1):14.0%}" if count > 1 else ""
+        print(f"  {count:<14}{rate:14,.0f}{gain:13.2f}x{share:14.0%}{serial}")
 
 
 def peak_bytes(path: Path, rows: int) -> int:

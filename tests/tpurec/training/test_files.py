@@ -6,6 +6,7 @@ import io
 import json
 import random
 import uuid
+import zlib
 from decimal import Decimal
 
 import numpy as np
@@ -28,6 +29,7 @@ LOG = impressions(40)
 def in_a_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("tpurec.training.inputs.files.records.CHUNK_BYTES", 700)
+    monkeypatch.setattr("tpurec.training.inputs.files.records.PART_CHUNKS", 1)
     monkeypatch.setattr("tpurec.training.inputs.files.sources.BATCH_ROWS", 7)
 
 
@@ -251,6 +253,24 @@ def test_cells_are_those_that_pythons_csv_finds():
         assert found == [
             [cell or None for cell in row] + [None] * (7 - len(row)) for row in expected
         ]
+
+
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
+def test_a_file_is_counted_alike_in_any_parts(tmp_path, monkeypatch, ending):
+    cells = ["a", f'"b{ending}0,c{ending}"', "d" * 70, '"e"""']
+    rows = [f"{n % 2},{random.Random(n).choice(cells)}{ending}" for n in range(60)]
+    text = f"label,city{ending}" + "".join(row + f",{ending}" * ("a" in row) for row in rows)
+    (tmp_path / "a.csv").write_bytes(text.encode())
+    checksum = zlib.crc32((repr(["label", "city"]) + "".join(rows)).encode())
+    for chunk in (7, 32, 101):
+        monkeypatch.setattr("tpurec.training.inputs.files.records.CHUNK_BYTES", chunk)
+        found = []
+        for chunks in (1000, 1, 3):
+            monkeypatch.setattr("tpurec.training.inputs.files.records.PART_CHUNKS", chunks)
+            (source,) = open_dataset(["a.csv"]).sources
+            found.append((source.hollow_rows, source._marks.tolist()))
+            assert (source.rows, source.fingerprint) == (60, checksum)
+        assert found[0] == found[1] == found[2]
 
 
 def test_bytes_and_lines_are_counted_past_32_bits():

@@ -47,9 +47,10 @@ def table_rows(
     """
     rows = np.empty(keys.shape[::-1], np.int64)
     _fill_buckets(keys, np.array([own or 0 for own in buckets], np.uint64), rows)
-    for column, own in enumerate(keys):
+    for column, (own, vocabulary) in enumerate(zip(keys, vocabularies, strict=True)):
         if not buckets[column]:
-            _search(own, vocabularies[column], rows, column)
+            after = np.searchsorted(vocabulary, own, side="right")
+            rows[:, column] = after * (vocabulary[after - 1] == own) if len(vocabulary) else 0
     return rows
 
 
@@ -67,19 +68,6 @@ def _fill_buckets(keys: np.ndarray, buckets: np.ndarray, rows: np.ndarray) -> No
             mixed ^= mixed >> np.uint64(31)
             rest = mixed - high_product(mixed, inverse) * size  # Barrett's modulo, with no division
             rows[at, column] = min(rest, rest - size)
-
-
-@_kernel
-def _search(keys: np.ndarray, vocabulary: np.ndarray, rows: np.ndarray, column: int) -> None:
-    """All keys take each step of the bisection together, so that their cache misses overlap."""
-    found, left = np.zeros(len(keys), np.int64), len(vocabulary)
-    while left > 1:
-        half = left // 2
-        for at in range(len(keys)):
-            found[at] += half * (vocabulary[np.uintp(found[at] + half)] <= keys[at])
-        left -= half
-    for at in range(len(keys)):
-        rows[at, column] = (found[at] + 1) * (left > 0 and vocabulary[found[at]] == keys[at])
 
 
 @_kernel

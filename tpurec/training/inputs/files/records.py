@@ -15,6 +15,7 @@ from tpurec.training.inputs.files.spans import Spans, bytes_of
 from tpurec.training.inputs.instructions import BLOCK, count_ones, equal_bits
 
 CHUNK_BYTES = 2**20
+PART_CHUNKS = 8
 MAX_ROW_BYTES = 2**24
 BAD_QUOTE = -1
 """The width of a row with a quote that is not closed where a cell ends."""
@@ -54,10 +55,10 @@ def split_records(
 
 
 def read_records(
-    stream: pa.NativeFile, name: str, separator: str, start: int, line: int
+    stream: pa.NativeFile, name: str, separator: str, start: int, line: int, extra: int = 0
 ) -> Iterator[Records]:
-    """`stream` stands at byte `start`, where a row begins."""
-    rest = np.empty(0, np.uint8)
+    """`stream` stands at byte `start`, where a row begins. The first chunk has `extra` bytes."""
+    rest = np.frombuffer(stream.read(extra) if extra else b"", np.uint8)
     while True:
         data = np.empty(len(rest) + CHUNK_BYTES, np.uint8)
         data[: len(rest)] = rest
@@ -76,6 +77,12 @@ def read_records(
             )
 
 
+def divide(start: int, size: int) -> list[tuple[int, int | None]]:
+    """Parts of a file for threads to take: a byte, and the chunks after it or `None` for all."""
+    *edges, last = range(start, max(size, start + 1), PART_CHUNKS * CHUNK_BYTES)
+    return [*((edge, PART_CHUNKS) for edge in edges), (last, None)]
+
+
 class Grid(NamedTuple):
     """Rows of cells. Cell c of row r lies between `fences[r, c]` and `fences[r, c + 1]`."""
 
@@ -86,7 +93,7 @@ class Grid(NamedTuple):
     def of(cls, rows: pa.Array, widths: np.ndarray, separator: str, width: int) -> "Grid":
         """CSV's quotes are taken off. A row has at most `width` cells, and lacks empty ones."""
         offsets, data = bytes_of(rows)
-        own = data[offsets[0] : offsets[-1]]
+        own = np.require(data[offsets[0] : offsets[-1]], requirements="W")
         return cls(*_split(own, offsets - offsets[0], widths, ord(separator), width))
 
     def columns(self, places: Sequence[int]) -> Spans:

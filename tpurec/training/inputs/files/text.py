@@ -4,14 +4,17 @@ Its separator, its header and where its rows begin are worked out from its start
 """
 
 import codecs
+import contextlib
 import functools
 import io
+import itertools
+import math
 import re
 import zlib
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from csv import reader as csv_reader
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
@@ -19,13 +22,15 @@ import numpy as np
 import pyarrow as pa
 
 from tpurec.embeddings.runtime.messages import sendable
-from tpurec.embeddings.runtime.threads import prefetched
+from tpurec.embeddings.runtime.threads import mapped
+from tpurec.training.inputs.files.checksums import join_checksums
 from tpurec.training.inputs.files.locations import Location, reading
 from tpurec.training.inputs.files.records import (
     BAD_QUOTE,
     CHUNK_BYTES,
     Grid,
     Records,
+    divide,
     read_records,
     split_records,
 )
@@ -53,9 +58,13 @@ _SHOWN_BYTES = 2**16
 _VALUE = re.compile(r"[-+]?[\d.,]*\d[\d.,]*(e[-+]?\d+)?|[0-9a-f]{8}|true|false|yes|no")
 
 
+def _compression(location: Location) -> str | None:
+    return _COMPRESSIONS.get(PurePosixPath(location.path).suffix.lower())
+
+
 def open_bytes(location: Location, start: int = 0) -> pa.NativeFile:
     """The unpacked bytes from `start` on. A compressed file is unpacked up to there."""
-    compression = _COMPRESSIONS.get(PurePosixPath(location.path).suffix.lower())
+    compression = _compression(location)
     if compression is None and start:
         stream = location.filesystem.open_input_file(location.path)
         stream.seek(start)
@@ -92,6 +101,25 @@ class TextIndex(NamedTuple):
     marks: np.ndarray = np.empty((0, 3), np.int64)
 
 
+@dataclass
+class _Part:
+    """What a part of a file adds to its `TextIndex`. Rows and lines count from byte `start`.
+
+    `checksum` covers the `size` bytes of its rows.
+    """
+
+    start: int
+    next_start: int = 0
+    rows: int = 0
+    hollow_rows: int = 0
+    lines: int = 0
+    marks: list[tuple[int, int, int]] = field(default_factory=list)
+    size: int = 0
+    checksum: int = 0
+    last_row: bytes = b""
+    lines_before_last: int = 0
+
+
 @dataclass(frozen=True)
 class _TextCells(Cells):
     """Cells of which only a column that is asked for is copied for Arrow."""
@@ -118,26 +146,63 @@ class TextSource(DataSource):
         self._dialect, self.rows, self.hollow_rows, self.fingerprint, self._marks = index
 
     def scan(self, enough: float) -> TextIndex:
-        """Read up to `enough` rows, to check and count them, and to note where some begin."""
-        rows, hollow_rows, marks = 0, 0, []
+        """Read up to `enough` rows, to check and count them, and to note where some begin.
+
+        Threads take the parts of a plain file, each from a guess at its first row. A part is read
+        again if the one before it ends elsewhere, or to name the line of an error.
+        """
+        start, line = self._dialect.start, self._dialect.line
+        parts: Sequence[tuple[int, int | None]] = [(start, None)]
+        if enough == math.inf and not self._location.is_remote and not _compression(self._location):
+            parts = divide(start, self._location.size)
+        guesses = mapped(lambda part: self._guess(*part), parts) if len(parts) > 1 else [None]
+        rows, hollow_rows, marks, last = 0, 0, [], (b"", 0)
         fingerprint = zlib.crc32(repr(self.names).encode())
-        for records in prefetched(self._records(self._dialect.start, self._dialect.line)):
-            hollow_rows += records.hollow
-            if not len(records.lines):
-                continue
-            last, joined = records, _joined(records.text)
-            if joined.max() > 127:
-                _decode(records, self.name)
-            self._check(records.widths, records.lines)
-            marks.append((rows, records.starts[0], records.lines[0]))
-            rows += len(records.lines)
-            fingerprint = zlib.crc32(joined, fingerprint)
-            if rows >= enough:
-                break
-        if marks and _TOTAL.match(last.text[-1].as_py()):
-            raise ValueError(f"{self.name}, line {last.lines[-1]} holds totals; remove it.")
+        for (edge, chunks), part in zip(parts, guesses, strict=True):
+            if part is None or part.start != start:
+                part = self._scan_part(start, line, edge, chunks, enough)
+            marks += [(rows + row, byte, line + lines) for row, byte, lines in part.marks]
+            if part.rows:
+                last = part.last_row, line + part.lines_before_last
+            fingerprint = join_checksums(fingerprint, part.checksum, part.size)
+            rows, hollow_rows = rows + part.rows, hollow_rows + part.hollow_rows
+            start, line = part.next_start, line + part.lines
+        if _TOTAL.match(last[0]):
+            raise ValueError(f"{self.name}, line {last[1]} holds totals; remove it.")
         by_row = np.array(marks, np.int64).reshape(-1, 3)
         return TextIndex(self._dialect, rows, hollow_rows, fingerprint, by_row)
+
+    def _guess(self, edge: int, chunks: int | None) -> _Part | None:
+        """Supposes that the last line end before `edge` is not inside quotes."""
+        with contextlib.suppress(ValueError):
+            near = max(self._dialect.start, edge - _SHOWN_BYTES)
+            with reading(self.name), open_bytes(self._location, near) as stream:
+                before = stream.read(edge - near)
+            start = near + max(before.rfind(b"\n"), before.rfind(b"\r", 0, -1)) + 1
+            return self._scan_part(start, 0, edge, chunks, math.inf)
+        return None
+
+    def _scan_part(
+        self, start: int, line: int, edge: int, chunks: int | None, enough: float
+    ) -> _Part:
+        """The rows from `start` on that end within so many chunks after `edge`."""
+        part = _Part(start)
+        for records in itertools.islice(self._records(start, line, edge - start), chunks):
+            part.hollow_rows += records.hollow
+            part.next_start, part.lines = records.next_start, records.next_line - line
+            if not len(records.lines):
+                continue
+            if (joined := _joined(records.text)).max() > 127:
+                _decode(records, self.name)
+            self._check(records.widths, records.lines)
+            part.marks.append((part.rows, records.starts[0], records.lines[0] - line))
+            part.rows, part.size = part.rows + len(records.lines), part.size + len(joined)
+            part.checksum = zlib.crc32(joined, part.checksum)
+            part.last_row = records.text[-1].as_py()
+            part.lines_before_last = int(records.lines[-1]) - line
+            if part.rows >= enough:
+                break
+        return part
 
     def read(self, places: Sequence[int], start: int, stop: int) -> Iterator[Piece]:
         mark = np.searchsorted(self._marks[:, 0], start, "right") - 1
@@ -152,9 +217,9 @@ class TextSource(DataSource):
                 return
         raise ValueError(f"{self.name} has become shorter since its rows were counted.")
 
-    def _records(self, start: int, line: int) -> Iterator[Records]:
+    def _records(self, start: int, line: int, extra: int = 0) -> Iterator[Records]:
         with reading(self.name), open_bytes(self._location, start) as stream:
-            yield from read_records(stream, self.name, self._dialect.separator, start, line)
+            yield from read_records(stream, self.name, self._dialect.separator, start, line, extra)
 
     def _check(self, widths: np.ndarray, lines: np.ndarray) -> None:
         width = len(self.names)
