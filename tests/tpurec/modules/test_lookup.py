@@ -167,7 +167,8 @@ def test_a_batch_that_outgrows_its_buffers_on_one_device_loses_no_id():
 
 @pytest.mark.parametrize("pooled", [True, False])
 @pytest.mark.slow
-def test_varying_lengths_compile_a_few_times_in_flat_memory(pooled, compilations):
+def test_varying_lengths_compile_a_few_times_in_flat_memory(pooled, compilations, monkeypatch):
+    monkeypatch.setenv("TPUREC_EXCHANGE", "padded")
     if pooled:
         ours = tpurec.EmbeddingBagCollection([table("a", 100), table("b", 100, 8, "g")])
     else:

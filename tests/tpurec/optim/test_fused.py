@@ -182,7 +182,8 @@ def decay(fused):
 
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("schedule", [warm_up, decay])
-def test_learning_rates_change_without_a_recompile(schedule, compiled, compilations):
+def test_learning_rates_change_without_a_recompile(schedule, compiled, compilations, monkeypatch):
+    monkeypatch.setenv("TPUREC_EXCHANGE", "padded")  # so that eager steps have programs too
     stock, ours = twins()
     fuse(RowWiseAdagrad, ours, lr=0.5)
     plain = optim.KeyedOptimizerWrapper(
