@@ -3,7 +3,7 @@
 import itertools
 from dataclasses import replace
 
-from contenders import CONTENDERS, OPTIMIZERS, build_all
+from contenders import CONTENDERS, build_all
 from floors import ScatteredRows
 from speed import time_training
 from turns import milliseconds, print_comparison, print_header, print_row, take_turns
@@ -49,8 +49,7 @@ def lookups(base: Workload, steps: int) -> None:
 def main() -> None:
     base, steps = parse_workload(__doc__)
     lookups(base, steps)
-    for optimizer in OPTIMIZERS:
-        over_widths(base, optimizer, steps)
+    over_widths(base, "SGD", steps)
 
 
 if __name__ == "__main__":

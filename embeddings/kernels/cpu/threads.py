@@ -22,7 +22,7 @@ from tpurec.embeddings.runtime import processes
 ELEMENTS_PER_PART = 2**19
 """Less work than this takes about as long as waking a thread."""
 
-PARTS_PER_THREAD = 4
+PARTS_PER_THREAD = 2
 """Several, so that a core that is slowed by others simply takes fewer."""
 
 _thread = threading.local()
