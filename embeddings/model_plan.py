@@ -1,6 +1,7 @@
 """The one plan that all collections of a model share."""
 
 import contextlib
+import warnings
 import weakref
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -8,18 +9,22 @@ from typing import TYPE_CHECKING, Any
 
 from jax.sharding import Mesh
 
-from tpurec.embeddings.runtime import processes
+from tpurec.embeddings.runtime import messages, processes
 from tpurec.embeddings.runtime.mesh import device_memory_bytes, host_bytes_per_device, topology_of
 from tpurec.planners.estimates import estimated_plan, make_problem
 from tpurec.planners.search import fits, search
 from tpurec.planners.spec.placements import Placement
 from tpurec.planners.spec.plans import DEFAULT_BATCH_SIZE, DoesNotFitError, Plan
 from tpurec.planners.spec.report import format_bytes
+from tpurec.planners.spec.steps import StepEstimate, TowerCost, TowerEstimate, TowerMemory
 from tpurec.planners.spec.tables import MAX_POOLING_FACTOR, Table
 from tpurec.planners.spec.topologies import Topology
 
 if TYPE_CHECKING:
     from tpurec.embeddings.store import TableStore
+
+for _kind in (StepEstimate, TowerEstimate, TowerMemory):
+    messages.sendable(_kind)
 
 
 class ModelPlan:
@@ -31,13 +36,19 @@ class ModelPlan:
     given plan is refused, and any other is made anew, around the unchanged collections if it can.
 
     Args:
-        reserved_bytes: what an automatic plan leaves on each device, for the dense tower.
+        reserved_bytes: what an automatic plan leaves on each device, until its tower is counted.
+        taken_bytes: the part of that which is for other plans' tables, and so stays reserved.
     """
 
     def __init__(
-        self, tables: Iterable[Table] = (), given: Plan | None = None, reserved_bytes: int = 0
+        self,
+        tables: Iterable[Table] = (),
+        given: Plan | None = None,
+        reserved_bytes: int = 0,
+        taken_bytes: int = 0,
     ) -> None:
-        self.given, self.reserved_bytes = given, reserved_bytes
+        self.given, self.reserved_bytes, self.taken_bytes = given, reserved_bytes, taken_bytes
+        self.tower: TowerCost | None = None
         self.is_planned_by_user = given is not None
         """If so, a call that fails its check on a TPU is refused, and not replaced."""
         self.tables = {table.path: table for table in tables}
@@ -54,6 +65,19 @@ class ModelPlan:
     def change(self, table: Table, **fields: Any) -> None:
         self.tables[table.path] = replace(self.tables[table.path], **fields)
         self._unchanged.discard(table.collection)
+
+    def reserve_for(self, tower: TowerCost) -> None:
+        """Leave room for a compiled step's tower. Tables that have their places stay there."""
+        self.tower, plan = tower, self._plan
+        if plan is None or not plan.memory.total:
+            return
+        need = tower.memory(tower.samples, plan.topology.num_devices).total
+        room = plan.topology.usable_bytes - (plan.memory.total - plan.memory.reserved)
+        if need > max(room, plan.memory.reserved):
+            _warn_of_tower(need, f"the plan leaves {format_bytes(room)}")
+        elif not self.given:
+            memory = replace(plan.memory, reserved=self.taken_bytes + need)
+            self._plan = _estimated(plan.tables, replace(plan, memory=memory))
 
     def check_optimizers(self, optimizers: Mapping[Table, str], mesh: Mesh) -> None:
         """Refuse new optimizers whose state would not fit. Nothing changes."""
@@ -99,6 +123,15 @@ class ModelPlan:
 
     def _search(self, topology: Topology, batch_size: int, sizes: dict[str, int]) -> Plan:
         tables = [self._expected(table, sizes, batch_size) for table in self.tables.values()]
+        if tower := self.tower:
+            # The plan's batch is that of a lookup, which may have several bags for each sample.
+            need = tower.memory(tower.samples, topology.num_devices).total
+            same = tower if batch_size == tower.samples else None
+            try:
+                reserve = self.taken_bytes + (0 if same else need)
+                return search(tables, topology, None, batch_size, reserve, tower=same)
+            except DoesNotFitError:  # it is an estimate, so the step is tried all the same
+                _warn_of_tower(need, "no plan leaves that much")
         try:
             return search(tables, topology, None, batch_size, self.reserved_bytes)
         except DoesNotFitError:
@@ -181,12 +214,22 @@ class ModelPlan:
 
     def __getstate__(self) -> dict[str, object]:
         """A copy starts afresh, and holds the tables of the stores that were copied with it."""
-        kept = ("given", "reserved_bytes", "is_planned_by_user")
+        kept = ("given", "reserved_bytes", "taken_bytes", "is_planned_by_user")
         return {name: getattr(self, name) for name in kept}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         ModelPlan.__init__(self, (), state["given"], state["reserved_bytes"])
+        self.taken_bytes = state.get("taken_bytes", 0)
         self.is_planned_by_user = state["is_planned_by_user"]
+
+
+def _warn_of_tower(need: int, problem: str) -> None:
+    warnings.warn(
+        f"The tower is estimated to take {format_bytes(need)} on each device, and {problem}, so "
+        "the step may run out of memory. Use a smaller batch or more devices, or shard by "
+        "tpurec.plan(model, example_batch=batch).",
+        stacklevel=2,
+    )
 
 
 def _estimated(placements: Sequence[Placement], like: Plan) -> Plan:

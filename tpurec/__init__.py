@@ -24,13 +24,13 @@ if TYPE_CHECKING:
     from tpurec.export import from_pretrained, save_litert, save_pretrained
     from tpurec.modules.bags import EmbeddingBagCollection
     from tpurec.modules.sequences import EmbeddingCollection
-    from tpurec.modules.sharding.planning import plan
     from tpurec.modules.sharding.shard import fused_optimizer, shard, unshard
     from tpurec.optim.fused_state import keep_fused_state
     from tpurec.planners.spec.plans import Plan
     from tpurec.planners.spec.topologies import Topology
     from tpurec.retrieval import top_k
     from tpurec.step.compiled import compile
+    from tpurec.step.planning import plan
     from tpurec.training.on_ray import train_on_ray
     from tpurec.training.settings import JobSettings
 

@@ -1,28 +1,42 @@
 """Fits the prices of the planner's time model to measured steps."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from scipy.optimize import least_squares
 
-from tpurec.embeddings.diagnostics.timing import Track, step_milliseconds
+from tpurec.embeddings.diagnostics.timing import Track
 from tpurec.embeddings.runtime import processes
 from tpurec.embeddings.runtime.mesh import make_mesh, topology_of
 from tpurec.embeddings.runtime.targets import target_of
 from tpurec.planners.estimates import costs, make_problem, work_by_device
+from tpurec.planners.estimates.whole_step import host_work, tower_work
 from tpurec.planners.search import search
 from tpurec.planners.spec.constraints import Constraint
 from tpurec.planners.spec.plans import Plan
 from tpurec.planners.spec.sparsecore import obstacle
+from tpurec.planners.spec.steps import TowerCost
 from tpurec.planners.spec.tables import Table
 from tpurec.planners.spec.topologies import Topology
 
 NUM_PLANS = 32
 
+_TOWERS = ([1], [1], [1], [16] * 8, [128, 128, 1], [2048, 1], [512, 512, 256, 1])
+
 _PULL_TO_ASSUMED = 0.1
 """Keeps a price that the timings say little about near its assumed value."""
+
+
+class Timing(NamedTuple):
+    """A whole step of a plan and a tower, and the part in which the host checks and packs ids."""
+
+    plan: Plan
+    tower: TowerCost
+    packing_ms: float
+    whole_ms: float
 
 
 @dataclass(frozen=True)
@@ -36,15 +50,20 @@ class Fit:
     error_after: float
 
 
-def fit_time_model(track: Track) -> Fit:
-    """All processes call this together, and get the same fit."""
+def fit_time_model(track: Track, time_step: Callable[[Plan, Sequence[int]], Timing]) -> Fit:
+    """All processes call this together, and get the same fit.
+
+    Args:
+        time_step: times a plan under a tower whose layers have these widths.
+    """
     target = target_of(make_mesh())
     if target.tpu_kind and target.platform != "tpu":
         raise ValueError("An emulation's times say nothing of a TPU. Unset TPUREC_EMULATE.")
     topology = processes.from_first("share a topology", topology_of(make_mesh()))
     generator = random.Random(0)
     plans = [_trial_plan(topology, number, generator) for number in range(NUM_PLANS)]
-    return fit(plans, [step_milliseconds(plan) for plan in track(plans, len(plans), "Timing")])
+    trials = [(plan, generator.choice(_TOWERS)) for plan in plans]
+    return fit([time_step(*trial) for trial in track(trials, len(trials), "Timing")])
 
 
 def _trial_plan(topology: Topology, number: int, generator: random.Random) -> Plan:
@@ -69,19 +88,37 @@ def _trial_plan(topology: Topology, number: int, generator: random.Random) -> Pl
     return search(tables, topology, {table.path: constraint for table in tables}, batch_size)
 
 
-def fit(plans: Sequence[Plan], measured_ms: Sequence[float]) -> Fit:
+def fit(timings: Sequence[Timing]) -> Fit:
     """Least squares on logarithms, so that short and long steps count alike."""
-    topology = plans[0].topology
-    work = np.array([work_by_device(p.tables, make_problem(topology, p.batch_size)) for p in plans])
-    assumed_ms = 1e3 * work * costs.prices(topology)
+    assumed_ms = np.array([assumed_milliseconds(own.plan, own.tower) for own in timings])
+    packs = np.isin(costs.PRICED, costs.HostWork._fields[1:])
+    whole_ms, packing_ms = np.transpose([(own.whole_ms, own.packing_ms) for own in timings])
 
     def log_errors(log_factors: np.ndarray) -> np.ndarray:
-        return np.log((assumed_ms @ np.exp(log_factors)).max(axis=1) / measured_ms)
+        return np.log((assumed_ms @ np.exp(log_factors)).max(axis=1) / whole_ms)
+
+    def residuals(log_factors: np.ndarray) -> np.ndarray:
+        packing = np.log(assumed_ms[:, 0] @ (packs * np.exp(log_factors)) / packing_ms)
+        return np.concatenate(
+            [log_errors(log_factors), packing / 2, _PULL_TO_ASSUMED * log_factors]
+        )
 
     def median_error(log_factors: np.ndarray) -> float:
         return float(np.median(np.abs(np.expm1(log_errors(log_factors)))))
 
-    start = np.zeros(len(costs.Work._fields))
-    best = least_squares(lambda x: np.append(log_errors(x), _PULL_TO_ASSUMED * x), start).x
-    factors = dict(zip(costs.Work._fields, np.exp(best).tolist(), strict=True))
-    return Fit(topology.generation, factors, len(plans), median_error(start), median_error(best))
+    start = np.zeros(len(costs.PRICED))
+    best = least_squares(residuals, start, loss="soft_l1", f_scale=0.2).x
+    factors = dict(zip(costs.PRICED, np.exp(best).tolist(), strict=True))
+    generation = timings[0].plan.topology.generation
+    return Fit(generation, factors, len(timings), median_error(start), median_error(best))
+
+
+def assumed_milliseconds(plan: Plan, tower: TowerCost) -> np.ndarray:
+    """For each device, those of each kind of work in `costs.PRICED`, before any calibration."""
+    topology, problem = plan.topology, make_problem(plan.topology, plan.batch_size)
+    tables = work_by_device(plan.tables, problem) * costs.prices(topology)
+    others = np.append(
+        np.multiply(tower_work(tower, problem), costs.tower_prices(topology)),
+        np.multiply(host_work(plan, tower, problem), costs.host_prices(topology)),
+    )
+    return 1e3 * np.hstack([tables, np.tile(others, (len(tables), 1))])

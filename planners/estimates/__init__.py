@@ -4,13 +4,14 @@ Placements and a batch size come in, and a `Plan` with its estimates goes out.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from tpurec.planners.estimates import calibration, costs
-from tpurec.planners.estimates.memory import estimate_memory
-from tpurec.planners.sizing.stacks import StackKind, stack_kind
+from tpurec.planners.estimates.memory import estimate_memory, loaded_stacks
+from tpurec.planners.sizing.loads import Load
+from tpurec.planners.sizing.stacks import Stack, StackKind, stack_kind
 from tpurec.planners.spec.buffers import samples_per_device
 from tpurec.planners.spec.placements import Placement
 from tpurec.planners.spec.plans import DeviceMemory, Plan
@@ -26,7 +27,7 @@ class Problem:
     batch_size: int
     prices: np.ndarray
     exchange_dtype: str = "float32"
-    calibrated: bool = False
+    factors: costs.Factors = field(default_factory=dict)
 
     @property
     def samples(self) -> int:
@@ -44,17 +45,23 @@ class Problem:
 def make_problem(topology: Topology, batch_size: int, exchange_dtype: str = "float32") -> Problem:
     factors = calibration.load_factors(topology.generation)
     prices = costs.prices(topology, factors)
-    return Problem(topology, batch_size, prices, exchange_dtype, calibrated=bool(factors))
+    return Problem(topology, batch_size, prices, exchange_dtype, factors)
 
 
-def work_by_device(placements: Sequence[Placement], problem: Problem) -> np.ndarray:
-    """A row of `costs.Work` for each device."""
+def work_by_device(
+    placements: Sequence[Placement],
+    problem: Problem,
+    stacks: Sequence[tuple[Stack, Load]] | None = None,
+) -> np.ndarray:
+    """A row of `costs.Work` for each device. `stacks` spare the work of finding them again."""
     count = problem.topology.num_devices
     # Differences from one device to the next, so that a range takes two additions.
     steps = np.zeros((count + 1, len(costs.Work._fields)))
     kinds = [stack_kind(placement) for placement in placements]
     for kind in dict.fromkeys(kinds):
         steps[0] += costs.stack_work(kind, count)
+    for stack, load in stacks or loaded_stacks(placements, problem.topology, problem.samples):
+        steps[0] += costs.load_work(stack, load)
     for placement, kind in zip(placements, kinds, strict=True):
         for shard in placement.shards:
             as_source, as_owner = problem.shard_work(placement.table, kind, len(shard.devices))
@@ -68,8 +75,11 @@ def estimated_plan(
     placements: Sequence[Placement], problem: Problem, reserved_bytes: int = 0
 ) -> Plan:
     topology = problem.topology
-    memory, host_bytes = estimate_memory(placements, topology, problem.samples, reserved_bytes)
-    milliseconds = 1e3 * work_by_device(placements, problem) @ problem.prices
+    stacks = list(loaded_stacks(placements, topology, problem.samples))
+    memory, host_bytes = estimate_memory(
+        placements, stacks, topology, problem.samples, reserved_bytes
+    )
+    milliseconds = 1e3 * work_by_device(placements, problem, stacks) @ problem.prices
     held = np.zeros(topology.num_devices, np.int64)
     for placement in placements:
         table = placement.table
@@ -90,7 +100,7 @@ def estimated_plan(
         problem.exchange_dtype,
         problem.batch_size,
         memory,
-        calibrated=problem.calibrated,
+        calibrated=bool(problem.factors),
     )
 
 

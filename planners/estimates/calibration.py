@@ -6,9 +6,14 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from tpurec.machine import user_folder
-from tpurec.planners.estimates.costs import Work
+from tpurec.planners.estimates.costs import PRICED
+from tpurec.planners.spec.topologies import GENERATIONS
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+
+_TPU_PRICES_OF_FORMAT_1 = {"exchanges": 10 / 12.5, "rows": 15 / 4, "sparsecore_ids": 4 / 1.3}
+_TPU_PRICES_OF_FORMAT_1 |= {"memory_bytes": 0.85, "wire_bytes": 0.9}
+"""The prices that its factors multiplied, as multiples of today's."""
 
 
 def calibration_path() -> Path:
@@ -36,15 +41,19 @@ def _load() -> dict[str, dict[str, float]]:
         return {}
     try:
         saved = json.loads(path.read_bytes())
-        if saved["format_version"] != FORMAT_VERSION:
+        if saved["format_version"] not in (1, FORMAT_VERSION):
             raise ValueError(f"its format version is {saved['format_version']!r}")
         for factors in saved["factors"].values():
             for name, factor in factors.items():
-                if name not in Work._fields or not 0 < factor < float("inf"):
+                if name not in PRICED or not 0 < factor < float("inf"):
                     raise ValueError(f"it has {name}={factor}")
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise ValueError(
             f"{path} is not a calibration that this release reads ({error}). Delete it, and run "
             "`tpurec calibrate` again if you like."
         ) from None
+    for generation in saved["factors"].keys() & {*GENERATIONS, "tpu"}:
+        factors = saved["factors"][generation]
+        for name, ratio in _TPU_PRICES_OF_FORMAT_1.items() if saved["format_version"] == 1 else ():
+            factors[name] = factors.get(name, 1) * ratio
     return saved["factors"]

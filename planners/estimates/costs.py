@@ -1,4 +1,4 @@
-"""The time model: counts of work, each with a price in seconds. It leaves out the dense tower."""
+"""The time model: counts of work, each with a price in seconds."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -6,13 +6,25 @@ from typing import NamedTuple
 import numpy as np
 
 from tpurec.planners.sizing import traffic
-from tpurec.planners.sizing.stacks import StackKind
+from tpurec.planners.sizing.loads import Load
+from tpurec.planners.sizing.stacks import Stack, StackKind
 from tpurec.planners.spec.tables import OPTIMIZER_STATE, Table, row_bytes
 from tpurec.planners.spec.topologies import Topology
 
+Factors = Mapping[str, float]
+"""What a calibration multiplies each price by."""
+
+# Published measurements on TPUs, which the manual lists. The shares are of the published peaks.
+MEMORY_SHARE, NETWORK_SHARE, ARITHMETIC_SHARE = 0.85, 0.9, 0.86
+_ROW_SECONDS, _SPARSECORE_ROW_SECONDS, _EXCHANGE_SECONDS = 4e-9, 1.3e-9, 12.5e-6
+
 
 class Work(NamedTuple):
-    """What one device does in one step. A row or an id is counted each time that it is handled."""
+    """What one device does for its tables in one step.
+
+    A row or an id is counted each time that it is handled. `padded_bytes` are those of an exchange
+    that sends whole buffers.
+    """
 
     stacks: float = 0
     exchanges: float = 0
@@ -22,24 +34,99 @@ class Work(NamedTuple):
     sparsecore_ids: float = 0
     host_rows: float = 0
     host_bytes: float = 0
+    padded_bytes: float = 0
 
 
-def prices(topology: Topology, factors: Mapping[str, float] | None = None) -> np.ndarray:
-    """Seconds for each unit of `Work`. `factors` come from a calibration.
+class TowerWork(NamedTuple):
+    """What one device does for the tower in one step."""
 
-    The bandwidths are published. The other figures are assumptions about the order of magnitude.
-    """
+    kernels: float = 0
+    flops: float = 0
+    elements: float = 0
+    tower_bytes: float = 0
+    all_reduce_bytes: float = 0
+    gathered_bytes: float = 0
+
+
+class HostWork(NamedTuple):
+    """What one host does before one step. Ids are sorted for SparseCore, or else bucketized."""
+
+    steps: float = 0
+    packed_stacks: float = 0
+    checked_ids: float = 0
+    bucketized_ids: float = 0
+    sorted_ids: float = 0
+    upload_bytes: float = 0
+    network_bytes: float = 0
+
+
+PRICED = (*Work._fields, *TowerWork._fields, *HostWork._fields)
+
+
+def prices(topology: Topology, factors: Factors | None = None) -> np.ndarray:
+    """Seconds for each unit of `Work`."""
+    is_tpu, cores = topology.is_tpu, topology.sparsecores
     assumed = Work(
-        stacks=20e-6 if topology.is_tpu else 100e-6,
-        exchanges=10e-6 if topology.is_tpu else 50e-6,
-        rows=15e-9 if topology.is_tpu else 5e-9,
-        memory_bytes=1 / topology.memory_bandwidth,
-        wire_bytes=1 / topology.exchange_bandwidth,
-        sparsecore_ids=4e-9 / topology.sparsecores if topology.sparsecores else 100e-9,
+        stacks=20e-6 if is_tpu else 100e-6,
+        exchanges=_EXCHANGE_SECONDS if is_tpu else 50e-6,
+        rows=_ROW_SECONDS if is_tpu else 5e-9,
+        memory_bytes=_byte_seconds(topology),
+        wire_bytes=_wire_seconds(topology),
+        sparsecore_ids=_SPARSECORE_ROW_SECONDS / cores if cores else 100e-9,
         host_rows=50e-9,
         host_bytes=1 / 16e9,
+        padded_bytes=_byte_seconds(topology),
     )
-    return np.array(assumed) * [(factors or {}).get(name, 1) for name in Work._fields]
+    return _corrected(assumed, factors)
+
+
+def tower_prices(topology: Topology, factors: Factors | None = None) -> np.ndarray:
+    is_tpu = topology.is_tpu
+    assumed = TowerWork(
+        kernels=2e-6,
+        flops=1 / (topology.peak_flops * ARITHMETIC_SHARE),
+        elements=(50 if is_tpu else 10) / topology.peak_flops,
+        tower_bytes=_byte_seconds(topology),
+        all_reduce_bytes=_wire_seconds(topology),
+        gathered_bytes=_wire_seconds(topology),
+    )
+    return _corrected(assumed, factors)
+
+
+def host_prices(topology: Topology, factors: Factors | None = None) -> np.ndarray:
+    """The cores' prices are rounded from measurements on Intel Xeon cores (Emerald Rapids)."""
+    assumed = HostWork(
+        steps=2e-3,
+        packed_stacks=0.2e-3,
+        checked_ids=1e-9,
+        bucketized_ids=15e-9,
+        sorted_ids=50e-9,
+        upload_bytes=1 / 16e9,
+        network_bytes=1 / 5e9,
+    )
+    return _corrected(assumed, factors)
+
+
+def _byte_seconds(topology: Topology) -> float:
+    return 1 / (topology.memory_bandwidth * (MEMORY_SHARE if topology.is_tpu else 1))
+
+
+def _wire_seconds(topology: Topology) -> float:
+    return 1 / (topology.exchange_bandwidth * (NETWORK_SHARE if topology.is_tpu else 1))
+
+
+def _corrected(assumed: Work | TowerWork | HostWork, factors: Factors | None) -> np.ndarray:
+    return np.array(assumed) * [(factors or {}).get(name, 1) for name in assumed._fields]
+
+
+def load_work(stack: Stack, load: Load) -> Work:
+    """What a stack costs every device beyond its shards' own work, which the search cannot see.
+
+    Each further pass of SparseCore is a call of its own, and adds its result to a running sum.
+    """
+    more, result_bytes = load.passes - 1, 4 * stack.cores * load.bags * stack.kind.width
+    calls = np.array(stack_work(stack.kind, stack.num_devices))
+    return Work(*more * (calls + Work(memory_bytes=4 * result_bytes)))
 
 
 def stack_work(kind: StackKind, num_devices: int) -> Work:

@@ -30,10 +30,13 @@ def loaded_stacks(
 
 
 def estimate_memory(
-    placements: Sequence[Placement], topology: Topology, samples: int, reserved_bytes: int
+    placements: Sequence[Placement],
+    stacks: Sequence[tuple[Stack, Load]],
+    topology: Topology,
+    samples: int,
+    reserved_bytes: int,
 ) -> tuple[Memory, int]:
     """A device's memory, and the bytes of the tables that its host holds for it."""
-    stacks = list(loaded_stacks(placements, topology, samples))
     weights = state = host_bytes = 0
     for stack, _ in stacks:
         weight, *rest = (_array_bytes(stack, slot, topology) for slot in stack.slots)
@@ -43,7 +46,7 @@ def estimate_memory(
             weights, state = weights + weight, state + sum(rest)
     collections = by_collection(placements).values()
     results = sum(_result_bytes(own, samples, topology) for own in collections)
-    buffers = 2 * results + sum(_id_bytes(*own) for own in stacks)
+    buffers = 2 * results + sum(id_bytes(*own) for own in stacks)
     scratch = temporary_bytes(stacks, topology)
     return Memory(weights, state, buffers, scratch, reserved_bytes), host_bytes
 
@@ -62,7 +65,7 @@ def _result_bytes(tables: dict[str, Table], samples: int, topology: Topology) ->
     return 4 * result_rows(tables, samples) * round_up(width, LANES if topology.is_tpu else 1)
 
 
-def _id_bytes(stack: Stack, load: Load) -> int:
+def id_bytes(stack: Stack, load: Load) -> int:
     if stack.kind.on_sparsecore:
         return 4 * load.passes * stack.cores * (3 * load.entries + stack.num_devices * stack.cores)
     return 4 * (2 * load.entries + stack.peers * (2 * load.ids + load.distinct + load.sums))

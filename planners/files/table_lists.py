@@ -9,6 +9,8 @@ from typing import Any
 from tpurec.planners.files import documents
 from tpurec.planners.files.documents import as_bool, as_list, as_number, as_whole_number, field_name
 from tpurec.planners.spec.constraints import Constraint, read_constraint
+from tpurec.planners.spec.plans import DEFAULT_BATCH_SIZE
+from tpurec.planners.spec.steps import TowerCost
 from tpurec.planners.spec.tables import Table
 
 _REQUIRED = ("name", "num_embeddings", "embedding_dim")
@@ -29,6 +31,12 @@ class TableList:
     features: dict[str, list[str]]
     constraints: dict[str, Constraint] = field(default_factory=dict)
     reserved_bytes: int = 0
+    tower: TowerCost | None = None
+
+    @property
+    def batch_size(self) -> int:
+        """What to plan for, unless another is given."""
+        return self.tower.samples if self.tower else DEFAULT_BATCH_SIZE
 
     def with_optimizer(self, optimizer: str) -> "TableList":
         return replace(self, tables=[replace(table, optimizer=optimizer) for table in self.tables])

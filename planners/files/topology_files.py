@@ -33,4 +33,6 @@ def _read(name: str, value: Any) -> Any:
         return str(value)
     if name.endswith(("_bytes", "_bandwidth")):
         return documents.as_bytes(value, name)
+    if name == "flops":
+        return float(documents.as_number(value, name))
     return documents.as_whole_number(value, name)

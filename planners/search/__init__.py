@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from tpurec.planners.estimates import Problem, estimated_plan, make_problem
+from tpurec.planners.estimates.whole_step import with_whole_step
 from tpurec.planners.search import local_search
 from tpurec.planners.search.assignment import Assignment, Room
 from tpurec.planners.search.bounds import lower_bound
@@ -14,6 +15,7 @@ from tpurec.planners.search.options import Options, options_for
 from tpurec.planners.search.reasons import check_batch, reasons, refusal
 from tpurec.planners.spec.constraints import Constraint
 from tpurec.planners.spec.plans import DEFAULT_BATCH_SIZE, Plan
+from tpurec.planners.spec.steps import TowerCost
 from tpurec.planners.spec.tables import Table
 from tpurec.planners.spec.topologies import Topology
 
@@ -32,8 +34,9 @@ def search(
     batch_size: int = DEFAULT_BATCH_SIZE,
     reserved_bytes: int = 0,
     exchange_dtype: str = "float32",
+    tower: TowerCost | None = None,
 ) -> Plan:
-    """Place `tables`. `constraints` are keyed by `Table.path`."""
+    """Place `tables`. `constraints` are keyed by `Table.path`. A `tower` adds to the reserve."""
     if batch_size < 1 or reserved_bytes < 0:
         raise ValueError(
             f"batch_size must be at least 1 and reserved_bytes at least 0, not {batch_size} and "
@@ -46,6 +49,8 @@ def search(
         )
     Plan(topology, (), exchange_dtype=exchange_dtype)  # refuses a dtype that does not exist
     problem = make_problem(topology, batch_size, exchange_dtype)
+    tower_memory = tower and tower.memory(batch_size, topology.num_devices)
+    reserved_bytes += tower_memory.total if tower_memory else 0
     own_constraints = [(constraints or {}).get(table.path, Constraint()) for table in tables]
     options = [options_for(*pair, problem) for pair in zip(tables, own_constraints, strict=True)]
 
@@ -54,10 +59,11 @@ def search(
     if not fits(plan) and in_hbm != options:
         assignment, plan = _best_plan(options, problem, reserved_bytes, spill=True)
     if not fits(plan):
-        raise refusal(plan)
+        raise refusal(plan, tower_memory)
     check_batch(plan)
     explained = zip(plan.tables, reasons(assignment, options, own_constraints), strict=True)
-    return replace(plan, tables=tuple(replace(one, reason=why) for one, why in explained))
+    plan = replace(plan, tables=tuple(replace(one, reason=why) for one, why in explained))
+    return with_whole_step(plan, tower, problem)
 
 
 def fits(plan: Plan) -> bool:

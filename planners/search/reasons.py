@@ -11,9 +11,10 @@ from tpurec.planners.spec.constraints import Constraint
 from tpurec.planners.spec.plans import DoesNotFitError, Plan
 from tpurec.planners.spec.report import format_bytes, largest_tables
 from tpurec.planners.spec.sparsecore import MAX_CALL_ROWS
+from tpurec.planners.spec.steps import TowerMemory
 
 
-def refusal(plan: Plan) -> DoesNotFitError:
+def refusal(plan: Plan, tower: TowerMemory | None = None) -> DoesNotFitError:
     topology, host_bytes = plan.topology, plan.devices[0].host_bytes
     message = (
         f"The plan needs {format_bytes(plan.hbm_bytes)} on each device, but a device of "
@@ -32,7 +33,12 @@ def refusal(plan: Plan) -> DoesNotFitError:
             f". The largest table is {largest.table.path!r}: {format_bytes(largest.table.nbytes)} "
             f"with its optimizer state, placed {largest.sharding}"
         )
-    batch_bytes = plan.memory.buffers + plan.memory.scratch
+    if tower:
+        message += (
+            f". The tower takes {format_bytes(tower.total)}, of which "
+            f"{format_bytes(tower.activations)} are activations"
+        )
+    batch_bytes = plan.memory.buffers + plan.memory.scratch + (tower.activations if tower else 0)
     if batch_bytes > plan.hbm_bytes / 4:
         message += f". The batch takes {format_bytes(batch_bytes)}, so a smaller one would help"
     return DoesNotFitError(

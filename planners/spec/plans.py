@@ -10,6 +10,7 @@ from typing import Any
 
 from tpurec.planners.spec.placements import Placement, Shard
 from tpurec.planners.spec.report import format_plan
+from tpurec.planners.spec.steps import StepEstimate, TowerEstimate, TowerMemory
 from tpurec.planners.spec.tables import Table
 from tpurec.planners.spec.topologies import Topology
 
@@ -17,6 +18,8 @@ FORMAT_VERSION = 1
 DEFAULT_BATCH_SIZE = 512
 
 _ESTIMATE = ("step_ms", "lower_bound_ms", "calibrated", "batch_size")
+_OPTIONAL = ("flops", "host_cores")
+"""Fields of a topology that release 0.1 lacks."""
 
 
 class DoesNotFitError(ValueError):
@@ -60,8 +63,9 @@ class DeviceMemory:
 class Plan:
     """Where each table lives, with the estimated memory of each device and time of a step.
 
-    No plan for these tables is estimated to be faster than `lower_bound_ms`. `memory` breaks a
-    device's estimate down, and `verified_bytes` is the compiler's figure for it.
+    `step_ms` is the tables' time, and no plan for them is estimated to be faster than
+    `lower_bound_ms`. `whole_step` adds the host and the tower. `memory` breaks a device's estimate
+    down, and `verified_bytes` is the compiler's figure for it.
 
     Example:
         >>> import torchrec, tpurec
@@ -81,6 +85,7 @@ class Plan:
     lower_bound_ms: float = 0.0
     calibrated: bool = False
     verified_bytes: int | None = None
+    whole_step: StepEstimate | None = None
 
     def __post_init__(self) -> None:
         if self.exchange_dtype not in ("float32", "bfloat16"):
@@ -128,14 +133,16 @@ class Plan:
 
     def to_dict(self) -> dict[str, Any]:
         verified = {} if self.verified_bytes is None else {"hbm_bytes": self.verified_bytes}
+        topology = asdict(self.topology).items()
         return {
             "format_version": FORMAT_VERSION,
-            "topology": asdict(self.topology),
+            "topology": {name: own for name, own in topology if own or name not in _OPTIONAL},
             "tables": [_placement_to_dict(placement) for placement in self.tables],
             "devices": [asdict(device) for device in self.devices],
             "exchange_dtype": self.exchange_dtype,
             "estimate": {name: getattr(self, name) for name in _ESTIMATE}
-            | {"memory": asdict(self.memory)},
+            | {"memory": asdict(self.memory)}
+            | (_step_to_dict(self.whole_step) if self.whole_step else {}),
         } | ({"verified": verified} if verified else {})
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -167,6 +174,7 @@ class Plan:
             exchange_dtype=plan.get("exchange_dtype", "float32"),
             memory=Memory(**estimate.get("memory", {})),
             verified_bytes=plan.get("verified", {}).get("hbm_bytes"),
+            whole_step=_step_from_dict(estimate) if "whole_step_ms" in estimate else None,
             **{name: estimate[name] for name in _ESTIMATE if name in estimate},
         )
 
@@ -217,6 +225,20 @@ def _placement_from_dict(entry: dict[str, Any]) -> Placement:
     return Placement(
         Table(**table), entry["sharding"], shards, entry["engine"], entry.get("reason", "")
     )
+
+
+def _step_to_dict(step: StepEstimate) -> dict[str, Any]:
+    figures = asdict(step)
+    tower = figures.pop("tower")
+    return figures | ({"tower_ms": tower.pop("ms"), "tower": tower} if tower else {})
+
+
+def _step_from_dict(estimate: dict[str, Any]) -> StepEstimate:
+    figures = {own.name: estimate[own.name] for own in fields(StepEstimate)[:-1]}
+    if tower := estimate.get("tower"):
+        memory = TowerMemory(**tower["memory"])
+        tower = TowerEstimate(estimate["tower_ms"], **tower | {"memory": memory})
+    return StepEstimate(**figures, tower=tower)
 
 
 def _range(bounds: list[int]) -> range:

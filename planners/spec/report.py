@@ -6,10 +6,11 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from tpurec.planners.spec.placements import Placement
+from tpurec.planners.spec.steps import TowerMemory, device_parts
 from tpurec.planners.spec.tables import Table
 
 if TYPE_CHECKING:
-    from tpurec.planners.spec.plans import DeviceMemory, Plan
+    from tpurec.planners.spec.plans import DeviceMemory, Memory, Plan
 
 COLUMNS = ("table", "rows", "width", "size", "engine", "sharding", "devices")
 
@@ -59,11 +60,14 @@ def format_columns(rows: Sequence[Sequence[str]]) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
+def looks_of(device: "DeviceMemory") -> tuple[str, str]:
+    return format_bytes(device.table_bytes), format_ms(device.step_ms)
+
+
 def device_groups(plan: "Plan", most: int) -> list[tuple[range, "DeviceMemory"]]:
     """Runs of devices that look alike, or at most `most` equal runs; each with its slowest one."""
     devices = plan.devices
-    keys = [(format_bytes(own.table_bytes), f"{own.step_ms:.3g}") for own in devices]
-    lengths = [len(list(run)) for _, run in itertools.groupby(keys)]
+    lengths = [len(list(run)) for _, run in itertools.groupby(devices, looks_of)]
     if len(lengths) > most:
         size = -(-len(devices) // most)
         lengths = [min(size, len(devices) - start) for start in range(0, len(devices), size)]
@@ -73,32 +77,62 @@ def device_groups(plan: "Plan", most: int) -> list[tuple[range, "DeviceMemory"]]
 
 def summary(plan: "Plan") -> list[str]:
     topology = plan.topology
-    parts = (
-        f"{name.replace('_', ' ')} {format_bytes(n)}"
-        for name, n in asdict(plan.memory).items()
-        if n
-    )
     lines = [
         f"{printable(topology.name)}, {topology.num_devices} device(s). Estimated: "
         f"{format_bytes(plan.hbm_bytes)} of {format_bytes(topology.hbm_bytes)} on each, "
-        f"{plan.step_ms:.3g} ms a step in the tables."
+        f"{format_ms(plan.step_ms)} ms a step in the tables."
     ]
     if plan.memory.total:
-        lines.append(f"At a batch of {plan.batch_size:,}: {', '.join(parts)}.")
+        lines.append(f"At a batch of {plan.batch_size:,}: {_listed(plan.memory)}.")
+    if tower := plan.whole_step and plan.whole_step.tower:
+        lines.append(
+            f"Reserved for the tower, from an example of {tower.example_samples:,} sample(s): "
+            f"{_listed(tower.memory)}."
+        )
     if host_bytes := max((device.host_bytes for device in plan.devices), default=0):
         lines.append(f"In host RAM: {format_bytes(host_bytes)} for each device.")
     if plan.lower_bound_ms:
         source = "calibrated on devices of this kind" if plan.calibrated else "not calibrated"
         lines.append(
-            f"The time is {plan.step_ms / plan.lower_bound_ms - 1:.1%} above a lower bound for any "
-            f"plan. It is an estimate, {source}."
+            f"The tables' time is {plan.step_ms / plan.lower_bound_ms - 1:.1%} above a lower "
+            f"bound for any plan. It is an estimate, {source}."
         )
     if plan.verified_bytes:
         lines.append(
             f"Compiled: the compiler needs {format_bytes(plan.verified_bytes)} on each device; the "
             f"estimate is off by {plan.hbm_bytes / plan.verified_bytes - 1:+.1%}."
         )
-    return lines
+    return lines + _step_summary(plan)
+
+
+def _listed(memory: "Memory | TowerMemory") -> str:
+    sizes = asdict(memory).items()
+    return ", ".join(f"{name.replace('_', ' ')} {format_bytes(n)}" for name, n in sizes if n)
+
+
+def step_parts(plan: "Plan") -> dict[str, float]:
+    """The milliseconds of each, with the host last."""
+    if (step := plan.whole_step) is None:
+        return {}
+    return device_parts(plan.step_ms, step.exchange_ms, step.tower) | {"host": step.host_ms}
+
+
+def format_ms(milliseconds: float) -> str:
+    return f"{milliseconds:.3g}" if milliseconds < 100 else f"{milliseconds:,.0f}"
+
+
+def _step_summary(plan: "Plan") -> list[str]:
+    if (step := plan.whole_step) is None:
+        return []
+    parts = ", ".join(f"{name} {format_ms(ms)}" for name, ms in step_parts(plan).items())
+    lines = [
+        f"A step{'' if step.tower else ' without its tower'} takes "
+        f"{format_ms(step.whole_step_ms)} ms, for {step.samples_per_second:,.0f} samples a second: "
+        f"{parts}{'' if plan.topology.shares_host_cores else ' meanwhile'}."
+    ]
+    if step.passes > 1:
+        lines.append(f"SparseCore splits a batch into up to {step.passes} passes.")
+    return [*lines, f"It is bound by the {printable(step.bound_by)}. {printable(step.advice)}"]
 
 
 def format_plan(plan: "Plan") -> str:
@@ -119,6 +153,6 @@ def _device_bars(plan: "Plan") -> str:
     rows = [("devices", "memory: # rows, + rest", "", "estimated time", "")]
     for devices, own in device_groups(plan, _MOST_BARS):
         memory = bar(*(size / plan.topology.hbm_bytes for size in (own.table_bytes, own.hbm_bytes)))
-        time = bar(own.step_ms / plan.step_ms), f"{own.step_ms:.3g} ms"
+        time = bar(own.step_ms / plan.step_ms), f"{format_ms(own.step_ms)} ms"
         rows.append((format_devices(devices), memory, format_bytes(own.hbm_bytes), *time))
     return format_columns(rows)

@@ -21,7 +21,8 @@ class Topology:
     `exchange_bandwidth` is what each sends in an all-to-all. `host_bytes` is its share of the
     host's RAM for tables; 0 means that the host has none apart from the devices' own. A plan
     leaves `headroom_bytes` free. `generation` names the kind of device, such as "v5p" or "cpu";
-    "tpu" is a TPU of a generation that is not listed here.
+    "tpu" is a TPU of a generation that is not listed here. `flops` is a device's peak, and
+    `host_cores` are those of one host; for either, 0 means the figure of the generation.
 
     Example:
         >>> import torchrec, tpurec
@@ -40,12 +41,15 @@ class Topology:
     host_bytes: int = 0
     headroom_bytes: int = 0
     generation: str = ""
+    flops: float = 0
+    host_cores: int = 0
 
     def __post_init__(self) -> None:
         positive = (self.num_devices, self.hbm_bytes, self.devices_per_host)
         if not all(x > 0 for x in (*positive, self.memory_bandwidth, self.exchange_bandwidth)):
             raise ValueError(f"Every figure of a topology must be positive: {self}.")
-        if min(self.host_bytes, self.headroom_bytes) < 0 or self.sparsecores not in (0, 1, 2, 4, 8):
+        sizes = self.host_bytes, self.headroom_bytes, self.flops, self.host_cores
+        if min(sizes) < 0 or self.sparsecores not in (0, 1, 2, 4, 8):
             raise ValueError(
                 f"A device has 0, 1, 2, 4 or 8 SparseCores, and no negative size: {self}."
             )
@@ -57,6 +61,22 @@ class Topology:
     @property
     def usable_bytes(self) -> int:
         return self.hbm_bytes - self.headroom_bytes
+
+    @property
+    def shares_host_cores(self) -> bool:
+        return self.generation == "cpu"
+
+    @property
+    def peak_flops(self) -> float:
+        """A device of no listed generation is taken for a CPU core, or else for a small GPU."""
+        if chip := GENERATIONS.get(self.generation):
+            return self.flops or chip.flops / chip.devices_per_chip
+        return self.flops or (100e9 if self.shares_host_cores else 20e12)
+
+    @property
+    def cores_of_host(self) -> int:
+        chip = GENERATIONS.get(self.generation)
+        return self.host_cores or (chip.host_cores if chip else self.devices_per_host)
 
 
 @dataclass(frozen=True)
@@ -74,6 +94,8 @@ class Generation:
     link_bandwidth: float = 45e9  # of one link, one way
     host_bytes: float = 0  # of a VM with four chips
     dollars_per_hour: float = 0
+    flops: float = 0  # in bfloat16
+    host_cores: int = 0  # half the vCPUs of that VM
 
     @property
     def name_count_per_chip(self) -> int:
@@ -126,14 +148,17 @@ class Generation:
         return {math.prod(shape): shape for shape in sorted(shapes, key=sum, reverse=True)}
 
 
+_V5E, _V6E = ("TPU v5 lite", "TPU v5e"), ("TPU v6 lite", "TPU v6e")
+_V5P = ("TPU v5", "TPU v5p")
+
 GENERATIONS = {
     generation.name: generation
     for generation in (
-        Generation("v4", ("TPU v4",), 32, 1200e9, 3, 4096, 1, 0, 45e9, 400e9, 3.22),
-        Generation("v5e", ("TPU v5 lite", "TPU v5e"), 16, 819e9, 2, 256, 1, 0, 45e9, 192e9, 1.2),
-        Generation("v5p", ("TPU v5", "TPU v5p"), 95, 2765e9, 3, 6144, 1, 4, 90e9, 448e9, 4.2),
-        Generation("v6e", ("TPU v6 lite", "TPU v6e"), 32, 1638e9, 2, 256, 1, 2, 90e9, 720e9, 2.7),
-        Generation("tpu7x", ("TPU7x",), 192, 7380e9, 3, 9216, 2, 2, 100e9, 960e9, 12.0),
+        Generation("v4", ("TPU v4",), 32, 1200e9, 3, 4096, 1, 0, 45e9, 400e9, 3.22, 275e12, 120),
+        Generation("v5e", _V5E, 16, 819e9, 2, 256, 1, 0, 45e9, 192e9, 1.2, 197e12, 56),
+        Generation("v5p", _V5P, 95, 2765e9, 3, 6144, 1, 4, 90e9, 448e9, 4.2, 459e12, 104),
+        Generation("v6e", _V6E, 32, 1638e9, 2, 256, 1, 2, 90e9, 720e9, 2.7, 918e12, 90),
+        Generation("tpu7x", ("TPU7x",), 192, 7380e9, 3, 9216, 2, 2, 100e9, 960e9, 12, 2307e12, 112),
     )
 }
 

@@ -42,9 +42,10 @@ def calibrate(devices: Devices = None, as_json: Json = False) -> None:
     request_devices(devices)
     from tpurec.embeddings.diagnostics.calibrate import fit_time_model
     from tpurec.embeddings.runtime.mesh import use_devices_of_each
+    from tpurec.step.planning.timing import time_step
 
     with on_all_hosts(), use_devices_of_each(devices):
-        fit = fit_time_model(track)
+        fit = fit_time_model(track, time_step)
     path = save_factors(fit.generation, fit.factors)
     if as_json:
         show(json.dumps(asdict(fit) | {"path": str(path)}))
@@ -52,7 +53,7 @@ def calibrate(devices: Devices = None, as_json: Json = False) -> None:
     rows = [(name, f"{factor:.3g}") for name, factor in fit.factors.items()]
     show(format_columns([("work", "times the assumed price"), *rows]))
     show(
-        f"\nOn the {fit.plans} plans that were timed, the median error fell from "
+        f"\nOn the {fit.plans} whole steps that were timed, the median error fell from "
         f"{fit.error_before:.0%} to {fit.error_after:.0%}.\nPlans for {fit.generation} devices "
         f"now use {path}; delete it to undo that."
     )

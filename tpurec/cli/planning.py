@@ -2,11 +2,9 @@
 
 import contextlib
 import enum
-import importlib
 import json
 import os
 import re
-import runpy
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -23,9 +21,9 @@ from tpurec.planners.files.page import render_page
 from tpurec.planners.files.table_lists import TableList, read_table_list
 from tpurec.planners.files.topology_files import read_topology
 from tpurec.planners.search import search
-from tpurec.planners.search.slices import smallest_slice
-from tpurec.planners.spec.plans import DEFAULT_BATCH_SIZE, Plan
-from tpurec.planners.spec.report import format_bytes, format_columns
+from tpurec.planners.search.slices import Offer, offers
+from tpurec.planners.spec.plans import Plan
+from tpurec.planners.spec.report import format_bytes, format_columns, format_ms
 from tpurec.planners.spec.tables import OPTIMIZER_STATE
 from tpurec.planners.spec.topologies import GENERATIONS, Topology, parse_slice, slice_topology
 
@@ -42,18 +40,34 @@ class ExchangeDtype(enum.StrEnum):
 
 
 Tables = Annotated[
-    str, Argument(help="A table list (JSON, YAML or CSV), or module:function returning a model.")
+    str,
+    Argument(
+        help="A table list (JSON, YAML or CSV), or file.py:function returning a model, or "
+        "(model, example_batch)."
+    ),
 ]
-BatchSize = Annotated[int, Option(min=1, max=2**31, help="Samples a step, over all devices.")]
+BatchSize = Annotated[
+    int | None,
+    Option(
+        min=1, max=2**31, help="Samples a step, over all devices. Default: the example's, or 512."
+    ),
+]
 Optimizer = Annotated[
     OptimizerName | None,
     Option(case_sensitive=False, metavar="NAME", help=f"One of {', '.join(OPTIMIZER_STATE)}."),
+]
+DenseOptimizer = Annotated[
+    OptimizerName | None,
+    Option(
+        case_sensitive=False, metavar="NAME", help="The tower's, if it is counted. Default: adam."
+    ),
 ]
 Sample = Annotated[
     Path | None, Option(metavar="FILE", help="Measure pooling factors and skew on this data.")
 ]
 Reserve = Annotated[
-    str | None, Option(metavar="SIZE", help="Memory to leave for the dense tower, such as 2GiB.")
+    str | None,
+    Option(metavar="SIZE", help="Memory to leave beyond what is counted, such as 2GiB."),
 ]
 
 
@@ -65,7 +79,7 @@ def plan(
             help="A slice such as v5p-32, or a JSON or YAML file. Default: the devices present."
         ),
     ] = None,
-    batch_size: BatchSize = DEFAULT_BATCH_SIZE,
+    batch_size: BatchSize = None,
     optimizer: Optimizer = None,
     sample: Sample = None,
     reserve: Reserve = None,
@@ -86,23 +100,25 @@ def plan(
         Path | None,
         Option(metavar="FILE", help="Write the lookups and updates, lowered. Needs no libtpu."),
     ] = None,
+    dense_optimizer: DenseOptimizer = None,
 ) -> None:
     """Decide where each table goes, and whether they fit."""
     _check_outputs([output, html, stablehlo], [Path(tables), sample, Path(topology or ".")])
-    if topology is not None:  # no device is needed, and libtpu would ask a metadata server
-        os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1")
+    if topology is not None:
+        _stay_off_tpus()
     with on_all_hosts() if topology is None else contextlib.nullcontext():
         target = _load_topology(topology)
     if topology is not None and (verify or stablehlo):
         _check_is_slice(target.name, "--verify compiles" if verify else "--stablehlo lowers")
-    listed = _load_tables(tables, optimizer and optimizer.value, sample, reserve)
+    listed = _load_tables(tables, optimizer, sample, reserve, dense_optimizer, target)
     result = search(
         listed.tables,
         target,
         listed.constraints,
-        batch_size,
+        batch_size or listed.batch_size,
         listed.reserved_bytes,
         exchange_dtype.value,
+        listed.tower,
     )
     if verify:
         from tpurec.embeddings.diagnostics import verification
@@ -122,6 +138,11 @@ def plan(
         with _drafting(html) as draft:
             draft.write_text(render_page(result), encoding="utf-8")
     typer.echo(json.dumps(result.to_dict()) if as_json else str(result))
+
+
+def _stay_off_tpus() -> None:
+    """No device is needed, and libtpu would ask a metadata server."""
+    os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1")
 
 
 def _drafting(path: Path) -> contextlib.AbstractContextManager[Path]:
@@ -164,53 +185,104 @@ def _check_is_slice(name: str, need: str) -> None:
 
 def size(
     tables: Tables,
-    batch_size: BatchSize = DEFAULT_BATCH_SIZE,
+    batch_size: BatchSize = None,
     optimizer: Optimizer = None,
     sample: Sample = None,
     reserve: Reserve = None,
     as_json: Json = False,
+    dense_optimizer: DenseOptimizer = None,
 ) -> None:
-    """Find the smallest slice of each TPU generation that holds the tables in HBM."""
-    listed = _load_tables(tables, optimizer and optimizer.value, sample, reserve)
-    arguments = listed.tables, listed.constraints, batch_size, listed.reserved_bytes
-    found = {name: smallest_slice(chip, *arguments) for name, chip in GENERATIONS.items()}
-    offers = [offer for offer in found.values() if offer]
-    if not offers:
+    """Find the smallest slice of each TPU generation that holds the tables, and the cheapest."""
+    _stay_off_tpus()
+    listed = _load_tables(tables, optimizer, sample, reserve, dense_optimizer, None)
+    arguments = listed.constraints, batch_size or listed.batch_size, listed.reserved_bytes
+    found = {
+        name: offers(chip, listed.tables, *arguments, listed.tower)
+        for name, chip in GENERATIONS.items()
+    }
+    every = [offer for own in found.values() for offer in own]
+    if not every:
         total = format_bytes(sum(table.nbytes for table in listed.tables))
         raise ValueError(
-            f"No slice holds these tables ({total}) in HBM at this batch size and within their "
-            "constraints. `tpurec plan` says what stands in the way, and can use host memory."
+            f"No slice holds these tables ({total}){' and their tower' if listed.tower else ''} in "
+            "HBM at this batch size and within their constraints. `tpurec plan` says what stands "
+            "in the way, and can use host memory."
         )
-    if missing := [name for name, offer in found.items() if not offer]:
+    if missing := [name for name, own in found.items() if not own]:
         typer.echo(f"No slice of {', '.join(missing)} holds the tables.", err=True)
+    cheapest = min(every, key=lambda offer: offer.dollars_per_billion_samples)
     if as_json:
-        slices = [
-            {"topology": best.topology.name, "step_ms": best.step_ms, "dollars_per_hour": dollars}
-            | {"num_devices": best.topology.num_devices, "hbm_bytes": best.hbm_bytes}
-            for best, dollars in offers
-        ]
-        typer.echo(json.dumps({"slices": slices}))
+        entries = [[_entry(offer, offer is cheapest) for offer in own] for own in found.values()]
+        slices = {
+            "slices": [own[0] for own in entries if own],
+            "larger_slices": [entry for own in entries for entry in own[1:]],
+        }
+        typer.echo(json.dumps(slices | {"cheapest": cheapest.plan.topology.name}))
         return
-    rows = [("slice", "devices", "memory of each", "estimated ms a step", "$ an hour")]
-    for best, dollars in offers:
-        slice_, used = best.topology, format_bytes(best.hbm_bytes)
-        memory = f"{used} of {format_bytes(slice_.hbm_bytes)}"
-        rows.append(
-            (slice_.name, str(slice_.num_devices), memory, f"{best.step_ms:.3g}", f"{dollars:,.2f}")
-        )
-    typer.echo(format_columns(rows))
+    header = ("slice", "devices", "memory of each", "ms a step", "bound by", "samples a second")
+    rows = [(*_cells(offer), "cheapest" * (offer is cheapest)) for offer in every]
+    typer.echo(format_columns([(*header, "$ an hour", "$ a billion samples", ""), *rows]))
+    counted = "" if listed.tower else ", and leave out the tower; an example batch would add it"
     typer.echo(
-        "Times are for the tables alone. Prices are US on-demand list prices of October 2026."
+        f"Times are estimates for a batch of {cheapest.plan.batch_size:,}{counted}.\n"
+        "Prices are US on-demand list prices of October 2026."
+    )
+
+
+def _entry(offer: Offer, is_cheapest: bool) -> dict[str, object]:
+    best, step = offer.plan, offer.step
+    return {
+        "topology": best.topology.name,
+        "step_ms": best.step_ms,
+        "dollars_per_hour": offer.dollars_per_hour,
+        "num_devices": best.topology.num_devices,
+        "hbm_bytes": best.hbm_bytes,
+        "host_ms": step.host_ms,
+        "whole_step_ms": step.whole_step_ms,
+        "bound_by": step.bound_by,
+        "samples_per_second": step.samples_per_second,
+        "dollars_per_billion_samples": offer.dollars_per_billion_samples,
+        "cheapest": is_cheapest,
+    } | ({"tower_ms": step.tower.ms} if step.tower else {})
+
+
+def _cells(offer: Offer) -> tuple[str, ...]:
+    slice_, step = offer.plan.topology, offer.step
+    return (
+        slice_.name,
+        str(slice_.num_devices),
+        f"{format_bytes(offer.plan.hbm_bytes)} of {format_bytes(slice_.hbm_bytes)}",
+        format_ms(step.whole_step_ms),
+        step.bound_by,
+        f"{step.samples_per_second:,.0f}",
+        f"{offer.dollars_per_hour:,.2f}",
+        f"{offer.dollars_per_billion_samples:,.2f}",
     )
 
 
 def _load_tables(
-    source: str, optimizer: str | None, sample: Path | None, reserve: str | None
+    source: str,
+    optimizer: OptimizerName | None,
+    sample: Path | None,
+    reserve: str | None,
+    dense_optimizer: OptimizerName | None,
+    topology: Topology | None,
 ) -> TableList:
-    function = None if Path(source).exists() else _FUNCTION.fullmatch(source)
-    listed = _from_function(*function.groups()) if function else read_table_list(Path(source))
+    if function := None if Path(source).exists() else _FUNCTION.fullmatch(source):
+        from tpurec.cli.functions import list_function
+
+        listed = list_function(
+            *function.groups(), topology, dense_optimizer and dense_optimizer.value
+        )
+    else:
+        listed = read_table_list(Path(source))
+    if dense_optimizer and not listed.tower:
+        raise ValueError(
+            "--dense-optimizer is for a tower that is counted. Give a file.py:function that "
+            "returns (model, example_batch), or leave the flag out."
+        )
     if optimizer is not None:
-        listed = listed.with_optimizer(optimizer)
+        listed = listed.with_optimizer(optimizer.value)
     if reserve is not None:
         listed = replace(listed, reserved_bytes=as_bytes(reserve, "--reserve"))
     if sample is not None:
@@ -227,28 +299,3 @@ def _load_topology(name: str | None) -> Topology:
 
         return topology_of(make_mesh())
     return read_topology(Path(name)) if is_structured(Path(name)) else slice_topology(name)
-
-
-def _from_function(module: str, name: str) -> TableList:
-    """The function runs on the meta device, so that its tables take no memory."""
-    import torch
-
-    from tpurec.modules.sharding.planning import list_tables
-
-    sys.path.insert(0, str(Path(module).parent if module.endswith(".py") else Path.cwd()))
-    try:
-        with contextlib.redirect_stdout(sys.stderr):
-            is_file = module.endswith(".py")
-            names = runpy.run_path(module) if is_file else vars(importlib.import_module(module))
-            if name not in names:
-                raise AttributeError(f"{module} has no function {name!r}")
-            with torch.device("meta"):
-                listed = list_tables(names[name]())
-    except Exception as error:
-        raise ValueError(
-            f"{module}:{name} gave no model: {type(error).__name__}: {error}. It must take no "
-            "arguments, and return a module or a list of TorchRec's configs."
-        ) from None
-    if not listed.tables:
-        raise ValueError(f"What {module}:{name} returns has no tables.")
-    return listed

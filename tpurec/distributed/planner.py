@@ -93,7 +93,7 @@ class EmbeddingShardingPlanner:
         if self._reservation is not None:
             dense_bytes = listed.reserved_bytes // planning.COPIES_OF_DENSE
             reserved = reserved_bytes(self._reservation, topology.hbm_bytes, dense_bytes)
-        return planning.plan(
+        return planning.plan_listed(
             replace(listed, tables=tables),
             topology,
             constraints,

@@ -1,4 +1,4 @@
-"""`tpurec.plan`: TorchRec's configs, models and constraints, handed to the planner."""
+"""TorchRec's configs, models and constraints, handed to the planner."""
 
 import inspect
 from collections.abc import Iterable, Mapping
@@ -21,11 +21,11 @@ from tpurec.modules.sharding.choosing import Embeddings, choose
 from tpurec.modules.sharding.discovery import find_collections, our_collections
 from tpurec.optim.rules import FBGEMM_DEFAULTS, next_rule
 from tpurec.planners.files.table_lists import TableList
-from tpurec.planners.search import DEFAULT_BATCH_SIZE, search
+from tpurec.planners.search import search
 from tpurec.planners.spec.constraints import Constraint, read_constraint
 from tpurec.planners.spec.plans import Plan
 from tpurec.planners.spec.tables import Table
-from tpurec.planners.spec.topologies import Topology, slice_topology
+from tpurec.planners.spec.topologies import Topology
 
 _PLACING = ("sharding_types", "compute_kernels", "min_partition", "enforce_hbm")
 _HONOURED = {*_PLACING, "pooling_factors"}
@@ -35,48 +35,22 @@ COPIES_OF_DENSE = 4
 """A dense parameter, its gradient, and Adam's two moments."""
 
 
-def plan(
-    tables: Iterable[BaseEmbeddingConfig] | nn.Module | TableList,
-    topology: str | Topology | None = None,
+def plan_listed(
+    found: TableList,
+    topology: Topology | None = None,
     constraints: Mapping[str, ParameterConstraints] | None = None,
-    *,
-    batch_size: int = DEFAULT_BATCH_SIZE,
+    batch_size: int | None = None,
     optimizer: str | type | None = None,
     reserved_bytes: int | None = None,
     exchange_dtype: str = "float32",
-    embeddings: Embeddings = None,
 ) -> Plan:
-    """Place tables on devices.
-
-    Args:
-        tables: TorchRec's configs, or a module that holds collections or embeddings.
-        topology: a slice such as "v5p-32", or a `Topology`. By default, the devices present.
-        constraints: by table name, or by `path.name` where collections share a name.
-        batch_size: the global one, which sizes the buffers.
-        optimizer: a name such as "rowwise_adagrad", or an optimizer class, whose state is to be
-            counted. By default, each table's in-backward optimizer, or else SGD.
-        reserved_bytes: memory to leave on each device, for the dense tower. By default, four
-            times the size of a module's other parameters.
-        exchange_dtype: "bfloat16" halves the rows and gradients that the tensorcore and host
-            engines exchange, and rounds them.
-        embeddings: which `nn.Embedding` and `nn.EmbeddingBag` modules to place, as in `shard`.
-
-    Example:
-        >>> import torchrec, tpurec
-        >>> configs = [torchrec.EmbeddingBagConfig(1000, 8, name="ads")]
-        >>> only = torchrec.distributed.planner.ParameterConstraints(sharding_types=["row_wise"])
-        >>> made = tpurec.plan(configs, "v5e-4", {"ads": only}, optimizer="rowwise_adagrad")
-        >>> [(placement.table.name, placement.sharding) for placement in made.tables]
-        [('ads', 'row_wise')]
-    """
-    found = tables if isinstance(tables, TableList) else list_tables(tables, embeddings)
+    """`tpurec.plan`, once the tables are listed."""
     listed = list(found.tables)
+    batch_size = found.batch_size if batch_size is None else batch_size
     reserved_bytes = found.reserved_bytes if reserved_bytes is None else reserved_bytes
     if optimizer is not None:
         name = optimizer if isinstance(optimizer, str) else formula_of(optimizer)
         listed = [replace(table, optimizer=name) for table in listed]
-    if isinstance(topology, str):
-        topology = slice_topology(topology)
 
     constraints = constraints or {}
     if unknown := constraints.keys() - {name for t in listed for name in (t.name, t.path)}:
@@ -89,9 +63,15 @@ def plan(
         given = constraints.get(table.path, constraints.get(table.name))
         if given is not None:
             by_path[table.path] = _constraint(table, given)
-            listed[index] = replace(table, pooling_factors=_pooling_factors(table, given))
+            # TorchRec's default says nothing against what an example batch has shown.
+            if not (
+                found.tower and given.pooling_factors == ParameterConstraints().pooling_factors
+            ):
+                listed[index] = replace(table, pooling_factors=_pooling_factors(table, given))
     topology = topology or topology_of(make_mesh())
-    return search(listed, topology, by_path, batch_size, reserved_bytes, exchange_dtype)
+    return search(
+        listed, topology, by_path, batch_size, reserved_bytes, exchange_dtype, found.tower
+    )
 
 
 def plan_together(model: nn.Module) -> None:
@@ -115,7 +95,7 @@ def plan_together(model: nn.Module) -> None:
             return
     others = [store for path, store in stores.items() if path not in joining]
     taken = sum(table.nbytes for store in others for table in store.tables.values()) // mesh.size
-    _join(joining, ModelPlan(tables, reserved_bytes=listed.reserved_bytes + taken))
+    _join(joining, ModelPlan(tables, None, listed.reserved_bytes + taken, taken))
 
 
 def _join(stores: Mapping[str, TableStore], model_plan: ModelPlan) -> None:

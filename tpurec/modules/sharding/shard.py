@@ -73,18 +73,12 @@ def shard_by(
         check_choice("on_eviction", on_eviction, managed.OnEviction)
     groups = choosing.choose(model, embeddings, plan and check_plan(plan))
     _check_shardable(model, plan, out_of_range, groups)
-    for group in groups:
-        TableGroup(group)
+    convert(model, groups)
     for owner in our_collections(model).values():
         if isinstance(owner, TableGroup):
             owner.out_of_range = out_of_range or owner.out_of_range
-    for module, ours in find_collections(model).values():
-        collection: Any = module
-        if not isinstance(module, Collection):
-            module.__class__ = ours
-            collection.take_over(None, "raise")
-        if out_of_range is not None:
-            collection.query = replace(collection.query, out_of_range=out_of_range)
+        elif out_of_range is not None:
+            owner.query = replace(owner.query, out_of_range=out_of_range)
     if plan is None:
         planning.plan_together(model)
     else:
@@ -96,12 +90,24 @@ def shard_by(
                 collection.store.join(model_plan, path)
     for collection in our_collections(model).values():
         collection.table_parameters()
-    for wrapper in managed.find_wrappers(model).values():
-        collisions = managed.take_over(wrapper, getattr(wrapper, TABLES))
+    for collisions in managed.our_collisions(model):
         collisions.on_eviction = on_eviction or collisions.on_eviction
         collisions.mappings()
     choosing.leave_the_rest(model, embeddings)
     return model
+
+
+def convert(model: nn.Module, groups: list[choosing.Group]) -> None:
+    """Make the collections and these embeddings ours. Nothing is planned."""
+    for group in groups:
+        TableGroup(group)
+    for module, ours in find_collections(model).values():
+        collection: Any = module
+        if not isinstance(module, Collection):
+            module.__class__ = ours
+            collection.take_over(None, "raise")
+    for wrapper in managed.find_wrappers(model).values():
+        managed.take_over(wrapper, getattr(wrapper, TABLES))
 
 
 def _planned(model: nn.Module, tables: Sequence[Table], plan: Plan) -> list[Table]:
@@ -119,7 +125,7 @@ def _check_shardable(
     chosen = {id(module) for group in groups for module in group.values()}
     listed = planning.list_tables(model, [p for p, m in model.named_modules() if id(m) in chosen])
     if plan is None:
-        planning.plan(listed)  # the plan itself waits for the first batch
+        planning.plan_listed(listed)  # the plan itself waits for the first batch
     else:
         plan.placements_for(_planned(model, listed.tables, plan))
     holders = Counter(id(p) for m in model.modules() for p in m.parameters(recurse=False))

@@ -29,6 +29,7 @@ from tpurec.step.call.shares import OwnRows, Rows
 from tpurec.step.call.trainees import Trainees
 from tpurec.step.capture.tower import Tower
 from tpurec.step.capture.towers import MAX_TOWERS, Towers
+from tpurec.step.program.cost import reserve_for
 from tpurec.step.program.programs import Programs
 
 _LOCK = threading.RLock()
@@ -101,6 +102,7 @@ class Launcher:
         self._rows = Rows(model, loss_fn, replicated)
         self._agreement = Agreement(self._towers, self._rows, self._prepare)
         self._trainees: dict[Hashable, Trainees] = {}
+        self._has_reserved = False
         self.grad_norm: torch.Tensor | None = None
         self.idle_seconds = self.busy_seconds = 0.0
 
@@ -233,6 +235,9 @@ class Launcher:
         if found is None and not may_capture:
             return None
         tower, host = found or self._towers.capture(arguments, signature, seed)
+        if self._is_training and not self._has_reserved and may_capture:
+            self._has_reserved = True
+            reserve_for(tower, host, self._step.optimizer)
         try:
             return PreparedBatch(tower, host, rows)
         except OverflowError:
