@@ -34,7 +34,10 @@ def commands(data: Path) -> dict[str, list[list[object]]]:
             ["mlperf.py", mlperf],
             *(["preprocessing.py", mlperf, "--topology", name] for name in ("v5p-32", "v6e-16")),
         ],
-        "planner": [["planner.py", part, tables] for part in ("memory", "margins", "speed")],
+        "planner": [
+            ["planner.py", part, tables]
+            for part in ("memory", "margins", "speed", "activations", "published")
+        ],
     }
 
 

@@ -1,8 +1,11 @@
 """The planner's figures. Each part is a subcommand."""
 
 import argparse
+import functools
 import itertools
+import random
 import resource
+import statistics
 import subprocess
 import sys
 import time
@@ -98,14 +101,29 @@ def speed(folder):
     )
 
 
-def ranking(folder):
-    """How well the time model orders 24 plans of one model on the devices present."""
-    import random
-
+def _ranked(name, timings):
     from scipy.stats import spearmanr
 
-    from tpurec.embeddings.diagnostics.timing import step_milliseconds
+    from tpurec.planners.estimates import make_problem
+    from tpurec.planners.estimates.whole_step import with_whole_step
+
+    predicted, measured = [], [own.whole_ms for own in timings]
+    for plan, tower, *_ in timings:
+        problem = make_problem(plan.topology, plan.batch_size)
+        predicted.append(with_whole_step(plan, tower, problem).whole_step.whole_step_ms)
+    error = statistics.median(abs(p / m - 1) for p, m in zip(predicted, measured, strict=True))
+    print(
+        f"{len(timings)} {name}, of {min(measured):.1f} to {max(measured):.1f} ms. Calibrated: "
+        f"{plan.calibrated}. Median error {error:.0%}, Spearman "
+        f"{spearmanr(predicted, measured)[0]:.2f}; the one predicted fastest took "
+        f"{measured[predicted.index(min(predicted))]:.1f} ms."
+    )
+
+
+def ranking(folder):
+    """Predicted and measured whole steps of 24 plans of one model, on the devices present."""
     from tpurec.embeddings.runtime.mesh import make_mesh, topology_of
+    from tpurec.step.planning.timing import time_step
 
     shapes = zip((30, 20, 10, 5, 2, 1, 1, 1), itertools.cycle((200_000, 2000)))
     tables = [
@@ -117,17 +135,115 @@ def ranking(folder):
         allowed = draw.sample(["row_wise", "table_wise", "column_wise", "data_parallel"], 2)
         constraints = {table.path: Constraint((draw.choice(allowed),)) for table in tables}
         plans.append(search(tables, topology_of(make_mesh()), constraints, 2048))
-    predicted, measured = [plan.step_ms for plan in plans], list(map(step_milliseconds, plans))
-    best = measured[predicted.index(min(predicted))]
-    print(
-        f"Calibrated: {plans[0].calibrated}. Spearman {spearmanr(predicted, measured)[0]:.2f} over "
-        f"{len(plans)} plans of {min(measured):.1f} to {max(measured):.1f} ms; the one predicted "
-        f"fastest took {best:.1f} ms."
-    )
+    _ranked("plans of one model", [time_step(plan, [256, 1], for_seconds=3) for plan in plans])
+
+
+def models(folder):
+    """The same for the automatic plans of DLRMs and HSTUs, of which calibration times none."""
+    import planned_models
+    import torch
+
+    import tpurec
+    from tpurec.embeddings.diagnostics.calibrate import Timing
+    from tpurec.step.planning import list_step
+    from tpurec.step.planning.timing import median_milliseconds
+
+    cases = [
+        functools.partial(planned_models.dlrm, *sizes)
+        for sizes in itertools.product((256, 1024), (16, 64), (False, True), (1, 10))
+    ]
+    cases += [
+        functools.partial(planned_models.hstu, *own)
+        for own in itertools.product((4, 16), (64, 256), (64,))
+    ]
+    timings = []
+    for case in cases:
+        model, batch = case()
+        plan = tpurec.plan(model, example_batch=batch, dense_optimizer="sgd")
+        tower = list_step(model, batch, plan.topology, dense_optimizer="sgd").tower
+        step = tpurec.compile(tpurec.shard(model, plan), torch.optim.SGD(model.parameters()))
+        timings.append(Timing(plan, tower, 0, median_milliseconds(functools.partial(step, *batch))))
+    _ranked("models", timings)
+
+
+def activations(folder):
+    """A tower's estimated activations beside XLA's temporaries, and so for the whole step."""
+    import jax
+    import torch
+    import planned_models
+
+    import tpurec
+    from tpurec.embeddings.diagnostics.verification import device_bytes
+    from tpurec.step.planning.examples import Example
+    from tpurec.step.program.cost import gradient_of
+
+    cases = {
+        "DLRM": (functools.partial(planned_models.dlrm, width=16, crosses=False), 8192),
+        "DLRM-DCNv2": (functools.partial(planned_models.dlrm, width=128, crosses=True), 4096),
+        "HSTU": (functools.partial(planned_models.hstu, positions=1024, width=512), 16),
+    }
+    for name, (case, size) in cases.items():
+        model, batch = case(size)
+        example = Example(model, batch)
+        function, *operands = gradient_of(example.tower, example.host, "cpu")
+        theirs = jax.jit(function).lower(*operands).compile().memory_analysis().temp_size_in_bytes
+        with tpurec.use_devices(1):
+            plan = tpurec.plan(model, batch_size=size, example_batch=case(4)[1])
+            tpurec.shard(model, plan)
+        step = tpurec.compile(model, torch.optim.Adam(model.parameters()))
+        plan = tpurec.plan(
+            model, plan.topology, batch_size=size, example_batch=case(4)[1], optimizer="adam"
+        )
+        ours, whole = (
+            plan.whole_step.tower.memory.activations,
+            device_bytes(step.lower(*batch).compile()),
+        )
+        print(
+            f"{name:<12}batch {size:<6}activations {ours >> 20:,} MiB, XLA {theirs >> 20:,}: "
+            f"{ours / theirs - 1:+.0%}. Whole step {plan.hbm_bytes >> 20:,} MiB, XLA {whole >> 20:,}: "
+            f"{plan.hbm_bytes / whole - 1:+.0%}",
+            flush=True,
+        )
+
+
+def published(folder):
+    """Our estimate of each step whose time on TPUs has been published."""
+    import mlperf
+    import torch
+    from torchrec import EmbeddingBagCollection
+    from torchrec.datasets.utils import Batch
+    from torchrec.models.dlrm import DLRM, DLRM_DCN, DLRMTrain
+    from workload import MLPERF_TOWER, NUM_DENSE
+
+    import tpurec
+    from tpurec.planners.spec.report import step_parts
+
+    torch.set_float32_matmul_precision("medium")
+    listed = mlperf.read_tables(folder / f"{MLPERF}.json")
+    capped = [t | {"num_embeddings": min(t["num_embeddings"], 4_000_000)} for t in listed]
+    one_hot = [t | {"pooling_factors": [1]} for t in listed]
+    for kind, tables, optimizer, topology, size in (
+        (DLRM_DCN, capped, "adagrad", "tpu7x-32", 65_536),
+        (DLRM_DCN, capped, "adagrad", "tpu7x-32", 131_072),
+        (DLRM_DCN, capped, "adagrad", "tpu7x-8", 32_768),
+        (DLRM, one_hot, "sgd", "v4-256", 55_296),
+    ):
+        collection = EmbeddingBagCollection(mlperf.configs_of(tables), device=torch.device("meta"))
+        model = DLRMTrain(kind(collection, NUM_DENSE, *MLPERF_TOWER[: 2 if kind is DLRM else 4]))
+        batch = Batch(torch.randn(8, NUM_DENSE), mlperf.make_features(tables, 8), torch.ones(8))
+        options = {"optimizer": optimizer, "dense_optimizer": optimizer, "example_batch": batch}
+        plan = tpurec.plan(model, topology, batch_size=size, **options)
+        parts = ", ".join(f"{name} {ms:.3g}" for name, ms in step_parts(plan).items())
+        print(
+            f"{kind.__name__:<9}{topology:<9}batch {size:<8,}{plan.whole_step.whole_step_ms:.3g} ms: {parts}"
+        )
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (memory, margins, speed, ranking)}
+    parts = {
+        part.__name__: part
+        for part in (memory, margins, speed, ranking, models, activations, published)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("folder", type=Path, nargs="?", help="with the MLPerf and NVIDIA lists")

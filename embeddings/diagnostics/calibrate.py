@@ -22,8 +22,9 @@ from tpurec.planners.spec.steps import TowerCost
 from tpurec.planners.spec.tables import Table
 from tpurec.planners.spec.topologies import Topology
 
-NUM_PLANS = 32
+NUM_PLANS = 40
 
+_SHARDINGS = ("row_wise", "table_wise", "data_parallel", "column_wise")
 _TOWERS = ([1], [1], [1], [16] * 8, [128, 128, 1], [2048, 1], [512, 512, 256, 1])
 
 _PULL_TO_ASSUMED = 0.1
@@ -68,7 +69,7 @@ def fit_time_model(track: Track, time_step: Callable[[Plan, Sequence[int]], Timi
 
 def _trial_plan(topology: Topology, number: int, generator: random.Random) -> Plan:
     """Plans differ widely in width, ids and sharding, so that each price shows in some."""
-    optimizer = generator.choice(["sgd", "rowwise_adagrad"])
+    optimizer = generator.choice(["sgd", "rowwise_adagrad", "rowwise_adagrad"])
     widths = generator.sample([8, 32, 64, 128], generator.choice([1, 1, 2]))
     factor, rows = generator.choice([1.0, 4.0, 16.0]), generator.choice([1000, 100_000])
     tables = [
@@ -80,12 +81,15 @@ def _trial_plan(topology: Topology, number: int, generator: random.Random) -> Pl
         not topology.sparsecores or obstacle(tables[0], 1, topology.num_devices)
     ):
         engine = "tensorcore"
-    shardings = (
-        ["row_wise", "table_wise", "data_parallel"] if engine == "tensorcore" else ["row_wise"]
-    )
-    constraint = Constraint((generator.choice(shardings),), engines=(engine,))
+    shardings = ["row_wise"]
+    if engine == "tensorcore":
+        shardings = [_SHARDINGS[number // 4 % 4], generator.choice(_SHARDINGS)]
+    constraints = {
+        table.path: Constraint((shardings[n % len(shardings)],), engines=(engine,))
+        for n, table in enumerate(tables)
+    }
     batch_size = topology.num_devices * generator.choice([32, 256, 1024, 2048])
-    return search(tables, topology, {table.path: constraint for table in tables}, batch_size)
+    return search(tables, topology, constraints, batch_size)
 
 
 def fit(timings: Sequence[Timing]) -> Fit:

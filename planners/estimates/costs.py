@@ -22,8 +22,8 @@ _ROW_SECONDS, _SPARSECORE_ROW_SECONDS, _EXCHANGE_SECONDS = 4e-9, 1.3e-9, 12.5e-6
 class Work(NamedTuple):
     """What one device does for its tables in one step.
 
-    A row or an id is counted each time that it is handled. `padded_bytes` are those of an exchange
-    that sends whole buffers.
+    A row or an id is counted each time that it is handled. `split_row_bytes` are the gradients
+    for an optimizer that sums across column shards, which a CPU's own kernels cannot apply.
     """
 
     stacks: float = 0
@@ -34,7 +34,7 @@ class Work(NamedTuple):
     sparsecore_ids: float = 0
     host_rows: float = 0
     host_bytes: float = 0
-    padded_bytes: float = 0
+    split_row_bytes: float = 0
 
 
 class TowerWork(NamedTuple):
@@ -75,7 +75,7 @@ def prices(topology: Topology, factors: Factors | None = None) -> np.ndarray:
         sparsecore_ids=_SPARSECORE_ROW_SECONDS / cores if cores else 100e-9,
         host_rows=50e-9,
         host_bytes=1 / 16e9,
-        padded_bytes=_byte_seconds(topology),
+        split_row_bytes=_byte_seconds(topology) if is_tpu else 2e-9,
     )
     return _corrected(assumed, factors)
 
@@ -187,4 +187,4 @@ def shard_work(
         wire_bytes=rows_bytes + id_bytes * remote,
     )
     owner = at_owner(received, received, touched / owners, rows_bytes * sources)
-    return source, owner._replace(rows=owner.rows + twins)
+    return source, owner._replace(rows=owner.rows + twins, split_row_bytes=twins / 2 * vector)

@@ -11,7 +11,7 @@ from tpurec.planners.sizing import traffic
 from tpurec.planners.spec.plans import Plan
 from tpurec.planners.spec.steps import StepEstimate, TowerCost, TowerEstimate, device_parts
 
-_EXCHANGE = np.array(Work(exchanges=1, wire_bytes=1, padded_bytes=1))
+_EXCHANGE = np.array(Work(exchanges=1, wire_bytes=1))
 
 
 def tower_work(tower: TowerCost, problem: Problem) -> TowerWork:

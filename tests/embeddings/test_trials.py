@@ -2,8 +2,8 @@
 
 import json
 import random
+from dataclasses import replace
 
-import numpy as np
 import pytest
 from twins import table
 from typer.testing import CliRunner
@@ -13,7 +13,9 @@ from tpurec.cli.main import app
 from tpurec.embeddings.diagnostics import calibrate, selftest
 from tpurec.embeddings.runtime.mesh import make_mesh, topology_of
 from tpurec.embeddings.storage.host import HostStorage
-from tpurec.planners.estimates import costs, make_problem, work_by_device
+from tpurec.planners.estimates import costs, estimated_plan, make_problem
+from tpurec.planners.estimates.whole_step import with_whole_step
+from tpurec.planners.spec.steps import Amount, TowerCost
 
 pytestmark = pytest.mark.usefixtures("quick_xla")
 
@@ -41,11 +43,20 @@ def test_selftest_reports_a_broken_engine_and_passes_the_others(monkeypatch):
 def test_the_fit_finds_the_prices_that_made_the_times():
     topology, generator = topology_of(make_mesh()), random.Random(0)
     plans = [calibrate._trial_plan(topology, number, generator) for number in range(24)]
-    true = {"stacks": 4, "rows": 0.3, "wire_bytes": 2.5}
-    work = [work_by_device(plan.tables, make_problem(topology, plan.batch_size)) for plan in plans]
-    fit = calibrate.fit(plans, 1e3 * np.max(np.array(work) @ costs.prices(topology, true), axis=1))
-    assert fit.error_after < 0.02 < 0.2 < fit.error_before
-    assert fit.factors["wire_bytes"] == pytest.approx(2.5, rel=0.2)
+    true = {"stacks": 4, "rows": 0.3, "wire_bytes": 2.5, "flops": 3, "bucketized_ids": 0.5}
+    timings = []
+    for plan in plans:
+        none, flops = Amount(), Amount(by_sample=generator.choice([0, 1e6]))
+        tower = TowerCost(1, 0, 0, 0, (none,), flops, 1, none, none, 0, none, none, False)
+        problem = make_problem(topology, plan.batch_size)
+        problem = replace(problem, prices=costs.prices(topology, true), factors=true)
+        step = with_whole_step(estimated_plan(plan.tables, problem), tower, problem).whole_step
+        packing_ms = step.host_ms - 1e3 * costs.host_prices(topology)[0]
+        timings.append(calibrate.Timing(plan, tower, packing_ms, step.whole_step_ms))
+    fit = calibrate.fit(timings)
+    assert fit.error_after < 0.02 < 0.1 < fit.error_before
+    for name in ("flops", "bucketized_ids"):
+        assert fit.factors[name] == pytest.approx(true[name], rel=0.2)
 
 
 def test_later_plans_use_the_calibration(monkeypatch, tmp_path):

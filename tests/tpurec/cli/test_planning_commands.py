@@ -166,6 +166,55 @@ def test_a_model_is_planned_without_allocating_it(cli):
         plan_json(cli, "ranker.py:make")
 
 
+RANKER = """
+import torch
+from torch import nn
+class Ranker(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.items, self.head = nn.Embedding(10**9, 16), nn.Linear(32, 1000, bias=False)
+        self.users = nn.Embedding.from_pretrained(torch.zeros(10**8, 16), freeze=False)
+        self.register_buffer("first", torch.tensor([1, 2, 3]))
+    def forward(self, batch):
+        history = self.items(batch["history"] + self.first).sum(1)
+        return self.head(torch.cat([history, self.users(batch["user"])], 1)).relu().mean()
+def build():
+    return Ranker(), {"history": torch.randint(10**8, (2, 3)), "user": torch.ones(2).long()}
+def wrong():
+    return Ranker(), {}
+"""
+
+
+def test_a_model_with_an_example_batch_is_planned_with_its_tower(cli):
+    flags = "--batch-size", 4096, "--dense-optimizer", "sgd", "--reserve", "1GiB"
+    plan = plan_json(cli, "ranker.py:build", *flags, ranker_py=RANKER)
+    estimate, memory = plan["estimate"], plan["estimate"]["tower"]["memory"]
+    assert [own["pooling_factors"] for own in plan["tables"]] == [[3], [1]]
+    assert (memory["gradients"], memory["optimizer_state"]) == (128_000, 0)
+    assert memory["activations"] >= 4 * 1024 * 1000
+    assert estimate["memory"]["reserved"] == sum(memory.values()) + 2**30
+    slowest = max(estimate["host_ms"], estimate["step_ms"] + estimate["tower_ms"])
+    assert estimate["samples_per_second"] == pytest.approx(4096e3 / slowest)
+    assert "tower_ms" in json.loads(cli("size", "ranker.py:build", "--json"))["slices"][0]
+    with pytest.raises(ValueError, match="cannot be captured with its example batch"):
+        plan_json(cli, "ranker.py:wrong")
+    with pytest.raises(ValueError, match="--dense-optimizer is for a tower"):
+        plan_json(cli, "tables.json", "--dense-optimizer", "sgd")
+
+
+def test_size_prices_larger_slices_too_and_marks_the_cheapest(cli):
+    found = json.loads(cli("size", "tables.json", "--batch-size", 65_536, "--json"))
+    every = found["slices"] + found["larger_slices"]
+    assert len(every) == 4 * len(found["slices"]) == 20
+    for own in every:
+        hours = 1e9 / own["samples_per_second"] / 3600
+        assert own["dollars_per_billion_samples"] == pytest.approx(hours * own["dollars_per_hour"])
+    best = min(every, key=lambda own: own["dollars_per_billion_samples"])["topology"]
+    assert [own["topology"] for own in every if own["cheapest"]] == [found["cheapest"]] == [best]
+    lines = cli("size", "tables.json", "--batch-size", 65_536).splitlines()
+    assert [line.split()[0] for line in lines if line.endswith("cheapest")] == [best]
+
+
 def test_a_sample_gives_pooling_factors_and_skew(cli, tmp_path):
     random = np.random.default_rng(0)
     chances = np.arange(1, 5001) ** -1.2
@@ -196,6 +245,7 @@ def test_planning_loads_neither_torch_nor_jax(cli):
     code = (
         "import sys, tpurec.cli.main as cli\n"
         "cli.app('plan tables.json --topology v5p-8 --html p'.split(), standalone_mode=False)\n"
+        "cli.app('size tables.json'.split(), standalone_mode=False)\n"
         "print({'torch', 'jax'} & set(sys.modules))"
     )
     output = subprocess.run(

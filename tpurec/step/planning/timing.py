@@ -24,7 +24,7 @@ from tpurec.step.planning import platform_for
 from tpurec.step.planning.examples import Example
 
 _OPTIMIZERS = {"sgd": torch.optim.SGD, "rowwise_adagrad": RowWiseAdagrad}
-_WARM_UP, _REPEATS = 3, 11
+_WARM_UP, _LEAST_REPEATS = 3, 7
 
 
 class _Ranker(nn.Module):
@@ -53,7 +53,7 @@ class _Ranker(nn.Module):
         return (self.layers(self.tables(features).values()) - 1).square().mean()
 
 
-def time_step(plan: Plan, widths: Sequence[int]) -> Timing:
+def time_step(plan: Plan, widths: Sequence[int], for_seconds: float = 0.5) -> Timing:
     """`plan` has one feature for each table, and one optimizer. All processes call this."""
     with torch.random.fork_rng([]):
         torch.manual_seed(0)
@@ -63,7 +63,7 @@ def time_step(plan: Plan, widths: Sequence[int]) -> Timing:
     values, lengths = torch.from_numpy(ids.ids), torch.from_numpy(np.diff(ids.offsets))
     features = KeyedJaggedTensor([own.name for own in tables], values, lengths=lengths)
     step = compile(model, torch.optim.SGD(model.layers.parameters(), 0.01))
-    whole_ms = median_milliseconds(lambda: step(features))
+    whole_ms = median_milliseconds(lambda: step(features), for_seconds)
     example = Example(model, features)
 
     def pack() -> None:
@@ -72,14 +72,19 @@ def time_step(plan: Plan, widths: Sequence[int]) -> Timing:
 
     tower = example.table_list(platform_for(plan.topology), "sgd").tower
     assert tower
-    return Timing(plan, tower, median_milliseconds(pack), whole_ms)
+    return Timing(plan, tower, median_milliseconds(pack, 0), whole_ms)
 
 
-def median_milliseconds(run: Callable[[], object]) -> float:
+def median_milliseconds(run: Callable[[], object], for_seconds: float = 0.5) -> float:
     """That of the slowest process."""
-    seconds = []
-    for _ in range(_WARM_UP + _REPEATS):
-        started = time.perf_counter()
-        run()
-        seconds.append(time.perf_counter() - started)
-    return max(processes.gather("compare times", 1e3 * statistics.median(seconds[_WARM_UP:])))
+
+    def timed(repeats: int) -> float:
+        seconds = []
+        for _ in range(repeats):
+            started = time.perf_counter()
+            run()
+            seconds.append(time.perf_counter() - started)
+        return max(processes.gather("compare times", statistics.median(seconds)))
+
+    first = timed(_WARM_UP)
+    return 1e3 * timed(max(_LEAST_REPEATS, int(for_seconds / first)))
