@@ -7,6 +7,7 @@ import runpy
 from pathlib import Path
 
 import pytest
+import stablehlo
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -54,6 +55,19 @@ def test_a_page_s_code_that_needs_libtpu_works(page, emulated_tpu):
     names = {}
     for source in code_of(page):
         exec(source, names)
+
+
+@pytest.mark.slow
+@pytest.mark.lowered
+def test_dlrm_v4_is_planned_and_lowered(monkeypatch):
+    monkeypatch.setattr("sys.argv", ["dlrm_v4.py"])
+    names = runpy.run_path(str(ROOT / "examples" / "dlrm_v4.py"), run_name="__main__")
+    plan, program = names["plan"], stablehlo.Program(names["program"])
+    assert f"mhlo.num_partitions = {plan.topology.num_devices} " in program.text
+    assert program.counts[stablehlo.UPDATE]
+    # MLPerf counts 315.7 GFLOP for a sample, with half of the causal scores; we compute all.
+    per_sample = plan.whole_step.tower.flops * plan.topology.num_devices / plan.batch_size
+    assert per_sample == pytest.approx(315.7e9 + 180.4e9, rel=0.02)
 
 
 def test_the_manual_includes_every_example():

@@ -61,7 +61,7 @@ def work_by_device(
     for kind in dict.fromkeys(kinds):
         steps[0] += costs.stack_work(kind, count)
     for stack, load in stacks or loaded_stacks(placements, problem.topology, problem.samples):
-        steps[0] += costs.load_work(stack, load)
+        steps[0] += costs.passes_work(stack, load)
     for placement, kind in zip(placements, kinds, strict=True):
         for shard in placement.shards:
             as_source, as_owner = problem.shard_work(placement.table, kind, len(shard.devices))

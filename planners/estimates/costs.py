@@ -119,10 +119,10 @@ def _corrected(assumed: Work | TowerWork | HostWork, factors: Factors | None) ->
     return np.array(assumed) * [(factors or {}).get(name, 1) for name in assumed._fields]
 
 
-def load_work(stack: Stack, load: Load) -> Work:
-    """What a stack costs every device beyond its shards' own work, which the search cannot see.
+def passes_work(stack: Stack, load: Load) -> Work:
+    """Each further pass of SparseCore is a call of its own, and adds its result to a running sum.
 
-    Each further pass of SparseCore is a call of its own, and adds its result to a running sum.
+    They follow from a whole stack, so the search counts them only in the plans that it ends with.
     """
     more, result_bytes = load.passes - 1, 4 * stack.cores * load.bags * stack.kind.width
     calls = np.array(stack_work(stack.kind, stack.num_devices))

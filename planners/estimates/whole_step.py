@@ -61,12 +61,15 @@ def host_work(plan: Plan, tower: TowerCost | None, problem: Problem) -> HostWork
 
 
 def with_whole_step(plan: Plan, tower: TowerCost | None, problem: Problem) -> Plan:
-    topology, stacks = plan.topology, loaded_stacks(plan.tables, plan.topology, problem.samples)
-    by_device = 1e3 * work_by_device(plan.tables, problem) * problem.prices
+    topology, stacks = (
+        plan.topology,
+        list(loaded_stacks(plan.tables, plan.topology, problem.samples)),
+    )
+    by_device = 1e3 * work_by_device(plan.tables, problem, stacks) * problem.prices
     exchange_ms = float(by_device[by_device.sum(axis=1).argmax()] @ _EXCHANGE)
     host = host_work(plan, tower, problem)
     host_ms = HostWork(*1e3 * np.array(host) * costs.host_prices(topology, problem.factors))
-    estimate = tower and _tower_estimate(tower, problem)
+    estimate = _tower_estimate(tower, problem) if tower else None
     parts = device_parts(plan.step_ms, exchange_ms, estimate)
     on_devices, on_host = sum(parts.values()), float(sum(host_ms))
     if topology.shares_host_cores:
@@ -80,6 +83,7 @@ def with_whole_step(plan: Plan, tower: TowerCost | None, problem: Problem) -> Pl
         on_host,
         exchange_ms,
         max((load.passes for _, load in stacks), default=1),
+        1e3 * sum(float(problem.prices @ costs.passes_work(*own)) for own in stacks),
         bound_by,
         "",
         estimate,
@@ -142,6 +146,6 @@ def _advice(plan: Plan, step: StepEstimate, tower: TowerCost | None, host_ms: Ho
         )
     if "host" in engines:
         return "Some tables are in host RAM, so a slice with more device memory would help."
-    if step.passes > 1:
+    if step.passes_ms > plan.step_ms / 5:
         return "A smaller batch for each device would spare SparseCore its passes."
     return "More devices would help, and so would fewer ids a sample."

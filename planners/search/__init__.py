@@ -49,7 +49,7 @@ def search(
         )
     Plan(topology, (), exchange_dtype=exchange_dtype)  # refuses a dtype that does not exist
     problem = make_problem(topology, batch_size, exchange_dtype)
-    tower_memory = tower and tower.memory(batch_size, topology.num_devices)
+    tower_memory = tower.memory(batch_size, topology.num_devices) if tower else None
     reserved_bytes += tower_memory.total if tower_memory else 0
     own_constraints = [(constraints or {}).get(table.path, Constraint()) for table in tables]
     options = [options_for(*pair, problem) for pair in zip(tables, own_constraints, strict=True)]

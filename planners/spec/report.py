@@ -93,8 +93,10 @@ def summary(plan: "Plan") -> list[str]:
         lines.append(f"In host RAM: {format_bytes(host_bytes)} for each device.")
     if plan.lower_bound_ms:
         source = "calibrated on devices of this kind" if plan.calibrated else "not calibrated"
+        passes_ms = plan.whole_step.passes_ms if plan.whole_step else 0
+        gap = max(0, (plan.step_ms - passes_ms) / plan.lower_bound_ms - 1)
         lines.append(
-            f"The tables' time is {plan.step_ms / plan.lower_bound_ms - 1:.1%} above a lower "
+            f"The tables' time{', without passes,' * bool(passes_ms)} is {gap:.1%} above a lower "
             f"bound for any plan. It is an estimate, {source}."
         )
     if plan.verified_bytes:
@@ -131,7 +133,10 @@ def _step_summary(plan: "Plan") -> list[str]:
         f"{parts}{'' if plan.topology.shares_host_cores else ' meanwhile'}."
     ]
     if step.passes > 1:
-        lines.append(f"SparseCore splits a batch into up to {step.passes} passes.")
+        lines.append(
+            f"SparseCore splits a batch into up to {step.passes} passes, which add "
+            f"{format_ms(step.passes_ms)} ms."
+        )
     return [*lines, f"It is bound by the {printable(step.bound_by)}. {printable(step.advice)}"]
 
 

@@ -98,6 +98,7 @@ class StepEstimate:
     Args:
         exchange_ms: the part of the tables' time in which ids, rows and gradients travel.
         passes: the most calls that SparseCore splits a lookup into.
+        passes_ms: the part of the tables' time that its further calls add.
         bound_by: "tables", "tower", "exchange" or "host".
     """
 
@@ -106,6 +107,7 @@ class StepEstimate:
     host_ms: float
     exchange_ms: float
     passes: int
+    passes_ms: float
     bound_by: str
     advice: str
     tower: TowerEstimate | None = None

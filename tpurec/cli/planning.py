@@ -271,9 +271,8 @@ def _load_tables(
     if function := None if Path(source).exists() else _FUNCTION.fullmatch(source):
         from tpurec.cli.functions import list_function
 
-        listed = list_function(
-            *function.groups(), topology, dense_optimizer and dense_optimizer.value
-        )
+        name = dense_optimizer.value if dense_optimizer else None
+        listed = list_function(function[1], function[2], topology, name)
     else:
         listed = read_table_list(Path(source))
     if dense_optimizer and not listed.tower:

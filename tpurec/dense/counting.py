@@ -181,7 +181,7 @@ class Counts:
                 moved = sum(written.values()) + _bytes_read(root, fused, reads)
                 if turns is None or root.name.startswith(_IN_PLACE):
                     self.memory_bytes += repeated(moved)
-                self.elements += repeated(sum(map(_elements, (root, *fused))))
+                self.elements += repeated(sum(map(_elements, fused), _elements(root)))
                 self.flops += (flops := repeated(_flops(root)))
                 self.float32_flops += flops * any(x.aval.dtype == np.float32 for x in root.inputs)
             self.kernels += 1
@@ -334,13 +334,10 @@ def _breadth_first(kernels: list[_Kernel]) -> list[_Kernel]:
 
 def _takes_fused(operator: _Operator, position: int, value: _Value) -> bool:
     if operator.name in _PRODUCTS:  # which read a matrix in either order
-        source = value.source
-        if source and source.name == "transpose" and source.inputs[0].aval.ndim == 2:
-            return (
-                not _viewed(source.inputs[0]).source
-                or not _viewed(source.inputs[0]).source.is_fusible
-            )
-        return False
+        if not value.source or value.source.name != "transpose" or value.aval.ndim != 2:
+            return False
+        maker = _viewed(value.source.inputs[0]).source
+        return maker is None or not maker.is_fusible
     if operator.name.startswith(_IN_PLACE):
         return position > 0
     return operator.is_fusible or operator.name.startswith("reduce_")

@@ -78,13 +78,13 @@ def test_weights_state_and_arithmetic_are_those_of_eager_pytorch():
 
 def test_in_batch_negatives_grow_with_the_square_of_the_batch():
     def loss_fn(model, users, items):
-        return (model["users"](users) @ model["items"](items).T).logsumexp(1).mean()
+        return (model["users"](users) @ model["ads"](items).T).logsumexp(1).mean()
 
     def count(samples):
         batch = tuple(torch.randint(100, (2, samples)))
         return tower_of(model, batch, "v5e-4", loss_fn=loss_fn, batch_size=4096)
 
-    model = nn.ModuleDict({name: nn.Embedding(100, 8) for name in ("users", "items")})
+    model = nn.ModuleDict({name: nn.Embedding(100, 8) for name in ("users", "ads")})
     assert count(16).flops == pytest.approx(3 * 2 * 1024 * 4096 * 8)
     assert count(16).memory.activations == pytest.approx(count(4096).memory.activations, rel=0.05)
     assert count(16).memory.activations >= 4 * 1024 * 4096

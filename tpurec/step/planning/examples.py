@@ -108,9 +108,9 @@ def _twin_of(model: nn.Module, embeddings: Embeddings) -> nn.Module:
     for collisions in our_collisions(twin):
         collisions.mappings()
     for module in twin.modules():
-        for name, x in (*module.named_buffers(recurse=False), *vars(module).items()):
-            if isinstance(x, torch.Tensor) and x.is_meta:
-                setattr(module, name, torch.zeros_like(x, device="cpu"))
+        for name, own in (*module.named_buffers(recurse=False), *vars(module).items()):
+            if isinstance(own, torch.Tensor) and own.is_meta:
+                setattr(module, name, torch.zeros_like(own, device="cpu"))
     return twin
 
 
