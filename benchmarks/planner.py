@@ -123,7 +123,7 @@ def _ranked(name, timings):
 def ranking(folder):
     """Predicted and measured whole steps of 24 plans of one model, on the devices present."""
     from tpurec.embeddings.runtime.mesh import make_mesh, topology_of
-    from tpurec.step.planning.timing import time_step
+    from tpurec.step.planning.timing import time_steps
 
     shapes = zip((30, 20, 10, 5, 2, 1, 1, 1), itertools.cycle((200_000, 2000)))
     tables = [
@@ -135,7 +135,8 @@ def ranking(folder):
         allowed = draw.sample(["row_wise", "table_wise", "column_wise", "data_parallel"], 2)
         constraints = {table.path: Constraint((draw.choice(allowed),)) for table in tables}
         plans.append(search(tables, topology_of(make_mesh()), constraints, 2048))
-    _ranked("plans of one model", [time_step(plan, [256, 1], for_seconds=3) for plan in plans])
+    trials = [(plan, [256, 1]) for plan in plans]  # of which half fit in memory together
+    _ranked("plans of one model", time_steps(trials[:12], 3) + time_steps(trials[12:], 3))
 
 
 def models(folder):
@@ -146,7 +147,7 @@ def models(folder):
     import tpurec
     from tpurec.embeddings.diagnostics.calibrate import Timing
     from tpurec.step.planning import list_step
-    from tpurec.step.planning.timing import median_milliseconds
+    from tpurec.step.planning.timing import in_turns
 
     cases = [
         functools.partial(planned_models.dlrm, *sizes)
@@ -156,21 +157,24 @@ def models(folder):
         functools.partial(planned_models.hstu, *own)
         for own in itertools.product((4, 16), (64, 256), (64,))
     ]
-    timings = []
+    counted, steps = [], []
     for case in cases:
         model, batch = case()
         plan = tpurec.plan(model, example_batch=batch, dense_optimizer="sgd")
         tower = list_step(model, batch, plan.topology, dense_optimizer="sgd").tower
         step = tpurec.compile(tpurec.shard(model, plan), torch.optim.SGD(model.parameters()))
-        timings.append(Timing(plan, tower, 0, median_milliseconds(functools.partial(step, *batch))))
-    _ranked("models", timings)
+        counted.append((plan, tower, 0))
+        steps.append(functools.partial(step, *batch))
+    _ranked(
+        "models", [Timing(*own, ms) for own, ms in zip(counted, in_turns(steps, 2), strict=True)]
+    )
 
 
 def activations(folder):
     """A tower's estimated activations beside XLA's temporaries, and so for the whole step."""
     import jax
-    import torch
     import planned_models
+    import torch
 
     import tpurec
     from tpurec.embeddings.diagnostics.verification import device_bytes
@@ -188,26 +192,23 @@ def activations(folder):
         function, *operands = gradient_of(example.tower, example.host, "cpu")
         theirs = jax.jit(function).lower(*operands).compile().memory_analysis().temp_size_in_bytes
         with tpurec.use_devices(1):
-            plan = tpurec.plan(model, batch_size=size, example_batch=case(4)[1])
+            plan = tpurec.plan(model, batch_size=size, optimizer="adam", example_batch=case(4)[1])
             tpurec.shard(model, plan)
         step = tpurec.compile(model, torch.optim.Adam(model.parameters()))
-        plan = tpurec.plan(
-            model, plan.topology, batch_size=size, example_batch=case(4)[1], optimizer="adam"
-        )
         ours, whole = (
             plan.whole_step.tower.memory.activations,
             device_bytes(step.lower(*batch).compile()),
         )
         print(
             f"{name:<12}batch {size:<6}activations {ours >> 20:,} MiB, XLA {theirs >> 20:,}: "
-            f"{ours / theirs - 1:+.0%}. Whole step {plan.hbm_bytes >> 20:,} MiB, XLA {whole >> 20:,}: "
-            f"{plan.hbm_bytes / whole - 1:+.0%}",
+            f"{ours / theirs - 1:+.0%}. Whole step {plan.hbm_bytes >> 20:,} MiB, "
+            f"XLA {whole >> 20:,}: {plan.hbm_bytes / whole - 1:+.0%}",
             flush=True,
         )
 
 
 def published(folder):
-    """Our estimate of each step whose time on TPUs has been published."""
+    """Our estimate of each step whose time on TPUs is published, or that libtpu compiled."""
     import mlperf
     import torch
     from torchrec import EmbeddingBagCollection
@@ -222,21 +223,28 @@ def published(folder):
     listed = mlperf.read_tables(folder / f"{MLPERF}.json")
     capped = [t | {"num_embeddings": min(t["num_embeddings"], 4_000_000)} for t in listed]
     one_hot = [t | {"pooling_factors": [1]} for t in listed]
-    for kind, tables, optimizer, topology, size in (
-        (DLRM_DCN, capped, "adagrad", "tpu7x-32", 65_536),
-        (DLRM_DCN, capped, "adagrad", "tpu7x-32", 131_072),
-        (DLRM_DCN, capped, "adagrad", "tpu7x-8", 32_768),
-        (DLRM, one_hot, "sgd", "v4-256", 55_296),
-    ):
+
+    def planned(kind, tables, topology, size, optimizer, dense_optimizer):
         collection = EmbeddingBagCollection(mlperf.configs_of(tables), device=torch.device("meta"))
         model = DLRMTrain(kind(collection, NUM_DENSE, *MLPERF_TOWER[: 2 if kind is DLRM else 4]))
         batch = Batch(torch.randn(8, NUM_DENSE), mlperf.make_features(tables, 8), torch.ones(8))
-        options = {"optimizer": optimizer, "dense_optimizer": optimizer, "example_batch": batch}
-        plan = tpurec.plan(model, topology, batch_size=size, **options)
+        options = {"optimizer": optimizer, "dense_optimizer": dense_optimizer}
+        return tpurec.plan(model, topology, batch_size=size, example_batch=batch, **options)
+
+    for kind, tables, topology, size, optimizer in (
+        (DLRM_DCN, capped, "tpu7x-32", 65_536, "adagrad"),
+        (DLRM_DCN, capped, "tpu7x-32", 131_072, "adagrad"),
+        (DLRM_DCN, capped, "tpu7x-8", 32_768, "adagrad"),
+        (DLRM, one_hot, "v4-256", 55_296, "sgd"),
+    ):
+        plan = planned(kind, tables, topology, size, optimizer, optimizer)
         parts = ", ".join(f"{name} {ms:.3g}" for name, ms in step_parts(plan).items())
-        print(
-            f"{kind.__name__:<9}{topology:<9}batch {size:<8,}{plan.whole_step.whole_step_ms:.3g} ms: {parts}"
-        )
+        whole_ms = plan.whole_step.whole_step_ms
+        print(f"{kind.__name__:<9}{topology:<9}batch {size:<8,}{whole_ms:.3g} ms: {parts}")
+    for topology in ("v5p-32", "v6e-16", "tpu7x-32", "v5e-16", "v4-32"):
+        plan = planned(DLRM_DCN, listed, topology, BATCH_SIZE, "rowwise_adagrad", "adagrad")
+        engines = {placement.engine for placement in plan.tables}
+        print(f"The step of mlperf.py on {topology}: {plan.hbm_bytes / 2**30:.2f} GiB, {engines}")
 
 
 def main() -> None:

@@ -72,10 +72,7 @@ class ModelPlan:
         if plan is None or not plan.memory.total:
             return
         need = tower.memory(tower.samples, plan.topology.num_devices).total
-        room = plan.topology.usable_bytes - (plan.memory.total - plan.memory.reserved)
-        if need > max(room, plan.memory.reserved):
-            _warn_of_tower(need, f"the plan leaves {format_bytes(room)}")
-        elif not self.given:
+        if _check_room(plan, need) and not self.given:
             memory = replace(plan.memory, reserved=self.taken_bytes + need)
             self._plan = _estimated(plan.tables, replace(plan, memory=memory))
 
@@ -106,7 +103,9 @@ class ModelPlan:
         if plan is None:
             is_pooled = any(t.pooled for t in self.tables.values() if t.collection == collection)
             size = (batch_size if is_pooled else samples) or DEFAULT_BATCH_SIZE
-            return self._search(topology_of(mesh), size, sizes)
+            return self._search(
+                topology_of(mesh), self.tower.samples if self.tower else size, sizes
+            )
         placements = [
             replace(placement, table=self._expected(placement.table, sizes, plan.batch_size))
             for placement in plan.tables
@@ -123,15 +122,18 @@ class ModelPlan:
 
     def _search(self, topology: Topology, batch_size: int, sizes: dict[str, int]) -> Plan:
         tables = [self._expected(table, sizes, batch_size) for table in self.tables.values()]
-        if tower := self.tower:
-            # The plan's batch is that of a lookup, which may have several bags for each sample.
-            need = tower.memory(tower.samples, topology.num_devices).total
-            same = tower if batch_size == tower.samples else None
-            try:
-                reserve = self.taken_bytes + (0 if same else need)
-                return search(tables, topology, None, batch_size, reserve, tower=same)
-            except DoesNotFitError:  # it is an estimate, so the step is tried all the same
-                _warn_of_tower(need, "no plan leaves that much")
+        if self.tower is None:
+            return self._search_tables(tables, topology, batch_size, sizes)
+        with contextlib.suppress(DoesNotFitError):
+            return search(tables, topology, None, batch_size, self.taken_bytes, tower=self.tower)
+        # The tower's size is an estimate, so a step whose tables fit is tried all the same.
+        plan = self._search_tables(tables, topology, batch_size, sizes)
+        _check_room(plan, self.tower.memory(batch_size, topology.num_devices).total)
+        return plan
+
+    def _search_tables(
+        self, tables: list[Table], topology: Topology, batch_size: int, sizes: dict[str, int]
+    ) -> Plan:
         try:
             return search(tables, topology, None, batch_size, self.reserved_bytes)
         except DoesNotFitError:
@@ -223,13 +225,17 @@ class ModelPlan:
         self.is_planned_by_user = state["is_planned_by_user"]
 
 
-def _warn_of_tower(need: int, problem: str) -> None:
-    warnings.warn(
-        f"The tower is estimated to take {format_bytes(need)} on each device, and {problem}, so "
-        "the step may run out of memory. Use a smaller batch or more devices, or shard by "
-        "tpurec.plan(model, example_batch=batch).",
-        stacklevel=2,
-    )
+def _check_room(plan: Plan, tower_bytes: int) -> bool:
+    """Whether the plan leaves so much. It warns if not."""
+    room = plan.memory.reserved + max(0, plan.topology.usable_bytes - plan.memory.total)
+    if tower_bytes > room:
+        warnings.warn(
+            f"The tower is estimated to take {format_bytes(tower_bytes)} on each device, and the "
+            f"plan leaves {format_bytes(room)}, so the step may run out of memory. Use a smaller "
+            "batch or more devices, or shard by tpurec.plan(model, example_batch=batch).",
+            stacklevel=2,
+        )
+    return tower_bytes <= room
 
 
 def _estimated(placements: Sequence[Placement], like: Plan) -> Plan:

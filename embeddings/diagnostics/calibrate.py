@@ -22,7 +22,12 @@ from tpurec.planners.spec.steps import TowerCost
 from tpurec.planners.spec.tables import Table
 from tpurec.planners.spec.topologies import Topology
 
-NUM_PLANS = 40
+NUM_PLANS = 48
+
+Trial = tuple[Plan, Sequence[int]]
+"""A plan, and the widths of a tower's layers."""
+
+_AT_ONCE = 12
 
 _SHARDINGS = ("row_wise", "table_wise", "data_parallel", "column_wise")
 _TOWERS = ([1], [1], [1], [16] * 8, [128, 128, 1], [2048, 1], [512, 512, 256, 1])
@@ -51,11 +56,11 @@ class Fit:
     error_after: float
 
 
-def fit_time_model(track: Track, time_step: Callable[[Plan, Sequence[int]], Timing]) -> Fit:
+def fit_time_model(track: Track, time_steps: Callable[[Sequence[Trial]], list[Timing]]) -> Fit:
     """All processes call this together, and get the same fit.
 
     Args:
-        time_step: times a plan under a tower whose layers have these widths.
+        time_steps: times some trials, which take turns.
     """
     target = target_of(make_mesh())
     if target.tpu_kind and target.platform != "tpu":
@@ -64,31 +69,34 @@ def fit_time_model(track: Track, time_step: Callable[[Plan, Sequence[int]], Timi
     generator = random.Random(0)
     plans = [_trial_plan(topology, number, generator) for number in range(NUM_PLANS)]
     trials = [(plan, generator.choice(_TOWERS)) for plan in plans]
-    return fit([time_step(*trial) for trial in track(trials, len(trials), "Timing")])
+    groups = [trials[start : start + _AT_ONCE] for start in range(0, len(trials), _AT_ONCE)]
+    return fit([own for group in track(groups, len(groups), "Timing") for own in time_steps(group)])
 
 
 def _trial_plan(topology: Topology, number: int, generator: random.Random) -> Plan:
     """Plans differ widely in width, ids and sharding, so that each price shows in some."""
     optimizer = generator.choice(["sgd", "rowwise_adagrad", "rowwise_adagrad"])
     widths = generator.sample([8, 32, 64, 128], generator.choice([1, 1, 2]))
-    factor, rows = generator.choice([1.0, 4.0, 16.0]), generator.choice([1000, 100_000])
+    factor, rows = generator.choice([1.0, 4.0, 16.0, 16.0]), generator.choice([1000, 100_000])
     tables = [
         Table(f"t{n}", rows, widths[n % len(widths)], (factor,), optimizer=optimizer)
         for n in range(generator.choice([2, 4, 8]))
     ]
-    engine = ("tensorcore", "sparsecore", "tensorcore", "host")[number % 4]
+    engine = ("tensorcore", "sparsecore", "tensorcore", "sparsecore", "tensorcore", "host")[
+        number % 6
+    ]
     if engine == "sparsecore" and (
         not topology.sparsecores or obstacle(tables[0], 1, topology.num_devices)
     ):
         engine = "tensorcore"
     shardings = ["row_wise"]
     if engine == "tensorcore":
-        shardings = [_SHARDINGS[number // 4 % 4], generator.choice(_SHARDINGS)]
+        shardings = [_SHARDINGS[number // 6 % 4], generator.choice(_SHARDINGS)]
     constraints = {
         table.path: Constraint((shardings[n % len(shardings)],), engines=(engine,))
         for n, table in enumerate(tables)
     }
-    batch_size = topology.num_devices * generator.choice([32, 256, 1024, 2048])
+    batch_size = topology.num_devices * generator.choice([32, 256, 1024, 1024, 2048])
     return search(tables, topology, constraints, batch_size)
 
 

@@ -52,8 +52,9 @@ def _load() -> dict[str, dict[str, float]]:
             f"{path} is not a calibration that this release reads ({error}). Delete it, and run "
             "`tpurec calibrate` again if you like."
         ) from None
-    for generation in saved["factors"].keys() & {*GENERATIONS, "tpu"}:
-        factors = saved["factors"][generation]
-        for name, ratio in _TPU_PRICES_OF_FORMAT_1.items() if saved["format_version"] == 1 else ():
-            factors[name] = factors.get(name, 1) * ratio
+    for generation, factors in saved["factors"].items() if saved["format_version"] == 1 else ():
+        if generation in (*GENERATIONS, "tpu"):
+            ratios = _TPU_PRICES_OF_FORMAT_1.items()
+            factors |= {name: factors.get(name, 1) * ratio for name, ratio in ratios}
+        factors["source_bytes"] = factors.get("memory_bytes", 1)  # which had one price
     return saved["factors"]

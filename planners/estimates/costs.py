@@ -24,6 +24,7 @@ class Work(NamedTuple):
 
     A row or an id is counted each time that it is handled. `split_row_bytes` are the gradients
     for an optimizer that sums across column shards, which a CPU's own kernels cannot apply.
+    `source_bytes` are what XLA gathers and sums on the device that sent the ids.
     """
 
     stacks: float = 0
@@ -35,6 +36,7 @@ class Work(NamedTuple):
     host_rows: float = 0
     host_bytes: float = 0
     split_row_bytes: float = 0
+    source_bytes: float = 0
 
 
 class TowerWork(NamedTuple):
@@ -76,6 +78,7 @@ def prices(topology: Topology, factors: Factors | None = None) -> np.ndarray:
         host_rows=50e-9,
         host_bytes=1 / 16e9,
         split_row_bytes=_byte_seconds(topology) if is_tpu else 2e-9,
+        source_bytes=_byte_seconds(topology),
     )
     return _corrected(assumed, factors)
 
@@ -169,7 +172,8 @@ def shard_work(
         return source, at_owner(ids, ids, touched, 0)
     if kind.replicated:
         if (rows := table.num_embeddings) <= num_devices * bags:
-            return source, at_owner(ids, ids + rows, touched, 2 * rows * vector * remote)
+            source = source._replace(rows=ids, source_bytes=ids * vector)
+            return source, at_owner(ids, rows, touched, 2 * rows * vector * remote)
         gathered = (num_devices - 1) * (bags * vector + 8 * ids)
         return source, at_owner(ids, num_devices * ids, touched, gathered)
 
@@ -183,7 +187,8 @@ def shard_work(
     twins = 2 * received * kind.sums_across_shards
     source = Work(
         rows=2 * handled + twins * owners / num_devices,
-        memory_bytes=result_bytes + 2 * (handled + returned) * vector,
+        memory_bytes=result_bytes,
+        source_bytes=2 * (handled + returned) * vector,
         wire_bytes=rows_bytes + id_bytes * remote,
     )
     owner = at_owner(received, received, touched / owners, rows_bytes * sources)

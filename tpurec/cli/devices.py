@@ -42,10 +42,10 @@ def calibrate(devices: Devices = None, as_json: Json = False) -> None:
     request_devices(devices)
     from tpurec.embeddings.diagnostics.calibrate import fit_time_model
     from tpurec.embeddings.runtime.mesh import use_devices_of_each
-    from tpurec.step.planning.timing import time_step
+    from tpurec.step.planning.timing import time_steps
 
     with on_all_hosts(), use_devices_of_each(devices):
-        fit = fit_time_model(track, time_step)
+        fit = fit_time_model(track, time_steps)
     path = save_factors(fit.generation, fit.factors)
     if as_json:
         show(json.dumps(asdict(fit) | {"path": str(path)}))

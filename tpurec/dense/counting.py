@@ -124,8 +124,8 @@ class Counts:
                     ),
                     default=REPLICATED,
                 )
-                if self._pairs_samples(operator):
-                    growth = BY_PAIR
+                if operator.name == "dot_general":
+                    growth = self._growth_of_product(operator, growth)
                 output.growth = fixed.get(output, growth)
         # Zeros and masks that follow from no input are as large as what they meet.
         for operator in reversed(operators):
@@ -134,17 +134,17 @@ class Counts:
                 if own.source and own not in fixed:
                     own.growth = max(own.growth, *like, REPLICATED)
 
-    def _pairs_samples(self, operator: _Operator) -> bool:
-        """Whether it multiplies each sample with every other, or with every row of a tied table."""
-        if operator.name != "dot_general" or self._samples == 1:
-            return False
-        sides = zip(operator.inputs, *operator.equation.params["dimension_numbers"], strict=True)
-        return all(
-            own.growth == BY_SAMPLE
-            and math.prod(own.aval.shape[dim] for dim in batch) == 1
-            and not own.size // max(1, math.prod(own.aval.shape[d] for d in summed)) % self._samples
-            for own, summed, batch in sides
-        )
+    def _growth_of_product(self, operator: _Operator, usual: int) -> int:
+        """Two matrices with a row for each sample are summed over those, or pair them all."""
+        left, right = operator.inputs
+        (summed, _), (batch, _) = operator.equation.params["dimension_numbers"]
+        are_matrices = not batch and left.aval.ndim == right.aval.ndim == 2 and len(summed) == 1
+        if not (are_matrices and left.growth == right.growth == BY_SAMPLE):
+            return usual
+        is_transposed = left.source is not None and left.source.name == "transpose"
+        if summed[0] == is_transposed:
+            return REPLICATED
+        return usual if any(n % self._samples for n in operator.outputs[0].aval.shape) else BY_PAIR
 
     def _run(
         self,
@@ -196,13 +196,9 @@ class Counts:
 
     def _loop(self, loop: _Operator) -> np.ndarray:
         """Add up its work, and return what one turn holds beside its state."""
-        params, growth = loop.equation.params, max(own.growth for own in loop.outputs)
+        params, growth = loop.equation.params, max(own.growth for own in loop.inputs)
         if loop.name == "scan":  # such as a recurrent layer, whose turns each take all samples
-            body, turns, growth = (
-                params["jaxpr"],
-                params["length"],
-                max(x.growth for x in loop.inputs),
-            )
+            body, turns = params["jaxpr"], params["length"]
         elif loop.name == "cond":
             body, turns = max(params["branches"], key=lambda own: len(own.eqns)), 1
         else:  # such as attention, whose turns take a block of one size

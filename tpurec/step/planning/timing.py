@@ -1,7 +1,6 @@
 """Times a whole compiled step of a plan's tables under a made-up tower, for `tpurec calibrate`."""
 
 import itertools
-import statistics
 import time
 from collections.abc import Callable, Sequence
 
@@ -13,18 +12,21 @@ from torchrec import EmbeddingBagConfig, KeyedJaggedTensor
 from torchrec.optim import RowWiseAdagrad
 from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backward
 
-from tpurec.embeddings.diagnostics.calibrate import Timing
+from tpurec.embeddings.diagnostics.calibrate import Timing, Trial
 from tpurec.embeddings.diagnostics.reference import random_batch
 from tpurec.embeddings.runtime import processes
 from tpurec.modules.bags import EmbeddingBagCollection
 from tpurec.planners.spec.plans import Plan
+from tpurec.planners.spec.steps import TowerCost
 from tpurec.step.call.prepared import PreparedBatch
 from tpurec.step.compiled import compile
 from tpurec.step.planning import platform_for
 from tpurec.step.planning.examples import Example
 
 _OPTIMIZERS = {"sgd": torch.optim.SGD, "rowwise_adagrad": RowWiseAdagrad}
-_WARM_UP, _LEAST_REPEATS = 3, 7
+_LEAST_TURNS = 5
+
+Run = Callable[[], object]
 
 
 class _Ranker(nn.Module):
@@ -53,8 +55,15 @@ class _Ranker(nn.Module):
         return (self.layers(self.tables(features).values()) - 1).square().mean()
 
 
-def time_step(plan: Plan, widths: Sequence[int], for_seconds: float = 0.5) -> Timing:
-    """`plan` has one feature for each table, and one optimizer. All processes call this."""
+def time_steps(trials: Sequence[Trial], for_seconds: float = 1) -> list[Timing]:
+    """Each plan has one feature for a table, and one optimizer. All processes call this."""
+    towers, steps, packers = zip(*(_prepared(*trial) for trial in trials), strict=True)
+    whole_ms, packing_ms = in_turns(steps, for_seconds), in_turns(packers, 0)
+    return list(map(Timing, (plan for plan, _ in trials), towers, packing_ms, whole_ms))
+
+
+def _prepared(plan: Plan, widths: Sequence[int]) -> tuple[TowerCost, Run, Run]:
+    """The tower's count, a whole step, and the packing of its batch."""
     with torch.random.fork_rng([]):
         torch.manual_seed(0)
         model = _Ranker(plan, widths)
@@ -63,7 +72,7 @@ def time_step(plan: Plan, widths: Sequence[int], for_seconds: float = 0.5) -> Ti
     values, lengths = torch.from_numpy(ids.ids), torch.from_numpy(np.diff(ids.offsets))
     features = KeyedJaggedTensor([own.name for own in tables], values, lengths=lengths)
     step = compile(model, torch.optim.SGD(model.layers.parameters(), 0.01))
-    whole_ms = median_milliseconds(lambda: step(features), for_seconds)
+    step(features)
     example = Example(model, features)
 
     def pack() -> None:
@@ -72,19 +81,22 @@ def time_step(plan: Plan, widths: Sequence[int], for_seconds: float = 0.5) -> Ti
 
     tower = example.table_list(platform_for(plan.topology), "sgd").tower
     assert tower
-    return Timing(plan, tower, median_milliseconds(pack, 0), whole_ms)
+    return tower, lambda: step(features), pack
 
 
-def median_milliseconds(run: Callable[[], object], for_seconds: float = 0.5) -> float:
-    """That of the slowest process."""
+def in_turns(runs: Sequence[Run], for_seconds: float) -> list[float]:
+    """The median milliseconds of each, in the slowest process. Each gets about so many seconds.
 
-    def timed(repeats: int) -> float:
-        seconds = []
-        for _ in range(repeats):
+    They take turns, so that a machine's slow spell falls on all alike.
+    """
+    seconds: list[list[float]] = []
+    end = time.perf_counter() + for_seconds * len(runs)
+    while len(seconds) < _LEAST_TURNS or processes.from_first("go on", time.perf_counter() < end):
+        seconds.append([])
+        for run in runs:
+            run()  # which fills the caches
             started = time.perf_counter()
             run()
-            seconds.append(time.perf_counter() - started)
-        return max(processes.gather("compare times", statistics.median(seconds)))
-
-    first = timed(_WARM_UP)
-    return 1e3 * timed(max(_LEAST_REPEATS, int(for_seconds / first)))
+            seconds[-1].append(time.perf_counter() - started)
+    medians = processes.gather("compare times", np.median(seconds, axis=0))
+    return (1e3 * np.max(medians, axis=0)).tolist()
