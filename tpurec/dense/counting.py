@@ -8,7 +8,7 @@ import bisect
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -107,7 +107,7 @@ class Counts:
         fixed: dict[_Value, int] = {}
         for gradient, at in zip(ends, gradients, strict=True):
             if given[at].growth < BY_SAMPLE:
-                fixed |= dict.fromkeys(_terms_of(gradient), given[at].growth)
+                fixed |= dict.fromkeys(_terms_of(gradient, samples), given[at].growth)
         self._mark_growth(operators, fixed)
         apart = {
             own for own, at in zip(ends, gradients, strict=True) if given[at].growth != SHARDED
@@ -151,18 +151,15 @@ class Counts:
         operators: list[_Operator],
         outputs: list[_Value],
         apart: Iterable[_Value] = (),
-        turns: np.ndarray | None = None,
+        in_loop: Callable[[np.ndarray], np.ndarray] | None = None,
     ) -> np.ndarray:
         """Add up the work, and return the live bytes at each kernel.
 
         Args:
             apart: outputs whose memory is counted elsewhere.
-            turns: how often a loop runs these operators.
+            in_loop: gives a loop's work from that of one turn, whose values stay in a cache.
         """
-
-        def repeated(amount: np.ndarray) -> np.ndarray:
-            return amount if turns is None else amount.sum() * turns
-
+        repeated = in_loop or np.asarray
         kernels = _fused(operators, outputs)
         last_read = {own: at for at, kernel in enumerate(kernels) for own in kernel.reads}
         last_read |= dict.fromkeys(outputs, len(kernels))
@@ -173,13 +170,13 @@ class Counts:
             written = {own: own.nbytes for own in root.outputs if own in last_read}
             ending = [own for own in reads if last_read[own] == at and own in live]
             freed = sum(live.pop(own) for own in ending)
-            inside = _gathered_bytes(root, fused) if turns is None else _amount(REPLICATED, 0)
+            inside = _gathered_bytes(root, fused) if in_loop is None else _amount(REPLICATED, 0)
             self.wire_bytes += inside
             if root.name in _LOOPS:
                 inside = inside + self._loop(root)
             else:
                 moved = sum(written.values()) + _bytes_read(root, fused, reads)
-                if turns is None or root.name.startswith(_IN_PLACE):
+                if in_loop is None or root.name.startswith(_IN_PLACE):
                     self.memory_bytes += repeated(moved)
                 self.elements += repeated(sum(map(_elements, fused), _elements(root)))
                 self.flops += (flops := repeated(_flops(root)))
@@ -196,16 +193,23 @@ class Counts:
 
     def _loop(self, loop: _Operator) -> np.ndarray:
         """Add up its work, and return what one turn holds beside its state."""
-        params, growth = loop.equation.params, max(own.growth for own in loop.inputs)
-        if loop.name == "scan":  # such as a recurrent layer, whose turns each take all samples
-            body, turns = params["jaxpr"], params["length"]
-        elif loop.name == "cond":
-            body, turns = max(params["branches"], key=lambda own: len(own.eqns)), 1
-        else:  # such as attention, whose turns take a block of one size
-            body, turns = params["body_jaxpr"], _turns(loop)
-        operators, outputs = _flattened(body, [_Value(aval) for aval in body.in_avals])
-        peak = self._run(operators, outputs, outputs, _amount(growth, turns)).sum(axis=1).max()
-        return _amount(REPLICATED if loop.name == "while" else growth, peak)
+        params = loop.equation.params
+        if loop.name == "while":  # such as attention: more samples take more turns of one size
+            body, growth = params["body_jaxpr"], max(own.growth for own in loop.inputs)
+            operators, outputs = _flattened(body, [_Value(aval) for aval in body.in_avals])
+            turns = _amount(growth, _turns(loop))
+            moments = self._run(operators, outputs, outputs, lambda own: own.sum() * turns)
+        else:  # such as a recurrent layer, whose turns each take all samples
+            body = max(params.get("branches") or [params["jaxpr"]], key=lambda own: len(own.eqns))
+            given = zip(body.in_avals, loop.inputs[loop.name == "cond" :], strict=True)
+            operators, outputs = _flattened(body, [_Value(aval, x.growth) for aval, x in given])
+            ends = (own for own, x in zip(outputs, loop.outputs, strict=True) if not x.growth)
+            self._mark_growth(
+                operators, {x: REPLICATED for own in ends for x in _terms_of(own, self._samples)}
+            )
+            count = params.get("length", 1)
+            moments = self._run(operators, outputs, outputs, lambda own: own * count)
+        return moments.max(axis=0)
 
 
 def _amount(growth: int, count: float) -> np.ndarray:
@@ -263,7 +267,7 @@ def _behind(values: Iterable[_Value]) -> dict[_Operator, None]:
     return found
 
 
-def _terms_of(gradient: _Value) -> set[_Value]:
+def _terms_of(gradient: _Value, samples: int) -> set[_Value]:
     """A weight's gradient with the values that it is put together from, once samples are summed."""
     found, stack = set(), [gradient]
     while stack:
@@ -273,6 +277,12 @@ def _terms_of(gradient: _Value) -> set[_Value]:
             stack += source.inputs[:1]
         elif source and source.is_fusible:
             stack += (own for own in source.inputs if own not in found)
+        elif source and source.name == "reduce_sum":  # of a recurrent layer's gradients by position
+            part = source.inputs[0]
+            while part.source and part.source.name in (*_VIEWS, "transpose"):
+                part = part.source.inputs[0]
+            if part.source and part.source.name == "dot_general" and _depth(part.source) == samples:
+                found.add(part)
     return found
 
 
@@ -391,13 +401,16 @@ def _elements(operator: _Operator) -> np.ndarray:
 def _flops(operator: _Operator) -> np.ndarray:
     if operator.name not in _PRODUCTS:
         return _amount(REPLICATED, 0)
-    (left, right), (result,) = operator.inputs, operator.outputs
-    numbers = operator.equation.params["dimension_numbers"]
-    if operator.name == "dot_general":
-        depth = math.prod(left.aval.shape[dim] for dim in numbers[0][0])
-    else:
-        depth = right.size // right.aval.shape[numbers.rhs_spec[0]]
-    return _amount(max(left.growth, right.growth, result.growth), 2 * result.size * depth)
+    growth = max(own.growth for own in (*operator.inputs, *operator.outputs))
+    return _amount(growth, 2 * operator.outputs[0].size * _depth(operator))
+
+
+def _depth(product: _Operator) -> int:
+    """How many terms each element of its result sums."""
+    (left, right), numbers = product.inputs, product.equation.params["dimension_numbers"]
+    if product.name == "dot_general":
+        return math.prod(left.aval.shape[dim] for dim in numbers[0][0])
+    return right.size // right.aval.shape[numbers.rhs_spec[0]]
 
 
 def _gathered_bytes(root: _Operator, fused: list[_Operator]) -> np.ndarray:

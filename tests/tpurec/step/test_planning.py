@@ -90,6 +90,26 @@ def test_in_batch_negatives_grow_with_the_square_of_the_batch():
     assert count(16).memory.activations >= 4 * 1024 * 4096
 
 
+class Sequence(nn.Module):
+    """A recurrent layer and a tied output layer, whose loss is linear."""
+
+    def __init__(self):
+        super().__init__()
+        self.ads, self.gru = nn.Embedding(500, 32), nn.GRU(32, 32, batch_first=True)
+
+    def forward(self, ids):
+        return (self.gru(self.ads(ids))[0][:, -1] @ self.ads.weight.T).sum()
+
+
+def test_the_size_of_the_example_makes_little_difference():
+    small, large = (
+        tower_of(Sequence(), torch.randint(500, (size, 20)), "v5e-4", batch_size=1024)
+        for size in (4, 1024)
+    )
+    assert small.flops == pytest.approx(large.flops, rel=0.01)
+    assert small.memory.activations == pytest.approx(large.memory.activations, rel=0.1)
+
+
 def test_jagged_attention_counts_the_blocks_that_its_lengths_reach():
     def loss_fn(items, ids):
         history = items(ids)["ad"]

@@ -55,6 +55,7 @@ def gradient_of(tower: Tower, host: Host, platform: str) -> Gradient:
     trained = {id(x) for x in tower.reached.values() if x.requires_grad}
     learned: dict[str, Any] = {}
     others: dict[str, Any] = {**tower.packed_numbers(counts), "seed": np.zeros(2, np.uint32)}
+    others["loss scale"] = np.float32(1)  # so that all of backward follows from the batch
     for at, x in enumerate(tower.state):
         shape = jax.ShapeDtypeStruct(x.shape, jax_dtype(x.dtype))
         (learned if id(x) in trained else others)[f"state {at}"] = shape
@@ -80,7 +81,7 @@ def gradient_of(tower: Tower, host: Host, platform: str) -> Gradient:
         sizes = tower.unpacked_numbers(given)
         results, holds = graph.checked([*inputs, None], given, key, sizes, mesh)
         first = next((own for own in results[:1] if own is not None), jnp.zeros(()))
-        return first.astype(np.float32).sum(), (results, holds)
+        return first.astype(np.float32).sum() * given["loss scale"], (results, holds)
 
     def function(learned: dict[str, Any], others: dict[str, Any]) -> object:
         gradients, results = jax.grad(forward, has_aux=True)(learned, others)
