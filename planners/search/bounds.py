@@ -1,13 +1,13 @@
 """A time that no plan for some tables can beat, by the time model."""
 
-import bisect
-
 import numpy as np
 
 from tpurec.planners.estimates import Problem
 from tpurec.planners.search.assignment import Room
 from tpurec.planners.search.options import Options
 from tpurec.planners.sizing.stacks import StackKind
+
+_MOST_RANGES = 256
 
 
 def lower_bound(options: Options, problem: Problem, room: Room) -> float:
@@ -21,29 +21,32 @@ def lower_bound(options: Options, problem: Problem, room: Room) -> float:
             taken |= kinds
     even = sum(min(option.mean_seconds for option in own) for own in options)
     return stacks + max(
-        even + _least_spill_seconds(options, room), _least_with_whole_shards(options)
+        even + _least_spill_seconds(options, room),
+        _least_with_whole_shards(options, problem.topology.num_devices),
     )
 
 
-def _least_with_whole_shards(options: Options) -> float:
+def _least_with_whole_shards(options: Options, num_devices: int) -> float:
     """An option that is cheap on average may load one device so much that it cannot be the best.
 
-    If the heaviest shard takes t, the step takes t plus what all devices do as sources, and also
-    the mean of options no heavier than t. One rises with t and the other falls.
+    If the heaviest shard that not all devices share takes t, the step takes t plus what all devices
+    do, and also the mean of options no heavier than t. Values of t are tried in ranges.
     """
     figures = np.full((len(options), max(map(len, options)), 3), np.inf)
     for table, own in enumerate(options):
-        figures[table, : len(own)] = [
-            (o.source_seconds, o.owner_seconds, o.mean_seconds) for o in own
-        ]
-    source, owner, mean = np.moveaxis(figures, 2, 0)
-    as_sources, heaviest = source.min(1).sum(), np.unique(owner[owner < np.inf])
+        for place, option in enumerate(own):
+            shared = option.owner_seconds * (option.owners == num_devices)
+            alone = option.owner_seconds - shared
+            figures[table, place] = option.source_seconds + shared, alone, option.mean_seconds
+    on_all, alone, mean = np.moveaxis(figures, 2, 0)
+    heaviest = np.unique(alone[alone < np.inf])
 
-    def evenly(limit: float) -> float:
-        return np.where(owner <= limit, mean, np.inf).min(1).sum()
+    def least(weights: np.ndarray) -> float:
+        allowed = alone <= weights[-1]
+        everywhere, evenly = (np.where(allowed, own, np.inf).min(1).sum() for own in (on_all, mean))
+        return float(max(weights[0] + everywhere, evenly))
 
-    crossing = bisect.bisect_left(heaviest, True, key=lambda t: as_sources + t >= evenly(t))
-    return float(min(max(as_sources + t, evenly(t)) for t in heaviest[max(0, crossing - 1) :][:2]))
+    return min(map(least, np.array_split(heaviest, min(len(heaviest), _MOST_RANGES))))
 
 
 def _least_spill_seconds(options: Options, room: Room) -> float:

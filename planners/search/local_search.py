@@ -33,6 +33,7 @@ def starting_points(options: Options, problem: Problem, room: Room) -> Iterator[
         lambda o: o.sharding == "table_wise",
         lambda o: o.owners == devices,
         lambda o: o.owners == devices or o.owner_seconds <= share,
+        lambda o: o.owners == devices or o.owner_seconds <= 4 * share,
         lambda o: o.owners == devices or (o.owner_seconds <= share and o.shard_bytes <= fair_bytes),
     ]
     tried = []

@@ -121,5 +121,5 @@ def test_two_thousand_tables_on_a_thousand_chips(shared_data):
     tables = read_table_list(shared_data / "tables" / "nvidia_colossal.json").tables
     plan = search(tables, slice_topology("v5p-2048"), None, 65_536)
     even_share = sum(table.nbytes for table in tables) / 1024
-    assert even_share < plan.hbm_bytes < 1.25 * even_share
-    assert plan.step_ms - plan.whole_step.passes_ms < 1.01 * plan.lower_bound_ms
+    assert even_share < plan.memory.weights < 1.25 * even_share
+    assert plan.step_ms < 1.02 * plan.lower_bound_ms
