@@ -58,7 +58,9 @@ def offers(
         if len(found) > LARGER_SLICES or (found and devices > batch_size):
             break
         # A power of two may fit where its neighbours do not, since only it can use SparseCore.
-        is_worth_trying = chips == power_of_two(chips) or (chips >= fewest_chips and not found)
+        may_be_smallest = chips >= fewest_chips and not found
+        is_even = not (tower and batch_size % devices)
+        is_worth_trying = chips == power_of_two(chips) or (may_be_smallest and is_even)
         reserve = reserved_bytes + (tower.memory(batch_size, devices).total if tower else 0)
         if is_worth_trying and table_bytes / devices + reserve <= topology.usable_bytes:
             try:

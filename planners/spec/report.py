@@ -132,6 +132,11 @@ def _step_summary(plan: "Plan") -> list[str]:
         f"{format_ms(step.whole_step_ms)} ms, for {step.samples_per_second:,.0f} samples a second: "
         f"{parts}{'' if plan.topology.shares_host_cores else ' meanwhile'}."
     ]
+    if step.tower and plan.batch_size % plan.topology.num_devices:
+        lines.append(
+            "The devices cannot share this batch evenly, so the tower may take far more than is "
+            "counted. Make the batch a multiple of their number."
+        )
     if step.passes > 1:
         lines.append(
             f"SparseCore splits a batch into up to {step.passes} passes, which add "

@@ -136,7 +136,7 @@ def test_the_example_gives_the_pooling_factors_unless_a_constraint_does():
     }
     plan = tpurec.plan(model, "v5p-16", constraints, example_batch=batch)
     assert [own.table.pooling_factors[0] for own in plan.tables] == [9, 2, 3, 4, 5, 6]
-    assert plan.batch_size == 5
+    assert plan.batch_size == 5 and "cannot share this batch evenly" in str(plan)
     assert all(x.is_meta and type(x) is nn.Parameter for x in model.parameters())
 
 
