@@ -22,13 +22,14 @@ def lower_bound(options: Options, problem: Problem, room: Room) -> float:
     even = sum(min(option.mean_seconds for option in own) for own in options)
     return stacks + max(
         even + _least_spill_seconds(options, room),
-        _least_with_whole_shards(options, problem.topology.num_devices),
+        heaviest_shard(options, problem.topology.num_devices)[0],
     )
 
 
-def _least_with_whole_shards(options: Options, num_devices: int) -> float:
-    """An option that is cheap on average may load one device so much that it cannot be the best.
+def heaviest_shard(options: Options, num_devices: int) -> tuple[float, float]:
+    """A bound on the step, and the time of the heaviest shard with which it is reached.
 
+    An option that is cheap on average may load one device so much that it cannot be the best.
     If the heaviest shard that not all devices share takes t, the step takes t plus what all devices
     do, and also the mean of options no heavier than t. Values of t are tried in ranges.
     """
@@ -41,10 +42,10 @@ def _least_with_whole_shards(options: Options, num_devices: int) -> float:
     on_all, alone, mean = np.moveaxis(figures, 2, 0)
     heaviest = np.unique(alone[alone < np.inf])
 
-    def least(weights: np.ndarray) -> float:
+    def least(weights: np.ndarray) -> tuple[float, float]:
         allowed = alone <= weights[-1]
         everywhere, evenly = (np.where(allowed, own, np.inf).min(1).sum() for own in (on_all, mean))
-        return float(max(weights[0] + everywhere, evenly))
+        return float(max(weights[0] + everywhere, evenly)), float(weights[-1])
 
     return min(map(least, np.array_split(heaviest, min(len(heaviest), _MOST_RANGES))))
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from tpurec.planners.estimates import Problem
 from tpurec.planners.search.assignment import Assignment, Room, Score
+from tpurec.planners.search.bounds import heaviest_shard
 from tpurec.planners.search.options import Option, Options
 
 _MOST_TRIALS = 3000
@@ -27,13 +28,14 @@ def starting_points(options: Options, problem: Problem, room: Room) -> Iterator[
     fastest = only(lambda option: True)
     share = sum(option.mean_seconds for option in fastest) / 4
     fair_bytes = sum(option.mean_bytes for option in fastest) / 4
+    heaviest = heaviest_shard(options, devices)[1] if options else 0
     rules: list[Callable[[Option], bool]] = [
         lambda o: o.sharding == "row_wise",
         lambda o: o.sharding == "row_wise" and not o.kind.on_sparsecore,
         lambda o: o.sharding == "table_wise",
         lambda o: o.owners == devices,
         lambda o: o.owners == devices or o.owner_seconds <= share,
-        lambda o: o.owners == devices or o.owner_seconds <= 4 * share,
+        lambda o: o.owners == devices or o.owner_seconds <= heaviest,
         lambda o: o.owners == devices or (o.owner_seconds <= share and o.shard_bytes <= fair_bytes),
     ]
     tried = []

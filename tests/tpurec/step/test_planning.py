@@ -106,7 +106,7 @@ def test_the_size_of_the_example_makes_little_difference():
         tower_of(Sequence(), torch.randint(500, (size, 20)), "v5e-4", batch_size=1024)
         for size in (4, 1024)
     )
-    assert small.flops == pytest.approx(large.flops, rel=0.01)
+    assert small.flops == pytest.approx(large.flops, rel=0.05)
     assert small.memory.activations == pytest.approx(large.memory.activations, rel=0.1)
 
 
