@@ -122,4 +122,6 @@ def test_two_thousand_tables_on_a_thousand_chips(shared_data):
     plan = search(tables, slice_topology("v5p-2048"), None, 65_536)
     even_share = sum(table.nbytes for table in tables) / 1024
     assert even_share < plan.memory.weights < 1.25 * even_share
-    assert plan.step_ms < 1.02 * plan.lower_bound_ms
+    row_wise = {table.path: Constraint(("row_wise",)) for table in tables}
+    evenly = search(tables, plan.topology, row_wise, 65_536)
+    assert plan.step_ms < min(0.96 * evenly.step_ms, 1.3 * plan.lower_bound_ms)
