@@ -103,7 +103,7 @@ def host_prices(topology: Topology, factors: Factors | None = None) -> np.ndarra
         packed_stacks=0.2e-3,
         checked_ids=1e-9,
         bucketized_ids=15e-9,
-        sorted_ids=50e-9,
+        sorted_ids=35e-9,
         upload_bytes=1 / 16e9,
         network_bytes=1 / 5e9,
     )
