@@ -1,8 +1,11 @@
 """The planner's figures. Each part is a subcommand."""
 
 import argparse
+import functools
 import itertools
+import random
 import resource
+import statistics
 import subprocess
 import sys
 import time
@@ -98,14 +101,29 @@ def speed(folder):
     )
 
 
-def ranking(folder):
-    """How well the time model orders 24 plans of one model on the devices present."""
-    import random
-
+def _ranked(name, timings):
     from scipy.stats import spearmanr
 
-    from tpurec.embeddings.diagnostics.timing import step_milliseconds
+    from tpurec.planners.estimates import make_problem
+    from tpurec.planners.estimates.whole_step import with_whole_step
+
+    predicted, measured = [], [own.whole_ms for own in timings]
+    for plan, tower, *_ in timings:
+        problem = make_problem(plan.topology, plan.batch_size)
+        predicted.append(with_whole_step(plan, tower, problem).whole_step.whole_step_ms)
+    error = statistics.median(abs(p / m - 1) for p, m in zip(predicted, measured, strict=True))
+    print(
+        f"{len(timings)} {name}, of {min(measured):.1f} to {max(measured):.1f} ms. Calibrated: "
+        f"{plan.calibrated}. Median error {error:.0%}, Spearman "
+        f"{spearmanr(predicted, measured)[0]:.2f}; the one predicted fastest took "
+        f"{measured[predicted.index(min(predicted))]:.1f} ms."
+    )
+
+
+def ranking(folder):
+    """Predicted and measured whole steps of 24 plans of one model, on the devices present."""
     from tpurec.embeddings.runtime.mesh import make_mesh, topology_of
+    from tpurec.step.planning.timing import time_steps
 
     shapes = zip((30, 20, 10, 5, 2, 1, 1, 1), itertools.cycle((200_000, 2000)))
     tables = [
@@ -117,17 +135,128 @@ def ranking(folder):
         allowed = draw.sample(["row_wise", "table_wise", "column_wise", "data_parallel"], 2)
         constraints = {table.path: Constraint((draw.choice(allowed),)) for table in tables}
         plans.append(search(tables, topology_of(make_mesh()), constraints, 2048))
-    predicted, measured = [plan.step_ms for plan in plans], list(map(step_milliseconds, plans))
-    best = measured[predicted.index(min(predicted))]
-    print(
-        f"Calibrated: {plans[0].calibrated}. Spearman {spearmanr(predicted, measured)[0]:.2f} over "
-        f"{len(plans)} plans of {min(measured):.1f} to {max(measured):.1f} ms; the one predicted "
-        f"fastest took {best:.1f} ms."
+    # Only half fit in memory together. Two are timed with both halves, to put those on one scale.
+    trials = [(plan, [256, 1]) for plan in plans]
+    first, second = time_steps(trials[:13], 3), time_steps(trials[11:], 3)
+    again = zip(first[11:], second[:2], strict=True)
+    drift = statistics.geometric_mean(a.whole_ms / b.whole_ms for a, b in again)
+    scaled = [own._replace(whole_ms=own.whole_ms * drift) for own in second[2:]]
+    _ranked("plans of one model", first + scaled)
+
+
+def models(folder):
+    """The same for the automatic plans of DLRMs and HSTUs, of which calibration times none."""
+    import planned_models
+    import torch
+
+    import tpurec
+    from tpurec.embeddings.diagnostics.calibrate import Timing
+    from tpurec.step.planning import list_step
+    from tpurec.step.planning.timing import in_turns
+
+    cases = [
+        functools.partial(planned_models.dlrm, *sizes)
+        for sizes in itertools.product((256, 1024), (16, 64), (False, True), (1, 10))
+    ]
+    cases += [
+        functools.partial(planned_models.hstu, *own)
+        for own in itertools.product((4, 16), (64, 256), (64,))
+    ]
+    counted, steps = [], []
+    for case in cases:
+        model, batch = case()
+        plan = tpurec.plan(model, example_batch=batch, dense_optimizer="sgd")
+        tower = list_step(model, batch, plan.topology, dense_optimizer="sgd").tower
+        step = tpurec.compile(tpurec.shard(model, plan), torch.optim.SGD(model.parameters()))
+        counted.append((plan, tower, 0))
+        steps.append(functools.partial(step, *batch))
+    _ranked(
+        "models", [Timing(*own, ms) for own, ms in zip(counted, in_turns(steps, 2), strict=True)]
     )
 
 
+def activations(folder):
+    """A tower's estimated activations beside XLA's temporaries, and so for the whole step."""
+    import jax
+    import planned_models
+    import torch
+
+    import tpurec
+    from tpurec.embeddings.diagnostics.verification import device_bytes
+    from tpurec.step.planning.examples import Example
+    from tpurec.step.program.cost import gradient_of
+
+    cases = {
+        "DLRM": (functools.partial(planned_models.dlrm, width=16, crosses=False), 8192),
+        "DLRM-DCNv2": (functools.partial(planned_models.dlrm, width=128, crosses=True), 4096),
+        "HSTU": (functools.partial(planned_models.hstu, positions=1024, width=512), 16),
+    }
+    for name, (case, size) in cases.items():
+        model, batch = case(size)
+        example = Example(model, batch)
+        function, *operands = gradient_of(example.tower, example.host, "cpu")
+        theirs = jax.jit(function).lower(*operands).compile().memory_analysis().temp_size_in_bytes
+        with tpurec.use_devices(1):
+            plan = tpurec.plan(model, batch_size=size, optimizer="adam", example_batch=case(4)[1])
+            tpurec.shard(model, plan)
+        step = tpurec.compile(model, torch.optim.Adam(model.parameters()))
+        ours, whole = (
+            plan.whole_step.tower.memory.activations,
+            device_bytes(step.lower(*batch).compile()),
+        )
+        print(
+            f"{name:<12}batch {size:<6}activations {ours >> 20:,} MiB, XLA {theirs >> 20:,}: "
+            f"{ours / theirs - 1:+.0%}. Whole step {plan.hbm_bytes >> 20:,} MiB, "
+            f"XLA {whole >> 20:,}: {plan.hbm_bytes / whole - 1:+.0%}",
+            flush=True,
+        )
+
+
+def published(folder):
+    """Our estimate of each step whose time on TPUs is published, or that libtpu compiled."""
+    import mlperf
+    import torch
+    from torchrec import EmbeddingBagCollection
+    from torchrec.datasets.utils import Batch
+    from torchrec.models.dlrm import DLRM, DLRM_DCN, DLRMTrain
+    from workload import MLPERF_TOWER, NUM_DENSE
+
+    import tpurec
+    from tpurec.planners.spec.report import step_parts
+
+    torch.set_float32_matmul_precision("medium")
+    listed = mlperf.read_tables(folder / f"{MLPERF}.json")
+    capped = [t | {"num_embeddings": min(t["num_embeddings"], 4_000_000)} for t in listed]
+    one_hot = [t | {"pooling_factors": [1]} for t in listed]
+
+    def planned(kind, tables, topology, size, optimizer, dense_optimizer):
+        collection = EmbeddingBagCollection(mlperf.configs_of(tables), device=torch.device("meta"))
+        model = DLRMTrain(kind(collection, NUM_DENSE, *MLPERF_TOWER[: 2 if kind is DLRM else 4]))
+        batch = Batch(torch.randn(8, NUM_DENSE), mlperf.make_features(tables, 8), torch.ones(8))
+        options = {"optimizer": optimizer, "dense_optimizer": dense_optimizer}
+        return tpurec.plan(model, topology, batch_size=size, example_batch=batch, **options)
+
+    for kind, tables, topology, size, optimizer in (
+        (DLRM_DCN, capped, "tpu7x-32", 65_536, "adagrad"),
+        (DLRM_DCN, capped, "tpu7x-32", 131_072, "adagrad"),
+        (DLRM_DCN, capped, "tpu7x-8", 32_768, "adagrad"),
+        (DLRM, one_hot, "v4-256", 55_296, "sgd"),
+    ):
+        plan = planned(kind, tables, topology, size, optimizer, optimizer)
+        parts = ", ".join(f"{name} {ms:.3g}" for name, ms in step_parts(plan).items())
+        whole_ms = plan.whole_step.whole_step_ms
+        print(f"{kind.__name__:<9}{topology:<9}batch {size:<8,}{whole_ms:.3g} ms: {parts}")
+    for topology in ("v5p-32", "v6e-16", "tpu7x-32", "v5e-16", "v4-32"):
+        plan = planned(DLRM_DCN, listed, topology, BATCH_SIZE, "rowwise_adagrad", "adagrad")
+        engines = {placement.engine for placement in plan.tables}
+        print(f"The step of mlperf.py on {topology}: {plan.hbm_bytes / 2**30:.2f} GiB, {engines}")
+
+
 def main() -> None:
-    parts = {part.__name__: part for part in (memory, margins, speed, ranking)}
+    parts = {
+        part.__name__: part
+        for part in (memory, margins, speed, ranking, models, activations, published)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("folder", type=Path, nargs="?", help="with the MLPerf and NVIDIA lists")

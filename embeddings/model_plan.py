@@ -1,6 +1,7 @@
 """The one plan that all collections of a model share."""
 
 import contextlib
+import warnings
 import weakref
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -8,18 +9,22 @@ from typing import TYPE_CHECKING, Any
 
 from jax.sharding import Mesh
 
-from tpurec.embeddings.runtime import processes
+from tpurec.embeddings.runtime import messages, processes
 from tpurec.embeddings.runtime.mesh import device_memory_bytes, host_bytes_per_device, topology_of
 from tpurec.planners.estimates import estimated_plan, make_problem
 from tpurec.planners.search import fits, search
 from tpurec.planners.spec.placements import Placement
 from tpurec.planners.spec.plans import DEFAULT_BATCH_SIZE, DoesNotFitError, Plan
 from tpurec.planners.spec.report import format_bytes
+from tpurec.planners.spec.steps import StepEstimate, TowerCost, TowerEstimate, TowerMemory
 from tpurec.planners.spec.tables import MAX_POOLING_FACTOR, Table
 from tpurec.planners.spec.topologies import Topology
 
 if TYPE_CHECKING:
     from tpurec.embeddings.store import TableStore
+
+for _kind in (StepEstimate, TowerEstimate, TowerMemory):
+    messages.sendable(_kind)
 
 
 class ModelPlan:
@@ -31,13 +36,19 @@ class ModelPlan:
     given plan is refused, and any other is made anew, around the unchanged collections if it can.
 
     Args:
-        reserved_bytes: what an automatic plan leaves on each device, for the dense tower.
+        reserved_bytes: what an automatic plan leaves on each device, until its tower is counted.
+        taken_bytes: the part of that which is for other plans' tables, and so stays reserved.
     """
 
     def __init__(
-        self, tables: Iterable[Table] = (), given: Plan | None = None, reserved_bytes: int = 0
+        self,
+        tables: Iterable[Table] = (),
+        given: Plan | None = None,
+        reserved_bytes: int = 0,
+        taken_bytes: int = 0,
     ) -> None:
-        self.given, self.reserved_bytes = given, reserved_bytes
+        self.given, self.reserved_bytes, self.taken_bytes = given, reserved_bytes, taken_bytes
+        self.tower: TowerCost | None = None
         self.is_planned_by_user = given is not None
         """If so, a call that fails its check on a TPU is refused, and not replaced."""
         self.tables = {table.path: table for table in tables}
@@ -54,6 +65,16 @@ class ModelPlan:
     def change(self, table: Table, **fields: Any) -> None:
         self.tables[table.path] = replace(self.tables[table.path], **fields)
         self._unchanged.discard(table.collection)
+
+    def reserve_for(self, tower: TowerCost) -> None:
+        """Leave room for a compiled step's tower. Tables that have their places stay there."""
+        self.tower, plan = tower, self._plan
+        if plan is None or not plan.memory.total:
+            return
+        need = tower.memory(tower.samples, plan.topology.num_devices).total
+        if _check_room(plan, need) and not self.given:
+            memory = replace(plan.memory, reserved=self.taken_bytes + need)
+            self._plan = _estimated(plan.tables, replace(plan, memory=memory))
 
     def check_optimizers(self, optimizers: Mapping[Table, str], mesh: Mesh) -> None:
         """Refuse new optimizers whose state would not fit. Nothing changes."""
@@ -82,7 +103,9 @@ class ModelPlan:
         if plan is None:
             is_pooled = any(t.pooled for t in self.tables.values() if t.collection == collection)
             size = (batch_size if is_pooled else samples) or DEFAULT_BATCH_SIZE
-            return self._search(topology_of(mesh), size, sizes)
+            return self._search(
+                topology_of(mesh), self.tower.samples if self.tower else size, sizes
+            )
         placements = [
             replace(placement, table=self._expected(placement.table, sizes, plan.batch_size))
             for placement in plan.tables
@@ -99,6 +122,18 @@ class ModelPlan:
 
     def _search(self, topology: Topology, batch_size: int, sizes: dict[str, int]) -> Plan:
         tables = [self._expected(table, sizes, batch_size) for table in self.tables.values()]
+        if self.tower is None:
+            return self._search_tables(tables, topology, batch_size, sizes)
+        with contextlib.suppress(DoesNotFitError):
+            return search(tables, topology, None, batch_size, self.taken_bytes, tower=self.tower)
+        # The tower's size is an estimate, so a step whose tables fit is tried all the same.
+        plan = self._search_tables(tables, topology, batch_size, sizes)
+        _check_room(plan, self.tower.memory(batch_size, topology.num_devices).total)
+        return plan
+
+    def _search_tables(
+        self, tables: list[Table], topology: Topology, batch_size: int, sizes: dict[str, int]
+    ) -> Plan:
         try:
             return search(tables, topology, None, batch_size, self.reserved_bytes)
         except DoesNotFitError:
@@ -181,12 +216,26 @@ class ModelPlan:
 
     def __getstate__(self) -> dict[str, object]:
         """A copy starts afresh, and holds the tables of the stores that were copied with it."""
-        kept = ("given", "reserved_bytes", "is_planned_by_user")
+        kept = ("given", "reserved_bytes", "taken_bytes", "is_planned_by_user")
         return {name: getattr(self, name) for name in kept}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         ModelPlan.__init__(self, (), state["given"], state["reserved_bytes"])
+        self.taken_bytes = state.get("taken_bytes", 0)
         self.is_planned_by_user = state["is_planned_by_user"]
+
+
+def _check_room(plan: Plan, tower_bytes: int) -> bool:
+    """Whether the plan leaves so much. It warns if not."""
+    room = plan.memory.reserved + max(0, plan.topology.usable_bytes - plan.memory.total)
+    if tower_bytes > room:
+        warnings.warn(
+            f"The tower is estimated to take {format_bytes(tower_bytes)} on each device, and the "
+            f"plan leaves {format_bytes(room)}, so the step may run out of memory. Use a smaller "
+            "batch or more devices, or shard by tpurec.plan(model, example_batch=batch).",
+            stacklevel=2,
+        )
+    return tower_bytes <= room
 
 
 def _estimated(placements: Sequence[Placement], like: Plan) -> Plan:
