@@ -95,6 +95,10 @@ class IdBatch:
     weights: np.ndarray | None = None
     is_global: bool = False
 
+    def copy(self) -> "IdBatch":
+        weights = None if self.weights is None else self.weights.copy()
+        return IdBatch(self.ids.copy(), self.offsets.copy(), self.spans, weights, self.is_global)
+
     @property
     def id_spans(self) -> np.ndarray:
         return self.offsets[self.spans]

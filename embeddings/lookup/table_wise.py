@@ -55,7 +55,11 @@ class TableWiseLookup:
     def input_dist(self, batch: IdBatch) -> Gathered:
         """Bring checked ids to their owners."""
         purpose = f"look up table {self._query.features[0].table!r}"
-        sizes = np.array(processes.gather(purpose, [batch.num_samples, *batch.id_counts.tolist()]))
+        offers = processes.gather(
+            purpose, (batch.weights is None, batch.num_samples, *batch.id_counts.tolist())
+        )
+        processes.refuse_unequal([own[0] for own in offers], "whether their ids have weights")
+        sizes = np.array([own[1:] for own in offers])
         own = self._features[processes.rank()]
         counts, samples = sizes[:, 1:][:, own], sizes[:, :1].repeat(len(own), axis=1)
         id_spans = batch.id_spans.tolist()

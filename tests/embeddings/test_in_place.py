@@ -39,7 +39,9 @@ def test_no_temporary_is_table_sized(kind, fused, sharding, data_type, kernels, 
     assert memory.temp_size_in_bytes < smallest_array / 4
 
 
-def test_eager_steps_keep_the_same_buffers():
+@pytest.mark.parametrize("exchange", ["auto", "padded"])
+def test_eager_steps_keep_the_same_buffers(exchange, monkeypatch):
+    monkeypatch.setenv("TPUREC_EXCHANGE", exchange)
     ours = tpurec.EmbeddingBagCollection([table(rows=1000)])
     fuse(RowWiseAdagrad, ours)
     addresses = set()

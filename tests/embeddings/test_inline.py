@@ -81,14 +81,19 @@ def test_an_id_out_of_range_is_refused_and_changes_nothing(bad, sharding, withou
     assert_same_weights(ours, stock)
 
 
-def test_ids_that_numpy_changes_before_backward_reach_no_other_table(without_programs):
-    stock, ours = twins([table("t", 9, features="f"), table("u", 9, features="g")], "row_wise")
-    fuse(torch.optim.SGD, ours, lr=1.0)
-    features = bags(f=[[1], [2]], g=[[], []])
-    result = ours(features).values()
-    features.values().numpy()[:] = [12, 2**40]
-    result.sum().backward()
-    assert torch.equal(weight_of(ours, "u"), weight_of(stock, "u"))
+@pytest.mark.parametrize("lookups", [1, 2])
+def test_the_batch_s_memory_may_be_reused_before_backward(lookups):
+    configs = [table("t", 9, features="f"), table("u", 9, features="g")]
+    stock, ours = twins(configs, "row_wise", is_weighted=True)
+    fuse(torch.optim.SGD, stock, ours, lr=1.0)
+    for module in (stock, ours):
+        parts = torch.tensor([1, 2, 3]), torch.tensor([0.5, 2, 3]), torch.tensor([0, 1, 3, 3, 3])
+        features = KeyedJaggedTensor(["f", "g"], *parts[:2], offsets=parts[2])
+        loss = sum(module(features).values().sin().sum() for _ in range(lookups))
+        for part in parts if module is ours else ():
+            part.numpy()[:] = 12
+        loss.backward()
+    assert_same_weights(ours, stock)
 
 
 def test_inline_steps_and_programs_take_turns_on_the_same_rows():
@@ -105,15 +110,3 @@ def test_a_chosen_exchange_is_run(monkeypatch, compilations):
     monkeypatch.setenv("TPUREC_EXCHANGE", "padded")
     tpurec.EmbeddingBagCollection([table()])(bags(f=[[1], [2]]))
     assert "jit(_lookup)" in compilations
-
-
-def test_offsets_may_be_reused_before_backward(without_programs):
-    stock, ours = twins([table(rows=9)])
-    fuse(torch.optim.SGD, stock, ours, lr=1.0)
-    for module in (stock, ours):
-        offsets = torch.tensor([0, 1, 3])
-        result = module(KeyedJaggedTensor(["f"], torch.tensor([1, 2, 3]), offsets=offsets)).values()
-        if module is ours:
-            offsets.copy_(torch.tensor([0, 2**40, 0]))
-        result.sin().sum().backward()
-    assert_same_weights(ours, stock)

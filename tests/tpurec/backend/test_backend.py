@@ -125,3 +125,31 @@ def test_bad_ids_and_missing_lowerings_are_named():
         compiled(ours)(random_bags(rows=1000))
     with pytest.raises(RuntimeError, match=r"no lowering for aten.special_airy_ai.*test_backend"):
         compiled(lambda x: torch.special.airy_ai(x))(torch.ones(2))
+
+
+class HashesItsIds(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first = torchrec.EmbeddingBagCollection([table("a", 50, features="f")])
+        self.second = torchrec.EmbeddingBagCollection([table("b", 37, features="f")])
+
+    def forward(self, raw, lengths):
+        def pooled(tables, ids):
+            return tables(
+                torchrec.KeyedJaggedTensor(["f"], ids, lengths=lengths, stride=8)
+            ).values()
+
+        x = pooled(self.first, raw % 50)
+        return (x * pooled(self.second, (raw * 31 + x.argmax()) % 37)).sum()
+
+
+@pytest.mark.slow
+def test_inductor_may_reuse_the_memory_of_ids_before_backward(monkeypatch, tmp_path):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    stock = HashesItsIds()
+    ours = tpurec.shard(copy.deepcopy(stock))
+    fuse(torch.optim.SGD, stock, ours, lr=0.1)
+    batch = torch.randint(10**6, (32,)), torch.full((8,), 4)
+    stock(*batch).backward()
+    torch.compile(ours)(*batch).backward()
+    assert_same_weights(ours, stock)

@@ -146,8 +146,10 @@ def test_half_precision_tables_pool_in_float32(data_type, kernels, monkeypatch):
     assert_close(ours(features).values(), stock(features).values())
 
 
-@pytest.mark.parametrize("devices", [1, 2])
-def test_a_batch_large_enough_to_run_in_parts(devices):
+@pytest.mark.parametrize(("devices", "exchange"), [(1, "auto"), (2, "auto"), (2, "padded")])
+def test_a_batch_large_enough_to_run_in_parts(devices, exchange, monkeypatch):
+    monkeypatch.setenv("TPUREC_EXCHANGE", exchange)
+    monkeypatch.setattr("tpurec.embeddings.kernels.cpu.threads.ELEMENTS_PER_PART", 2**14)
     with tpurec.use_devices(devices):
         stock, ours = twins([table(rows=5000, width=64, features="fg")], is_weighted=True)
     fuse(torchrec.optim.RowWiseAdagrad, stock, ours, lr=0.1)
@@ -159,7 +161,8 @@ def test_a_batch_large_enough_to_run_in_parts(devices):
     assert_same_weights(ours, stock)
 
 
-def test_a_batch_that_outgrows_its_buffers_on_one_device_loses_no_id():
+def test_a_batch_that_outgrows_its_buffers_on_one_device_loses_no_id(monkeypatch):
+    monkeypatch.setenv("TPUREC_EXCHANGE", "padded")
     _, ours = twins([table(init_fn=numbered)])
     ours(bags(f=[[1], [2]]))
     assert ours(bags(f=[[3] * 5000, [2]])).values()[:, 0].tolist() == [15000, 2]

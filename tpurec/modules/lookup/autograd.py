@@ -1,7 +1,7 @@
 """An eager lookup, as one node of torch's autograd graph."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -69,8 +69,8 @@ def look_up(
         *(processes.count() * n for n in (batch.num_results(query), batch.num_samples))
     )
     device = next(iter(tables.values())).device
-    if is_recorded:  # backward reads them again, and autograd watches only the ids
-        batch = replace(batch, offsets=batch.offsets.copy())
+    if is_recorded:  # backward reads it again, by when a loader or Inductor may reuse its memory
+        batch = batch.copy()
     lookup = layout.prepare_inline(query, batch) if device.type == "cpu" else None
     if lookup is None:
         if not is_checked:
