@@ -74,7 +74,8 @@ class ModelPlan:
         need = tower.memory(tower.samples, plan.topology.num_devices).total
         if _check_room(plan, need) and not self.given:
             memory = replace(plan.memory, reserved=self.taken_bytes + need)
-            self._plan = _estimated(plan.tables, replace(plan, memory=memory))
+            roomier = _estimated(plan.tables, replace(plan, memory=memory))
+            self._plan = replace(plan, devices=roomier.devices, memory=roomier.memory)
 
     def check_optimizers(self, optimizers: Mapping[Table, str], mesh: Mesh) -> None:
         """Refuse new optimizers whose state would not fit. Nothing changes."""

@@ -32,11 +32,12 @@ class TableList:
     constraints: dict[str, Constraint] = field(default_factory=dict)
     reserved_bytes: int = 0
     tower: TowerCost | None = None
+    planned_batch_size: int | None = None
 
     @property
     def batch_size(self) -> int:
         """What to plan for, unless another is given."""
-        return self.tower.samples if self.tower else DEFAULT_BATCH_SIZE
+        return self.planned_batch_size or DEFAULT_BATCH_SIZE
 
     def with_optimizer(self, optimizer: str) -> "TableList":
         return replace(self, tables=[replace(table, optimizer=optimizer) for table in self.tables])

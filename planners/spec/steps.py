@@ -54,6 +54,7 @@ class TowerCost:
         wire_bytes: what devices gather of each other's samples.
         input_bytes: what the host uploads, apart from the lookups' ids.
         needs_whole_batch: whether every host must read the samples of all.
+        is_measured: whether a second, larger batch has shown how the amounts grow.
     """
 
     samples: int
@@ -69,6 +70,7 @@ class TowerCost:
     wire_bytes: Amount
     input_bytes: Amount
     needs_whole_batch: bool
+    is_measured: bool = False
 
     def on_device(self, amount: Amount, batch_size: int, num_devices: int) -> float:
         return amount.on_device(max(batch_size, num_devices) / self.samples, num_devices)

@@ -21,7 +21,7 @@ from tpurec.step.planning import list_step
 
 _FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, torch.randn)
 
-_LARGE_IN_MODULE, _LARGE = 2**20, 2**28
+_LARGE_IN_MODULE, _LARGE = 2**20, 2**24
 """The elements from which a new tensor is taken for weights: in a module's constructor, or not."""
 
 
@@ -48,7 +48,11 @@ def _is_constructing() -> bool:
 
 
 def list_function(
-    module: str, name: str, topology: Topology | None, dense_optimizer: str | None
+    module: str,
+    name: str,
+    topology: Topology | None,
+    dense_optimizer: str | None,
+    batch_size: int | None,
 ) -> TableList:
     """The tables that the function returns and, if it returns a batch too, the model's tower."""
     sys.path.insert(0, str(Path(module).parent if module.endswith(".py") else Path.cwd()))
@@ -66,9 +70,11 @@ def list_function(
             made = _called(names[name])
             if _has_batch(made):
                 model, batch = made
+                if batch is None:
+                    raise ValueError("its example batch is None")
                 problem = "gave a model that cannot be captured with its example batch"
                 advice = "Return the model alone to plan only its tables."
-                listed = list_step(model, batch, topology, dense_optimizer=dense_optimizer)
+                listed = list_step(model, batch, topology, None, dense_optimizer, None, batch_size)
             else:
                 listed = list_tables(made)
     except Exception as error:
@@ -86,12 +92,9 @@ def _has_batch(made: object) -> bool:
 
 
 def _called(function: Callable[[], Any]) -> Any:
-    """One that mixes its weights with other tensors needs them all on meta, and so has no batch."""
-    try:
-        with _WeightsOnMeta():
-            return function()
-    except RuntimeError:
-        with contextlib.suppress(Exception), torch.device("meta"):
-            if not _has_batch(made := function()):
-                return made
-        raise
+    """On the meta device. One that gives a batch is called again, so that the batch has values."""
+    with contextlib.suppress(Exception), torch.device("meta"):  # making a batch may need values
+        if not _has_batch(made := function()):
+            return made
+    with _WeightsOnMeta():
+        return function()

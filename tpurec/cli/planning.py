@@ -110,7 +110,7 @@ def plan(
         target = _load_topology(topology)
     if topology is not None and (verify or stablehlo):
         _check_is_slice(target.name, "--verify compiles" if verify else "--stablehlo lowers")
-    listed = _load_tables(tables, optimizer, sample, reserve, dense_optimizer, target)
+    listed = _load_tables(tables, optimizer, sample, reserve, dense_optimizer, target, batch_size)
     result = search(
         listed.tables,
         target,
@@ -194,7 +194,7 @@ def size(
 ) -> None:
     """Find the smallest slice of each TPU generation that holds the tables, and the cheapest."""
     _stay_off_tpus()
-    listed = _load_tables(tables, optimizer, sample, reserve, dense_optimizer, None)
+    listed = _load_tables(tables, optimizer, sample, reserve, dense_optimizer, None, batch_size)
     arguments = listed.constraints, batch_size or listed.batch_size, listed.reserved_bytes
     found = {
         name: offers(chip, listed.tables, *arguments, listed.tower)
@@ -210,6 +210,13 @@ def size(
         )
     if missing := [name for name, own in found.items() if not own]:
         typer.echo(f"No slice of {', '.join(missing)} holds the tables.", err=True)
+    uneven = (own.plan for own in every if own.plan.batch_size % own.plan.topology.num_devices)
+    if listed.tower and (names := [plan.topology.name for plan in uneven]):
+        typer.echo(
+            f"The devices of {', '.join(names)} cannot share this batch evenly, so the tower may "
+            "take far more than is counted. Make the batch a multiple of their number.",
+            err=True,
+        )
     cheapest = min(every, key=lambda offer: offer.dollars_per_billion_samples)
     if as_json:
         entries = [[_entry(offer, offer is cheapest) for offer in own] for own in found.values()]
@@ -267,12 +274,13 @@ def _load_tables(
     reserve: str | None,
     dense_optimizer: OptimizerName | None,
     topology: Topology | None,
+    batch_size: int | None,
 ) -> TableList:
     if function := None if Path(source).exists() else _FUNCTION.fullmatch(source):
         from tpurec.cli.functions import list_function
 
         name = dense_optimizer.value if dense_optimizer else None
-        listed = list_function(function[1], function[2], topology, name)
+        listed = list_function(function[1], function[2], topology, name, batch_size)
     else:
         listed = read_table_list(Path(source))
     if dense_optimizer and not listed.tower:

@@ -84,6 +84,8 @@ class Counts:
         gradients: for each of the last outputs, the input that it is the gradient of.
         samples: those of the example batch.
         widens: whether costly operators give 16-bit floats in 32 bits, as they do on a CPU.
+        doubled: the function for twice the samples. If its operators are the same, `is_measured`
+            is set, and sizes grow as they do there. Otherwise rules of thumb say how they grow.
     """
 
     def __init__(
@@ -93,6 +95,7 @@ class Counts:
         gradients: Sequence[int],
         samples: int,
         widens: bool,
+        doubled: core.ClosedJaxpr | None = None,
     ) -> None:
         self._samples = samples
         self.flops, self.float32_flops, self.elements = np.zeros((3, len(Amount._fields)))
@@ -104,11 +107,18 @@ class Counts:
             own.is_widened = widens and own.aval.dtype in (jnp.bfloat16, jnp.float16)
             own.is_widened &= own.source is not None and own.source.name in _COSTLY
         ends = outputs[len(outputs) - len(gradients) :]
+        measured = _measured_growth(operators, given, doubled) if doubled else {}
+        self.is_measured = bool(measured)
+        for own in given:
+            own.growth = own.growth if own.growth == SHARDED else measured.get(own, own.growth)
         fixed: dict[_Value, int] = {}
         for gradient, at in zip(ends, gradients, strict=True):
             if given[at].growth < BY_SAMPLE:
                 fixed |= dict.fromkeys(_terms_of(gradient, samples), given[at].growth)
         self._mark_growth(operators, fixed)
+        for own, growth in measured.items():
+            own.growth = SHARDED if (own.growth, growth) == (SHARDED, REPLICATED) else growth
+        self.input_bytes = sum((x.nbytes for x in given if x.known is not None), _amount(0, 0))
         apart = {
             own for own, at in zip(ends, gradients, strict=True) if given[at].growth != SHARDED
         }
@@ -210,6 +220,27 @@ class Counts:
             count = params.get("length", 1)
             moments = self._run(operators, outputs, outputs, lambda own: own * count)
         return moments.max(axis=0)
+
+
+def _measured_growth(
+    operators: list[_Operator], given: list[_Value], doubled: core.ClosedJaxpr
+) -> dict[_Value, int]:
+    """Of each value whose size for twice the samples tells. Padding to whole blocks may hide it."""
+    twin_inputs = [_Value(aval) for aval in doubled.in_avals]
+    twins, _ = _flattened(doubled, twin_inputs)
+    ours, theirs = ([x for own in some for x in own.outputs] for some in (operators, twins))
+    are_alike = [own.name for own in operators] == [own.name for own in twins]
+    if not are_alike or (len(given), len(ours)) != (len(twin_inputs), len(theirs)):
+        return {}
+    measured: dict[_Value, int] = {}
+    for own, twin in zip((*given, *ours), (*twin_inputs, *theirs), strict=True):
+        sources = own.source.inputs if own.source else []
+        is_padded = bool(own.source and own.source.name == "pad" and measured.get(sources[0]))
+        if twin.size > own.size > 0:
+            measured[own] = BY_PAIR if twin.size >= 3 * own.size else BY_SAMPLE
+        elif not is_padded and all(x in measured or not x.source for x in sources):
+            measured[own] = REPLICATED
+    return measured
 
 
 def _amount(growth: int, count: float) -> np.ndarray:

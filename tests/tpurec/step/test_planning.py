@@ -196,3 +196,63 @@ def test_a_step_warns_of_a_given_plan_that_leaves_its_tower_no_room():
     step = tpurec.compile(tpurec.shard(model, tight), torch.optim.SGD(model.parameters()))
     with pytest.warns(UserWarning, match="tower is estimated to take .* the plan leaves"):
         step.lower(batch)
+
+
+def _scores(kind, model, users, ads):
+    queries, table = model["users"](users), model["ads"]
+    if kind == "shared negatives":
+        return queries @ table(torch.randint(100, (256,))).T
+    if kind == "every row":
+        return queries @ table(torch.arange(100)).T
+    if kind == "in-batch":
+        return queries @ table(ads).T
+    return (queries[:, None] * table(ads)[None]).sum(-1)
+
+
+@pytest.mark.parametrize("kind", ["shared negatives", "every row", "in-batch", "broadcast"])
+def test_a_retrieval_model_is_counted_alike_from_four_samples_and_from_its_batch(kind):
+    def loss_fn(model, users, ads):
+        return nn.functional.cross_entropy(_scores(kind, model, users, ads), users * 0)
+
+    def planned(samples):
+        batch = list(torch.randint(100, (2, samples)))  # as a DataLoader gives it
+        return tpurec.plan(model, "v5e-4", example_batch=batch, loss_fn=loss_fn, batch_size=512)
+
+    model = nn.ModuleDict({name: nn.Embedding(100, 8) for name in ("users", "ads")})
+    small, large = map(planned, (4, 512))
+    ours, expected = small.whole_step.tower, large.whole_step.tower
+    assert ours.flops == pytest.approx(expected.flops)
+    assert ours.memory.activations == pytest.approx(expected.memory.activations, rel=0.05)
+    assert [own.table for own in small.tables] == [own.table for own in large.tables]
+
+
+def test_a_guess_at_what_grows_is_announced():
+    model, ids = nn.Sequential(nn.Embedding(100, 8)), torch.randint(100, (4,))
+    options = {"batch_size": 512, "loss_fn": lambda model, ids: model(ids).view(4, 8).sum()}
+    with pytest.warns(UserWarning, match="rules of thumb"):
+        tower_of(model, ids, **options)
+    options["loss_fn"] = lambda model, ids, others: (model(ids) @ model(others).T).sum()
+    with pytest.warns(UserWarning, match=r"shapes \[\(33,\)\] are taken not to grow"):
+        tower_of(model, (ids, torch.randint(100, (33,))), **options)
+
+
+@pytest.mark.parametrize("device", ["meta", "cpu"])
+def test_planning_leaves_our_own_collection_as_it_is(device):
+    config = torchrec.EmbeddingBagConfig(
+        10**9 if device == "meta" else 100, 64, "f", feature_names=["f"]
+    )
+    tables = tpurec.EmbeddingBagCollection([config], device=device).eval()
+    batch, random = features(["f"], [1, 2, 3, 2]), torch.get_rng_state()
+    made = tpurec.plan(
+        tables, "v5p-32", example_batch=batch, loss_fn=lambda own, x: own(x).values().sum()
+    )
+    assert made.tables[0].table.pooling_factors == (2.0,)
+    assert next(tables.parameters()).device.type == device
+    assert not tables.training
+    assert torch.equal(random, torch.get_rng_state())
+
+
+def test_a_first_output_without_a_gradient_is_refused():
+    model = nn.Sequential(nn.Embedding(100, 8))
+    with pytest.raises(ValueError, match="first output has no gradient"):
+        tower_of(model, torch.arange(4), loss_fn=lambda own, x: (own(x).argmax(1), own(x).sum()))

@@ -9,6 +9,7 @@ from torch import nn
 from torchrec.distributed.planner.types import ParameterConstraints
 from torchrec.modules.embedding_configs import BaseEmbeddingConfig
 
+from tpurec.embeddings.runtime import processes
 from tpurec.embeddings.runtime.mesh import make_mesh, topology_of
 from tpurec.modules.sharding.choosing import Embeddings
 from tpurec.modules.sharding.planning import formula_of, list_tables, plan_listed
@@ -17,6 +18,7 @@ from tpurec.planners.spec.plans import Plan
 from tpurec.planners.spec.tables import OPTIMIZER_STATE
 from tpurec.planners.spec.topologies import Topology, slice_topology
 from tpurec.step.planning.examples import Example
+from tpurec.step.program.cost import batch_size_of
 
 
 def plan(
@@ -39,7 +41,7 @@ def plan(
         tables: TorchRec's configs, or a module that holds collections or embeddings.
         topology: a slice such as "v5p-32", or a `Topology`. By default, the devices present.
         constraints: by table name, or by `path.name` where collections share a name.
-        batch_size: the global one. By default that of the example batch, or else 512.
+        batch_size: the global one. By default the example batches of all processes, or else 512.
         optimizer: a name such as "rowwise_adagrad", or an optimizer class, whose state is to be
             counted. By default, each table's in-backward optimizer, or else SGD.
         reserved_bytes: memory to leave on each device, beyond a tower that is counted. Without an
@@ -69,8 +71,12 @@ def plan(
             )
         listed = tables if isinstance(tables, TableList) else list_tables(tables, embeddings)
     else:
-        topology = topology or topology_of(make_mesh())
-        listed = list_step(tables, example_batch, topology, loss_fn, dense_optimizer, embeddings)
+        shares, topology = (
+            1 if topology else processes.count(),
+            topology or topology_of(make_mesh()),
+        )
+        options = loss_fn, dense_optimizer, embeddings, batch_size, shares
+        listed = list_step(tables, example_batch, topology, *options)
     return plan_listed(
         listed, topology, constraints, batch_size, optimizer, reserved_bytes, exchange_dtype
     )
@@ -83,15 +89,22 @@ def list_step(
     loss_fn: Callable[..., object] | None = None,
     dense_optimizer: str | type | None = None,
     embeddings: Embeddings = None,
+    batch_size: int | None = None,
+    shares: int = 1,
 ) -> TableList:
-    """A model's tables and its tower. Without a topology, that is counted for TPUs."""
+    """A model's tables and its tower. Without a topology, that is counted for TPUs.
+
+    Without a `batch_size`, the example is one of so many `shares` of the batch.
+    """
     if not isinstance(model, nn.Module):
         raise TypeError(f"An example batch goes with a module, not with a {type(model).__name__}.")
     name = formula_of(dense_optimizer) if isinstance(dense_optimizer, type) else dense_optimizer
     if name is not None and name not in OPTIMIZER_STATE:
         raise ValueError(f"dense_optimizer is {name!r}; choose from {', '.join(OPTIMIZER_STATE)}.")
     example = Example(model, batch, loss_fn, embeddings)
-    return example.table_list(platform_for(topology), name or "adam")
+    if batch_size is None and shares > 1:
+        batch_size = shares * batch_size_of(example.tower, example.host)
+    return example.table_list(platform_for(topology), name or "adam", batch_size)
 
 
 def platform_for(topology: Topology | None) -> str:

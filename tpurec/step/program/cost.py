@@ -91,9 +91,16 @@ def gradient_of(tower: Tower, host: Host, platform: str) -> Gradient:
 
 
 def count_tower(
-    tower: Tower, host: Host, platform: str, state_bytes: Callable[[torch.Tensor], int]
+    tower: Tower,
+    host: Host,
+    platform: str,
+    state_bytes: Callable[[torch.Tensor], int],
+    doubled: tuple[Tower, Host] | None = None,
 ) -> TowerCost:
-    """`state_bytes` gives the size of a trained parameter's optimizer state."""
+    """`state_bytes` gives the size of a trained parameter's optimizer state.
+
+    `doubled` is the capture of the same batch with each sample twice.
+    """
     function, learned, others = gradient_of(tower, host, platform)
     operands = [(name, own[name]) for own in (learned, others) for name in sorted(own)]
     operands = [(name, x) for name, x in operands if x is not None]
@@ -102,7 +109,11 @@ def count_tower(
         for name, x in operands
     ]
     samples, traced = batch_size_of(tower, host), jax.make_jaxpr(function)(learned, others)
-    counts = Counts(traced, inputs, range(len(learned)), samples, widens=platform == "cpu")
+    twice = None
+    if doubled:
+        function, *its_operands = gradient_of(*doubled, platform)
+        twice = jax.make_jaxpr(function)(*its_operands)
+    counts = Counts(traced, inputs, range(len(learned)), samples, platform == "cpu", twice)
     trained = [x for at, x in enumerate(tower.state) if f"state {at}" in learned]
     more_passes = _PASSES[torch.get_float32_matmul_precision()] - 1
     return TowerCost(
@@ -117,8 +128,9 @@ def count_tower(
         memory_bytes=Amount(*counts.memory_bytes.tolist()),
         kernels=counts.kernels,
         wire_bytes=Amount(*counts.wire_bytes.tolist()),
-        input_bytes=Amount(by_sample=sum(x.nbytes for _, x in operands if type(x) is np.ndarray)),
+        input_bytes=Amount(*counts.input_bytes.tolist()),
         needs_whole_batch=tower.reads_samples,
+        is_measured=counts.is_measured,
     )
 
 
@@ -129,14 +141,17 @@ def _growth(name: str, wholes: Mapping[str, object]) -> int:
 
 
 def batch_size_of(tower: Tower, host: Host) -> int:
-    """That of a `KeyedJaggedTensor`, or else the commonest length of the tensors, or the least."""
+    """That of a `KeyedJaggedTensor`, or else the commonest length of the tensors.
+
+    Of several, it is the least. A length of 1 counts only if there is no other.
+    """
     lengths = Counter[int]()
     for at, leaf in enumerate(host.leaves):
         if not isinstance(leaf, torch.Tensor):
             return max(1, leaf.stride())
         if leaf.dim() and len(leaf) and at not in tower.trace.bag_arguments:
             lengths[len(leaf)] += 1
-    return min(lengths, key=lambda length: (-lengths[length], length), default=1)
+    return min(lengths, key=lambda length: (length == 1, -lengths[length], length), default=1)
 
 
 def reserve_for(tower: Tower, host: Host, optimizer: Optimizer | None) -> None:
