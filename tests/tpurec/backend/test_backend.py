@@ -8,9 +8,10 @@ import jax
 import numpy as np
 import pytest
 import torch
+import torchrec
 from torch import nn
 from towers import assert_trained_alike, dlrm, follow, transformer, two_tower
-from twins import assert_close, eager_step, fuse, random_bags, sharded_copy, twins
+from twins import assert_close, eager_step, fuse, random_bags, sharded_copy, table, twins
 
 import tpurec
 from tpurec.backend import segment
@@ -152,4 +153,4 @@ def test_inductor_may_reuse_the_memory_of_ids_before_backward(monkeypatch, tmp_p
     batch = torch.randint(10**6, (32,)), torch.full((8,), 4)
     stock(*batch).backward()
     torch.compile(ours)(*batch).backward()
-    assert_same_weights(ours, stock)
+    assert_trained_alike(ours, stock)
