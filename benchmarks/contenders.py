@@ -1,5 +1,6 @@
 """tpurec's tables and TorchRec's two fastest kinds, each with its optimizer."""
 
+import ctypes
 import logging
 import warnings
 from collections.abc import Callable
@@ -23,6 +24,11 @@ SETTINGS = {"lr": 0.01}
 
 warnings.filterwarnings("ignore", module="torch|fbgemm")
 logging.disable(logging.WARNING)
+
+# Left alone, glibc returns one contender's freed memory in the next one's turn, and at its cost.
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
+ctypes.CDLL(None).mallopt(_TRIM_THRESHOLD, 2**29)
+ctypes.CDLL(None).mallopt(_MMAP_THRESHOLD, 2**25)
 
 
 class Tables(NamedTuple):
