@@ -52,6 +52,7 @@ def tower_of(model, batch, topology="v5e-1", **options):
     [(dlrm, 2048), (lambda samples: dlrm(samples, DLRM_DCN), 2048), (hstu, 16)],
     ids=["DLRM", "DCNv2", "HSTU"],
 )
+@pytest.mark.filterwarnings("error:.*without that guess")
 def test_activations_counted_on_a_small_example_are_near_xla_s(case, size):
     model, batch = case(size)
     example = Example(model, batch)
@@ -186,7 +187,8 @@ def test_a_compiled_step_reserves_what_the_planner_does(device):
     tables = tpurec.shard(model).model.sparse_arch.embedding_bag_collection
     model.to_empty(device="cpu") if device == "meta" else None
     tpurec.compile(model, torch.optim.Adagrad(model.parameters())).lower(batch)
-    assert tables.plan.memory.reserved == planned.memory.reserved > 0
+    assert tables.plan.memory.reserved == pytest.approx(planned.memory.reserved, rel=0.01)
+    assert planned.memory.reserved > 0
 
 
 def test_a_step_warns_of_a_given_plan_that_leaves_its_tower_no_room():

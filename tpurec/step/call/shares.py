@@ -222,7 +222,7 @@ def _rebuilt(sent: Any) -> Leaf:
 def _joined(shares: Sequence[Share], position: int) -> Leaf:
     leaves = [share.leaves[position] for share in shares]
     if isinstance(leaves[0], KeyedJaggedTensor):
-        return _joined_features(leaves)
+        return joined_features(leaves)
     if shares[0].has_rows[position]:
         kinds = [(leaf.shape[1:], leaf.dtype) for leaf in leaves]
         processes.refuse_unequal(kinds, f"the type or shape of a sample's tensor: {set(kinds)}")
@@ -236,7 +236,7 @@ def _joined(shares: Sequence[Share], position: int) -> Leaf:
     return leaves[0]
 
 
-def _joined_features(shares: Sequence[KeyedJaggedTensor]) -> KeyedJaggedTensor:
+def joined_features(shares: Sequence[KeyedJaggedTensor]) -> KeyedJaggedTensor:
     kinds = [(one.keys(), one.weights_or_none() is None) for one in shares]
     processes.refuse_unequal(kinds, "the keys of a KeyedJaggedTensor, or whether it has weights")
     keys, unweighted = kinds[0]

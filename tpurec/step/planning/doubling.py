@@ -6,6 +6,7 @@ import torch
 from torchrec import KeyedJaggedTensor
 
 from tpurec.step.arguments import Leaf
+from tpurec.step.call.shares import joined_features
 
 
 def doubled(leaves: Sequence[Leaf], samples: int, bags: Collection[int]) -> list[Leaf]:
@@ -31,7 +32,11 @@ def doubled(leaves: Sequence[Leaf], samples: int, bags: Collection[int]) -> list
 
     def twice(at: int, x: Leaf) -> Leaf:
         if isinstance(x, KeyedJaggedTensor):
-            return KeyedJaggedTensor.concat([x, x])
+            if x.variable_stride_per_key():
+                raise NotImplementedError(
+                    "Features with batch sizes of their own are not repeated."
+                )
+            return joined_features([x, x])
         if at in offsets:
             return torch.cat([x, x[-samples:] + x[-1]])
         if at in tensors and len(x) > 1 and len(x) in totals:
