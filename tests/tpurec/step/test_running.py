@@ -15,6 +15,7 @@ from torchrec import optim
 from twins import assert_close, assert_same_weights, bags, eager_step, fuse, sharded_copy, table
 
 import tpurec
+from tpurec.embeddings.kernels.cpu import jagged
 from tpurec.embeddings.lookup.router import Router
 from tpurec.embeddings.store import TableStore
 from tpurec.step.call.launch import Launch
@@ -247,14 +248,18 @@ def test_ctrl_c_in_a_capture_comes_between_two_operators():
     assert reached == ["Python"] and type(model(torch.ones(1))) is torch.Tensor
 
 
-def test_ctrl_c_in_an_eager_update_leaves_the_table_whole(monkeypatch):
+@pytest.mark.parametrize(
+    ("exchange", "module", "name"),
+    [("padded", jax, "block_until_ready"), ("auto", jagged, "group_bags")],
+    ids=["program", "inline"],
+)
+def test_ctrl_c_in_an_eager_update_leaves_the_table_whole(exchange, module, name, monkeypatch):
+    monkeypatch.setenv("TPUREC_EXCHANGE", exchange)
     stock = torchrec.EmbeddingBagCollection([table()])
     ours, features = sharded_copy(stock), bags(f=[[1], [2]])
     fuse(torch.optim.Adagrad, stock, ours, lr=0.1)
-    ready = jax.block_until_ready
-    monkeypatch.setattr(
-        jax, "block_until_ready", lambda x: signal.raise_signal(signal.SIGINT) or ready(x)
-    )
+    called = getattr(module, name)
+    monkeypatch.setattr(module, name, lambda *x: signal.raise_signal(signal.SIGINT) or called(*x))
     loss = ours(features).values().sum()
     with pytest.raises(KeyboardInterrupt):
         loss.backward()
