@@ -13,6 +13,8 @@ from tpurec.planners.spec.tables import Table
 
 OutOfRange = Literal["raise", "wrap", "skip"]
 
+_STORE = 32
+
 
 class FeatureSpec(NamedTuple):
     """One feature looked up in one table."""
@@ -142,6 +144,31 @@ def row_of_id(id_: int, num_embeddings: int, wrap: bool) -> tuple[int, bool]:
 def mean_weight(num_kept: Any) -> Any:
     """The weight of each id of a mean-pooled bag. Skipped ids do not count."""
     return 1 / (num_kept + (num_kept == 0))
+
+
+@register_jitable(forceinline=True)
+def list_bags(
+    offsets: np.ndarray,
+    start: int,
+    stop: int,
+    first_target: int,
+    stride: int,
+    targets: np.ndarray,
+) -> None:
+    """For each id of the bags `start:stop`, `first_target + bag * stride`.
+
+    A store of fixed size needs no branch, and the next bag overwrites it.
+    """
+    for bag in range(start, stop):
+        at = offsets[np.uintp(bag)] - offsets[start]
+        end = offsets[np.uintp(bag + 1)] - offsets[start]
+        target = first_target + bag * stride
+        if at + _STORE <= len(targets):
+            for step in range(_STORE):
+                targets[np.uintp(at + step)] = target
+            at += _STORE
+        for rest in range(at, end):
+            targets[np.uintp(rest)] = target
 
 
 def terms_of(

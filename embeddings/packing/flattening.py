@@ -6,9 +6,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from numba.extending import register_jitable
 
-from tpurec.embeddings.batches import IdBatch, Query, mean_weight, row_of_id
+from tpurec.embeddings.batches import IdBatch, Query, list_bags, mean_weight, row_of_id
 from tpurec.embeddings.kernels.cpu.threads import run_on_ranges, thread_scratch
 from tpurec.embeddings.kernels.operands import PADDING, Entries, aligned_array
 from tpurec.embeddings.packing.capacities import Capacities
@@ -21,7 +20,6 @@ host_kernel = cached_njit(error_model="numpy")
 ENTRY_COST = 8
 """A pass that does not vectorise takes as long for an entry as adding so many elements."""
 
-_STORE = 32
 _UNUSED: dict[type, np.ndarray] = {own: np.empty((0, 0), own) for own in (np.int32, np.float32)}
 _ROUTE_FIELDS = (
     "feature",
@@ -171,28 +169,6 @@ def _most_entries(bags: tuple[np.ndarray, ...], routes: np.ndarray) -> int:
     return most
 
 
-@register_jitable(forceinline=True)
-def _list_bags(
-    offsets: np.ndarray,
-    start: int,
-    stop: int,
-    first_target: int,
-    feature_shards: int,
-    targets: np.ndarray,
-) -> None:
-    """Each entry's bag. A store of fixed size needs no branch, and the next bag overwrites it."""
-    for bag in range(start, stop):
-        at = offsets[np.uintp(bag)] - offsets[start]
-        end = offsets[np.uintp(bag + 1)] - offsets[start]
-        target = first_target + bag * feature_shards
-        if at + _STORE <= len(targets):
-            for step in range(_STORE):
-                targets[np.uintp(at + step)] = target
-            at += _STORE
-        for rest in range(at, end):
-            targets[np.uintp(rest)] = target
-
-
 @host_kernel
 def _flatten(
     ids: np.ndarray,
@@ -232,7 +208,7 @@ def _flatten(
                     own_rows, own_targets = rows[source, place:], targets[source, place:]
                     for at in range(len(own)):
                         own_rows[at] = own[at] + offset
-                    _list_bags(offsets, start, stop, first_target, feature_shards, own_targets)
+                    list_bags(offsets, start, stop, first_target, feature_shards, own_targets)
                     place += len(own)
                     continue
                 for bag in range(start, stop):

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tpurec.embeddings.batches import mean_weight, row_of_id
+from tpurec.embeddings.batches import list_bags, mean_weight, row_of_id, rows_of_ids
 from tpurec.embeddings.kernels.cpu import scalars
 from tpurec.embeddings.kernels.cpu.grouping import (
     SEGMENT,
@@ -41,7 +41,6 @@ Bags = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray, bool]
 result; and whether ids out of range are wrapped, rather than skipped."""
 
 _WHOLE = 2**16
-_STORE = 16
 _REPEATS = 4
 """A copy of the gradients pays off if each is read about so often."""
 
@@ -61,11 +60,6 @@ def _cost(offsets: np.ndarray, spans: np.ndarray, routes: np.ndarray) -> int:
 @scalars.kernel
 def total_cost(offsets: np.ndarray, spans: np.ndarray, routes: np.ndarray) -> int:
     return _cost(offsets, spans, routes)
-
-
-@scalars.inlined
-def _is_inside(id_: int, limit: int) -> bool:
-    return bool(np.uint64(id_) < np.uint64(limit))
 
 
 @scalars.inlined
@@ -125,7 +119,7 @@ def pooling_kernel(dtype: str, fixed_width: int) -> Callable[..., None]:
             rows, address, row_bytes = ids[begin : offsets[last]], runs[0], itemsize * width
             factors, limit, inside = weights[begin : offsets[last]], route["limit"], 0
             for at in range(len(rows)):
-                inside += _is_inside(rows[at], limit)
+                inside += rows_of_ids(rows[at], limit, False)[1]
             is_plain = inside == len(rows)
             outside[part] += len(rows) - inside
             if route["mean"] or (len(weights) and not is_plain):
@@ -165,15 +159,6 @@ def _share(cost: int, bound: int, part_cost: int) -> int:
 
 
 @scalars.inlined
-def _list_bags(offsets: np.ndarray, first_target: int, step: int, out: np.ndarray) -> None:
-    """Each id's bag. A store of fixed size needs no branch, and the next bag overwrites it."""
-    for bag in range(len(offsets) - 1):
-        for at in range(offsets[bag] - offsets[0], offsets[bag + 1] - offsets[0], _STORE):
-            for lane in range(_STORE):
-                out[np.uintp(at + lane)] = first_target + bag * step
-
-
-@scalars.inlined
 def _list_keys(
     ids: np.ndarray,
     payloads: np.ndarray,
@@ -188,11 +173,11 @@ def _list_keys(
         inside = 0
         for at in range(len(ids) if owners == 1 else 0):
             keys[at] = key_of(ids[at], payloads[at])
-            inside += _is_inside(ids[at], limit)
+            inside += rows_of_ids(ids[at], limit, False)[1]
         for at in range(len(ids) if owners > 1 else 0):
             within, run = _divided(np.int32(ids[at]), owners)
             keys[at] = key_of(run * rows + within, payloads[at])
-            inside += _is_inside(ids[at], limit)
+            inside += rows_of_ids(ids[at], limit, False)[1]
         if inside == len(ids):
             return inside
     count = 0
@@ -250,8 +235,8 @@ def group_bags(
             first, last = spans[route["feature"], 0], spans[route["feature"], 1]
             own, payloads = ids[offsets[first] : offsets[last]], targets[listed:]
             target = first_rows[route["feature"]] * columns + route["column"]
-            step = (0, 1) if is_copied else (target, columns)
-            _list_bags(offsets[first : last + 1], step[0], step[1], payloads)
+            target, stride = (0, 1) if is_copied else (target, columns)
+            list_bags(offsets, first, last, target - first * stride, stride, payloads)
             if is_weighted:
                 _list_weights(bags, route, first, last, factors[listed:])
                 payloads = spare.view(np.int32)

@@ -69,7 +69,8 @@ def look_up(
         *(processes.count() * n for n in (batch.num_results(query), batch.num_samples))
     )
     device = next(iter(tables.values())).device
-    if is_recorded:  # backward reads it again, by when a loader or Inductor may reuse its memory
+    if is_recorded and (fused or in_graph or learns_weights):
+        # Backward reads it again, by when a loader or Inductor may have reused its memory.
         batch = batch.copy()
     lookup = layout.prepare_inline(query, batch) if device.type == "cpu" else None
     if lookup is None:
