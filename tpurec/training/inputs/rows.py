@@ -11,8 +11,9 @@ import pyarrow as pa
 class Rows:
     """Rows of data as arrays.
 
-    `labels` and `weights` are [rows], and `dense` and `ids` are [rows, columns]. `bags` has an
-    Arrow list of ids for each column of lists.
+    `weights` are [rows], and so are `labels` unless there are several. Then they are [rows,
+    columns], like `dense` and `ids`. `bags` has an Arrow list of ids for each column of lists.
+    `groups` are the keys of the column by which metrics are grouped, if there is one.
     """
 
     labels: np.ndarray
@@ -20,17 +21,19 @@ class Rows:
     dense: np.ndarray
     ids: np.ndarray
     bags: tuple[pa.LargeListArray, ...]
+    groups: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def __getitem__(self, rows: slice | np.ndarray) -> "Rows":
         arrays = self.labels, self.weights, self.dense, self.ids
+        groups = None if self.groups is None else self.groups[rows]
         if isinstance(rows, slice):
             labels, weights, dense, ids = (array[rows] for array in arrays)
-            return Rows(labels, weights, dense, ids, tuple(bag[rows] for bag in self.bags))
+            return Rows(labels, weights, dense, ids, tuple(bag[rows] for bag in self.bags), groups)
         labels, weights, dense, ids = (array.take(rows, axis=0) for array in arrays)
-        return Rows(labels, weights, dense, ids, tuple(bag.take(rows) for bag in self.bags))
+        return Rows(labels, weights, dense, ids, tuple(bag.take(rows) for bag in self.bags), groups)
 
     @classmethod
     def join(cls, parts: Sequence["Rows"]) -> "Rows":
@@ -39,7 +42,9 @@ class Rows:
         arrays = zip(*((p.labels, p.weights, p.dense, p.ids) for p in parts), strict=True)
         labels, weights, dense, ids = map(np.concatenate, arrays)
         bags = zip(*(part.bags for part in parts), strict=True)
-        return cls(labels, weights, dense, ids, tuple(map(pa.concat_arrays, bags)))
+        listed = [part.groups for part in parts if part.groups is not None]
+        groups = np.concatenate(listed) if len(listed) == len(parts) else None
+        return cls(labels, weights, dense, ids, tuple(map(pa.concat_arrays, bags)), groups)
 
     def values(self) -> list[np.ndarray]:
         """All ids of each sparse column."""

@@ -14,6 +14,7 @@ import numpy as np
 
 from tpurec.embeddings.runtime.threads import prefetched
 from tpurec.training.inputs.columns.encodings import Encoding
+from tpurec.training.inputs.columns.parsing import pieces_of
 from tpurec.training.inputs.files.datasets import Dataset, local_range
 from tpurec.training.inputs.rows import Cursor, Rows
 
@@ -73,10 +74,11 @@ class ShuffledBatches:
         first_window, passed = divmod(done * (last - first), size)
         for epoch in range(first_epoch, math.ceil(steps.stop / self.steps_per_epoch)):
             rows = stream[first_window * size :]
-            cursor = Cursor(map(self.encoding.encode, rows.pieces(self.encoding.columns.names)))
+            cursor = Cursor(map(self.encoding.encode, pieces_of(rows, self.encoding.columns)))
             for number, window in enumerate(cursor.runs(len(rows), size), first_window):
                 random = np.random.default_rng([epoch, first, number, self.seed])
-                window, passed = window[random.permutation(len(window))[passed:]], 0
+                window = window[random.permutation(len(window))]
+                window, passed = self.encoding.drop_out(window, random)[passed:], 0
                 if len(window):
                     yield window
             first_window = passed = 0

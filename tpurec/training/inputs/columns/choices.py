@@ -5,7 +5,13 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
-from tpurec.planners.files.documents import as_bool, as_whole_number, field_name, read_structured
+from tpurec.planners.files.documents import (
+    as_bool,
+    as_number,
+    as_whole_number,
+    field_name,
+    read_structured,
+)
 from tpurec.training.inputs.columns.keys import SPELLINGS
 from tpurec.training.inputs.columns.roles import MIN_COUNT, POOLINGS, TRANSFORMS, Label
 from tpurec.training.inputs.names import column_name
@@ -13,17 +19,17 @@ from tpurec.training.inputs.names import column_name
 MAX_BUCKETS = 2**48
 
 _WORDS = {"transform": TRANSFORMS, "spelling": SPELLINGS, "pooling": POOLINGS}
-_OPTIONS = ("transform", "separator", "spelling", "buckets", "min_count", "pooling")
+_OPTIONS = ("transform", "separator", "spelling", "buckets", "min_count", "pooling", "dropout")
 
 
 @dataclass(frozen=True)
 class Choices:
     """The user's choices of columns and of how they are read.
 
-    What is `None` is inferred. `options` has fields of `Dense` or `Sparse`, by column.
+    What is `None` is inferred. `label` may be several. `options` has fields of `Dense` or `Sparse`, by column.
     """
 
-    label: str | None = None
+    label: str | tuple[str, ...] | None = None
     weight: str | None = None
     dense: tuple[str, ...] | None = None
     sparse: tuple[str, ...] | None = None
@@ -35,10 +41,15 @@ class Choices:
     options: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     @property
+    def labels(self) -> list[Label]:
+        texts = [self.label] if isinstance(self.label, str) else self.label or ()
+        return [Label.parse(text) for text in texts if text]
+
+    @property
     def named(self) -> list[str]:
         """The columns that have been given a role."""
-        label = self.label and Label.parse(self.label).name
-        roles = [label, self.weight, *(self.dense or ()), *(self.sparse or ()), *self.ignore]
+        labels = dict.fromkeys(label.name for label in self.labels)
+        roles = [*labels, self.weight, *(self.dense or ()), *(self.sparse or ()), *self.ignore]
         return [name for name in roles if name]
 
 
@@ -73,6 +84,14 @@ def _value(key: str, value: object) -> object:
         if not isinstance(names, list | tuple) or any(isinstance(n, dict | list) for n in names):
             raise ValueError(f"{key} must list names; settings of single columns go under options.")
         return tuple(dict.fromkeys(filter(None, map(column_name, names))))
+    if key == "label" and isinstance(value, list | tuple):
+        if any(isinstance(text, dict | list) for text in value):
+            raise ValueError("label must be a column, or a list of columns.")
+        return str(value[0]) if len(value) == 1 else tuple(map(str, value))
+    if key == "dropout":
+        if not 0 <= (share := float(as_number(value, key))) < 1:
+            raise ValueError(f"dropout is {share}; give a share from 0 to below 1.")
+        return share
     if key == "options":
         columns = _mapping(value, ["columns' names"])
         return {column_name(name): _read(options, _OPTIONS) for name, options in columns.items()}

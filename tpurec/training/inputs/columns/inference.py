@@ -1,8 +1,9 @@
 """Decides from the first training rows, and the user's choices, what each column is for."""
 
+import contextlib
 import re
 from collections import Counter
-from collections.abc import Container
+from collections.abc import Collection, Container, Sequence
 from dataclasses import fields, replace
 from typing import Any, TypeVar
 
@@ -10,14 +11,21 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tpurec.training.inputs.columns import parsing
+from tpurec.training.inputs.columns import numbers
+from tpurec.training.inputs.columns.categories import rounded
 from tpurec.training.inputs.columns.choices import Choices
-from tpurec.training.inputs.columns.roles import Columns, Dense, Label, Sparse
+from tpurec.training.inputs.columns.contents import Contents
+from tpurec.training.inputs.columns.roles import DROPOUT, Columns, Dense, Label, Sparse
 from tpurec.training.inputs.files.datasets import Dataset
-from tpurec.training.inputs.files.sources import DataSource, as_text, is_list, plain
+from tpurec.training.inputs.files.sources import DataSource, as_text, is_list
 from tpurec.training.inputs.names import CRITEO, CRITEO_DENSE, CRITEO_SPARSE, LABELS, natural_order
+from tpurec.training.notes import say
 
 SAMPLE_ROWS = 10_000
+MAX_BOTH = 200
+"""Of more columns of whole numbers none becomes a table, as DLRM's cost grows with their square."""
+
+MAX_DENSE = 2**16
 
 _Column = TypeVar("_Column", Dense, Sparse)
 
@@ -28,107 +36,178 @@ _ROW_ID = re.compile(
 _ID = re.compile(r".*(ids?|code|key|zip|category|type)|(.*_)?(user|item|movie|ad|cat|c)(_?\d+)?")
 _NO_ID = re.compile(r"(.*_)?(bid|paid|unpaid|prepaid|valid|invalid|mid|grid|android)s?")
 _TIME = re.compile(r"(.*_)?(timestamp|datetime|date|ts)(_ms)?|time|event_time|.*ed_at")
-_LIKE_A_NUMBER = r"^[-+(\x{2212}$€£]?[\d.,]*\d[\d.,' \x{a0}\x{202f}]*(e[-+]?\d+)?[-)%]?$"
-_LIKE_A_LIST = r"(?s)\||^\[.*\]$"
+_FEATURES = ("dense", "sparse", "both")
 
 
 def infer_columns(data: Dataset, choices: Choices) -> Columns:
     source = data.sources[0]
     is_criteo = all(map(source.has, CRITEO[1:]))
-    names = list(source.names)
+    own = list(source.names)
     for name in CRITEO[1:] * is_criteo:
-        names[source.place(name)] = name
+        own[source.place(name)] = name
+    later = (name for other in _holding(data)[1:] for name in other.names if not source.has(name))
+    names = [name for name in dict.fromkeys([*own, *later]) if name]
 
     def known_as(name: str) -> str:
-        return names[source.place(name)]
+        return name if name in names and not source.has(name) else own[source.place(name)]
 
     given = Counter(map(known_as, choices.named))
     if twice := [name for name, count in given.items() if count > 1]:
         raise ValueError(f"The column {twice[0]!r} is given two roles; choose one.")
-    label = Label.parse(choices.label) if choices.label else _find_label(source, given)
-    label = replace(label, name=known_as(label.name))
+    labels = [replace(label, name=known_as(label.name)) for label in choices.labels]
+    if twice := [str(label) for label, count in Counter(labels).items() if count > 1]:
+        raise ValueError(f"The label {twice[0]!r} is given twice; keep one.")
+    labels = labels or [_find_label(source, given)]
     weight = known_as(choices.weight) if choices.weight else None
-    if choices.weight is None and source.has("sample_weight") and "sample_weight" not in given:
+    if choices.weight is None and "sample_weight" in names and "sample_weight" not in given:
         weight = "sample_weight"
 
     listed = {"dense": choices.dense, "sparse": choices.sparse}
     roles = {known_as(name): role for role, group in listed.items() for name in group or ()}
     roles |= dict.fromkeys(map(known_as, choices.ignore), "as asked")
-    others = [name for name in dict.fromkeys(names) if name not in ("", label.name, weight)]
+    others = [name for name in names if name not in (*(label.name for label in labels), weight)]
     sample = _sample(data, [name for name in others if roles.get(name) != "as asked"])
     for name in others:
         if name not in roles:
-            role = _criteo_role(name) if is_criteo else _role(name, sample[name])
+            role = _criteo_role(name) if is_criteo else _role(name, sample[name], data)
+            role = "dense" if role == "both" and listed != dict.fromkeys(listed) else role
             roles[name] = role if listed.get(role) is None else f"not in --{role}"
-    roles |= {f"column {n + 1}": "no name" for n, name in enumerate(names) if not name}
+    if len(both := [name for name in roles if roles[name] == "both"]) > MAX_BOTH:
+        say(f"Taking {len(both)} columns of whole numbers for quantities. Name any ids in --sparse.")
+        roles |= dict.fromkeys(both, "dense")
+    roles |= {f"column {n + 1}": "no name" for n, name in enumerate(own) if not name}
 
-    ordered = sorted(roles, key=natural_order)
-    dense = [Dense(name, choices.transform) for name in ordered if roles[name] == "dense"]
-    is_hexadecimal = is_criteo and _is_hexadecimal([sample.get(name) for name in CRITEO_SPARSE])
-    sparse = [
-        Sparse(
-            name,
-            "|" if _holds_lists(sample[name]) else None,
-            "hexadecimal" if is_hexadecimal and name in CRITEO_SPARSE else "loose",
-            choices.hash_buckets,
-            choices.min_count,
-        )
-        for name in ordered
-        if roles[name] == "sparse"
-    ]
-    ignored = {name: role for name, role in roles.items() if role not in listed}
-    if not dense and not sparse:
+    used = sorted((name for name in roles if roles[name] in _FEATURES), key=natural_order)
+    ignored = {name: role for name, role in roles.items() if role not in _FEATURES}
+    if not used:
         raise ValueError(
             f"{source.name} has no column to learn from; ignored are {ignored or 'none'}. Name "
             "some with --dense or --sparse."
         )
+    is_hexadecimal = is_criteo and _is_hexadecimal([sample.get(name) for name in CRITEO_SPARSE])
+    dense = [_dense(name, sample[name], data, choices) for name in used if roles[name] != "sparse"]
+    sparse = [
+        Sparse(
+            name,
+            _separator(_declared(data, name), sample[name]),
+            "hexadecimal" if is_hexadecimal and name in CRITEO_SPARSE else "loose",
+            choices.hash_buckets,
+            choices.min_count,
+            dropout=DROPOUT,
+        )
+        for name in used
+        if roles[name] != "dense"
+    ]
     options = {known_as(name): values for name, values in choices.options.items()}
+    _check_options(options, [*dense, *sparse])
     dense, sparse = _with_options(dense, options), _with_options(sparse, options)
-    if options:
-        raise ValueError(f"There are options for {min(options)!r}, which is not a feature.")
-    decimals = any(parsing.shows_decimals(_text(sample[column.name])) for column in dense)
-    return Columns(
-        label,
+    decimals = any(numbers.shows_decimals(sample[column.name].text) for column in dense)
+    columns = Columns(
+        None,
         weight,
-        tuple(dense),
+        tuple(sorted(dense, key=lambda column: bool(column.length))),
         tuple(sorted(sparse, key=lambda column: bool(column.separator))),
         choices.decimals or decimals or not source.is_text,
-        len(names) if source.is_numbered else None,
+        len(own) if source.is_numbered else None,
         ignored,
+        optional=_in_some_files(data, used),
     )
+    if (count := len(columns.dense_inputs)) > MAX_DENSE:
+        raise ValueError(f"A row has {count:,} dense numbers, and the limit is {MAX_DENSE:,}.")
+    return as_written_in(data, columns.with_labels(labels), choices.decimals)
+
+
+def as_written_in(data: Dataset, columns: Columns, decimals: bool) -> Columns:
+    """With what these files show of their spelling: labels of -1, and decimal commas.
+
+    Args:
+        decimals: the user says that the mark in 4.382 or 4,382 is a decimal one.
+    """
+    names = [*(column.name for column in columns.dense), columns.weight]
+    written = [
+        cells[name]
+        for cells in (piece() for piece in data[:SAMPLE_ROWS].pieces(columns.names, columns.names))
+        for name in filter(None, names)
+        if cells.source.separator == ";" and cells.source.has(name)
+    ]
+    has_commas = any(pc.any(pc.match_substring(text, ",")).as_py() for text in written)
+    decimal_commas = numbers.has_decimal_commas(written, decimals and has_commas)
+    labels = [replace(label, negative=_negative(data, label)) for label in columns.labels]
+    return replace(columns.with_labels(labels), decimal_commas=decimal_commas)
+
+
+def _negative(data: Dataset, label: Label) -> int:
+    """The first label that is not 1 settles it, so that a mix of -1, 0 and 1 is refused."""
+    with contextlib.suppress(ValueError):  # the first bad cell of any column is named later
+        for piece in () if label.comparison else data.pieces([label.name]):
+            values, _ = numbers.as_numbers(piece().flat(label.name, ""))
+            if len(others := values[values != 1]):
+                return -int(others[0] == -1 and not (others == 0).any())
+    return 0
+
+
+def _holding(data: Dataset) -> list[DataSource]:
+    """The files that have any of these rows. The others must not steer training."""
+    ends = np.cumsum([source.rows for source in data.sources])
+    return list(data.sources[: np.searchsorted(ends, data.stop) + 1])
+
+
+def _in_some_files(data: Dataset, features: Sequence[str]) -> tuple[str, ...]:
+    """Those that only some files have. A file without a header must have them all."""
+    lacking = {
+        name: [source.name for source in _holding(data) if not source.has(name)]
+        for name in ([] if any(source.is_numbered for source in data.sources) else features)
+    }
+    partial = {name: files for name, files in lacking.items() if files}
+    for name, files in partial.items():
+        say(
+            f"Warning: the column {name} is missing from {len(files)} file(s), such as {files[0]}, "
+            "and counts as empty there. If it has another name there, rename it."
+        )
+    return tuple(partial)
 
 
 def _find_label(source: DataSource, given: Container[str]) -> Label:
     found = [name for name in LABELS if source.has(name) and name not in given]
     if len(found) == 1 or "label" in found:
-        return Label(found[0])
+        return Label.parse(found[0])
     raise ValueError(
         f"Cannot tell which column of {source.name} is the label. {source.describe()} Name it, as "
         'in --label clicked or --label "rating>=4".'
     )
 
 
-def _sample(data: Dataset, names: list[str]) -> dict[str, pa.Array]:
-    """Lists and times keep their type, and all else is text, so that formats do not differ."""
-    head = data[:SAMPLE_ROWS]
-    if not all(source.has(name) for source in data.sources for name in names):
-        head = head[: data.sources[0].rows]  # other files may lack columns that prove needless
-    pieces = [piece() for piece in head.pieces(names)] if names else []
-    sample = {}
-    for name in names:
-        parts = [cells[name] for cells in pieces]
-        typed = [p for p in parts if pa.types.is_nested(p.type) or pa.types.is_temporal(p.type)]
-        sample[name] = typed[0] if typed else pa.concat_arrays(list(map(as_text, parts)))
+def _sample(data: Dataset, names: Collection[str]) -> dict[str, Contents]:
+    """Each column's cells from the first file on that has it."""
+    sample: dict[str, Contents] = {}
+    start = 0
+    for source in _holding(data):
+        new = [name for name in names if name not in sample and source.has(name)]
+        head = data[start : start + SAMPLE_ROWS]
+        pieces = [piece() for piece in head.pieces(new, new)] if new else []
+        parts = {name: [own for own in pieces if own.source.has(name)] for name in new}
+        texts = [own[name] for name in new for own in parts[name] if own.source.separator == ";"]
+        has_commas = numbers.has_decimal_commas(texts, False)
+        for name in new:
+            sample[name] = _contents(
+                [
+                    numbers.with_points(cells[name])
+                    if has_commas and cells.source.separator == ";"
+                    else cells[name]
+                    for cells in parts[name]
+                ]
+            )
+        start += source.rows
     return sample
 
 
-def _text(column: pa.Array) -> pa.Array:
-    return plain(column if pa.types.is_string(column.type) else pa.array([], pa.string()))
-
-
-def _fraction(text: pa.Array, pattern: str) -> float:
-    """The fraction of the cells that match."""
-    return pc.mean(pc.match_substring_regex(text, pattern)).as_py() or 0.0
+def _contents(parts: list[pa.Array]) -> Contents:
+    """As text, so that formats do not differ."""
+    typed = [p for p in parts if pa.types.is_nested(p.type) or pa.types.is_temporal(p.type)]
+    if typed:
+        return Contents(pa.concat_arrays([part for part in typed if part.type == typed[0].type]))
+    share = float(np.concatenate(list(map(rounded, parts))).mean())
+    return Contents(pa.concat_arrays(list(map(as_text, parts))), share)
 
 
 def _criteo_role(name: str) -> str:
@@ -137,57 +216,84 @@ def _criteo_role(name: str) -> str:
     return "sparse" if name in CRITEO_SPARSE else "not in Criteo's layout"
 
 
-def _is_hexadecimal(columns: list[pa.Array | None]) -> bool:
-    heads = [_text(column[:500]) for column in columns if column is not None]
-    text = pa.chunked_array(heads, pa.string())
-    text = text.filter(pc.not_equal(text, ""))
-    return _fraction(text, "^[0-9a-f]{1,8}$") > 0.9 and _fraction(text, "[a-f]") > 0.1
+def _is_hexadecimal(columns: list[Contents | None]) -> bool:
+    heads = [column.text[:500] for column in columns if column is not None]
+    joined = Contents(pa.concat_arrays([pa.array([], pa.string()), *heads]))
+    return joined.share("^[0-9a-f]{1,8}$") > 0.9 and joined.share("[a-f]") > 0.1
 
 
-def _holds_lists(column: pa.Array) -> bool:
-    return is_list(column.type) or _fraction(_text(column), _LIKE_A_LIST) > 0
+def _declared(data: Dataset, name: str) -> str | None:
+    return next(source for source in data.sources if source.has(name)).declared(name)
 
 
-def _role(name: str, column: pa.Array) -> str:
-    """`dense`, `sparse`, or the reason to ignore the column."""
-    if pa.types.is_temporal(column.type) or _TIME.fullmatch(name):
+def _role(name: str, column: Contents, data: Dataset) -> str:
+    """One of `_FEATURES`, or the reason to ignore the column."""
+    declared, kind = _declared(data, name), column.cells.type
+    if declared in ("sparse", "sparse_list"):
+        return "sparse"
+    if _TIME.fullmatch(name) or column.is_time:
         return "a time"
-    if pa.types.is_nested(column.type):
-        values = column.flatten() if is_list(column.type) else column
-        is_ids = not pa.types.is_nested(values.type) and not pa.types.is_floating(values.type)
-        return "sparse" if is_ids else f"of type {column.type}"
-    text = _text(column)
-    text = text.filter(pc.invert(pc.is_in(text, pa.array(parsing.NO_NUMBER))))
-    if not len(text):
-        return f"empty in the first {len(column):,} rows"
-    if _holds_lists(text):
-        return (
-            "a list of fractions" if _fraction(text, r"^\[\s*-?\d+\.\d*[1-9]") > 0.5 else "sparse"
-        )
-    is_distinct = len(pc.unique(text)) == len(column)
-    if _INDEX.fullmatch(name) or (is_distinct and (_ROW_ID.fullmatch(name) or _counts_up(text))):
-        return "a row id"
-    # A few bad cells must not turn numbers into categories: they are reported when read.
-    is_numeric = _fraction(text, f"{_LIKE_A_NUMBER}|^({'|'.join(parsing.TRUTHS)})$") > 0.6
-    is_id = bool(_ID.fullmatch(name)) and not _NO_ID.fullmatch(name)
-    if is_numeric and not (is_id and _fraction(text, r"^-?\d*\.\d*[1-9]\d*$") < 0.1):
+    if declared == "dense":
         return "dense"
-    return "different in every row" if is_distinct and not is_id and len(text) >= 100 else "sparse"
+    is_id = bool(_ID.fullmatch(name)) and not _NO_ID.fullmatch(name)
+    if pa.types.is_nested(kind) and (not is_list(kind) or pa.types.is_nested(kind.value_type)):
+        return f"of type {kind}"
+    is_floats = declared == "dense_list" or column.holds_lists_of_floats
+    if not (len(column.lengths) if is_floats else is_list(kind) or len(column.text)):
+        return f"empty in the first {len(column.cells):,} rows"
+    if is_floats:
+        is_even = (column.lengths == column.length).mean() > 0.9
+        if not declared and (is_id or not is_even) and column.items_are_whole:
+            return "sparse"
+        return "dense" if is_even else "lists of fractions that differ in length"
+    if column.separator:
+        return "sparse"
+    is_distinct = column.distinct == len(column.cells)
+    if _INDEX.fullmatch(name) or (is_distinct and (_ROW_ID.fullmatch(name) or column.counts_up)):
+        return "a row id"
+    if not column.is_numeric:
+        is_free_text = is_distinct and not is_id and len(column.text) >= 100
+        return "different in every row" if is_free_text else "sparse"
+    if is_id:
+        return "dense" if column.has_fractions else "sparse"
+    if column.is_time_in_digits:
+        return "a time"
+    if not column.is_whole:
+        return "dense"
+    return "sparse" if column.is_spelled_as_ids else "both"
 
 
-def _counts_up(text: pa.Array) -> bool:
-    if len(text) < 20 or _fraction(text, r"^\d{1,15}(\.0*)?$") < 1:
-        return False
-    return bool((np.diff(text.cast(pa.float64()).to_numpy()) == 1).all())
+def _separator(declared: str | None, column: Contents) -> str | None:
+    if declared in ("sparse", "sparse_list"):
+        return " " if declared == "sparse_list" else None
+    return column.separator
+
+
+def _dense(name: str, column: Contents, data: Dataset, choices: Choices) -> Dense:
+    """The numbers of a list, such as a pretrained vector, are no counts, so they get no logarithm."""
+    is_listed = _declared(data, name) == "dense_list" or column.holds_lists_of_floats
+    if is_list(kind := column.cells.type):
+        is_listed |= pa.types.is_integer(kind.value_type) or pa.types.is_boolean(kind.value_type)
+    elif not column.is_numeric:
+        is_listed |= bool(column.separator) and column.share(r"[a-z]") < 0.5
+    if not is_listed or not column.length:
+        return Dense(name, choices.transform)
+    transform = "standard" if choices.transform == "log" else choices.transform
+    return Dense(name, transform, column.length)
+
+
+def _check_options(options: dict[str, dict[str, Any]], columns: list[Dense | Sparse]) -> None:
+    for name, chosen in options.items():
+        if not (own := [column for column in columns if column.name == name]):
+            raise ValueError(f"There are options for {name!r}, which is not a feature.")
+        if unknown := chosen.keys() - {field.name for column in own for field in fields(column)}:
+            kind = type(own[0]).__name__.lower()
+            raise ValueError(f"{name!r} is a {kind} column, which has no {min(unknown)}.")
 
 
 def _with_options(columns: list[_Column], options: dict[str, dict[str, Any]]) -> list[_Column]:
-    """Takes from `options` those that it applies."""
-    changed = []
-    for column in columns:
-        chosen = options.pop(column.name, {})
-        if unknown := chosen.keys() - {field.name for field in fields(column)}:
-            kind = type(column).__name__.lower()
-            raise ValueError(f"{column.name!r} is a {kind} column, which has no {min(unknown)}.")
-        changed.append(replace(column, **chosen))
-    return changed
+    def known(column: _Column) -> dict[str, Any]:
+        chosen = options.get(column.name, {})
+        return {field.name: chosen[field.name] for field in fields(column) if field.name in chosen}
+
+    return [replace(column, **known(column)) for column in columns]

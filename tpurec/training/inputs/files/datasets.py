@@ -3,7 +3,7 @@
 import itertools
 import math
 import os
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from tpurec.embeddings.runtime import processes
@@ -44,12 +44,14 @@ class Dataset:
         """This process's rows, when each takes a run of them."""
         return self[slice(*local_range(len(self)))]
 
-    def pieces(self, names: Iterable[str]) -> Iterator[Piece]:
+    def pieces(self, names: Iterable[str], optional: Container[str] = ()) -> Iterator[Piece]:
+        """A file may lack the columns that are `optional`."""
         names, at = list(names), 0
         for source in self.sources:
             start, stop = max(self.start - at, 0), min(self.stop - at, source.rows)
             if start < stop:
-                yield from source.read(sorted(set(map(source.place, names))), start, stop)
+                present = (name for name in names if name not in optional or source.has(name))
+                yield from source.read(sorted(set(map(source.place, present))), start, stop)
             at += source.rows
 
 

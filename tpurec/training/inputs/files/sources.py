@@ -24,6 +24,12 @@ from tpurec.training.inputs.names import column_name, criteo_by_place, is_number
 BATCH_ROWS = 4096
 
 
+class BadCell(ValueError):
+    """The error of a cell, which knows where among its `Cells` it lies."""
+
+    row = place = 0
+
+
 @dataclass(frozen=True)
 class Cells:
     """Some rows of some columns, by the columns' places. `numbers` are the rows' in messages."""
@@ -49,13 +55,15 @@ class Cells:
         columns = [as_text(self.flat(name, "a single value")) for name in names]
         return Spans.of(pa.concat_arrays(columns))
 
-    def error(self, name: str, row: int, expected: str, advice: str = "") -> ValueError:
+    def error(self, name: str, row: int, expected: str, advice: str = "") -> BadCell:
         value, place = self[name][row].as_py(), self.source.place(name)
         found = "nothing" if value is None else repr(str(value)[:40])
-        return ValueError(
+        error = BadCell(
             f"{self.where(row)}, column {place + 1}: expected {expected}, but found {found} "
             f"under {self.source.titles[place] or name}. {advice}".rstrip()
         )
+        error.row, error.place = row, place
+        return error
 
 
 def is_list(kind: pa.DataType) -> bool:
@@ -102,6 +110,7 @@ class DataSource(abc.ABC):
 
     is_text = False
     hollow_rows = 0
+    separator: str | None = None
     rows: int
     fingerprint: int
 
@@ -128,6 +137,9 @@ class DataSource(abc.ABC):
                 raise ValueError(f"{self.name} has the column {name!r} twice; keep one.")
             self._found[name] = min(places)
         return self._found[name]
+
+    def declared(self, name: str) -> str | None:
+        return None
 
     def describe(self) -> str:
         if self.is_numbered:

@@ -1,0 +1,141 @@
+"""Reads the cells that hold ids and other categories, singly or in lists, as their keys."""
+
+import itertools
+from collections.abc import Callable, Container, Sequence
+from decimal import Decimal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tpurec.embeddings.runtime.kernel_cache import cached_njit
+from tpurec.training.inputs.columns.keys import MISSING, NOT_HEXADECIMAL, keys_of
+from tpurec.training.inputs.columns.roles import Sparse
+from tpurec.training.inputs.files.sources import BadCell, Cells, as_text, is_list, plain
+from tpurec.training.inputs.files.spans import Spans
+from tpurec.training.inputs.rows import as_bags
+
+EXACT_BELOW = 2**53
+"""From here on a float64 stands for several whole numbers."""
+
+_ROUNDED_FROM = 10**11
+"""Spreadsheets write numbers of 12 digits or more as 1.23E+11, and lose the rest."""
+
+_AS_A_FLOAT = r"^-?(\d(\.\d+)?e\+\d{1,3}|\d\.\d+e\d{2,3}|\d{16,}[.,]0+)$"
+_WHOLE = "an id with all its digits"
+_SAVE_WHOLE = "It has been through a float. Save ids as integers or text, or name it in --dense."
+_NINE, _POINT, _COMMA, _UPPER_E, _E = b"9.,Ee"
+
+_ErrorAt = Callable[..., BadCell]
+"""It takes a value's place, what was expected there, and perhaps advice."""
+
+
+def single_keys(cells: Cells, columns: Sequence[Sparse], quantities: Container[str]) -> np.ndarray:
+    """[columns, rows]. Those that may be `quantities` may have been rounded."""
+    groups = itertools.groupby(columns, lambda own: (own.spelling, own.name not in quantities))
+    keys = [_joined_keys(cells, [member.name for member in group], *kind) for kind, group in groups]
+    joined = keys[0] if len(keys) == 1 else np.concatenate([np.empty(0, np.int64), *keys])
+    return joined.reshape(len(columns), len(cells.numbers))
+
+
+def _joined_keys(cells: Cells, names: list[str], spelling: str, is_id: bool) -> np.ndarray:
+    """Neighbours of one kind share a call."""
+    rows = len(cells.numbers)
+    for name in names if is_id and not cells.source.is_text else ():
+        if (is_rounded := _rounded_floats(cells[name])).any():
+            raise cells.error(name, int(is_rounded.argmax()), _WHOLE, _SAVE_WHOLE)
+
+    def error_at(at: int, *words: str) -> BadCell:
+        return cells.error(names[at // rows], at % rows, *words)
+
+    return _keys(cells.spans(names), spelling, is_id, error_at)
+
+
+def bag_keys(cells: Cells, column: Sparse) -> pa.LargeListArray:
+    lists = cells[column.name]
+    if not is_list(lists.type) or pa.types.is_nested(lists.type.value_type):
+        lists = _split(as_text(cells.flat(column.name, "a list of values")), column.separator)
+    owners = np.repeat(np.arange(len(lists)), pc.list_value_length(lists).fill_null(0).to_numpy())
+
+    def error_at(at: int, *words: str) -> BadCell:
+        return cells.error(column.name, int(owners[at]), *words)
+
+    if (is_rounded := _rounded_floats(values := lists.flatten())).any():
+        raise error_at(int(is_rounded.argmax()), _WHOLE, _SAVE_WHOLE)
+    keys = _keys(Spans.of(as_text(values)), column.spelling, True, error_at)
+    present = keys != MISSING
+    return as_bags(np.bincount(owners[present], minlength=len(lists)), keys[present])
+
+
+def _split(text: pa.Array, separator: str | None) -> pa.Array:
+    """Cells such as `a|b`, or lists as Python, NumPy and JSON write them."""
+    in_brackets = pc.match_substring_regex(text, r"(?s)^\s*\[.*\]\s*$")
+    if pc.any(in_brackets).as_py():
+        inner, mark = pc.utf8_trim(text, "[]'\" \n"), "\x1f"
+        quoted = pc.replace_substring_regex(inner, r"""['"][,\s]+['"]""", mark)
+        bare = pc.replace_substring_regex(inner, r"[,\s]+", mark)
+        listed = pc.if_else(pc.match_substring_regex(text, r"""^\s*\[\s*['"]"""), quoted, bare)
+        text = pc.if_else(in_brackets, listed, pc.replace_substring(text, separator, mark))
+        separator = mark
+    return pc.split_pattern(text, separator)
+
+
+def _keys(text: Spans, spelling: str, is_id: bool, error_at: _ErrorAt) -> np.ndarray:
+    if spelling == "loose" and text.hold(*b"+.") and _may_hold_floats(*text):
+        cells = text.to_arrow()
+        if is_id and (is_rounded := _rounded_text(cells)).any():
+            raise error_at(int(is_rounded.argmax()), _WHOLE, _SAVE_WHOLE)
+        text = Spans.of(_without_exponents(cells))
+    keys = keys_of(text, spelling)
+    if spelling == "hexadecimal" and keys.min(initial=0) == NOT_HEXADECIMAL:
+        raise error_at(int(np.argmax(keys == NOT_HEXADECIMAL)), "up to 8 hexadecimal digits")
+    return keys
+
+
+def rounded(column: pa.Array) -> np.ndarray:
+    """Which values, if they are ids, have lost digits as floats."""
+    return _rounded_text(column) if pa.types.is_string(column.type) else _rounded_floats(column)
+
+
+def _rounded_floats(column: pa.Array) -> np.ndarray:
+    if not pa.types.is_floating(column.type):
+        return np.zeros(len(column), bool)
+    values = column.to_numpy(zero_copy_only=False)
+    return np.abs(values) >= 2.0 ** (np.finfo(values.dtype).nmant + 1)
+
+
+def _rounded_text(text: pa.Array) -> np.ndarray:
+    def is_rounded(cell: str) -> bool:
+        number = abs(Decimal(cell.replace(",", ".")))
+        is_cut = "+" in cell and int(Decimal(cell).as_tuple().exponent) > 0
+        return number >= (_ROUNDED_FROM if is_cut else EXACT_BELOW)
+
+    found = pc.match_substring_regex(text := plain(text), _AS_A_FLOAT)
+    answers = np.zeros(len(text), bool)
+    answers[pc.indices_nonzero(found)] = list(map(is_rounded, text.filter(found).to_pylist()))
+    return answers
+
+
+def _without_exponents(text: pa.Array) -> pa.Array:
+    """1e+05 is the id 100000."""
+    found = pc.match_substring_regex(plain(text), r"^-?\d(\.\d+)?e\+\d{1,3}$")
+    numbers = map(Decimal, plain(text).filter(found).to_pylist())
+    return pc.replace_with_mask(text, found, pa.array([f"{n:f}" for n in numbers], pa.string()))
+
+
+@cached_njit()
+def _may_hold_floats(data: np.ndarray, bounds: np.ndarray) -> bool:
+    """Whether any string has no letter but an exponent's, or none and a point far from its start."""
+    for n in range(len(bounds)):
+        is_float = False
+        for at in range(bounds[n, 0], bounds[n, 1]):
+            if data[at] in (_E, _UPPER_E):
+                is_float = True
+            elif data[at] in (_POINT, _COMMA):
+                is_float |= at - bounds[n, 0] >= 16
+            elif _NINE < data[at] < 128:
+                is_float = False
+                break
+        if is_float:
+            return True
+    return False

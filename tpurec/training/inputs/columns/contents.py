@@ -1,0 +1,148 @@
+"""Tells from a sample of a column's cells what they hold: times, lists, numbers or text."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tpurec.training.inputs.columns import numbers
+from tpurec.training.inputs.columns.categories import EXACT_BELOW
+from tpurec.training.inputs.columns.numbers import BETWEEN_ITEMS, NO_NUMBER, NUMBER, TRUTHS
+from tpurec.training.inputs.files.sources import is_list, plain
+
+_DAY, _MONTH, _YEAR = r"(0?[1-9]|[12]\d|3[01])", r"(0?[1-9]|1[0-2])", r"(19|20)\d\d"
+_DD, _MM = r"(0[1-9]|[12]\d|3[01])", r"(0[1-9]|1[0-2])"
+_NAMED_MONTH = r"(jan|feb|m[aä]r|apr|ma[yi]|jun|jul|aug|sep|o[ck]t|nov|de[cz])\pL*\.?"
+_CLOCK = r"[012]?\d:[0-5]\d(:[0-6]\d([.,]\d+)?)?( ?[ap]\.?m\.?)?( ?[a-z]{1,5})?( ?[-+][\d:]{2,5})?"
+_DATES = (
+    rf"{_YEAR}([-/.]|\. ){_MONTH}([-/.]|\. ){_DAY}\.?",
+    rf"{_YEAR}[-/]{_MM}",
+    rf"{_YEAR}\pL ?{_MONTH}\pL ?{_DAY}\pL",
+    rf"{_DAY}([-/.]|\. ){_DAY}([-/.]|\. ){_YEAR}\.?",
+    rf"({_DAY}/{_DAY}/|{_DD}[-.]{_DD}[-.])\d\d",  # 1.2.10 is rather a version
+    rf"{_DAY}(st|nd|rd|th|\.)?[-/ ]?{_NAMED_MONTH},?[-/ ]?(\d\d|{_YEAR})",
+    rf"{_NAMED_MONTH}[- ]+{_DAY}(st|nd|rd|th)?,?( {_CLOCK})?[- ]{_YEAR}",
+    rf"{_YEAR}[- ]{_NAMED_MONTH}[- ]{_DAY}",
+    rf"{_YEAR}{_MM}{_DD}[t_ -]\d{{4,6}}z?",
+)
+_TIME = rf"^((\pL+\.?,? )?({'|'.join(_DATES)})((,? +|t|:| at ){_CLOCK})?|{_CLOCK})$"
+_TIME_IN_DIGITS = rf"^{_YEAR}{_MM}{_DD}(([01]\d|2[0-3])([0-5]\d){{0,2}})?(\.0+)?$"
+_EPOCH_SECONDS = 8e8, 2.2e9
+"""From 1995 to 2039."""
+
+_GROUPED = r"\d{1,3}([.,' \x{a0}\x{202f}]\d{2,3})*[.,' \x{a0}\x{202f}]\d{3}"
+_LIKE_A_NUMBER = (
+    rf"^[-+(\x{{2212}}$€£]?((\d+|{_GROUPED})([.,]\d*)?|[.,]\d+)(e[-+]?\d+)?[ \x{{a0}}]?[-)%]?$"
+)
+_ADDRESS = r"^\d{1,3}(\.\d{1,3}){3}$"
+_NUMBERS = rf"^[\[({{]?\s*{NUMBER}({BETWEEN_ITEMS}({NUMBER}|nan))*[\s,]*[\])}}]?$"
+
+
+@dataclass(frozen=True)
+class Contents:
+    """A column's first cells. Lists and times keep their type, and all else is text.
+
+    `rounded` is the share of them that would have lost digits as floats, if they were ids.
+    """
+
+    cells: pa.Array
+    rounded: float = 0.0
+
+    @cached_property
+    def text(self) -> pa.Array:
+        """The cells that are not missing, in lower case."""
+        if not pa.types.is_string(self.cells.type):
+            return pa.array([], pa.string())
+        text = plain(self.cells)
+        return text.filter(pc.invert(pc.is_in(text, pa.array(NO_NUMBER))))
+
+    def share(self, pattern: str) -> float:
+        return pc.mean(pc.match_substring_regex(self.text, pattern)).as_py() or 0.0
+
+    @cached_property
+    def distinct(self) -> int:
+        return len(pc.unique(self.text))
+
+    @cached_property
+    def _values(self) -> np.ndarray:
+        is_number = pc.match_substring_regex(self.text, f"^{NUMBER}$")
+        return self.text.filter(is_number).cast(pa.float64()).to_numpy()
+
+    @property
+    def is_time(self) -> bool:
+        return pa.types.is_temporal(self.cells.type) or self.share(_TIME) > 0.9
+
+    @property
+    def is_time_in_digits(self) -> bool:
+        """20240301, or seconds since 1970 or their thousandths, which rise down the file."""
+        if self.share(_TIME_IN_DIGITS) == 1:
+            return True
+        values, (first, last) = self._values, _EPOCH_SECONDS
+        if len(values) < 20 or 2 * self.distinct < len(values) or (np.diff(values) < 0).any():
+            return False
+        return any(first <= values[0] / 1000**n <= values[-1] / 1000**n <= last for n in range(4))
+
+    @property
+    def is_numeric(self) -> bool:
+        """A few bad cells must not turn numbers into categories: they are reported when read."""
+        is_like = self.share(f"{_LIKE_A_NUMBER}|^({'|'.join(TRUTHS)})$") > 0.6
+        return is_like and self.share(_ADDRESS) < 0.9
+
+    @property
+    def has_fractions(self) -> bool:
+        return self.share(r"^-?\d*\.\d*[1-9]\d*$") >= 0.1
+
+    @property
+    def is_whole(self) -> bool:
+        """Whole numbers, other than 0 and 1 alone."""
+        return bool((self._values % 1 == 0).all() and not np.isin(self._values, (0, 1)).all())
+
+    @property
+    def is_spelled_as_ids(self) -> bool:
+        """Whole numbers that are padded with zeros, too long to count anything, or rounded."""
+        is_long = (np.abs(self._values) >= EXACT_BELOW).mean() > 0.5
+        is_rounded = self.rounded > 0.5 and 2 * self.distinct <= len(self.text)
+        return bool(is_long or is_rounded or self.share(r"^0\d{2,}$") > 0.05)
+
+    @property
+    def counts_up(self) -> bool:
+        is_plain = len(self.text) >= 20 and self.share(r"^\d{1,15}(\.0*)?$") == 1
+        return is_plain and bool((np.diff(self._values) == 1).all())
+
+    @cached_property
+    def separator(self) -> str | None:
+        """What joins the items, if the cells are lists of categories."""
+        if is_list(self.cells.type) or self.share(r"(?s)\||^\[.*\]$"):
+            return "|"
+        if self.share(r"\w\^\w"):
+            return "^"
+        for mark in ",; ":  # these also occur in plain text, and between thousands
+            is_ids = self.share(rf"^\d+({mark} ?\d+)*$") > 0.9
+            if is_ids and self.share(mark) and self.share(_LIKE_A_NUMBER) < 0.9:
+                return mark
+        return None
+
+    @cached_property
+    def lengths(self) -> np.ndarray:
+        """Of the cells that are not empty, taken as lists of numbers."""
+        lists = numbers.as_lists(self.cells if is_list(self.cells.type) else self.text)
+        lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
+        return lengths[lengths > 0]
+
+    @property
+    def length(self) -> int:
+        """The commonest of `lengths`."""
+        return int(np.bincount(self.lengths, minlength=1).argmax())
+
+    @property
+    def holds_lists_of_floats(self) -> bool:
+        if is_list(kind := self.cells.type):
+            return pa.types.is_floating(kind.value_type) or pa.types.is_decimal(kind.value_type)
+        return not self.is_numeric and self.share(_NUMBERS) > 0.9 and self.share(r"\.|e-") > 0.5
+
+    @property
+    def items_are_whole(self) -> bool:
+        values, _ = numbers.as_numbers(numbers.as_lists(self.cells).flatten())
+        return not (np.abs(values - np.rint(values)) > 0).any()

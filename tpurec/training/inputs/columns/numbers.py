@@ -1,0 +1,174 @@
+"""Reads the cells that hold numbers: labels, weights, dense values and lists of those."""
+
+import contextlib
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tpurec.training.inputs.columns.digits import read_integers
+from tpurec.training.inputs.columns.roles import COMPARISONS, Dense, Label
+from tpurec.training.inputs.files.sources import Cells, as_text, is_list, plain
+
+NO_NUMBER = ["", "na", "n/a", "#n/a", "nan", "null", "none", "\\n"]
+TRUTHS = {"true": "1", "false": "0", "yes": "1", "no": "0"}
+NUMBER = r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?"
+BETWEEN_ITEMS = r"[\s,;|^]+"
+
+_A_NUMBER = "a plain number such as -1 or 4300.5"
+_MAY_BE_THOUSANDS = r'^[ "]*-?[1-9]\d{{0,2}}[{}]\d{{3}}[ "]*$'
+_IN_THOUSANDS = r"[-+]?[1-9]\d{0,2}(\.\d{3})+(,\d+)?"
+_WITH_A_COMMA = r"[-+]?\d+(,\d+)?([eE][-+]?\d+)?"
+_WITH_COMMAS = rf'^[ "]*({_IN_THOUSANDS}|{_WITH_A_COMMA}([ |^]{_WITH_A_COMMA})*)[ "]*$'
+
+
+def labels(cells: Cells, label: Label) -> np.ndarray:
+    expected = _A_NUMBER if label.comparison else f"a label, {label.negative} or 1"
+    values = read_numbers(cells, label.name, expected)
+    _refuse(np.isnan(values), cells, label.name, expected)
+    if label.comparison:
+        return COMPARISONS[label.comparison](values, np.float32(label.threshold)).astype(np.float32)
+    advice = f'To compare it with a number, write --label "{label.name}>=4" or the like.'
+    _refuse((values != label.negative) & (values != 1), cells, label.name, expected, advice)
+    return np.maximum(values, 0) if label.negative else values
+
+
+def weights(cells: Cells, name: str) -> np.ndarray:
+    expected = "a weight, 0 or more"
+    values = read_numbers(cells, name, expected)
+    _refuse(~(values >= 0), cells, name, expected)
+    return values
+
+
+def dense(cells: Cells, columns: Sequence[Dense]) -> np.ndarray:
+    """[numbers, rows], with NaN for a missing one."""
+    names = [column.name for column in columns if not column.length]
+    if (single := _whole_numbers(cells, names)) is None:
+        single = _single_numbers(cells, names)
+    single = single.reshape(len(names), len(cells.numbers))
+    lists = [_lists(cells, column.name, column.length).T for column in columns if column.length]
+    return np.concatenate([single, *lists]) if lists else single
+
+
+def _single_numbers(cells: Cells, names: list[str]) -> np.ndarray:
+    """One call for all columns is the quick way, if all are clean and alike."""
+    with contextlib.suppress(pa.ArrowException):
+        joined = pa.concat_arrays([cells[name] for name in names]).cast(pa.float32(), safe=False)
+        if not np.isinf(values := joined.to_numpy(zero_copy_only=False)).any():
+            return values
+    columns = [read_numbers(cells, name, f"{_A_NUMBER}, or nothing") for name in names]
+    return np.array(columns, np.float32)
+
+
+def _whole_numbers(cells: Cells, names: list[str]) -> np.ndarray | None:
+    """The cells of a text file, if all are integers or empty, as counts and labels mostly are."""
+    return read_integers(*cells.spans(names)) if cells.source.is_text and names else None
+
+
+def read_numbers(cells: Cells, name: str, expected: str) -> np.ndarray:
+    if (whole := _whole_numbers(cells, [name])) is not None:
+        return whole
+    values, is_bad = as_numbers(cells.flat(name, expected))
+    if is_bad.any():
+        cell, advice = str(cells[name][int(is_bad.argmax())]), ""
+        if "," in cell:
+            advice = "Save numbers with a decimal point, and without thousands separators."
+        if "," in cell and cells.source.separator == ";":
+            advice += " If its comma is a decimal one, set `decimals: true` in a --columns file."
+        _refuse(is_bad, cells, name, expected, advice)
+    return values
+
+
+def as_numbers(column: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    """The values, NaN where they are missing, and which cells hold no finite number."""
+    try:
+        parsed = column.cast(pa.float32(), safe=False)
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+        text = plain(as_text(column))
+        words = pa.array([*[None] * len(NO_NUMBER), *TRUTHS.values()], pa.string())
+        known = pc.index_in(text, pa.array([*NO_NUMBER, *TRUTHS]))
+        text = pc.if_else(known.is_null(), text, words.take(known))
+        is_number = pc.match_substring_regex(text, f"^{NUMBER}$")
+        parsed = pc.if_else(is_number, text, "inf").cast(pa.float32())
+    values = parsed.to_numpy(zero_copy_only=False)
+    return values, np.isinf(values)
+
+
+def as_lists(column: pa.Array) -> pa.Array:
+    """Arrow's lists as they are, or text such as `[0.5, 2]` or `0.5 2` cut into its items."""
+    if is_list(column.type):
+        return column
+    text = pc.utf8_trim(plain(as_text(column)), "[](){} \r\n")
+    text = pc.if_else(pc.is_in(text, pa.array(NO_NUMBER)), None, text)
+    for mark in ",;|^":  # far quicker than splitting by a regular expression
+        text = pc.replace_substring(text, mark, " ")
+    return pc.ascii_split_whitespace(pc.ascii_trim_whitespace(text))
+
+
+def _lists(cells: Cells, name: str, length: int) -> np.ndarray:
+    """[rows, length]"""
+    expected, column = f"a list of {length} numbers, or nothing", cells[name]
+    is_flat = is_list(column.type) and not pa.types.is_nested(column.type.value_type)
+    lists = as_lists(column if is_flat else cells.flat(name, expected))
+    lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
+    _refuse((lengths != length) & (lengths != 0), cells, name, expected)
+    items, is_bad = as_numbers(lists.flatten())
+    if is_bad.any():
+        raise cells.error(name, int(np.flatnonzero(lengths)[is_bad.argmax() // length]), expected)
+    values = np.full((len(lists), length), np.nan, np.float32)
+    values[lengths != 0] = items.reshape(-1, length)
+    return values
+
+
+def _refuse(is_bad: np.ndarray, cells: Cells, name: str, expected: str, advice: str = "") -> None:
+    if is_bad.any():
+        raise cells.error(name, int(is_bad.argmax()), expected, advice)
+
+
+def shows_decimals(text: pa.Array, mark: str = ".") -> bool:
+    """Whether any cell has `mark` where it cannot be a thousands separator."""
+    has_mark = pc.match_substring(text, mark)
+    if not pc.any(has_mark).as_py():
+        return False
+    is_unclear = pc.match_substring_regex(text, _MAY_BE_THOUSANDS.format(mark))
+    return bool(pc.any(pc.and_not(has_mark, is_unclear)).as_py())
+
+
+def has_decimal_commas(columns: Sequence[pa.Array], is_expected: bool) -> bool:
+    """Of text between semicolons. `is_expected` decides where no cell shows either mark."""
+
+    def those(column: pa.Array, are_with_commas: bool) -> pa.Array:
+        matches = pc.match_substring_regex(column, _WITH_COMMAS)
+        return column.filter(matches if are_with_commas else pc.invert(matches))
+
+    with_commas = [own for own in columns if pc.any(pc.match_substring(own, ",")).as_py()]
+    if any(shows_decimals(those(column, True), ",") for column in with_commas):
+        return True
+    return is_expected and not any(shows_decimals(those(column, False)) for column in columns)
+
+
+def with_points(text: pa.Array) -> pa.Array:
+    """1.234,5 becomes 1234.5. A cell that is no such number stays as it is."""
+    changed = pc.replace_substring(pc.replace_substring(text, ".", ""), ",", ".")
+    return pc.if_else(pc.match_substring_regex(text, _WITH_COMMAS), changed, text)
+
+
+def check_points(cells: Cells, columns: Sequence[Dense], values: np.ndarray) -> None:
+    """Refuse 4.382 if no other number shows that a point is a decimal one."""
+    if not cells.source.is_text or not (np.abs(values - np.rint(values)) > 0).any():
+        return
+    if any(shows_decimals(cells[column.name]) for column in columns):
+        return
+    errors = []
+    for name in (column.name for column in columns):
+        is_unclear = pc.match_substring_regex(cells[name], _MAY_BE_THOUSANDS.format("."))
+        if (row := pc.index(is_unclear, True).as_py()) >= 0:
+            errors.append((row, name))
+    if errors:
+        row, name = min(errors)
+        raise ValueError(
+            f"{cells.where(row)}: the point in {cells[name][row].as_py()} may mark decimals or "
+            "thousands. Save the file without thousands separators, or with four decimals, or "
+            "train with `decimals: true` in a --columns file."
+        )
