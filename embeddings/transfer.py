@@ -103,6 +103,10 @@ class TransferSchedule(NamedTuple):
 Part = tuple[str, Slot]
 """A table's weights, or one slot of its optimizer state."""
 
+Spans = Mapping[Part, Sequence[range]]
+
+_WHOLE: Spans = {}
+
 _NARROWEST = 16
 """Narrower rows go no more at a time, since a TPU's scratch memory pads each to 128 words."""
 
@@ -123,17 +127,22 @@ def read_blocks(
             for block, values in read[processes.rank() :: processes.count()]:
                 take(block, values)
         return
-    for route, held in _rounds(store, parts):
+    for route, held in _rounds(store, _blocks(store, parts)):
         _read_round(route, store.materialize()[route.number][route.slot], held, take)
 
 
 def write_blocks(
-    store: TableStore, parts: Iterable[Part], give: Callable[[Block], np.ndarray], at_once: int = 1
+    store: TableStore,
+    parts: Iterable[Part],
+    give: Callable[[Block], np.ndarray],
+    at_once: int = 1,
+    spans: Spans = _WHOLE,
 ) -> None:
-    """Overwrite whole parts with what `give` returns for each block that this process needs.
+    """Overwrite parts with what `give` returns for each block that this process needs.
 
     Args:
         at_once: if more than 1, so many blocks are asked for ahead of their turn, on threads.
+        spans: the rows to write, for parts whose other rows keep their values.
     """
     parts = list(parts)
 
@@ -141,22 +150,30 @@ def write_blocks(
         return map(give, blocks) if at_once == 1 else mapped(give, blocks, at_once)
 
     if store.is_small:  # which waits on the host, so that the first batch still decides the plan
-        whole = [Block(*part, range(store.shape(*part)[0])) for part in parts]
+        whole = [Block(*part, rows) for part in parts for rows in _spans_of(store, part, spans)]
         with processes.together("write tables"):
             values = list(given(whole))
         for block, own in zip(whole, values, strict=True):
             store.write(*block, own)
         return
     for part in parts:
-        store.fill(*part, Fill())  # spares the draw of initial weights
-    rounds = list(_rounds(store, parts))
+        if part not in spans:
+            store.fill(*part, Fill())  # spares the draw of initial weights
+    rounds = list(_rounds(store, _blocks(store, parts, spans)))
     in_order = given(block for route, held in rounds for block in route.own(held))
     for route, held in rounds:
         _write_round(route, store.materialize()[route.number], held, in_order)
 
 
-def _blocks(store: TableStore, parts: Iterable[Part]) -> Iterator[Block]:
-    return (Block(*part, rows) for part in parts for rows in even_blocks(*store.shape(*part)))
+def _spans_of(store: TableStore, part: Part, spans: Spans) -> Sequence[range]:
+    return spans.get(part, [range(store.shape(*part)[0])])
+
+
+def _blocks(store: TableStore, parts: Iterable[Part], spans: Spans = _WHOLE) -> Iterator[Block]:
+    for part in parts:
+        for span in _spans_of(store, part, spans):
+            for rows in even_blocks(len(span), store.shape(*part)[1]):
+                yield Block(*part, span[rows.start : rows.stop])
 
 
 class _Route(NamedTuple):
@@ -198,10 +215,10 @@ class _Route(NamedTuple):
         )
 
 
-def _rounds(store: TableStore, parts: Iterable[Part]) -> Iterator[tuple[_Route, dict[Block, int]]]:
+def _rounds(store: TableStore, every: Iterable[Block]) -> Iterator[tuple[_Route, dict[Block, int]]]:
     """Blocks with their holders. In a round each holds one full block, or several short ones."""
     layout, by_array = store.layout(), defaultdict(list)
-    for block in _blocks(store, parts):
+    for block in every:
         by_array[layout.stack_of[block.table], block.slot].append(block)
     devices = layout.mesh.devices.flatten()
     local = [at for at, one in enumerate(devices) if one.process_index == jax.process_index()]

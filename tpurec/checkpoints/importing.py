@@ -13,7 +13,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from tpurec.checkpoints.contents import Contents, RowIndex, SavedArray, Trained
-from tpurec.checkpoints.matching import Names, some
+from tpurec.checkpoints.matching import Names, shape_of, some
 from tpurec.checkpoints.optimizers import Holder, Optimizers, is_setting
 from tpurec.checkpoints.torch_files import read_file, read_folder
 from tpurec.compat.state_dicts import is_extra_state
@@ -26,14 +26,16 @@ _FOR_THE_OLD_DEVICE = {"foreach", "fused", "capturable"}
 
 
 def import_checkpoint(
-    path: Path, model: nn.Module, optimizers: Optimizers, key: str | None
+    path: Path, model: nn.Module, optimizers: Optimizers, key: str | None, strict: bool
 ) -> Contents:
     saved, checks = read_folder(path) if path.is_dir() else read_file(path)
     nodes = dict(_mappings(saved))
     weights = _weights(path, nodes, model.state_dict(), key)
     numbers = {k: v for k, v in nodes[""].items() if isinstance(v, bool | int | float | str)}
     contents = Contents(weights, extra=numbers or None, checks=checks, is_imported=True)
-    unpaired = list(optimizers.plain)
+    # Where a parameter is new, the saved numbers may stand for others than they do here.
+    new = {holder.optimizer for name, holder in optimizers.holders.items() if name not in weights}
+    unpaired = [optimizer for optimizer in optimizers.plain if strict or optimizer not in new]
     for state_dict in filter(_is_optimizers, nodes.values()):
         _add_optimizer(contents, state_dict, optimizers, unpaired)
     return contents
@@ -115,7 +117,7 @@ def _add_optimizer(
         name = names.get(key) or name_of(key)
         trained = Trained(None, settings.get(key, {}), states.get(key, {}))
         holder = optimizers.holders.get(name)
-        if holder and _adapt(trained, holder, name, contents.notes):
+        if holder and _adapt(trained, holder, name, contents):
             contents.trained[name] = trained
         elif trained.state:
             misfits.append(f"parameter {key}" if key.isdigit() else name)
@@ -154,7 +156,7 @@ class _Column(SavedArray):
         return self.vector[rows][:, None]
 
 
-def _adapt(trained: Trained, holder: Holder, name: str, notes: list[str]) -> bool:
+def _adapt(trained: Trained, holder: Holder, name: str, contents: Contents) -> bool:
     """Give the state torch's keys and shapes, and say whether it is for this kind of optimizer."""
     if not trained.settings.keys() <= holder.group.keys() | {"initial_lr"}:
         return False
@@ -170,13 +172,16 @@ def _adapt(trained: Trained, holder: Holder, name: str, notes: list[str]) -> boo
         for key, value in saved.items():
             state[renamed.get(key, key)] = _Column(value) if len(value.shape) == 1 else value
         if "exp_avg" in state.keys() & keys:
-            notes.append(f"It has no step count for {name}, so as in FBGEMM that starts from 0.")
+            contents.notes.append(
+                f"It has no step count for {name}, so as in FBGEMM that starts from 0."
+            )
     if isinstance(state.get("step"), int):  # as older versions of torch saved it
         state["step"] = torch.tensor(float(state["step"]), device="cpu")
     arrays = {key: value for key, value in state.items() if key != "step" and value is not None}
-    rows, shape = holder.parameter.shape[:1], holder.parameter.shape
+    rows = (shape_of(contents.weights.get(name)) or holder.parameter.shape)[:1]  # it may have grown
+    shape = (*rows, *holder.parameter.shape[1:])
     is_row_wise = {"sum": "rowwise" in rule.formula, "exp_avg_sq": "rowwise" in rule.formula}
     trained.state = state
     return not arrays or {key: tuple(value.shape) for key, value in arrays.items()} == {
-        key: (*rows, 1) if is_row_wise.get(key) else tuple(shape) for key in keys
+        key: (*rows, 1) if is_row_wise.get(key) else shape for key in keys
     }

@@ -30,6 +30,7 @@ from tpurec.checkpoints.contents import (
 from tpurec.checkpoints.folders import check_tree, locate, read_manifest
 from tpurec.checkpoints.importing import import_checkpoint
 from tpurec.checkpoints.matching import (
+    meta_faults,
     name_faults,
     optimizer_faults,
     report_gaps,
@@ -37,6 +38,8 @@ from tpurec.checkpoints.matching import (
     weight_faults,
 )
 from tpurec.checkpoints.optimizers import Holder, OptimizerOrList, Optimizers, stored_rows
+from tpurec.checkpoints.partial import PartialLoad
+from tpurec.checkpoints.resizing import Grown, MovedRows, move_rows
 from tpurec.checkpoints.saving import finish_pending
 from tpurec.checkpoints.torch_files import DCP_METADATA
 from tpurec.compat.optimizers import warmup_parameter
@@ -52,6 +55,8 @@ from tpurec.optim.held import drop_held_gradients
 from tpurec.tensors.handle import TableTensor
 from tpurec.tensors.parameter import TableParameter
 
+__all__ = ["MovedRows", "load", "load_moved", "read_extra", "restore"]
+
 _CHECKS_AT_ONCE = 4
 _Value = TypeVar("_Value")
 
@@ -61,6 +66,7 @@ def load(
     model: nn.Module,
     optimizer: OptimizerOrList = None,
     *,
+    strict: bool = True,
     key: str | None = None,
 ) -> Any:
     """Load a checkpoint into `model` and its optimizers, and return its `extra`.
@@ -71,6 +77,8 @@ def load(
 
     Args:
         optimizer: an optimizer or a list of them. Those attached in backward are always loaded.
+        strict: if False, load what matches, and the saved rows of a table that has grown. A
+            warning names the rest, which keeps its values.
         key: where the state dict is, if a file of torch's has several that fit, as "ema/model".
 
     Raises:
@@ -86,25 +94,63 @@ def load(
         {'epoch': 3}
         >>> torch.testing.assert_close(tables.state_dict(), stock.state_dict())
     """
-    finish_pending()
-    with processes.together("load a checkpoint"):
-        where, model = locate(path), unwrapped(model)
-        materialise(model)
-        optimizers = Optimizers(model, optimizer)
-    contents = _in_all_processes(lambda: _open(where, model, optimizers, key))
+    where, contents, model, optimizers = _prepare(path, model, optimizer, key, strict)
+    partial = (
+        None if strict else _in_all_processes(lambda: PartialLoad(contents, model, optimizers))
+    )
+    restore(where, contents, model, optimizers, partial)
+    report_gaps(contents, optimizers, where, partial.notes() if partial else None)
+    return contents.extra
+
+
+def load_moved(
+    path: str | os.PathLike[str] | AnyPath,
+    model: nn.Module,
+    optimizer: OptimizerOrList,
+    moves: Mapping[str, MovedRows],
+) -> Any:
+    """A strict `load`, except that the tables with these keys take their rows from other places."""
+    where, contents, model, optimizers = _prepare(path, model, optimizer, None, strict=True)
+    with processes.together("move a checkpoint's rows"):
+        move_rows(contents, model, optimizers, moves)
     restore(where, contents, model, optimizers)
     report_gaps(contents, optimizers, where)
     return contents.extra
 
 
-def restore(where: object, contents: Contents, model: nn.Module, optimizers: Optimizers) -> None:
-    """Check all of `contents`, and only then load it."""
+def _prepare(
+    path: str | os.PathLike[str] | AnyPath,
+    model: nn.Module,
+    optimizer: OptimizerOrList,
+    key: str | None,
+    strict: bool,
+) -> tuple[AnyPath, Contents, nn.Module, Optimizers]:
+    finish_pending()
+    with processes.together("load a checkpoint"):
+        if not isinstance(strict, bool):
+            raise TypeError(f"strict must be True or False, not {strict!r}.")
+        where, model = locate(path), unwrapped(model)
+        materialise(model)
+        optimizers = Optimizers(model, optimizer)
+    contents = _in_all_processes(lambda: _open(where, model, optimizers, key, strict))
+    return where, contents, model, optimizers
+
+
+def restore(
+    where: object,
+    contents: Contents,
+    model: nn.Module,
+    optimizers: Optimizers,
+    partial: PartialLoad | None = None,
+) -> None:
+    """Check all of `contents`, and only then load it. With `partial`, it may lack entries."""
     with torch.inference_mode(False), torch.no_grad():
-        _refuse(where, weight_faults(contents.weights, model))
-        _refuse(where, optimizer_faults(contents, optimizers))
+        faults = partial.faults() if partial else weight_faults(contents.weights, model)
+        _refuse(where, faults + meta_faults(model))
+        _refuse(where, [] if partial else optimizer_faults(contents, optimizers))
         _in_all_processes(lambda: _run_checks(contents))
         restorer = _in_all_processes(lambda: _Restorer(contents, model, optimizers))
-        _refuse(where, restorer.restore_dense())
+        _refuse(where, restorer.restore_dense(partial))
         drop_held_gradients(model)
         restorer.restore_optimizers()
         restorer.restore_tables()
@@ -123,12 +169,14 @@ def read_extra(path: str | os.PathLike[str] | AnyPath) -> Any:
     return read_manifest(locate(path))["extra"]
 
 
-def _open(path: AnyPath, model: nn.Module, optimizers: Optimizers, key: str | None) -> Contents:
+def _open(
+    path: AnyPath, model: nn.Module, optimizers: Optimizers, key: str | None, strict: bool
+) -> Contents:
     names = names_in(path)
     if path.is_file() or any(name == DCP_METADATA or name.endswith(".distcp") for name in names):
         if isinstance(path, BucketPath):
             raise ValueError(f"{path} is a checkpoint of torch's. Copy it to a local disk first.")
-        return import_checkpoint(path, model, optimizers, key)
+        return import_checkpoint(path, model, optimizers, key, strict)
     if key is not None:
         raise ValueError(f"key= is for torch's files; {path} holds one model. Leave it out.")
     manifest = read_manifest(path)
@@ -204,7 +252,7 @@ class _Restorer:
                 self._trained[name] = Trained(saved.optimizer, settings, state)
         self._parts: dict[TableStore, dict[Part, SavedArray | torch.Tensor]] = defaultdict(dict)
 
-    def restore_dense(self) -> list[str]:
+    def restore_dense(self, partial: PartialLoad | None) -> list[str]:
         """Go through the modules' own hooks. If they object, put back what was there."""
         before = self._model.state_dict(keep_vars=True)
         for key, value in list(before.items()):
@@ -215,18 +263,28 @@ class _Restorer:
             else:
                 is_tensor = isinstance(value, torch.Tensor)
                 before[key] = value.detach().clone() if is_tensor else copy.deepcopy(value)
-        try:
-            missing, unexpected = self._model.load_state_dict(self._dense, strict=False)
-            faults = name_faults([key for key in missing if key not in self._tables], unexpected)
-        except (RuntimeError, ValueError, AssertionError) as error:
-            faults = [str(error)]
-        if faults:
+        while faults := self._load_dense(partial):
             self._model.load_state_dict(before, strict=False)
-            return faults
+            if not partial or not (withdrawn := partial.withdraw_offers()):
+                return faults
+            for key in withdrawn:
+                del self._dense[key]
+                self._trained.pop(key, None)
         for path, module in id_mappings(self._model).items():
             if path in self._hidden:
                 module.load_checkpoint_state(self._hidden[path])
         return []
+
+    def _load_dense(self, partial: PartialLoad | None) -> list[str]:
+        try:
+            missing, unexpected = self._model.load_state_dict(self._dense, strict=False)
+        except (RuntimeError, ValueError, AssertionError) as error:
+            return [str(error)]
+        to_come = self._tables.keys() & self._contents.weights.keys()
+        missing = [key for key in missing if key not in to_come]
+        if partial:
+            partial.note_names(missing, unexpected)
+        return [] if partial else name_faults(missing, unexpected)
 
     def restore_optimizers(self) -> None:
         for optimizer, state in zip(self._optimizers.warmups, self._warmups, strict=False):
@@ -270,8 +328,9 @@ class _Restorer:
 
     def restore_tables(self) -> None:
         for key, table in self._tables.items():
-            self._parts[table.store][table.table, "weight"] = self._contents.weights[key]
-            torch.autograd.graph.increment_version(table)
+            if key in self._contents.weights:
+                self._parts[table.store][table.table, "weight"] = self._contents.weights[key]
+                torch.autograd.graph.increment_version(table)
         collections = our_collections(self._model)
         # Pooled ones first, since only their sizes are numbers of samples.
         for path in sorted(collections, key=lambda path: not collections[path].pooled):
@@ -291,7 +350,8 @@ def _write_parts(
         rows = parts[block.table, block.slot][block.rows.start : block.rows.stop]
         return as_numpy(rows.to(getattr(torch, dtype)))
 
-    write_blocks(store, parts, give, at_once)
+    grown = {p: x.spans for p, x in parts.items() if isinstance(x, Grown) and p[1] == "weight"}
+    write_blocks(store, parts, give, at_once, grown)
 
 
 def _beside(parameter: torch.Tensor, value: _Value) -> _Value:

@@ -6,7 +6,8 @@ keeps part of its state in plain attributes, which `state_dict` leaves out.
 
 import copy
 from collections import Counter
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torchrec.modules.mc_embedding_modules import BaseManagedCollisionEmbeddingCollection as Wrapper
@@ -20,6 +21,9 @@ _COUNTERS = (
 )
 _CLOCK = "_current_iter_tensor"
 _HISTORY = "_history_accumulator"
+
+FREE = torch.iinfo(torch.int64).max
+"""The id of a row that no id holds."""
 
 TABLES = "_embedding_module"
 """The name of a wrapper's submodule that holds the tables."""
@@ -35,6 +39,49 @@ def allows_in_place_update(wrapper: Wrapper) -> bool:
 
 def mappings_of(collisions: ManagedCollisionCollection) -> dict[str, MCHManagedCollisionModule]:
     return dict(collisions._managed_collision_modules.items())
+
+
+class MappingKeys(NamedTuple):
+    """Where a mapping is: its collection's path, its table's name, and how its keys begin."""
+
+    collisions: str
+    table: str
+    prefix: str
+
+
+def state_keys(model: torch.nn.Module) -> Iterator[tuple[str, MappingKeys]]:
+    """The key of each table that has a mapping, sharded or not, with the mapping's keys."""
+    for path, wrapper in model.named_modules(remove_duplicate=False):
+        if isinstance(wrapper, Wrapper):
+            start = f"{path}." if path else ""
+            is_pooled = hasattr(getattr(wrapper, TABLES), "embedding_bags")
+            kind = "embedding_bags" if is_pooled else "embeddings"
+            collisions = f"{start}_managed_collision_collection"
+            for name in mappings_of(collisions_of(wrapper)):
+                prefix = f"{collisions}._managed_collision_modules.{name}."
+                yield f"{start}{TABLES}.{kind}.{name}.weight", MappingKeys(collisions, name, prefix)
+
+
+def grown_state(
+    keys: MappingKeys, saved: Mapping[str, Any], current: Mapping[str, torch.Tensor]
+) -> dict[str, torch.Tensor]:
+    """The entries that let a longer mapping take a saved one. Its further rows are free."""
+    ids, rows = f"{keys.prefix}_mch_sorted_raw_ids", f"{keys.prefix}_mch_remapped_ids_mapping"
+    segments = f"{keys.prefix}_output_segments_tensor"
+    old_rows = saved[rows][...]
+    known, size = len(old_rows), len(current[rows])
+    state = {
+        segments: current[segments].clone(),
+        rows: torch.cat([old_rows, torch.arange(known, size, device="cpu")]),
+        ids: torch.nn.functional.pad(saved[ids][...], (0, size - known)),
+    }
+    state[ids][known:] = FREE
+    for key in current.keys() - state.keys():
+        if key.startswith(f"{keys.prefix}_mch_"):
+            # The last row has a score that keeps it from being given out, and is last no more.
+            metadata = saved[key][...].masked_fill(old_rows == known - 1, 0)
+            state[key] = torch.nn.functional.pad(metadata, (0, size - known))
+    return state
 
 
 def check_mappings(collisions: ManagedCollisionCollection, holder: str) -> None:

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import jax
+import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -12,18 +13,19 @@ import torchrec
 from checkpointed import Ranker, files_limited_to
 from torchrec.distributed import DistributedModelParallel, sharding_plan
 from torchrec.distributed.types import ShardingPlan
-from twins import bags, fuse, plan_as, table
+from twins import bags, fuse, numbered, plan_as, table
 
 import tpurec
 from tpurec.checkpoints import DamagedCheckpoint, saving
+from tpurec.checkpoints.loading import MovedRows, load_moved
 from tpurec.embeddings import store
 from tpurec.embeddings.runtime import processes
 
 CONFIGS = [table("t", 70, 8), table("u", 11, 8, "g"), table("v", 33, 8, "h")]
 
 
-def sharded_model(shardings):
-    model = Ranker(CONFIGS)
+def sharded_model(shardings, configs=CONFIGS):
+    model = Ranker(configs)
     tpurec.shard(model, plan_as(model, shardings))
     fuse(torchrec.optim.RowWiseAdagrad, model.tables)
     return model
@@ -68,6 +70,15 @@ def main(folder):
         pending._thread.join(0.01)
     pending.wait()
     print(sum(len(rows) for name, rows in written if name.endswith("t.weight")))
+
+    longer = [table("t", 99, 8, init_fn=numbered), *CONFIGS[1:]]
+    grown, moved = (sharded_model(["table_wise", "row_wise"], longer) for _ in range(2))
+    tpurec.load(folder / "from_one", grown, strict=False)
+    tpurec.save(folder / "grown", grown)
+    sources = np.arange(99) % 2 * np.arange(99) // 2
+    moves = {"tables.embedding_bags.t.weight": MovedRows(sources, np.arange(99) % 2 == 0)}
+    load_moved(folder / "from_one", moved, None, moves)
+    tpurec.save(folder / "moved", moved)
 
     disk = files_limited_to(10) if is_second else contextlib.nullcontext()
     with pytest.raises(OSError, match="Cannot save to"), disk:

@@ -16,8 +16,8 @@ import tpurec
 CONFIGS = [table("t", 70, 8), table("u", 11, 8, "g"), table("v", 33, 8, "h")]
 
 
-def fused_model():
-    model = tpurec.shard(Ranker(CONFIGS))
+def fused_model(configs=CONFIGS):
+    model = tpurec.shard(Ranker(configs))
     fuse(torchrec.optim.RowWiseAdagrad, model.tables)
     return model
 
@@ -50,6 +50,17 @@ def test_two_processes_load_what_one_saved_and_save_what_one_loads(
         torch.testing.assert_close(sums_of(loaded), sums_of(saved), rtol=0, atol=0)
     assert len(list((tmp_path / "large").iterdir())) == 2  # the failed save left nothing
     assert_equal_weights(tpurec.from_pretrained(tmp_path / "export", Ranker(CONFIGS)), saved)
+
+    key, rows = "tables.embedding_bags.t.weight", torch.arange(99)
+    weights, sums = saved.state_dict()[key][...], sums_of(saved)[key][...]
+    further, sources = rows[70:, None].expand(-1, 8), rows % 2 * rows // 2
+    for name, expected in {
+        "grown": (torch.cat([weights, further]), torch.cat([sums, torch.zeros(29, 1)])),
+        "moved": (weights[sources], sums[sources] * (rows[:, None] % 2)),
+    }.items():
+        longer = fused_model([table("t", 99, 8), *CONFIGS[1:]])
+        tpurec.load(tmp_path / name, longer)
+        torch.testing.assert_close((longer.state_dict()[key], sums_of(longer)[key]), expected)
 
     dcp_to_torch_save(tmp_path / "torchrec", tmp_path / "whole.pt")
     theirs, imported = torch.load(tmp_path / "whole.pt"), fused_model()

@@ -87,9 +87,12 @@ class ManagedCollisions(ManagedCollisionCollection):
     def load_checkpoint_state(self, state: Mapping[str, torch.Tensor]) -> None:
         self.seed = int(state["seed"])
         for name, module in self.mappings().items():
-            its_state = {k.removeprefix(f"{name}."): x for k, x in state.items() if k != "seed"}
-            with torch.inference_mode(False):
-                mch.load_hidden_state(module, its_state)
+            own = {
+                k.rpartition(".")[2]: x for k, x in state.items() if k.rpartition(".")[0] == name
+            }
+            if own:  # a load that is not strict may leave a mapping out
+                with torch.inference_mode(False):
+                    mch.load_hidden_state(module, own)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         """The buffers stay on the host, wherever the model goes."""
