@@ -21,7 +21,8 @@ from pathlib import Path
 import numpy as np
 
 from tpurec.training.inputs.columns.choices import Choices
-from tpurec.training.inputs.columns.encodings import Encoding, fit_encoding
+from tpurec.training.inputs.columns.encodings import Encoding
+from tpurec.training.inputs.columns.fitting import fit
 from tpurec.training.inputs.columns.inference import infer_columns
 from tpurec.training.inputs.files.datasets import open_dataset
 from tpurec.training.inputs.shuffling import ShuffledBatches
@@ -47,7 +48,7 @@ def with_tpurec(path: Path, learns_vocabularies: bool = False) -> int:
     columns = infer_columns(data, Choices(hash_buckets=None if learns_vocabularies else BUCKETS))
     encoding = Encoding(columns, np.zeros(13, np.float32), np.ones(13, np.float32), [[]] * 26)
     if learns_vocabularies:
-        encoding = fit_encoding(data, columns)
+        encoding = fit(data, columns).encoding
     batches = ShuffledBatches(data, encoding, BATCH_SIZE, seed=0)
     return sum(map(len, batches.read(range(batches.steps_per_epoch))))
 

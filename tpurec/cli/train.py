@@ -28,6 +28,7 @@ from tpurec.training.notes import Stopped, say
 
 _METRICS = {
     "auc": "AUC",
+    "gauc": "AUC by group",
     "logloss": "log loss",
     "normalized_entropy": "normalized entropy",
     "calibration": "calibration",
@@ -54,7 +55,9 @@ def train(
     data: Annotated[
         _Files, _data("Files, folders, globs or URIs. Default: a generated log.", "FILE...")
     ] = None,
-    model: Annotated[str, _loop("dlrm, dcn, deepfm, or your own module:function.")] = "dlrm",
+    model: Annotated[
+        _Text, _loop("dlrm, the default, or dcn, deepfm, mmoe or your own module:function.")
+    ] = None,
     epochs: Annotated[int, _loop("Passes over the training rows.")] = 1,
     max_steps: Annotated[_Count, _loop("Stop after this step of the run.")] = None,
     batch_size: Annotated[int, _loop("Rows a step, over all devices and processes.")] = 128,
@@ -68,7 +71,10 @@ def train(
     validation_fraction: Annotated[_Number, _data("Or on this share of the training rows.")] = None,
     streams: Annotated[_Count, _data("Parts read side by side. Default: 8.")] = None,
     shuffle_rows: Annotated[_Count, _data("Rows shuffled at a time. Default: 262,144.")] = None,
-    label: Annotated[_Text, _columns('A column of 0 and 1, or "rating>=4".', "COL")] = None,
+    label: Annotated[
+        list[str] | None, _columns('A column of 0 and 1, or "rating>=4". Repeat for more.', "COL")
+    ] = None,
+    group_by: Annotated[_Text, _columns("Also report the AUC within its groups.", "COL")] = None,
     dense: Annotated[_Text, _columns("The numeric features, as a comma list.", "COLS")] = None,
     sparse: Annotated[_Text, _columns("The categorical features and lists.", "COLS")] = None,
     ignore: Annotated[_Text, _columns("Columns to leave out.", "COLS")] = None,
@@ -90,6 +96,10 @@ def train(
     keep_checkpoints: Annotated[_Count, _run("Keep the last so many. Default: 2.")] = None,
     resume: Annotated[bool, _run("Go on from the last checkpoint.", None, "--resume")] = False,
     overwrite: Annotated[bool, _run("Replace the run there.", None, "--overwrite")] = False,
+    init_from: Annotated[
+        _Text, _run("Start from that run's model and vocabularies.", "RUN")
+    ] = None,
+    evict_after: Annotated[_Count, _run("Free the rows of values unseen so long.", "RUNS")] = None,
     profile: Annotated[bool, _run("Trace five steps.", None, "--profile")] = False,
     precision: Precision = None,
 ) -> None:
@@ -101,7 +111,7 @@ def train(
     from tpurec.training.settings import MODELS, JobSettings
 
     flags |= {
-        "model": model.lower() if model.lower() in MODELS else model,
+        "model": model.lower() if model and model.lower() in MODELS else model,
         "columns": read_choices(columns, **_given(flags, Choices)),
         "plan": Plan.load(plan) if plan else None,
         "data": data_files(data, more_data),
@@ -138,11 +148,12 @@ def _format(result: dict[str, Any]) -> str:
     if result["idle_share"] is not None:
         lines.append(f"The devices waited for the host {result['idle_share']:.0%} of the time.")
     lines.append(f"On {result['test_rows']:,} test rows:")
-    for key, name in _METRICS.items():
-        value = (
-            "undefined, as all labels are alike" if result[key] is None else f"{result[key]:.4f}"
-        )
-        lines.append(f"  {name:<19}{value}")
+    for label, metrics in result.get("tasks", {"": result}).items():
+        lines += [f" {label}"] * bool(label)
+        for key in filter(metrics.__contains__, _METRICS):
+            alike = "all labels are alike" + " within each group" * (key == "gauc")
+            value = f"undefined, as {alike}" if metrics[key] is None else f"{metrics[key]:.4f}"
+            lines.append(f"  {_METRICS[key]:<19}{value}")
     return "\n".join(lines)
 
 
@@ -156,12 +167,14 @@ def predict(
     batch_size: Annotated[int, Option(min=1, help="Rows a step, over all devices.")] = 1024,
     devices: Devices = None,
     precision: Precision = None,
+    keep: Annotated[str, Option(metavar="COLS", help="Copy these columns to the output.")] = "",
 ) -> None:
-    """Write the click probability of each row, in order."""
+    """Write each row's probability of each label, in order."""
     request_devices(devices)
     from tpurec.training.prediction import predict_files
 
     files, precision = data_files(data, more_data), precision and precision.lower()
+    kept = [name for name in keep.split(",") if name.strip()]
     with on_all_hosts():
-        rows = predict_files(directory, files, output, batch_size, devices, track, precision)
+        rows = predict_files(directory, files, output, batch_size, devices, track, precision, kept)
     show(f"Wrote {rows:,} probabilities to {output}.", err=True)

@@ -13,7 +13,6 @@ from tpurec.training.run_folder.folder import RunFolder
 from tpurec.training.runs import Run, open_run
 
 MODEL_TYPE = "tpurec-run"
-BUILT_IN_MODELS = ("dlrm", "dcn", "deepfm")
 
 
 def export_safetensors(
@@ -41,20 +40,24 @@ def export_litert(
     run = open_run(directory)
     example = _example(run, batch_size, bag_size)
     return save_litert(
-        _Scorer(run.model), path, example, config=run.config, quantize=quantize, overwrite=overwrite
+        _Scorer(run), path, example, config=run.config, quantize=quantize, overwrite=overwrite
     )
 
 
 class _Scorer(nn.Module):
     """A run's model, with named outputs."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, run: Run) -> None:
         super().__init__()
-        self.model = model
+        self.model, outputs = run.model, run.encoding.columns.outputs
+        self._names = list(zip(outputs("probability"), outputs("logit"), strict=True))
 
     def forward(self, dense_features: torch.Tensor, sparse: object) -> dict[str, torch.Tensor]:
-        logits = self.model(dense_features, sparse).reshape(-1)
-        return {"probability": logits.sigmoid(), "logit": logits}
+        logits = self.model(dense_features, sparse).reshape(-1, len(self._names))
+        named: dict[str, torch.Tensor] = {}
+        for (probability, logit), own in zip(self._names, logits.unbind(1), strict=True):
+            named |= {probability: own.sigmoid(), logit: own}
+        return named
 
 
 def _example(run: Run, rows: int, bag_size: int) -> tuple[torch.Tensor, KeyedJaggedTensor]:

@@ -1,4 +1,4 @@
-"""Writes a trained model's click probability for each row of some files."""
+"""Writes a trained model's probability of each label for each row of some files."""
 
 import os
 import tempfile
@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-from pyarrow import csv
+import pyarrow.compute as pc
 from scipy.special import expit
 
 from tpurec.buckets import AnyPath, BucketPath, as_path
@@ -18,7 +18,9 @@ from tpurec.files import replacing
 from tpurec.training.inputs.columns.encodings import Encoding, check_sources
 from tpurec.training.inputs.files.datasets import open_dataset
 from tpurec.training.inputs.files.locations import locate
-from tpurec.training.notes import Track
+from tpurec.training.inputs.rows import Rows
+from tpurec.training.kept_columns import KeptColumns
+from tpurec.training.notes import Track, say
 from tpurec.training.run_folder.folder import RunFolder
 from tpurec.training.settings import check_precision
 
@@ -33,6 +35,7 @@ def predict_files(
     devices: int | None,
     track: Track,
     precision: str | None,
+    keep: Sequence[str] = (),
 ) -> int:
     """Returns the number of rows. `output` appears only once it is whole.
 
@@ -43,15 +46,20 @@ def predict_files(
         folder, target = RunFolder(directory), as_path(output, "-o")
         if not processes.rank():
             _check_output(target, folder.path, patterns)
-        encoding = Encoding.from_json(folder.read_run()["config"]["encoding"]).without_labels()
-    data = open_dataset(patterns, encoding.columns.names)
+        encoding = Encoding.from_json(folder.read_run()["config"]["encoding"])
+    outputs, encoding = encoding.columns.outputs("probability"), encoding.without_labels()
+    data = open_dataset(patterns, [*encoding.columns.names, *keep])
     check_sources(data, encoding.columns)
+    kept, unseen = KeptColumns(data, keep, outputs), _Unseen(encoding)
+    for name in encoding.columns.optional:
+        if lacking := [source.name for source in data.sources if not source.has(name)]:
+            say(f"Warning: the column {name} is missing from {lacking[0]}, and counts as empty.")
 
     quiet_torchrec()
     from tpurec.dense.precision import commands_precision
     from tpurec.embeddings.runtime.mesh import use_devices_of_each
     from tpurec.step.compiled import compile
-    from tpurec.training.model.models import click_loss
+    from tpurec.training.model.models import logits_of
     from tpurec.training.runs import open_run
     from tpurec.training.scoring.evaluation import Evaluator
 
@@ -60,24 +68,57 @@ def predict_files(
         stack.enter_context(commands_precision(precision))
         with processes.together("open the output"):
             if file := None if processes.rank() else stack.enter_context(replacing(target)):
-                file.write(b"probability\n")
-        step = compile(open_run(folder.path).model, loss_fn=click_loss)
+                header = kept.as_cells(pa.array([*kept.titles, *outputs]))
+                file.write(_lines([header[n : n + 1] for n in range(len(header))]))
+        step = compile(open_run(folder.path).model, loss_fn=logits_of(len(outputs)))
         evaluator = Evaluator(step, encoding, min(batch_size, len(data)))
         batches = evaluator.predict(data, track, "Predicting")
-        for logits in _in_order(local for _, local in batches):
+        for logits in _in_order(unseen.counting(batches), len(outputs)):
             if np.isnan(logits).any():
                 raise FloatingPointError("The model predicts NaN; look for a huge dense value.")
             with processes.together("write predictions"):
                 if file:
-                    text, table = pa.BufferOutputStream(), pa.table({"probability": expit(logits)})
-                    csv.write_csv(table, text, csv.WriteOptions(include_header=False))
-                    file.write(text.getvalue())
+                    chances = [pa.array(own).cast(pa.string()) for own in expit(logits).T]
+                    file.write(_lines([*kept.take(len(logits)), *chances]))
         with processes.together("finish the predictions"):
             stack.close()
+    unseen.warn()
+    if kept.escaped:
+        say(f"Put ' before {kept.escaped:,} kept cell(s) that a spreadsheet would run as formulas.")
     return len(data)
 
 
-def _in_order(local: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+def _lines(columns: list[pa.Array]) -> bytes:
+    rows = pc.binary_join_element_wise(*columns, ",").to_pylist()
+    return "".join(f"{row}\n" for row in rows).encode()
+
+
+class _Unseen:
+    """The counts of each sparse column's values, and of those that have no row of their own."""
+
+    def __init__(self, encoding: Encoding) -> None:
+        self._columns = encoding.columns
+        self._counts = np.zeros((len(encoding.table_sizes), 2), np.int64)
+        self._has_rows = [len(keys) > 0 for keys in encoding.vocabularies]
+
+    def counting(self, batches: Iterable[tuple[Rows, np.ndarray]]) -> Iterator[np.ndarray]:
+        for rows, logits in batches:
+            self._counts += np.array([(len(ids), (ids == 0).sum()) for ids in rows.values()])
+            yield logits
+
+    def warn(self) -> None:
+        """Most likely such a column is spelled otherwise than in training."""
+        counts = np.sum(processes.gather("count unseen values", self._counts), axis=0)
+        each = zip(self._columns.sparse, counts, self._has_rows, strict=False)
+        if shares := [
+            f"{column.name} ({unseen / total:.0%})"
+            for column, (total, unseen), has_rows in each
+            if has_rows and 2 * unseen > total
+        ]:
+            say(f"Warning: most values were unseen or rare in training in {', '.join(shares)}.")
+
+
+def _in_order(local: Iterable[np.ndarray], tasks: int) -> Iterator[np.ndarray]:
     """All logits, in every process. Each has a run of the rows, which waits in a scratch file."""
     if processes.count() == 1:
         yield from local
@@ -86,9 +127,9 @@ def _in_order(local: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
         scratch.writelines(logits.tobytes() for logits in local)
         scratch.seek(0)
         for turn in range(processes.count()):
-            size = 4 * _ROWS_A_MESSAGE * (turn == processes.rank())
+            size = 4 * tasks * _ROWS_A_MESSAGE * (turn == processes.rank())
             while block := processes.gather("collect predictions", scratch.read(size))[turn]:
-                yield np.frombuffer(block, np.float32)
+                yield np.frombuffer(block, np.float32).reshape(-1, tasks)
 
 
 def _check_output(output: AnyPath, directory: AnyPath, patterns: Sequence[str]) -> None:

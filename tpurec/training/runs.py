@@ -1,15 +1,16 @@
 """The model that `tpurec train --out` has left in a folder.
 
 Every such model is called as `model(dense_features, sparse_features)`, and returns logits of shape
-[rows, 1], or [rows] if the user's own does. The click probability is their sigmoid.
+[rows, labels], or [rows] if the user's own does. The labels' probabilities are their sigmoid.
 
 - `dense_features` is float32 [rows, config["num_dense"]], transformed and standardised.
 - `sparse_features` is a `KeyedJaggedTensor` without weights, with a key for each of
   `config["tables"]`, in that order. Its values are rows of the tables. A feature has exactly one
   for each sample, unless its column is a list.
 
-The built-in models are TorchRec's `DLRM`, `DLRM_DCN` and `SimpleDeepFMNN` themselves, built with
-`config["arguments"]`. The last one's closing sigmoid, which has no weights, is left out.
+The built-in models are `MMoE`, and TorchRec's `DLRM`, `DLRM_DCN` and `SimpleDeepFMNN` themselves,
+built with `config["arguments"]`. The last one's closing sigmoid, which has no weights, is left out,
+and its last layer has an output for each label.
 `Encoding.from_json(config["encoding"])` turns the rows of a file into these inputs.
 """
 

@@ -9,22 +9,24 @@ from tpurec.planners.spec.plans import Plan
 from tpurec.training.inputs.columns.choices import Choices
 from tpurec.training.inputs.shuffling import MAX_STREAMS, SHUFFLE_ROWS, STREAMS
 
-MODELS = ("dlrm", "dcn", "deepfm")
+MODELS = ("dlrm", "dcn", "deepfm", "mmoe")
 PRECISIONS = ("highest", "high", "medium")
 DECAYS = ("none", "linear", "cosine")
 FUNCTION = re.compile(r"(.+\.py|[\w.]+):(\w+)")
 
+EMBEDDING_DIM = 16
 TABLE_LEARNING_RATE = 0.05
 DENSE_LEARNING_RATE = 0.002
 
 _COUNTS = (
     *("epochs", "max_steps", "batch_size", "devices", "embedding_dim", "decay_steps", "patience"),
     *("validate_every", "streams", "shuffle_rows", "checkpoint_every", "keep_checkpoints"),
+    "evict_after",
 )
 _STEERING = (
     *("model", "batch_size", "seed", "embedding_dim", "learning_rate", "table_learning_rate"),
     *("warmup_steps", "decay", "decay_steps", "validate_every", "patience", "streams"),
-    "shuffle_rows",
+    *("shuffle_rows", "evict_after"),
 )
 
 
@@ -32,7 +34,8 @@ _STEERING = (
 class JobSettings:
     """The settings of a job. Each field is the flag of `tpurec train` of the same name.
 
-    `devices` is for each process. Without `data`, the job trains on a generated click log. See
+    `devices` is for each process. Without `data`, the job trains on a generated click log.
+    `model` and `embedding_dim` default to "dlrm" and 16, or to those of the run in `init_from`. See
     docs/training.md.
 
     Example:
@@ -44,7 +47,7 @@ class JobSettings:
         ValueError: --resume needs --out, the folder of the run.
     """
 
-    model: str = "dlrm"
+    model: str | None = None
     epochs: int = 1
     max_steps: int | None = None
     batch_size: int = 128
@@ -61,7 +64,7 @@ class JobSettings:
     streams: int = STREAMS
     shuffle_rows: int = SHUFFLE_ROWS
 
-    embedding_dim: int = 16
+    embedding_dim: int | None = None
     learning_rate: float = DENSE_LEARNING_RATE
     table_learning_rate: float = TABLE_LEARNING_RATE
     warmup_steps: int = 0
@@ -78,9 +81,19 @@ class JobSettings:
     profile: bool = False
 
     precision: str | None = None
+    group_by: str | None = None
+    init_from: str | None = None
+    evict_after: int | None = None
 
     def __post_init__(self) -> None:
-        if self.model not in MODELS and not FUNCTION.fullmatch(self.model):
+        for name, default in {"model": MODELS[0], "embedding_dim": EMBEDDING_DIM}.items():
+            if self.init_from is None and getattr(self, name) is None:
+                object.__setattr__(self, name, default)
+        if (
+            self.model is not None
+            and self.model not in MODELS
+            and not FUNCTION.fullmatch(self.model)
+        ):
             raise ValueError(
                 f"--model is {self.model!r}; choose {', '.join(MODELS)}, or give module:function."
             )
@@ -116,8 +129,10 @@ class JobSettings:
                 raise ValueError(f"{flag(name)} needs --out, the folder of the run.")
         if self.resume and self.overwrite:
             raise ValueError("Give --resume or --overwrite, not both.")
-        if self.out is not None:
-            as_path(self.out, "--out")
+        out = None if self.out is None else as_path(self.out, "--out")
+        start = None if self.init_from is None else as_path(self.init_from, "--init-from")
+        if out and start and out.resolve() == start.resolve():
+            raise ValueError("--init-from starts a new run, so give that an --out of its own.")
 
     @property
     def validates(self) -> bool:
@@ -126,7 +141,8 @@ class JobSettings:
 
     def steering(self) -> dict[str, object]:
         """The settings that a resumed run must share with its start, by flag."""
-        chosen = {name: getattr(self, name) for name in _STEERING} | asdict(self.columns)
+        chosen: dict[str, object] = {"init_from": "given" if self.init_from else None}
+        chosen |= {name: getattr(self, name) for name in _STEERING} | asdict(self.columns)
         if self.decay != "none" and not self.decay_steps:
             chosen["epochs"] = self.epochs  # the decay ends with them
         return {flag(name): value for name, value in chosen.items()}

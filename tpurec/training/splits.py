@@ -1,17 +1,23 @@
 """The rows that a job trains, validates and tests on, from files or from a generated click log."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from tpurec.training.inputs.columns.encodings import Encoding, check_cells, fit_encoding
+from tpurec.training.inputs.columns.encodings import check_sources
+from tpurec.training.inputs.columns.fitting import Fitted, check_cells, fit
 from tpurec.training.inputs.columns.inference import infer_columns
+from tpurec.training.inputs.columns.roles import Columns
 from tpurec.training.inputs.files.datasets import Dataset, open_dataset
 from tpurec.training.inputs.files.sources import TableSource
-from tpurec.training.inputs.names import CRITEO, NUM_DENSE, NUM_SPARSE
+from tpurec.training.inputs.names import CRITEO, NUM_DENSE, NUM_SPARSE, column_name
 from tpurec.training.notes import say
+from tpurec.training.scoring.groups import MAX_ROWS
 from tpurec.training.settings import JobSettings
+from tpurec.training.warm_start import EarlierRun
 
 TEST_FRACTION, VALIDATION_FRACTION = 0.2, 0.1
 
@@ -40,9 +46,9 @@ class Splits(NamedTuple):
         }
 
 
-def open_splits(settings: JobSettings) -> Splits:
-    """Rows that are held out by a fraction are the last ones."""
-    named = settings.columns.named
+def open_splits(settings: JobSettings, expected: Sequence[str] = ()) -> Splits:
+    """Rows that are held out by a fraction are the last ones. `expected` are columns' names."""
+    named = [*settings.columns.named, *expected]
     test = open_dataset(settings.test, named) if settings.test else None
     data = open_dataset(settings.data, named) if settings.data else generate_clicks()
     if test is None:
@@ -56,13 +62,31 @@ def open_splits(settings: JobSettings) -> Splits:
     return Splits(data[:cut], data[cut:], test, len(data))
 
 
-def learn_encoding(splits: Splits, settings: JobSettings) -> Encoding:
-    """From the training rows alone. Every cell of the job is checked on the way."""
-    columns = infer_columns(splits.train, settings.columns)
+def learn_encoding(
+    splits: Splits, settings: JobSettings, earlier: EarlierRun | None = None
+) -> Fitted:
+    """From the training rows alone. Every cell of the job is checked on the way, in order."""
+    infer = earlier.columns_for if earlier else infer_columns
+    columns = infer(splits.train, settings.columns)
     say(str(columns))
-    for held_out in filter(None, (splits.validation, splits.test)):
-        check_cells(held_out, columns)
-    return fit_encoding(splits.train, columns)
+    held_out = [(splits.validation, columns), (splits.test, for_testing(columns, splits, settings))]
+    fitted = fit(splits.train, columns, earlier.fitted() if earlier else None, settings.evict_after)
+    for data, own in held_out:
+        if data is not None:
+            check_cells(data, own)
+    return fitted
+
+
+def for_testing(columns: Columns, splits: Splits, settings: JobSettings) -> Columns:
+    """With the column of --group-by, which steers no training."""
+    if settings.group_by is not None:
+        if len(splits.test) > MAX_ROWS:
+            raise ValueError(f"--group-by takes up to {MAX_ROWS:,} test rows. Test on fewer.")
+        columns = replace(columns, group=column_name(settings.group_by))
+        for source in splits.test.sources:
+            source.place(settings.group_by)
+    check_sources(splits.test, columns)
+    return columns
 
 
 def _rows_kept(rows: int, fraction: float, purpose: str) -> int:

@@ -11,7 +11,8 @@ from logs import impressions, write_csv
 
 from tpurec.training.inputs.columns.choices import Choices, read_choices
 from tpurec.training.inputs.columns.digits import read_integers
-from tpurec.training.inputs.columns.encodings import Encoding, check_sources, fit_encoding
+from tpurec.training.inputs.columns.encodings import Encoding, check_sources
+from tpurec.training.inputs.columns.fitting import fit
 from tpurec.training.inputs.columns.inference import infer_columns
 from tpurec.training.inputs.columns.keys import MISSING, NOT_HEXADECIMAL, keys_of, table_rows
 from tpurec.training.inputs.files.datasets import Dataset, open_dataset
@@ -38,7 +39,7 @@ def buckets_of(keys, buckets):
 
 def encode(columns, **choices):
     data = in_memory(columns)
-    encoding = fit_encoding(data, infer_columns(data, Choices(**choices)))
+    encoding = fit(data, infer_columns(data, Choices(**choices))).encoding
     stored = Encoding.from_json(json.loads(json.dumps(encoding.to_json())))
     return stored, Rows.join(list(stored.read(data)))
 
@@ -56,11 +57,11 @@ def test_inferred_columns_are_printed_with_the_reasons():
         "movieId": [n * n for n in range(120)],
     }
     assert " ".join(str(infer_columns(in_memory(LOG | more), Choices())).split()) == (
-        "Columns: label clicked weight sample_weight dense bid, price "
-        "sparse country, movieid, user_id, genres (list) "
+        "Columns: label clicked weight sample_weight dense bid, price, "
+        "vector (list of 2, standard) sparse bid, country, movieid, user_id, genres (list) "
         "ignored request_id (a row id), unnamed:_0 (a row id), seq (a row id), timestamp (a time), "
         "url (different in every row), notes (empty in the first 120 rows), "
-        "vector (of type list<item: double>), column 8 (no name)"
+        "column 8 (no name)"
     )
 
 
@@ -155,7 +156,7 @@ def test_rare_values_share_a_row_and_numbers_are_standardised():
     values, counts = ["a", "b", None] * 2 + ["c", "d"], [0, 3, -8, None, 100, 1, 1, 2]
     columns = {"label": [0, 1] * 4, "w": [1, 3] * 4, "v": values, "log": counts, "plain": counts}
     options = {"plain": {"transform": "standard"}}
-    encoding, rows = encode(columns, weight="w", min_count=2, options=options)
+    encoding, rows = encode(columns, weight="w", sparse=("v",), min_count=2, options=options)
     ids = rows.ids.ravel().tolist()
     assert (encoding.table_sizes, sorted(ids[:3]), ids[3:]) == ([4], [1, 2, 3], [*ids[:3], 0, 0])
     raw = np.array(counts, float)
@@ -166,7 +167,7 @@ def test_rare_values_share_a_row_and_numbers_are_standardised():
 
 
 def test_a_column_with_too_many_values_is_hashed_and_says_so(monkeypatch, capsys):
-    monkeypatch.setattr("tpurec.training.inputs.columns.encodings.MAX_DISTINCT", 5)
+    monkeypatch.setattr("tpurec.training.inputs.columns.vocabularies.MAX_DISTINCT", 5)
     monkeypatch.setattr("tpurec.training.inputs.columns.tallies._MIN_PENDING", 1)
     monkeypatch.setattr("tpurec.training.inputs.files.sources.BATCH_ROWS", 7)
     encoding, _ = encode(LOG)
@@ -181,7 +182,7 @@ def test_held_out_rows_steer_nothing_but_are_checked(tmp_path):
         settings = JobSettings(data=(write_csv(tmp_path / "log.csv", columns),), patience=1)
         splits = open_splits(settings)
         assert (splits.train_rows, *map(len, splits[:3])) == (96, 86, 10, 24)
-        return learn_encoding(splits, settings).to_json()
+        return learn_encoding(splits, settings).encoding.to_json()
 
     assert learn() == learn(country="Chad|Mali", price=9e9, user_id=1, sample_weight=100)
     with pytest.raises(ValueError, match="line 88, column 5"):
@@ -203,7 +204,7 @@ def test_columns_without_a_header_keep_their_places(tmp_path):
 def test_criteo_as_found_needs_no_flags(shared_data, tmp_path):
     def learn(path):
         settings = JobSettings(data=(path,))
-        return learn_encoding(open_splits(settings), settings)
+        return learn_encoding(open_splits(settings), settings).encoding
 
     for path in (shared_data / "criteo" / "as-found").iterdir():
         encoding = learn(path)

@@ -10,41 +10,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
+from jobs import train_in_torchrec
 from logs import impressions, write_csv
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.nn.functional import binary_cross_entropy_with_logits
 from torchmetrics.functional.classification import binary_auroc
-from torchrec import EmbeddingBagCollection
-from torchrec.optim import RowWiseAdagrad
 from twins import plan_as, table
 
-from tpurec.training.inputs.columns.encodings import Encoding
-from tpurec.training.inputs.files.datasets import open_dataset
-from tpurec.training.inputs.rows import Rows
-from tpurec.training.inputs.shuffling import ShuffledBatches
 from tpurec.training.job import JobSettings, run_job
-from tpurec.training.model.models import as_tensors, build_network, table_configs
-
-
-def train_in_torchrec(run, path, train_rows, batch_size, factors):
-    """The logits and the rows after `train_rows`. Step k has `factors[k]` times the usual rates."""
-    config, data = json.loads(Path(run, "run.json").read_text())["config"], open_dataset([path])
-    encoding = Encoding.from_json(config["encoding"])
-    torch.manual_seed(0)
-    model = build_network(config, EmbeddingBagCollection(table_configs(config)))
-    tables = list(model.sparse_arch.parameters())
-    dense = [p for name, p in model.named_parameters() if not name.startswith("sparse_arch")]
-    optimizers = {RowWiseAdagrad(tables): 0.05, torch.optim.Adam(dense): 0.002}
-    batches = ShuffledBatches(data[:train_rows], encoding, batch_size, seed=0)
-    for factor, rows in zip(factors, batches.read(range(len(factors))), strict=True):
-        *inputs, labels, weights = as_tensors(rows, encoding.features)
-        model.zero_grad()
-        binary_cross_entropy_with_logits(model(*inputs).ravel(), labels, weights).backward()
-        for optimizer, rate in optimizers.items():
-            optimizer.param_groups[0]["lr"] = factor * rate
-            optimizer.step()
-    rows = Rows.join(list(encoding.read(data[train_rows:])))
-    return model(*as_tensors(rows, encoding.features)[:2]).detach().ravel(), rows
 
 
 @pytest.mark.slow
@@ -144,7 +117,7 @@ def test_the_signal_of_the_generated_log_is_learned():
         ("--test a --test-fraction 0.1", "not both"),
         ("--batch-size 0", "batch-size"),
         ("clicks.tsv", "--data"),
-        ("--model wide", "choose dlrm, dcn, deepfm, or give module:function"),
+        ("--model wide", "choose dlrm, dcn, deepfm, mmoe, or give module:function"),
         ("--model logs:impressions", "logs:impressions gave no model"),
         ("--model nowhere.py:build", "nowhere.py"),
         ("--learning-rate nan", "--learning-rate is nan"),

@@ -198,7 +198,7 @@ def test_a_folder_in_use_of_another_version_or_damaged_is_refused(settings, fini
         run_job(settings)
     run = finished.read_run()
     run["config"]["encoding"]["means"][0] += 1
-    for document, message in [(run, "is damaged"), ({"format_version": 2}, "Upgrade tpurec")]:
+    for document, message in [(run, "is damaged"), ({"format_version": 3}, "Upgrade tpurec")]:
         (finished.path / "run.json").write_text(json.dumps(document))
         with pytest.raises(ValueError, match=message):
             open_run(finished.path)

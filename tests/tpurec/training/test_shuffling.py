@@ -4,7 +4,7 @@ import pytest
 
 from tpurec.embeddings.runtime import processes
 from tpurec.training.inputs.columns.choices import Choices
-from tpurec.training.inputs.columns.encodings import fit_encoding
+from tpurec.training.inputs.columns.fitting import fit
 from tpurec.training.inputs.columns.inference import infer_columns
 from tpurec.training.inputs.files.datasets import Dataset
 from tpurec.training.inputs.files.sources import TableSource
@@ -13,7 +13,7 @@ from tpurec.training.inputs.shuffling import ShuffledBatches
 
 def shuffled(rows, batch_size, seed=0):
     data = Dataset.of(TableSource("log", pa.table({"label": [0] * rows, "row": range(rows)})))
-    encoding = fit_encoding(data, infer_columns(data, Choices(dense=("row",), transform="none")))
+    encoding = fit(data, infer_columns(data, Choices(dense=("row",), transform="none"))).encoding
     return ShuffledBatches(data, encoding, batch_size, seed, shuffle_rows=8 * 11)
 
 

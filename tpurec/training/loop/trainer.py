@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from tpurec.checkpoints.loading import load_moved
+from tpurec.checkpoints.resizing import MovedRows
 from tpurec.embeddings.runtime import processes
 from tpurec.embeddings.runtime.processes import Notice
 from tpurec.modules.sharding.shard import fused_optimizer
@@ -18,6 +20,7 @@ from tpurec.step.compiled import compile
 from tpurec.training.inputs.columns.encodings import Encoding
 from tpurec.training.inputs.shuffling import ShuffledBatches
 from tpurec.training.loop.watching import Board, announcing_sigterm, profiling
+from tpurec.training.model.configs import table_name
 from tpurec.training.model.models import Tensors, as_tensors, build_trainable, click_loss
 from tpurec.training.notes import Stopped, Track, say
 from tpurec.training.run_folder.checkpointing import Checkpointer, Progress
@@ -25,6 +28,7 @@ from tpurec.training.run_folder.folder import RunFolder
 from tpurec.training.scoring.evaluation import Evaluator
 from tpurec.training.settings import JobSettings
 from tpurec.training.splits import Splits
+from tpurec.training.warm_start import EarlierRun, resized
 
 VALIDATIONS_PER_EPOCH = 5
 
@@ -65,6 +69,7 @@ class Trainer:
         splits: Splits,
         settings: JobSettings,
         folder: RunFolder | None,
+        earlier: EarlierRun | None = None,
     ) -> None:
         self._splits, self._settings, self._folder = splits, settings, folder
         encoding, size = Encoding.from_json(config["encoding"]), settings.batch_size
@@ -81,7 +86,11 @@ class Trainer:
         self._validate_every = settings.validate_every or math.ceil(epoch / VALIDATIONS_PER_EPOCH)
 
         torch.manual_seed(settings.seed)
-        self.model, self._optimizer = build_trainable(config, settings.plan)
+        plan = settings.plan
+        plan = resized(plan, config) if plan and settings.init_from else plan
+        self.model, self._optimizer = build_trainable(config, plan)
+        if earlier:
+            self._start_from(earlier, encoding)
         self._step = compile(self.model, self._optimizer, loss_fn=click_loss)
         most_rows = max(len(splits.train), len(splits.test))
         self.evaluator = Evaluator(self._step, encoding, min(size, most_rows))
@@ -97,6 +106,16 @@ class Trainer:
         self._table_groups = fused_optimizer(self.model).param_groups
         self._rates: deque[float] = deque(maxlen=1000)
         self._last_rows, self._is_stopping = encoding.blank(0), False
+
+    def _start_from(self, earlier: EarlierRun, encoding: Encoding) -> None:
+        sources = earlier.row_sources(encoding)
+        moves = {
+            key: MovedRows(*sources[feature])
+            for key in self.model.state_dict(keep_vars=True)
+            for feature in sources
+            if f".{key}".endswith(f".embedding_bags.{table_name(feature)}.weight")
+        }
+        load_moved(earlier.folder.checkpoint(earlier.step), self.model, self._optimizer, moves)
 
     @property
     def idle_share(self) -> float | None:
@@ -200,10 +219,10 @@ class Trainer:
 
     def _validate(self) -> float:
         assert self._splits.validation is not None
-        summary = self.evaluator.score(self._splits.validation).summary()
-        self.board.add(self.progress.step, "validation", summary)
-        say(f"Step {self.progress.step:,}: validation log loss {summary['logloss']:.4f}")
-        return summary["logloss"]
+        evaluation = self.evaluator.score(self._splits.validation)
+        self.board.add(self.progress.step, "validation", evaluation.scalars())
+        say(f"Step {self.progress.step:,}: validation log loss {evaluation.logloss:.4f}")
+        return evaluation.logloss
 
     def _save(self, wait: bool) -> None:
         if self._rates:

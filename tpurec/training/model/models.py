@@ -1,6 +1,6 @@
 """The model that a config describes, its loss, and the tensors that it takes.
 
-It is one of TorchRec's own models, or the user's, around our tables.
+It is one of TorchRec's own models, MMoE or the user's, around our tables.
 """
 
 import importlib
@@ -19,6 +19,7 @@ from torchrec.models.dlrm import DLRM, DLRM_DCN
 from torchrec.optim import RowWiseAdagrad
 
 from tpurec.compat.optimizers import apply_optimizer_in_backward
+from tpurec.models import MMoE
 from tpurec.modules.bags import EmbeddingBagCollection
 from tpurec.planners.spec.plans import Plan
 from tpurec.training.inputs.rows import Rows
@@ -44,11 +45,14 @@ def table_configs(config: dict[str, Any]) -> list[EmbeddingBagConfig]:
 def build_network(config: dict[str, Any], tables: nn.Module) -> nn.Module:
     """The model around `tables`, which may be TorchRec's collection or ours."""
     name, num_dense, arguments = config["model"], config["num_dense"], config["arguments"]
-    if name in ("dlrm", "dcn"):
-        return (DLRM if name == "dlrm" else DLRM_DCN)(tables, num_dense, **arguments)
+    if kind := {"dlrm": DLRM, "dcn": DLRM_DCN, "mmoe": MMoE}.get(name):
+        return kind(tables, num_dense, **arguments)
     if name == "deepfm":
         model = SimpleDeepFMNN(num_dense, tables, **arguments)
         model.over_arch.model[-1] = nn.Identity()  # in place of a sigmoid, to give logits
+        if others := config["encoding"]["columns"].get("other_labels"):
+            last = model.over_arch.model[0]
+            model.over_arch.model[0] = nn.Linear(last.in_features, 1 + len(others))
         return model
     try:
         model = _find_function(name)(tables, num_dense)
@@ -89,13 +93,34 @@ def click_loss(
     labels: torch.Tensor,
     weights: torch.Tensor,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The weighted log loss, and the logits."""
-    logits = model(dense, sparse)
-    if not isinstance(logits, torch.Tensor) or logits.numel() != len(labels):
-        found = getattr(logits, "shape", type(logits).__name__)
-        raise ValueError(f"The model must return a logit for each row, but returned {found}.")
-    logits = logits.reshape(-1)
+    """The weighted log loss, as a mean over the labels, and the logits in the labels' shape."""
+    logits = _logits(model, dense, sparse, labels.shape[1] if labels.dim() > 1 else 1)
+    logits, weights = (logits, weights[:, None]) if labels.dim() > 1 else (logits[:, 0], weights)
     return binary_cross_entropy_with_logits(logits, labels, weights), logits.detach()
+
+
+def logits_of(tasks: int) -> Callable[..., tuple[torch.Tensor, torch.Tensor]]:
+    """In place of `click_loss`, where there are no labels. Its logits are [rows, tasks]."""
+
+    def predict(
+        model: nn.Module, dense: torch.Tensor, sparse: KeyedJaggedTensor, *_: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        logits = _logits(model, dense, sparse, tasks)
+        return logits.mean(), logits.detach()
+
+    return predict
+
+
+def _logits(
+    model: nn.Module, dense: torch.Tensor, sparse: KeyedJaggedTensor, tasks: int
+) -> torch.Tensor:
+    logits = model(dense, sparse)
+    if isinstance(logits, torch.Tensor) and tasks == 1 and logits.numel() == len(dense):
+        return logits.reshape(-1, 1)
+    if (found := getattr(logits, "shape", type(logits).__name__)) != (len(dense), tasks):
+        each = "each row" if tasks == 1 else f"each row and each of {tasks} labels"
+        raise ValueError(f"The model must return a logit for {each}, but returned {found}.")
+    return logits
 
 
 def as_tensors(rows: Rows, features: list[str]) -> Tensors:

@@ -11,12 +11,14 @@ from tpurec.training.run_folder.checkpointing import Progress
 from tpurec.training.scoring.metrics import Scores
 
 
-def draw_curves(path: AnyPath, progress: Progress, model_step: int, test: Scores) -> None:
+def draw_curves(
+    path: AnyPath, progress: Progress, model_step: int, test_loss: float, test: Scores
+) -> None:
+    """The losses are means over the labels, and the calibration is that of `test`, the first."""
     figure = Figure(figsize=(11, 4.5), layout="constrained")
     learning, calibration = figure.subplots(1, 2)
-    summary = test.summary()
-    _draw_learning(learning, progress, model_step, summary["logloss"])
-    _draw_calibration(calibration, test, summary["calibration"])
+    _draw_learning(learning, progress, model_step, test_loss)
+    _draw_calibration(calibration, test, test.summary()["calibration"])
     for axes in (learning, calibration):
         axes.grid(alpha=0.3)
         axes.legend()

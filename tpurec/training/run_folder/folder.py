@@ -21,7 +21,8 @@ from tpurec.buckets import AnyPath, BucketPath, as_path, can_rename, names_in, r
 from tpurec.embeddings.runtime import processes
 from tpurec.files import draft_name, draft_of, is_draft, write_whole, writing
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 1 lacks fields that have defaults."""
 
 _RUN, _RESULT, _LOCK = "run.json", "result.json", ".lock"
 _MANIFEST, _DAMAGED = "checkpoint.json", ".damaged"
@@ -119,12 +120,12 @@ class RunFolder:
         if not self.has_run():
             raise ValueError(f"{self.path} has no {_RUN}. Give the --out folder of tpurec train.")
         run = _read(path, "format_version")
-        if run["format_version"] != FORMAT_VERSION:
+        if run["format_version"] not in (1, FORMAT_VERSION):
             raise ValueError(
-                f"{path} has format version {run['format_version']}, and this tpurec reads version "
-                f"{FORMAT_VERSION}. Upgrade tpurec."
+                f"{path} has format version {run['format_version']}, and this tpurec reads up to "
+                f"version {FORMAT_VERSION}. Upgrade tpurec."
             )
-        if run.get("checksum") != _checksum(run.get("config", {}).get("encoding")):
+        if run.get("checksum") != _checksum(run):
             raise ValueError(f"{path} is damaged. Restore it, or train again.")
         return run
 
@@ -138,7 +139,7 @@ class RunFolder:
                 (self.checkpoint(step) / _MANIFEST).unlink()
             self._remove(self.checkpoints)
             self._remove(self.logs)
-        head = {"format_version": FORMAT_VERSION, "checksum": _checksum(run["config"]["encoding"])}
+        head = {"format_version": FORMAT_VERSION, "checksum": _checksum(run)}
         self._write_run(_as_json(head | run))
 
     def read_result(self) -> dict[str, Any] | None:
@@ -189,8 +190,12 @@ class RunFolder:
         remove_tree(folder)
 
 
-def _checksum(value: object) -> int:
-    return zlib.crc32(json.dumps(value).encode())
+def _checksum(run: dict[str, Any]) -> int:
+    """Of the parts whose damage nothing else would show."""
+    checksum = zlib.crc32(json.dumps(run.get("config", {}).get("encoding")).encode())
+    for history in run.get("histories", ()):
+        checksum = zlib.crc32(json.dumps(history).encode(), checksum)
+    return checksum
 
 
 def _read(path: AnyPath, key: str) -> dict[str, Any]:
@@ -209,9 +214,9 @@ def check_same_job(refusal: str, saved: dict[str, Any], now: dict[str, Any]) -> 
     """Raise if `settings` or `data` differ. The message begins with `refusal`."""
     before, after = json.loads(json.dumps([saved["settings"], now["settings"]]))
     changes = [
-        f"{flag} was {_shown(was)} and is now {_shown(after.get(flag))}"
-        for flag, was in before.items()
-        if after.get(flag) != was
+        f"{flag} was {_shown(before.get(flag))} and is now {_shown(after.get(flag))}"
+        for flag in before | after
+        if after.get(flag) != before.get(flag)
     ]
     for role in saved["data"] | now["data"]:
         changes += _data_changes(role, saved["data"].get(role), now["data"].get(role))

@@ -1,9 +1,11 @@
 """Runs a compiled model over rows in eval mode, for its logits or its scores."""
 
 import math
+import statistics
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,7 +16,33 @@ from tpurec.training.inputs.files.datasets import Dataset
 from tpurec.training.inputs.rows import Cursor, Rows
 from tpurec.training.model.models import Tensors, as_tensors
 from tpurec.training.notes import Track, untracked
+from tpurec.training.scoring.groups import GroupedScores
 from tpurec.training.scoring.metrics import Scores
+
+
+class Evaluation(NamedTuple):
+    """Each label's metrics, by its title, and the scores of the first."""
+
+    tasks: dict[str, dict[str, Any]]
+    first: Scores
+
+    @property
+    def logloss(self) -> float:
+        """The mean over the labels, as in training."""
+        return statistics.fmean(metrics["logloss"] for metrics in self.tasks.values())
+
+    def summary(self) -> dict[str, Any]:
+        """The first label's metrics, and with several labels `tasks`."""
+        first, *others = self.tasks.values()
+        return first | {"tasks": self.tasks} if others else first
+
+    def scalars(self) -> dict[str, float | None]:
+        """For TensorBoard. The other labels' names end as their predictions' columns do."""
+        return {
+            f"{name}_{title}" if index else name: value
+            for index, (title, metrics) in enumerate(self.tasks.items())
+            for name, value in metrics.items()
+        }
 
 
 @dataclass(frozen=True)
@@ -56,14 +84,25 @@ class Evaluator:
         batches = (next(runs, None) or self.encoding.blank(0) for _ in range(steps))
         return iter(track(self.logits(batches), steps, title))
 
-    def score(self, data: Dataset, track: Track = untracked, title: str = "") -> Scores:
-        scores, is_finite = Scores(), True
+    def score(self, data: Dataset, track: Track = untracked, title: str = "") -> Evaluation:
+        columns, is_finite = self.encoding.columns, True
+        tasks = [(Scores(), GroupedScores()) for _ in columns.labels]
         for rows, logits in self.predict(data, track, title):
             is_finite &= bool(np.isfinite(logits).all())
-            if is_finite:
-                scores.add(logits, rows.labels, rows.weights)
+            each = (own.reshape(len(rows), len(tasks)).T for own in (logits, rows.labels))
+            for (scores, grouped), own_logits, labels in zip(tasks, *each, strict=True):
+                if is_finite:
+                    scores.add(own_logits, labels, rows.weights)
+                if rows.groups is not None:
+                    grouped.add(rows.groups, own_logits, labels, rows.weights)
         _refuse_unless(is_finite)
-        return scores.of_all_processes()
+        joined = [scores.of_all_processes() for scores, _ in tasks]
+        metrics = {
+            label.title or str(label): scores.summary()
+            | ({"gauc": grouped.auc()} if columns.group else {})
+            for label, scores, (_, grouped) in zip(columns.labels, joined, tasks, strict=True)
+        }
+        return Evaluation(metrics, joined[0])
 
     def check_finite(self, rows: Rows) -> None:
         """A step's loss comes before its update, so it does not vouch for the new weights."""

@@ -125,7 +125,7 @@ def _without_exponents(text: pa.Array) -> pa.Array:
 
 @cached_njit()
 def _may_hold_floats(data: np.ndarray, bounds: np.ndarray) -> bool:
-    """Whether any string has no letter but an exponent's, or none and a point far from its start."""
+    """Whether any string has no letter but an exponent's, or only a point after many digits."""
     for n in range(len(bounds)):
         is_float = False
         for at in range(bounds[n, 0], bounds[n, 1]):

@@ -26,7 +26,8 @@ _OPTIONS = ("transform", "separator", "spelling", "buckets", "min_count", "pooli
 class Choices:
     """The user's choices of columns and of how they are read.
 
-    What is `None` is inferred. `label` may be several. `options` has fields of `Dense` or `Sparse`, by column.
+    What is `None` is inferred. `label` may be several. `options` has fields of `Dense` or `Sparse`,
+    by column.
     """
 
     label: str | tuple[str, ...] | None = None

@@ -115,5 +115,5 @@ def fit(
         for label, rate in zip(columns.labels, rates, strict=True)
         if rate in (0, 1)
     ]
-    warnings += max(processes.gather("look for leaks", leaks), key=len)
-    return Fitted(encoding, [vocabulary for _, vocabulary in learned], warnings)
+    leaks = max(processes.gather("look for leaks", leaks), key=len)
+    return Fitted(encoding, [vocabulary for _, vocabulary in learned], warnings + leaks)

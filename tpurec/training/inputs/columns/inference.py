@@ -45,7 +45,8 @@ def infer_columns(data: Dataset, choices: Choices) -> Columns:
     own = list(source.names)
     for name in CRITEO[1:] * is_criteo:
         own[source.place(name)] = name
-    later = (name for other in _holding(data)[1:] for name in other.names if not source.has(name))
+    others = [] if source.is_numbered else data.sources[1:]
+    later = (name for other in others for name in other.names if not source.has(name))
     names = [name for name in dict.fromkeys([*own, *later]) if name]
 
     def known_as(name: str) -> str:
@@ -65,15 +66,19 @@ def infer_columns(data: Dataset, choices: Choices) -> Columns:
     listed = {"dense": choices.dense, "sparse": choices.sparse}
     roles = {known_as(name): role for role, group in listed.items() for name in group or ()}
     roles |= dict.fromkeys(map(known_as, choices.ignore), "as asked")
-    others = [name for name in names if name not in (*(label.name for label in labels), weight)]
-    sample = _sample(data, [name for name in others if roles.get(name) != "as asked"])
-    for name in others:
-        if name not in roles:
+    rest = [name for name in names if name not in (*(label.name for label in labels), weight)]
+    sample = _sample(data, [name for name in rest if roles.get(name) != "as asked"])
+    for name in rest:
+        if name not in sample and roles.get(name) != "as asked":
+            roles[name] = "in no file of training rows"
+        elif name not in roles:
             role = _criteo_role(name) if is_criteo else _role(name, sample[name], data)
             role = "dense" if role == "both" and listed != dict.fromkeys(listed) else role
             roles[name] = role if listed.get(role) is None else f"not in --{role}"
     if len(both := [name for name in roles if roles[name] == "both"]) > MAX_BOTH:
-        say(f"Taking {len(both)} columns of whole numbers for quantities. Name any ids in --sparse.")
+        say(
+            f"Taking {len(both)} columns of whole numbers for quantities. Name any ids in --sparse."
+        )
         roles |= dict.fromkeys(both, "dense")
     roles |= {f"column {n + 1}": "no name" for n, name in enumerate(own) if not name}
 
@@ -110,7 +115,7 @@ def infer_columns(data: Dataset, choices: Choices) -> Columns:
         choices.decimals or decimals or not source.is_text,
         len(own) if source.is_numbered else None,
         ignored,
-        optional=_in_some_files(data, used),
+        optional=_added_later(data, used),
     )
     if (count := len(columns.dense_inputs)) > MAX_DENSE:
         raise ValueError(f"A row has {count:,} dense numbers, and the limit is {MAX_DENSE:,}.")
@@ -146,25 +151,16 @@ def _negative(data: Dataset, label: Label) -> int:
     return 0
 
 
-def _holding(data: Dataset) -> list[DataSource]:
-    """The files that have any of these rows. The others must not steer training."""
-    ends = np.cumsum([source.rows for source in data.sources])
-    return list(data.sources[: np.searchsorted(ends, data.stop) + 1])
-
-
-def _in_some_files(data: Dataset, features: Sequence[str]) -> tuple[str, ...]:
-    """Those that only some files have. A file without a header must have them all."""
-    lacking = {
-        name: [source.name for source in _holding(data) if not source.has(name)]
-        for name in ([] if any(source.is_numbered for source in data.sources) else features)
-    }
-    partial = {name: files for name, files in lacking.items() if files}
-    for name, files in partial.items():
+def _added_later(data: Dataset, features: Sequence[str]) -> tuple[str, ...]:
+    """Logs gain columns. One that they lose will be lacking in prediction too, and is refused."""
+    added = tuple(name for name in features if not data.sources[0].has(name))
+    for name in added:
+        lacking = [source.name for source in data.sources if not source.has(name)]
         say(
-            f"Warning: the column {name} is missing from {len(files)} file(s), such as {files[0]}, "
-            "and counts as empty there. If it has another name there, rename it."
+            f"Warning: the column {name} is missing from {len(lacking)} file(s), such as "
+            f"{lacking[0]}, and counts as empty there."
         )
-    return tuple(partial)
+    return added
 
 
 def _find_label(source: DataSource, given: Container[str]) -> Label:
@@ -181,7 +177,9 @@ def _sample(data: Dataset, names: Collection[str]) -> dict[str, Contents]:
     """Each column's cells from the first file on that has it."""
     sample: dict[str, Contents] = {}
     start = 0
-    for source in _holding(data):
+    for source in data.sources:
+        if start >= len(data):
+            break
         new = [name for name in names if name not in sample and source.has(name)]
         head = data[start : start + SAMPLE_ROWS]
         pieces = [piece() for piece in head.pieces(new, new)] if new else []
@@ -270,7 +268,7 @@ def _separator(declared: str | None, column: Contents) -> str | None:
 
 
 def _dense(name: str, column: Contents, data: Dataset, choices: Choices) -> Dense:
-    """The numbers of a list, such as a pretrained vector, are no counts, so they get no logarithm."""
+    """A list, such as a pretrained vector, holds no counts, so it gets no logarithm."""
     is_listed = _declared(data, name) == "dense_list" or column.holds_lists_of_floats
     if is_list(kind := column.cells.type):
         is_listed |= pa.types.is_integer(kind.value_type) or pa.types.is_boolean(kind.value_type)

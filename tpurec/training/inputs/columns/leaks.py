@@ -80,7 +80,7 @@ def find_leaks(sample: BalancedSample, columns: Columns) -> list[str]:
                 warnings.setdefault(
                     (index, feature.name),
                     f"{feature.name} gives the label {label} away: {evidence}. If it is not known "
-                    f"before the label is, it is a leak; leave it out with --ignore {feature.name}.",
+                    f"before the label, it is a leak; leave it out with --ignore {feature.name}.",
                 )
     return list(warnings.values())
 

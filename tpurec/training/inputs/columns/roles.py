@@ -129,6 +129,10 @@ class Columns:
     def with_labels(self, labels: Sequence[Label]) -> "Columns":
         return replace(self, label=labels[0] if labels else None, other_labels=tuple(labels[1:]))
 
+    def outputs(self, name: str) -> list[str]:
+        """What the labels' predictions are called."""
+        return [name, *(f"{name}_{label.title}" for label in self.other_labels)]
+
     @property
     def dense_inputs(self) -> list[Dense]:
         """The column of each number of a row."""

@@ -98,7 +98,7 @@ def learn_vocabulary(
             return column, grown
     if earlier is not None:
         raise ValueError(
-            f"{column.name} has grown past {MAX_GROWN:,} values, the limit. Give old ones back with "
+            f"{column.name} has grown past {MAX_GROWN:,} values, the limit. Free old ones with "
             "--evict-after, train on fewer files at a time, or start anew with --hash-buckets."
         )
     say(f"{column.name} has over {MAX_DISTINCT:,} values, so it is hashed into that many rows.")

@@ -1,0 +1,163 @@
+"""What a job with `--init-from` takes over from an earlier run. Nothing here loads torch."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from tpurec.planners.spec.plans import Plan
+from tpurec.training.inputs.columns.choices import Choices
+from tpurec.training.inputs.columns.encodings import Encoding
+from tpurec.training.inputs.columns.fitting import Fitted
+from tpurec.training.inputs.columns.inference import as_written_in
+from tpurec.training.inputs.columns.roles import Columns, Dense, Sparse
+from tpurec.training.inputs.columns.vocabularies import Vocabulary
+from tpurec.training.inputs.files.datasets import Dataset
+from tpurec.training.inputs.names import spellings
+from tpurec.training.model.configs import model_path, table_entries
+from tpurec.training.notes import say
+from tpurec.training.run_folder.folder import RunFolder
+from tpurec.training.settings import MODELS, JobSettings, flag
+
+_MAY_CHANGE = ("min_count", "dropout")
+
+
+@dataclass(frozen=True)
+class EarlierRun:
+    """A run to start from. `saved` is its run.json, and `step` the checkpoint of its model."""
+
+    folder: RunFolder
+    saved: dict[str, Any]
+    step: int
+
+    @classmethod
+    def open(cls, settings: JobSettings) -> "EarlierRun":
+        """Raises if the settings ask for another model, or for other columns."""
+        folder = RunFolder(settings.init_from or "")
+        saved, result = folder.read_run(), folder.read_result()
+        if not (steps := folder.saved_steps()):
+            raise ValueError(f"The run in {folder.path} has saved no checkpoint yet; resume it.")
+        run = cls(folder, saved, result["model_step"] if result else steps[-1])
+        if conflicts := list(run._conflicts(settings)):
+            raise ValueError(
+                f"Cannot start from the run in {folder.path}: {'; '.join(conflicts[:5])}. Leave "
+                "that out, since the model and its columns come from the run."
+            )
+        note = "" if result else ", which has not finished"
+        say(f"Starting from step {run.step:,} of the run in {folder.path}{note}.")
+        return run
+
+    @property
+    def columns(self) -> Columns:
+        return Columns.from_json(self.saved["config"]["encoding"]["columns"])
+
+    @property
+    def identity(self) -> list[int]:
+        return [self.saved["checksum"], self.step]
+
+    def fitted(self) -> Fitted:
+        encoding = Encoding.from_json(self.saved["config"]["encoding"])
+        histories = self.saved.get("histories") or [None] * len(encoding.vocabularies)
+        return Fitted(encoding, list(map(Vocabulary.of, encoding.vocabularies, histories)), [])
+
+    def columns_for(self, data: Dataset, choices: Choices) -> Columns:
+        """The run's columns. Any others in today's files are ignored, and listed."""
+        columns, ignored = self.columns, {}
+        for source in data.sources:
+            used = {source.place(name) for name in columns.names if source.has(name)}
+            for name in (name for at, name in enumerate(source.names) if name and at not in used):
+                ignored[name] = columns.ignored.get(name, "not in the run that this starts from")
+        sparse = tuple(
+            replace(own, **{key: new for key, new in _asked(own, choices) if key in _MAY_CHANGE})
+            for own in columns.sparse
+        )
+        decimals = columns.decimals or choices.decimals
+        columns = replace(columns, sparse=sparse, ignored=ignored, decimals=decimals)
+        return as_written_in(data, columns, choices.decimals or columns.decimal_commas)
+
+    def config_for(self, encoding: Encoding, settings: JobSettings) -> dict[str, object]:
+        """The run's own, with today's vocabularies. A model's function may have moved."""
+        config = self.saved["config"]
+        return config | {
+            "model": model_path(settings.model) if settings.model else config["model"],
+            "tables": table_entries(encoding, config["tables"][0]["embedding_dim"]),
+            "encoding": encoding.to_json(),
+        }
+
+    def row_sources(self, encoding: Encoding) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+        """By feature, the run's row for each of today's, and which of those are new.
+
+        A new value starts from row 0, by which it has been scored until now.
+        """
+        before, sources = Encoding.from_json(self.saved["config"]["encoding"]).vocabularies, {}
+        for feature, old, new in zip(
+            encoding.features, before, encoding.vocabularies, strict=False
+        ):
+            if not np.array_equal(old, new):
+                is_new = ~np.isin(new, old, assume_unique=True)
+                rows = np.where(is_new, 0, np.searchsorted(old, new) + 1)
+                sources[feature] = np.r_[0, rows], np.r_[False, is_new]
+        return sources
+
+    def describe_growth(self, encoding: Encoding) -> str:
+        before = sum(table["num_embeddings"] for table in self.saved["config"]["tables"])
+        new = sum(int(is_new.sum()) for _, is_new in self.row_sources(encoding).values())
+        freed = before + new - sum(encoding.table_sizes)
+        return f"{new:,} new value(s) get rows, and {freed:,} give theirs back."
+
+    def _conflicts(self, settings: JobSettings) -> Iterator[str]:
+        config, columns, choices = self.saved["config"], self.columns, settings.columns
+        model, width = config["model"], config["tables"][0]["embedding_dim"]
+        if settings.model not in (None, model) and {settings.model, model} & set(MODELS):
+            yield f"its --model is {model}"
+        if settings.embedding_dim not in (None, width):
+            yield f"its --embedding-dim is {width}"
+
+        def known_as(name: str) -> str:
+            return next((form for form in spellings(name) if form in columns.names), name)
+
+        labels = tuple(replace(label, name=known_as(label.name)) for label in choices.labels)
+        if labels and labels != columns.labels:
+            yield f"its labels are {', '.join(map(str, columns.labels))}"
+        if choices.weight is not None and known_as(choices.weight) != (columns.weight or ""):
+            yield f"its --weight is {columns.weight or 'none'}"
+        for role, listed in (("dense", choices.dense), ("sparse", choices.sparse)):
+            own = [column.name for column in getattr(columns, role)]
+            if listed is not None and set(map(known_as, listed)) != set(own):
+                yield f"its {flag(role)} is {','.join(own) or 'none'}"
+        for name in set(map(known_as, choices.ignore)).intersection(columns.names):
+            yield f"it uses {name}, which is in --ignore"
+        features: list[Dense | Sparse] = [*columns.dense, *columns.sparse]
+        for name, options in choices.options.items():
+            held = {key for own in features if own.name == known_as(name) for key in asdict(own)}
+            yield from (f"it has no feature {name} with a {key}" for key in options.keys() - held)
+        for column in features:
+            for key, value in _asked(column, choices):
+                if key not in _MAY_CHANGE and value != getattr(column, key):
+                    yield f"the {key} of its {column.name} is {getattr(column, key)}"
+
+
+def _asked(column: Dense | Sparse, choices: Choices) -> list[tuple[str, Any]]:
+    """The fields of `column` that the user has set to other than their defaults."""
+    usual, flags = Choices(), {"transform": "transform", "buckets": "hash_buckets"}
+    asked = {
+        key: getattr(choices, name)
+        for key, name in (flags | {"min_count": "min_count"}).items()
+        if getattr(choices, name) != getattr(usual, name)
+    }
+    for name in spellings(column.name):
+        asked |= choices.options.get(name, {})
+    return [(key, value) for key, value in asked.items() if hasattr(column, key)]
+
+
+def resized(plan: Plan, config: dict[str, Any]) -> Plan:
+    """The same placements for today's tables, whose sizes nobody could know beforehand."""
+    rows = {table["name"]: table["num_embeddings"] for table in config["tables"]}
+    tables = (
+        replace(own, table=replace(own.table, num_embeddings=rows[own.table.name]))
+        if own.table.name in rows
+        else own
+        for own in plan.tables
+    )
+    return replace(plan, tables=tuple(tables))
