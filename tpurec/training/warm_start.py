@@ -12,7 +12,7 @@ from tpurec.training.inputs.columns.encodings import Encoding
 from tpurec.training.inputs.columns.fitting import Fitted
 from tpurec.training.inputs.columns.inference import as_written_in
 from tpurec.training.inputs.columns.roles import Columns, Dense, Sparse
-from tpurec.training.inputs.columns.vocabularies import Vocabulary
+from tpurec.training.inputs.columns.vocabularies import Vocabulary, as_marks
 from tpurec.training.inputs.files.datasets import Dataset
 from tpurec.training.inputs.names import spellings
 from tpurec.training.model.configs import model_path, table_entries
@@ -91,19 +91,28 @@ class EarlierRun:
         A new value starts from row 0, by which it has been scored until now.
         """
         before, sources = Encoding.from_json(self.saved["config"]["encoding"]).vocabularies, {}
-        for feature, old, new in zip(
-            encoding.features, before, encoding.vocabularies, strict=False
-        ):
-            if not np.array_equal(old, new):
-                is_new = ~np.isin(new, old, assume_unique=True)
-                rows = np.where(is_new, 0, np.searchsorted(old, new) + 1)
-                sources[feature] = np.r_[0, rows], np.r_[False, is_new]
+        for n, column in enumerate(encoding.columns.sparse):
+            if np.array_equal(old := before[n], new := encoding.vocabularies[n]):
+                continue
+            if column.buckets:
+                rows, is_new = np.arange(column.buckets), as_marks(new & ~old, column.buckets)
+            else:
+                rows = np.r_[0, np.searchsorted(old, new) + 1]
+                is_new = np.r_[False, ~np.isin(new, old, assume_unique=True)]
+            sources[encoding.features[n]] = np.where(is_new, 0, rows), is_new
         return sources
 
     def describe_growth(self, encoding: Encoding) -> str:
-        before = sum(table["num_embeddings"] for table in self.saved["config"]["tables"])
-        new = sum(int(is_new.sum()) for _, is_new in self.row_sources(encoding).values())
-        freed = before + new - sum(encoding.table_sizes)
+        sizes = (table["num_embeddings"] for table in self.saved["config"]["tables"])
+        before, sources = (
+            dict(zip(encoding.features, sizes, strict=True)),
+            self.row_sources(encoding),
+        )
+        hashed = {
+            encoding.features[n] for n, own in enumerate(encoding.columns.sparse) if own.buckets
+        }
+        new = sum(is_new.sum() for _, is_new in sources.values())
+        freed = sum(before[name] - (~sources[name][1]).sum() for name in sources.keys() - hashed)
         return f"{new:,} new value(s) get rows, and {freed:,} give theirs back."
 
     def _conflicts(self, settings: JobSettings) -> Iterator[str]:

@@ -34,7 +34,7 @@ def spans(values):
 
 
 def buckets_of(keys, buckets):
-    return table_rows(keys[None], [buckets], [None]).ravel()
+    return table_rows(keys[None], [buckets], [[]]).ravel()
 
 
 def encode(columns, **choices):

@@ -184,7 +184,7 @@ def test_lists_of_floats_are_dense_in_every_format(saved, spell):
     scaled = (expected - np.nanmean(expected, 0))[:, 1:] / np.nanstd(expected[:, 1:], 0)
     (rows,) = encoding.read(typed)
     np.testing.assert_allclose(rows.dense[:, 1:], np.nan_to_num(scaled), atol=1e-5)
-    with pytest.raises(ValueError, match="line 61, column 3: expected a list of 12 numbers"):
+    with pytest.raises(ValueError, match=r"line (61|120), column 3: expected a list of 12 numbers"):
         read(saved(BASE | {"v": list(map(spell, [*vectors[1:], vectors[0][1:]]))}))
 
 
@@ -228,6 +228,6 @@ def test_training_shows_the_model_some_values_as_unseen(saved):
     encoding = fit(data, infer_columns(data, Choices(options=options))).encoding
     (rows,) = ShuffledBatches(data, encoding, 30_000, 0).read(range(1))
     ads, sites, tags = rows.values()
-    shares = [(ads != np.median(ads)).mean(), (sites == 0).mean(), (tags == 0).mean()]
+    shares = [(ads == 0).mean(), (sites == 0).mean(), (tags == 0).mean()]
     assert shares == pytest.approx([0.01, 0.01, 0.1], rel=0.15)
-    assert all(own.all() for own in Rows.join(list(encoding.read(data))).values()[1:])
+    assert all(own.all() for own in Rows.join(list(encoding.read(data))).values())

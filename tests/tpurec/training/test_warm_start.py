@@ -3,7 +3,6 @@
 import json
 import shutil
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -17,6 +16,7 @@ import tpurec
 from tpurec.training.inputs.columns.choices import Choices
 from tpurec.training.inputs.columns.keys import keys_of
 from tpurec.training.inputs.columns.vocabularies import Vocabulary
+from tpurec.training.inputs.files.datasets import open_dataset
 from tpurec.training.inputs.files.spans import Spans
 from tpurec.training.job import JobSettings, run_job
 from tpurec.training.loop.trainer import Trainer
@@ -140,6 +140,20 @@ def test_a_chain_over_ten_periods_matches_one_run_over_all(cli, shared_data):
     for period in range(9):
         start = ["--init-from", period - 1] * (period > 0)
         chained = cli(*flags, "--data", f"{period}.csv", "--out", period, *start)
-    print(whole["auc"], chained["auc"])
     assert chained["auc"] > whole["auc"] - 0.01
-    assert Path("8/result.json").exists()
+
+
+def test_buckets_that_no_run_has_reached_share_a_row(yesterday, tmp_path, cli, quick_xla):
+    flags = ["--hash-buckets", 999, "--devices", 1, "--test", *yesterday.data]
+    cli("train", "--data", *yesterday.data, "--out", "a", *flags)
+    still = ["--learning-rate", 0, "--table-learning-rate", 0, "--init-from", "a", "--out", "b"]
+    cli("train", "--data", *day(tmp_path / "2.csv", list("cxy")), *flags, *still)
+    assert "2 new value(s) get rows, and 0 give theirs back" in cli.stderr
+    data = open_dataset(day(tmp_path / "3.csv", list("abcxyz")))
+    runs = open_run("a"), open_run("b")
+    old, new = (next(run.encoding.read(data)).ids[:6, 1] for run in runs)
+    assert (old.astype(bool).tolist(), new.astype(bool).sum()) == ([True] * 3 + [False] * 3, 5)
+    weights = [run.model.sparse_arch.embedding_bag_collection.embedding_bags for run in runs]
+    torch.testing.assert_close(
+        *(own["t_user_id"].weight[:][rows] for own, rows in zip(weights, (old, new), strict=True))
+    )

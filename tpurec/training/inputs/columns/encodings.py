@@ -30,7 +30,7 @@ class Encoding:
 
     Args:
         vocabularies: for each sparse column the keys of rows 1 and up, ascending; row 0 is for
-            all other values. Empty for a hashed column.
+            all other values. For a hashed column, nothing or the bits that `table_rows` takes.
         mean_weight: weights are divided by it, so that their scale does not matter.
     """
 
@@ -106,12 +106,14 @@ class Encoding:
     def drop_out(self, rows: Rows, random: np.random.Generator) -> Rows:
         """Give some ids the rows of values never seen, so that the model learns what those mean.
 
-        That is row 0, or in a hashed column any row. `rows.ids` is changed in place.
+        That is row 0, or any row in a hashed column without bits. `rows.ids` is changed in place.
         """
         values = [*rows.ids.T, *(bag.flatten().to_numpy().copy() for bag in rows.bags)]
-        for column, own in zip(self.columns.sparse, values, strict=False):
+        for column, known, own in zip(self.columns.sparse, self.vocabularies, values, strict=False):
             places = random.integers(len(own) or 1, size=random.binomial(len(own), column.dropout))
-            own[places] = random.integers(column.buckets or 1, size=len(places))
+            own[places] = (
+                0 if len(known) else random.integers(column.buckets or 1, size=len(places))
+            )
         lengths = (bag.value_lengths().to_numpy() for bag in rows.bags)
         return replace(rows, bags=tuple(map(as_bags, lengths, values[rows.ids.shape[1] :])))
 

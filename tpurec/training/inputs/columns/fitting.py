@@ -11,11 +11,18 @@ from tpurec.embeddings.runtime import processes
 from tpurec.embeddings.runtime.messages import sendable
 from tpurec.embeddings.runtime.threads import mapped
 from tpurec.training.inputs.columns.encodings import Encoding, check_sources, compress, parsed
+from tpurec.training.inputs.columns.keys import reached_rows
 from tpurec.training.inputs.columns.leaks import BalancedSample, find_leaks
 from tpurec.training.inputs.columns.parsing import parse, pieces_of
 from tpurec.training.inputs.columns.roles import Columns
 from tpurec.training.inputs.columns.tallies import Tally
-from tpurec.training.inputs.columns.vocabularies import Vocabulary, learn_vocabulary, most_distinct
+from tpurec.training.inputs.columns.vocabularies import (
+    MAX_MARKED,
+    Vocabulary,
+    learn_buckets,
+    learn_vocabulary,
+    most_distinct,
+)
 from tpurec.training.inputs.files.datasets import Dataset
 from tpurec.training.inputs.files.sources import Piece
 from tpurec.training.inputs.rows import Rows
@@ -66,14 +73,20 @@ def fit(
     tallies = {
         n: Tally(1, np.int64) for n, sparse in enumerate(columns.sparse) if not sparse.buckets
     }
+    marks = {
+        n: np.zeros(sparse.buckets, bool)
+        for n, sparse in enumerate(columns.sparse)
+        if sparse.buckets and 1 < sparse.buckets <= MAX_MARKED
+    }
 
     def summarise(piece: Piece) -> tuple[Rows, _Moments, dict[int, tuple[np.ndarray, np.ndarray]]]:
         rows = parse(piece(), columns)
-        counted = {
-            index: np.unique(keys, return_counts=True)
-            for index, keys in enumerate(rows.values())
-            if index in tallies
-        }
+        counted = {}
+        for index, keys in enumerate(rows.values()):
+            if index in tallies:
+                counted[index] = np.unique(keys, return_counts=True)
+            elif index in marks:
+                marks[index][reached_rows(keys, len(marks[index]))] = True
         numbers = np.c_[compress(rows.dense, columns), rows.weights, rows.labels]
         return rows, _Moments.of(numbers), counted
 
@@ -97,7 +110,9 @@ def fit(
     spreads = np.sqrt(moments.squares / np.maximum(moments.counts, 1))[:width]
     is_scaled = np.array([column.transform != "none" for column in columns.dense_inputs], bool)
     learned = [
-        learn_vocabulary(column, tallies.pop(n, None), before[n], evict_after)
+        (column, learn_buckets(marks.pop(n, None), before[n]))
+        if column.buckets
+        else learn_vocabulary(column, tallies.pop(n, None), before[n], evict_after)
         for n, column in enumerate(columns.sparse)
     ]
     encoding = Encoding(

@@ -43,7 +43,9 @@ def table_rows(
 ) -> np.ndarray:
     """The rows, as [sample, column], of keys that are [column, sample].
 
-    A column with `buckets` is hashed into so many rows. The others have vocabularies.
+    A column with `buckets` is hashed into so many rows, and the others have vocabularies. In place
+    of one, a hashed column may have a bit for each row that training has reached. Row 0 is then for
+    the values that fall in no such row.
     """
     rows = np.empty(keys.shape[::-1], np.int64)
     _fill_buckets(keys, np.array([own or 0 for own in buckets], np.uint64), rows)
@@ -51,7 +53,21 @@ def table_rows(
         if not buckets[column]:
             after = np.searchsorted(vocabulary, own, side="right")
             rows[:, column] = after * (vocabulary[after - 1] == own) if len(vocabulary) else 0
+        elif len(vocabulary):
+            _keep_reached(rows[:, column], vocabulary)
     return rows
+
+
+def reached_rows(keys: np.ndarray, buckets: int) -> np.ndarray:
+    """The rows whose bits `table_rows` needs to be set for these keys."""
+    return np.maximum(table_rows(keys[None], [buckets], [np.empty(0)]).ravel(), 1)
+
+
+@_kernel
+def _keep_reached(rows: np.ndarray, bits: np.ndarray) -> None:
+    for at in range(len(rows)):
+        row = max(rows[at], 1)
+        rows[at] = row * (bits[row >> 6] >> (row & 63) & 1)
 
 
 @_kernel

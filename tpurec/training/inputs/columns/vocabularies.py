@@ -1,6 +1,7 @@
 """Decides which values of a sparse column get a row, in a first run and in those that go on."""
 
 import base64
+import functools
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -18,6 +19,9 @@ MAX_GROWN = 20_000_000
 
 MAX_RARE = 500_000
 """The most values without a row whose counts a run hands on, for each column."""
+
+MAX_MARKED = 2**27
+"""The most buckets of which a run notes whether training has reached them."""
 
 MAX_AGE = 2**16 - 1
 
@@ -80,13 +84,26 @@ def most_distinct(earlier: Vocabulary | None) -> int:
     return MAX_DISTINCT if earlier is None else MAX_GROWN
 
 
+def as_marks(bits: np.ndarray, buckets: int) -> np.ndarray:
+    """Whether training has reached each bucket."""
+    return np.unpackbits(bits.view(np.uint8), count=buckets, bitorder="little").view(bool)
+
+
+def learn_buckets(local: np.ndarray | None, earlier: Vocabulary | None) -> Vocabulary:
+    """For a hashed column: this process's marks become bits, in place of keys."""
+    empty = Vocabulary.of(np.empty(0, np.int64))
+    if local is None or (earlier and not len(earlier.keys)):
+        return empty
+    bits = np.packbits(np.pad(local, (0, -len(local) % 64)), bitorder="little").view("<i8")
+    shares = [*processes.gather("mark buckets", bits), earlier.keys if earlier else bits]
+    return replace(empty, keys=functools.reduce(np.bitwise_or, shares))
+
+
 def learn_vocabulary(
     column: Sparse, local: Tally | None, earlier: Vocabulary | None, evict_after: int | None
 ) -> tuple[Sparse, Vocabulary]:
     """`local` counts this process's values, and is `None` if they were too many."""
     empty = Vocabulary.of(np.empty(0, np.int64))
-    if column.buckets:
-        return column, empty
     shares = processes.gather("count values", local.totals() if local else None)
     tally = Tally(1, np.int64)
     for share in filter(None, shares):
