@@ -1,30 +1,29 @@
-"""Reads JSON, YAML and delimited text as people save them."""
+"""Reads JSON and YAML, and the names and numbers in them, as people write them."""
 
-import csv
 import json
 import re
-from collections.abc import Callable, Collection, Iterator
+import unicodedata
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from tpurec.planners.spec.report import format_bytes
+from tpurec.planners.spec.bounded import read_limited
 
 MAX_DOCUMENT_BYTES = 2**26
 
-_SEPARATORS = "\t;,|"
-_TITLE_LINES = 50
+_NODE_BYTES = 8
+_TEXT, _NULL, _MERGE = (f"tag:yaml.org,2002:{name}" for name in ("str", "null", "merge"))
 _GROUPED = re.compile(r"[1-9]\d{0,2}(([,_' \u00a0\u202f\u2019]\d{3})+(\.0+)?|(\.\d{3}){2,})")
+_LITERAL = re.compile(r"0x[0-9a-fA-F]{1,24}|[1-9](_?[0-9]){0,29}")
 _PLAIN = re.compile(r"[-+]?(\d{1,30}\.?\d{0,30}|\.\d{1,30})(e[-+]?\d{1,2})?", re.IGNORECASE)
 _AMBIGUOUS = re.compile(r"[1-9]\d{0,2}\.\d{3}")
 _SIZE = re.compile(r"(.*?)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
 
 
-def check_size(path: Path) -> None:
-    if path.stat().st_size > MAX_DOCUMENT_BYTES:
-        raise ValueError(f"{path} is larger than {format_bytes(MAX_DOCUMENT_BYTES)}, the limit.")
+def is_parquet(path: Path) -> bool:
+    return path.suffix.lower() in (".parquet", ".pq")
 
 
 def is_structured(path: Path) -> bool:
@@ -32,59 +31,48 @@ def is_structured(path: Path) -> bool:
 
 
 def read_structured(path: Path) -> Any:
-    check_size(path)
-    load = json.loads if path.suffix.lower() == ".json" else yaml.safe_load
+    content = read_limited(path, MAX_DOCUMENT_BYTES)
     try:
-        return load(path.read_bytes())
+        return json.loads(content) if path.suffix.lower() == ".json" else _load_yaml(content)
     except (ValueError, yaml.YAMLError, RecursionError) as error:
         raise ValueError(f"{path} is not valid {path.suffix[1:].upper()}: {error}") from None
 
 
+def _load_yaml(content: bytes) -> Any:
+    """Scalars stay text, since YAML would read 0100 as 64, 1.10 as 1.1 and no as False.
+
+    Only a key's value may be null.
+    """
+    sizes: dict[yaml.Node, float] = {}
+
+    def expanded_size(node: yaml.Node, is_value: bool = False) -> float:
+        if isinstance(node, yaml.ScalarNode):
+            if node.tag != _MERGE and not (is_value and node.tag == _NULL):
+                node.tag = _TEXT
+            return _NODE_BYTES + len(node.value)
+        if node not in sizes:
+            sizes[node] = float("inf")  # for an alias inside its own anchor
+            if isinstance(node, yaml.MappingNode):
+                parts = [expanded_size(key) + expanded_size(own, True) for key, own in node.value]
+            else:
+                parts = [expanded_size(item) for item in node.value]
+            sizes[node] = _NODE_BYTES + sum(parts)
+        return sizes[node]
+
+    loader = yaml.SafeLoader(content)
+    if (root := loader.get_single_node()) is None:
+        return None
+    if expanded_size(root, True) > MAX_DOCUMENT_BYTES:
+        raise ValueError(
+            f"with its aliases written out it is larger than {MAX_DOCUMENT_BYTES >> 20} MiB, the "
+            "limit."
+        )
+    return loader.construct_document(root)
+
+
 def field_name(text: object) -> str:
     """`Num Embeddings` is `num_embeddings`."""
-    return re.sub(r"[\s_-]+", "_", str(text).strip().lower())
-
-
-def read_delimited(
-    path: Path, is_header: Callable[[Collection[str]], bool]
-) -> Iterator[tuple[int, dict[str, str]]]:
-    """The line number and the cells, by `field_name`, of each row below the header that has any.
-
-    The header is the first line that `is_header` accepts, and it settles the separator.
-    """
-    try:
-        with path.open(encoding="utf-8-sig", newline="") as file:
-            for first_line, line in zip(range(1, _TITLE_LINES), file, strict=False):
-                splits = ((own, next(csv.reader([line], delimiter=own), [])) for own in _SEPARATORS)
-                separator, cells = max(splits, key=lambda split: len(split[1]))
-                header = list(map(field_name, cells))
-                if is_header(header):
-                    rows = csv.reader(file, delimiter=separator, skipinitialspace=True, strict=True)
-                    yield from _rows(path, header, rows, first_line)
-                    return
-    except UnicodeDecodeError:
-        raise ValueError(f"{path} is not UTF-8 text. Unpack it, or save it as UTF-8.") from None
-    except csv.Error as error:
-        raise ValueError(f"{path} is not valid CSV: {error}.") from None
-
-
-def _rows(
-    path: Path, header: list[str], rows: Any, header_line: int
-) -> Iterator[tuple[int, dict[str, str]]]:
-    if repeated := {name for name in header if name and header.count(name) > 1}:
-        raise ValueError(f"{path} has the column {min(repeated)!r} twice; keep one.")
-    for row in rows:
-        cells, line = [cell.strip() for cell in row], header_line + rows.line_num
-        if any(cells[len(header) :]):
-            raise ValueError(
-                f"{path}, line {line} has {len(cells)} cells, but the header has {len(header)}. "
-                "Put quotes around a cell that holds the separator."
-            )
-        if row and list(map(field_name, cells[: len(header)])) != header:
-            yield (
-                line,
-                {name: cell for name, cell in zip(header, cells, strict=False) if name and cell},
-            )
+    return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFC", str(text)).strip().lower())
 
 
 def as_list(value: Any) -> list[Any]:
@@ -96,6 +84,8 @@ def as_list(value: Any) -> list[Any]:
 
 def as_number(value: Any, name: str) -> Decimal:
     text = str(value).strip()
+    if _LITERAL.fullmatch(text):
+        return Decimal(int(text, 0))
     if _GROUPED.fullmatch(text):
         text = re.sub(r"\D", "", re.sub(r"\.0+$", "", text) if text.count(".") == 1 else text)
     if not _PLAIN.fullmatch(text):
@@ -121,6 +111,7 @@ def as_bytes(value: Any, name: str) -> int:
 
 def as_bool(value: Any, name: str) -> bool:
     words = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+    words |= {"on": True, "off": False}
     if str(value).strip().lower() not in words:
         raise ValueError(f"{name} is {value!r}; write true or false.")
     return words[str(value).strip().lower()]

@@ -1,5 +1,6 @@
 """A list of tables in a JSON, YAML or CSV file, under TorchRec's field names."""
 
+import io
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -7,7 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from tpurec.planners.files import documents
+from tpurec.planners.files.delimited import read_delimited
+from tpurec.planners.files.dialects import NO_HINTS, Hints
 from tpurec.planners.files.documents import as_bool, as_list, as_number, as_whole_number, field_name
+from tpurec.planners.spec.bounded import read_limited
 from tpurec.planners.spec.constraints import Constraint, read_constraint
 from tpurec.planners.spec.plans import DEFAULT_BATCH_SIZE
 from tpurec.planners.spec.steps import TowerCost
@@ -43,9 +47,9 @@ class TableList:
         return replace(self, tables=[replace(table, optimizer=optimizer) for table in self.tables])
 
 
-def read_table_list(path: Path) -> TableList:
+def read_table_list(path: Path, hints: Hints = NO_HINTS) -> TableList:
     listed = TableList([], {})
-    for place, entry in _entries(path):
+    for place, entry in _entries(path, hints):
         try:
             table, features, constraint = _read_entry(entry)
         except (ValueError, NotImplementedError) as error:
@@ -55,7 +59,8 @@ def read_table_list(path: Path) -> TableList:
     if not listed.tables:
         raise ValueError(
             f"{path} lists no tables. Each needs {', '.join(_REQUIRED)}: as columns under a "
-            'header, or in a .json or .yaml file as the objects of a list called "tables".'
+            "header, with a separator that is a usual one or given by --separator, or in a .json "
+            'or .yaml file as the objects of a list called "tables".'
         )
     name, count = Counter(table.path for table in listed.tables).most_common(1)[0]
     if count > 1:
@@ -63,11 +68,12 @@ def read_table_list(path: Path) -> TableList:
     return listed
 
 
-def _entries(path: Path) -> Iterator[tuple[str, Any]]:
+def _entries(path: Path, hints: Hints) -> Iterator[tuple[str, Any]]:
     if not documents.is_structured(path):
-        documents.check_size(path)
-        rows = documents.read_delimited(path, lambda names: len({*_REQUIRED} & {*names}) > 1)
-        for line, cells in rows:
+        limit = documents.MAX_DOCUMENT_BYTES
+        file = io.BytesIO(read_limited(path, limit))
+        names, rows = read_delimited(file, path, _REQUIRED, hints, limit)
+        for line, cells in rows if len({*_REQUIRED} & {*names}) > 1 else ():
             if field_name(cells.get("name")) in ("total", "totals", "grand_total", "sum"):
                 raise ValueError(
                     f"{path}, line {line} may be a table or a sum of the others. Delete it, or "

@@ -8,6 +8,7 @@ from dataclasses import asdict, astuple, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
+from tpurec.planners.spec.bounded import read_limited
 from tpurec.planners.spec.placements import Placement, Shard
 from tpurec.planners.spec.report import format_plan
 from tpurec.planners.spec.steps import StepEstimate, TowerEstimate, TowerMemory
@@ -15,6 +16,7 @@ from tpurec.planners.spec.tables import Table
 from tpurec.planners.spec.topologies import Topology
 
 FORMAT_VERSION = 1
+MAX_PLAN_BYTES = 2**28
 DEFAULT_BATCH_SIZE = 512
 
 _ESTIMATE = ("step_ms", "lower_bound_ms", "calibrated", "batch_size")
@@ -150,11 +152,12 @@ class Plan:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Plan":
+        content = read_limited(Path(path), MAX_PLAN_BYTES)
         try:
-            return cls._from_dict(json.loads(Path(path).read_bytes()))
+            return cls._from_dict(json.loads(content))
         except KeyError as missing:
             raise ValueError(f"{path} is not a whole plan: it lacks the field {missing}.") from None
-        except (TypeError, ValueError, AttributeError) as error:
+        except (TypeError, ValueError, AttributeError, RecursionError) as error:
             raise ValueError(f"{path} is not a valid plan: {error}") from None
 
     @classmethod

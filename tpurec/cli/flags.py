@@ -12,14 +12,17 @@ from typer import Argument, Option, echo
 from typer.core import TyperCommand
 
 from tpurec.embeddings.runtime import processes
+from tpurec.training.notes import escaped
 
 MAX_CPU_DEVICES = 64
+MAX_COUNT = 2**31
 
 _Item = TypeVar("_Item")
 
 Json = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
 Devices = Annotated[
-    int | None, Option(min=1, help="Use this many devices; on CPU, make a mesh of them.")
+    int | None,
+    Option(min=1, max=MAX_COUNT, help="Use this many devices; on CPU, make a mesh of them."),
 ]
 Precision = Annotated[
     str | None,
@@ -27,6 +30,14 @@ Precision = Annotated[
         metavar="highest|high|medium",
         help="Of matrix products. Default: medium on a TPU, and else highest.",
     ),
+]
+Separator = Annotated[
+    str | None,
+    Option(metavar="TEXT", help=r"Between the cells of text files, such as , or :: or \t."),
+]
+Header = Annotated[
+    bool | None,
+    Option("--header/--no-header", help="Whether text files have one. Default: inferred."),
 ]
 MoreData = Annotated[list[str] | None, Argument(hidden=True, metavar="")]
 """The files after the first that follow --data, as a shell's glob gives them."""
@@ -79,13 +90,13 @@ def on_all_hosts(always: bool = False) -> Iterator[None]:
     except ConnectionError as error:
         if processes.count() == 1:
             raise
-        print(f"Error: {error}", file=sys.stderr, flush=True)
+        print(escaped(f"Error: {error}"), file=sys.stderr, flush=True)
         os._exit(1)  # exit handlers would try to reach the lost process
 
 
 def show(text: str, err: bool = False) -> None:
     if not processes.rank():
-        echo(text, err=err)
+        echo(escaped(text), err=err)
 
 
 def track(items: Iterable[_Item], total: int, description: str) -> Iterable[_Item]:

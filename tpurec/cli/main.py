@@ -9,6 +9,7 @@ from tpurec.cli.export import export
 from tpurec.cli.flags import FileLists
 from tpurec.cli.planning import plan, size
 from tpurec.cli.train import predict, train
+from tpurec.training.notes import escaped
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for command in (plan, size, train, predict, export, selftest, calibrate):
@@ -24,4 +25,4 @@ def main() -> None:
     try:
         app()
     except (ValueError, OSError, NotImplementedError, FloatingPointError, ImportError) as error:
-        sys.exit(f"Error: {error}")
+        sys.exit(escaped(f"Error: {error}"))

@@ -5,7 +5,6 @@ import enum
 import json
 import os
 import re
-import sys
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -13,10 +12,11 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from tpurec.cli.flags import Json, on_all_hosts, show
+from tpurec.cli.flags import MAX_COUNT, Header, Json, Separator, on_all_hosts, show
 from tpurec.embeddings.runtime import processes
 from tpurec.files import drafting_file
-from tpurec.planners.files.documents import as_bytes, is_structured
+from tpurec.planners.files.dialects import NO_HINTS, Hints
+from tpurec.planners.files.documents import as_bytes, is_parquet, is_structured
 from tpurec.planners.files.page import render_page
 from tpurec.planners.files.table_lists import TableList, read_table_list
 from tpurec.planners.files.topology_files import read_topology
@@ -49,7 +49,9 @@ Tables = Annotated[
 BatchSize = Annotated[
     int | None,
     Option(
-        min=1, max=2**31, help="Samples a step, over all devices. Default: the example's, or 512."
+        min=1,
+        max=MAX_COUNT,
+        help="Samples a step, over all devices. Default: the example's, or 512.",
     ),
 ]
 Optimizer = Annotated[
@@ -101,6 +103,8 @@ def plan(
         Option(metavar="FILE", help="Write the lookups and updates, lowered. Needs no libtpu."),
     ] = None,
     dense_optimizer: DenseOptimizer = None,
+    separator: Separator = None,
+    header: Header = None,
 ) -> None:
     """Decide where each table goes, and whether they fit."""
     _check_outputs([output, html, stablehlo], [Path(tables), sample, Path(topology or ".")])
@@ -110,7 +114,10 @@ def plan(
         target = _load_topology(topology)
     if topology is not None and (verify or stablehlo):
         _check_is_slice(target.name, "--verify compiles" if verify else "--stablehlo lowers")
-    listed = _load_tables(tables, optimizer, sample, reserve, dense_optimizer, target, batch_size)
+    hints = Hints.from_flags(separator, header)
+    listed = _load_tables(
+        tables, optimizer, sample, reserve, dense_optimizer, target, batch_size, hints
+    )
     result = search(
         listed.tables,
         target,
@@ -137,7 +144,7 @@ def plan(
     if html:
         with _drafting(html) as draft:
             draft.write_text(render_page(result), encoding="utf-8")
-    typer.echo(json.dumps(result.to_dict()) if as_json else str(result))
+    show(json.dumps(result.to_dict()) if as_json else str(result))
 
 
 def _stay_off_tpus() -> None:
@@ -191,10 +198,15 @@ def size(
     reserve: Reserve = None,
     as_json: Json = False,
     dense_optimizer: DenseOptimizer = None,
+    separator: Separator = None,
+    header: Header = None,
 ) -> None:
     """Find the smallest slice of each TPU generation that holds the tables, and the cheapest."""
     _stay_off_tpus()
-    listed = _load_tables(tables, optimizer, sample, reserve, dense_optimizer, None, batch_size)
+    hints = Hints.from_flags(separator, header)
+    listed = _load_tables(
+        tables, optimizer, sample, reserve, dense_optimizer, None, batch_size, hints
+    )
     arguments = listed.constraints, batch_size or listed.batch_size, listed.reserved_bytes
     found = {
         name: offers(chip, listed.tables, *arguments, listed.tower)
@@ -226,9 +238,9 @@ def size(
         }
         typer.echo(json.dumps(slices | {"cheapest": cheapest.plan.topology.name}))
         return
-    header = ("slice", "devices", "memory of each", "ms a step", "bound by", "samples a second")
+    titles = ("slice", "devices", "memory of each", "ms a step", "bound by", "samples a second")
     rows = [(*_cells(offer), "cheapest" * (offer is cheapest)) for offer in every]
-    typer.echo(format_columns([(*header, "$ an hour", "$ a billion samples", ""), *rows]))
+    typer.echo(format_columns([(*titles, "$ an hour", "$ a billion samples", ""), *rows]))
     counted = "" if listed.tower else ", and leave out the tower; an example batch would add it"
     typer.echo(
         f"Times are estimates for a batch of {cheapest.plan.batch_size:,}{counted}.\n"
@@ -275,14 +287,23 @@ def _load_tables(
     dense_optimizer: OptimizerName | None,
     topology: Topology | None,
     batch_size: int | None,
+    hints: Hints,
 ) -> TableList:
-    if function := None if Path(source).exists() else _FUNCTION.fullmatch(source):
+    """`hints` are for the sample if it is text, and else for the table list."""
+    function = None if Path(source).exists() else _FUNCTION.fullmatch(source)
+    has_text_sample = sample is not None and not is_parquet(sample)
+    if hints != NO_HINTS and not has_text_sample and (function or is_structured(Path(source))):
+        raise ValueError(
+            "--separator, --header and --no-header are for a sample or a table list in delimited "
+            "text, and there is none. Leave them out."
+        )
+    if function:
         from tpurec.cli.functions import list_function
 
         name = dense_optimizer.value if dense_optimizer else None
         listed = list_function(function[1], function[2], topology, name, batch_size)
     else:
-        listed = read_table_list(Path(source))
+        listed = read_table_list(Path(source), NO_HINTS if has_text_sample else hints)
     if dense_optimizer and not listed.tower:
         raise ValueError(
             "--dense-optimizer is for a tower that is counted. Give a file.py:function that "
@@ -295,8 +316,8 @@ def _load_tables(
     if sample is not None:
         from tpurec.training.inputs.samples import measure_tables
 
-        listed, note = measure_tables(listed, sample)
-        print(note, file=sys.stderr)
+        listed, note = measure_tables(listed, sample, hints)
+        show(note, err=True)
     return listed
 
 

@@ -12,10 +12,13 @@ from typer import Argument, Option
 from typer.models import OptionInfo
 
 from tpurec.cli.flags import (
+    MAX_COUNT,
     Devices,
+    Header,
     Json,
     MoreData,
     Precision,
+    Separator,
     data_files,
     on_all_hosts,
     request_devices,
@@ -92,6 +95,8 @@ def train(
     overwrite: Annotated[bool, _run("Replace the run there.", None, "--overwrite")] = False,
     profile: Annotated[bool, _run("Trace five steps.", None, "--profile")] = False,
     precision: Precision = None,
+    separator: Separator = None,
+    header: Header = None,
 ) -> None:
     """Train a click model in one compiled step, and report its metrics on held-out rows."""
     flags = dict(locals())
@@ -153,9 +158,13 @@ def predict(
     ],
     output: Annotated[str, Option("--output", "-o", metavar="OUT.csv")],
     more_data: MoreData = None,
-    batch_size: Annotated[int, Option(min=1, help="Rows a step, over all devices.")] = 1024,
+    batch_size: Annotated[
+        int, Option(min=1, max=MAX_COUNT, help="Rows a step, over all devices.")
+    ] = 1024,
     devices: Devices = None,
     precision: Precision = None,
+    separator: Separator = None,
+    header: Header = None,
 ) -> None:
     """Write the click probability of each row, in order."""
     request_devices(devices)
@@ -163,5 +172,7 @@ def predict(
 
     files, precision = data_files(data, more_data), precision and precision.lower()
     with on_all_hosts():
-        rows = predict_files(directory, files, output, batch_size, devices, track, precision)
+        rows = predict_files(
+            directory, files, output, batch_size, devices, track, precision, separator, header
+        )
     show(f"Wrote {rows:,} probabilities to {output}.", err=True)

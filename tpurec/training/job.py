@@ -46,16 +46,20 @@ def run_job(settings: JobSettings, track: Track = untracked) -> dict[str, Any]:
                 f"{settings.out} holds a run already. Go on with it by --resume, replace it by "
                 "--overwrite, or choose another --out."
             )
-        splits = open_splits(settings)
-        job: dict[str, Any] = {"settings": settings.steering(), "data": splits.identity()}
-        check_same_job("Cannot join process 0", processes.from_first("compare jobs", job), job)
         is_new = not (is_taken and settings.resume)
-        if folder is None or is_new:
+        with processes.together("read the run"):
+            saved = None if folder is None or is_new else folder.read_run()
+        splits = open_splits(settings, saved)
+        reading = splits.train.reading
+        job: dict[str, Any] = {"settings": settings.steering() | reading.flags()}
+        job |= {"data": splits.identity(), "reading": reading.to_json()}
+        check_same_job("Cannot join process 0", processes.from_first("compare jobs", job), job)
+        if folder is None or saved is None:
             encoding = learn_encoding(splits, settings)
             job["config"] = make_config(settings.model, settings.embedding_dim, encoding)
         else:
-            with processes.together("read the run"):
-                job["config"] = (saved := folder.read_run())["config"]
+            with processes.together("check the run"):
+                job["config"] = saved["config"]
                 check_same_job(f"Cannot resume the run in {folder.path}", saved, job)
             say(str(Columns.from_json(job["config"]["encoding"]["columns"])))
         return _train(job, is_new, splits, settings, folder, track)

@@ -16,9 +16,10 @@ from tpurec.compat.loggers import quiet_torchrec
 from tpurec.embeddings.runtime import processes
 from tpurec.files import replacing
 from tpurec.training.inputs.columns.encodings import Encoding, check_sources
-from tpurec.training.inputs.files.datasets import open_dataset
+from tpurec.training.inputs.files.datasets import check_flags_apply, open_dataset
 from tpurec.training.inputs.files.locations import locate
-from tpurec.training.notes import Track
+from tpurec.training.inputs.files.readings import Reading
+from tpurec.training.notes import Track, say
 from tpurec.training.run_folder.folder import RunFolder
 from tpurec.training.settings import check_precision
 
@@ -33,6 +34,8 @@ def predict_files(
     devices: int | None,
     track: Track,
     precision: str | None,
+    separator: str | None = None,
+    header: bool | None = None,
 ) -> int:
     """Returns the number of rows. `output` appears only once it is whole.
 
@@ -43,8 +46,11 @@ def predict_files(
         folder, target = RunFolder(directory), as_path(output, "-o")
         if not processes.rank():
             _check_output(target, folder.path, patterns)
-        encoding = Encoding.from_json(folder.read_run()["config"]["encoding"]).without_labels()
-    data = open_dataset(patterns, encoding.columns.names)
+        run = folder.read_run()
+        encoding = Encoding.from_json(run["config"]["encoding"]).without_labels()
+    data = open_dataset(patterns, encoding.columns.names, Reading.of(separator, header, run))
+    check_flags_apply([data], separator, header)
+    say(f"Read {data.describe()}.")
     check_sources(data, encoding.columns)
 
     quiet_torchrec()

@@ -5,6 +5,7 @@ import re
 from dataclasses import asdict, dataclass, field
 
 from tpurec.buckets import as_path
+from tpurec.planners.files.dialects import Hints
 from tpurec.planners.spec.plans import Plan
 from tpurec.training.inputs.columns.choices import Choices
 from tpurec.training.inputs.shuffling import MAX_STREAMS, SHUFFLE_ROWS, STREAMS
@@ -17,6 +18,9 @@ FUNCTION = re.compile(r"(.+\.py|[\w.]+):(\w+)")
 TABLE_LEARNING_RATE = 0.05
 DENSE_LEARNING_RATE = 0.002
 
+MAX_COUNT, MAX_STEPS = 2**31, 2**48
+
+_STEPS = ("max_steps", "warmup_steps", "decay_steps", "validate_every", "checkpoint_every")
 _COUNTS = (
     *("epochs", "max_steps", "batch_size", "devices", "embedding_dim", "decay_steps", "patience"),
     *("validate_every", "streams", "shuffle_rows", "checkpoint_every", "keep_checkpoints"),
@@ -78,6 +82,8 @@ class JobSettings:
     profile: bool = False
 
     precision: str | None = None
+    separator: str | None = None
+    header: bool | None = None
 
     def __post_init__(self) -> None:
         if self.model not in MODELS and not FUNCTION.fullmatch(self.model):
@@ -94,6 +100,11 @@ class JobSettings:
                 raise ValueError(f"{flag(name)} is {value}; give 1 or more.")
         if self.streams > MAX_STREAMS:
             raise ValueError(f"--streams is {self.streams}, and the limit is {MAX_STREAMS}.")
+        for name in (*_COUNTS, *_STEPS):
+            limit = MAX_STEPS if name in _STEPS else MAX_COUNT
+            if (value := getattr(self, name) or 0) > limit:
+                raise ValueError(f"{flag(name)} is {value}, and the limit is {limit:,}.")
+        Hints.from_flags(self.separator, self.header)
         for name in ("learning_rate", "table_learning_rate", "warmup_steps"):
             if not 0 <= (value := getattr(self, name)) < math.inf:
                 raise ValueError(f"{flag(name)} is {value}; give 0 or more.")

@@ -1,13 +1,16 @@
 """The rows that a job trains, validates and tests on, from files or from a generated click log."""
 
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from tpurec.training.inputs.columns.encodings import Encoding, check_cells, fit_encoding
 from tpurec.training.inputs.columns.inference import infer_columns
-from tpurec.training.inputs.files.datasets import Dataset, open_dataset
+from tpurec.training.inputs.files.datasets import Dataset, check_flags_apply, open_dataset
+from tpurec.training.inputs.files.listings import undo_shell_order
+from tpurec.training.inputs.files.readings import Reading
 from tpurec.training.inputs.files.sources import TableSource
 from tpurec.training.inputs.names import CRITEO, NUM_DENSE, NUM_SPARSE
 from tpurec.training.notes import say
@@ -40,20 +43,47 @@ class Splits(NamedTuple):
         }
 
 
-def open_splits(settings: JobSettings) -> Splits:
-    """Rows that are held out by a fraction are the last ones."""
-    named = settings.columns.named
-    test = open_dataset(settings.test, named) if settings.test else None
-    data = open_dataset(settings.data, named) if settings.data else generate_clicks()
+def open_splits(settings: JobSettings, resumed: dict[str, Any] | None = None) -> Splits:
+    """Rows that are held out by a fraction are the last ones. `resumed` is a run's run.json."""
+    data, test, validation = _open_files(settings, resumed)
     if test is None:
         cut = _rows_kept(len(data), settings.test_fraction or TEST_FRACTION, "test")
         data, test = data[:cut], data[cut:]
-    if settings.validation:
-        return Splits(data, open_dataset(settings.validation, named), test, len(data))
+    if validation is not None:
+        return Splits(data, validation, test, len(data))
     if not settings.validates:
         return Splits(data, None, test, len(data))
     cut = _rows_kept(len(data), settings.validation_fraction or VALIDATION_FRACTION, "validation")
     return Splits(data[:cut], data[cut:], test, len(data))
+
+
+def _open_files(
+    settings: JobSettings, resumed: dict[str, Any] | None
+) -> tuple[Dataset, Dataset | None, Dataset | None]:
+    named, how = (
+        settings.columns.named,
+        Reading.of(settings.separator, settings.header, resumed, True),
+    )
+    paths = settings.data if how.is_lexical else undo_shell_order(settings.data)
+    data = open_dataset(paths, named, how) if paths else replace(generate_clicks(), reading=how)
+    if (source := data.sources[0]).is_text and len(source.names) == 1:
+        raise ValueError(f"{source.name} has only one column. {source.describe()}")
+    opened = {"data": data} if paths else {}
+    for role, patterns in {"test": settings.test, "validation": settings.validation}.items():
+        if patterns:
+            opened[role] = open_dataset(patterns, named, data.reading)
+    check_flags_apply(opened.values(), settings.separator, settings.header)
+    seen: dict[tuple[int, int], str] = {}
+    for role, own in opened.items():
+        say(f"Read {own.describe()} of --{role}.")
+        twins = []
+        for file in own.sources:
+            if (key := (file.rows, file.fingerprint)) in seen:
+                twins.append(f"{file.name} has the same rows as {seen[key]}")
+            seen.setdefault(key, f"{file.name} of --{role}")
+        if twins:
+            say(f"Warning: the rows of {len(twins):,} file(s) come twice. {twins[0]}.")
+    return data, opened.get("test"), opened.get("validation")
 
 
 def learn_encoding(splits: Splits, settings: JobSettings) -> Encoding:

@@ -187,8 +187,8 @@ def test_a_bad_cell_is_named_with_file_line_and_column(tmp_path, name, cell, mes
     ("ending", "message"),
     [
         (b"1,2,3\n", "line 42: 3 columns, not 7"),
-        (b'1,2,"Peru,war,3,1,0\n1,2,Peru,war,3,1,0\n', "line 42: a quote is not closed"),
-        (b'1,2,"Peru,war,3,1,0\n1,2,"Peru",war,3,1,0\n', "line 42: a quote is not closed"),
+        (b'1,2,"Peru,war,3,1,0', "line 42: a quote is not closed"),
+        (b'1,2,"Peru, Lima,war,3,1,0\n1,2,"Peru",war,3,1,0\n', "line 42: a quote is not closed"),
         (b"1,2,Per\xfa,war,3,1,0\n", "line 42 is not UTF-8"),
         (b"Total,,,,800,50,1\n", "line 42 holds totals"),
     ],
@@ -268,7 +268,7 @@ def test_a_file_is_counted_alike_in_any_parts(tmp_path, monkeypatch, ending):
         for chunks in (1000, 1, 3):
             monkeypatch.setattr("tpurec.training.inputs.files.records.PART_CHUNKS", chunks)
             (source,) = open_dataset(["a.csv"]).sources
-            found.append((source.hollow_rows, source._marks.tolist()))
+            found.append((source._index.oddities, source._marks.tolist()))
             assert (source.rows, source.fingerprint) == (60, checksum)
         assert found[0] == found[1] == found[2]
 

@@ -1,7 +1,6 @@
 """How columns are found by name, and the names that Criteo's layout implies."""
 
 import re
-import unicodedata
 from collections.abc import Sequence
 
 from tpurec.planners.files.documents import field_name
@@ -20,7 +19,7 @@ _ALIASES = dict(zip([*CRITEO[1:], *_USUAL], [*_USUAL, *CRITEO[1:]], strict=True)
 
 def column_name(title: object) -> str:
     """Names that differ in letter case, or in spaces, dashes and underscores, are the same."""
-    return field_name(unicodedata.normalize("NFC", str(title)))
+    return field_name(title)
 
 
 def spellings(name: str) -> tuple[str, ...]:
@@ -31,13 +30,6 @@ def spellings(name: str) -> tuple[str, ...]:
 
 def natural_order(name: str) -> list[str | int]:
     return [int(part) if n % 2 else part for n, part in enumerate(re.split(r"([0-9]+)", name))]
-
-
-def is_numbering(names: Sequence[str]) -> bool:
-    """A header such as 0, 1, 2 or _c0, _c1, _c2, which a table without one gets when saved."""
-    found = [re.fullmatch(r"(?:_c?)?([0-9]+)", name) for name in names]
-    numbers = [int(match[1]) if match else -1 for match in found]
-    return len(names) > 3 and numbers in (list(range(len(names))), list(range(1, len(names) + 1)))
 
 
 def criteo_by_place(names: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:

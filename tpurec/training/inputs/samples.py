@@ -1,7 +1,6 @@
 """Measures the pooling factors and the skew of tables on a sample, for `tpurec plan --sample`."""
 
 import itertools
-from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -10,7 +9,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from tpurec.planners.files.documents import as_list, field_name, read_delimited
+from tpurec.planners.files.delimited import read_delimited
+from tpurec.planners.files.dialects import NO_HINTS, Hints
+from tpurec.planners.files.documents import as_list, field_name, is_parquet
 from tpurec.planners.files.table_lists import TableList
 from tpurec.planners.sizing.traffic import fit_skew
 from tpurec.training.inputs.columns.encodings import parsed
@@ -22,6 +23,8 @@ from tpurec.training.inputs.rows import Rows
 MAX_ROWS = 100_000
 """Rows after these are not read."""
 
+MAX_TEXT_BYTES = 2**29
+
 
 class _Sample(NamedTuple):
     """The ids in a file's first rows, as text, by each feature's `field_name`."""
@@ -30,14 +33,14 @@ class _Sample(NamedTuple):
     ids: dict[str, pa.Array]
 
 
-def measure_tables(listed: TableList, path: Path) -> tuple[TableList, str]:
+def measure_tables(listed: TableList, path: Path, hints: Hints = NO_HINTS) -> tuple[TableList, str]:
     """The tables with what was measured, and a note that says what was."""
     wanted = {field_name(feature) for names in listed.features.values() for feature in names}
-    is_parquet = path.suffix.lower() in (".parquet", ".pq")
-    sample = _read_parquet(path, wanted) if is_parquet else _read_text(path, wanted)
+    sample = _read_parquet(path, wanted) if is_parquet(path) else _read_text(path, wanted, hints)
     if not sample.rows or not sample.ids:
         raise ValueError(
             f"{path} has no rows under a column named after a feature, such as {min(wanted)!r}."
+            + " If it has, give --separator or --header." * (not is_parquet(path))
         )
     tables, unmeasured = [], []
     for table in listed.tables:
@@ -74,30 +77,27 @@ def _read_parquet(path: Path, wanted: set[str]) -> _Sample:
         raise ValueError(f"Cannot read ids from {path}: {error}") from None
 
 
-def _read_text(path: Path, wanted: set[str]) -> _Sample:
+def _read_text(path: Path, wanted: set[str], hints: Hints) -> _Sample:
     """A cell holds one id or several. A file that names no feature may have Criteo's layout."""
-    found: dict[str, list[str]] = {}
-
-    def is_header(names: Iterable[str]) -> bool:
-        found.update({name: [] for name in names if name in wanted})
-        return bool(found)
-
     rows = 0
-    for _, cells in itertools.islice(read_delimited(path, is_header), MAX_ROWS):
-        rows += bool(cells)
-        for name, ids in found.items():
-            ids += as_list(cells.get(name, ""))
+    with path.open("rb") as file:
+        names, lines = read_delimited(file, path, wanted, hints, MAX_TEXT_BYTES)
+        found: dict[str, list[str]] = {name: [] for name in names if name in wanted}
+        for _, cells in itertools.islice(lines if found else (), MAX_ROWS):
+            rows += bool(cells)
+            for name, ids in found.items():
+                ids += as_list(cells.get(name, ""))
     if found or not wanted & set(CRITEO_SPARSE):
         return _Sample(rows, {name: pa.array(ids, pa.string()) for name, ids in found.items()})
-    log = read_criteo_head(path)
+    log = read_criteo_head(path, hints)
     # A missing value is looked up too, in a row of its own.
     keys = zip(CRITEO_SPARSE, map(pa.array, log.ids.T), strict=True)
     return _Sample(len(log), {name: ids.cast(pa.string()) for name, ids in keys if name in wanted})
 
 
-def read_criteo_head(path: Path) -> Rows:
+def read_criteo_head(path: Path, hints: Hints = NO_HINTS) -> Rows:
     """The first rows of a file that must have Criteo's layout. Their ids are keys."""
-    data = open_head(path, MAX_ROWS)
+    data = open_head(path, MAX_ROWS, hints)
     if not all(map((source := data.sources[0]).has, CRITEO)):
         first, width = next(source.read([0], 0, 1))().where(0), len(source.names)
         problem = "other names" if width == len(CRITEO) else f"not {len(CRITEO)}"

@@ -195,7 +195,7 @@ def _checksum(value: object) -> int:
 
 def _read(path: AnyPath, key: str) -> dict[str, Any]:
     with contextlib.suppress(ValueError):
-        document = json.loads(path.read_bytes())
+        document = json.loads(path.read_bytes()) if path.is_file() else None  # a device has no end
         if isinstance(document, dict) and key in document:
             return document
     raise ValueError(f"{path} is damaged, or was not written by tpurec train.")

@@ -5,7 +5,7 @@ import fnmatch
 import os
 import posixpath
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 from urllib.parse import unquote
 
@@ -36,13 +36,24 @@ class Location(NamedTuple):
         return self.filesystem.type_name != "local"
 
 
+class Found(NamedTuple):
+    """The files of a pattern, sorted by name, and its `path` on their file system.
+
+    `names` gives those in a folder's subfolder, which may be hidden or absent.
+    """
+
+    files: list[Location]
+    path: str
+    names: Callable[[str, str], list[str]]
+
+
 def is_uri(text: str) -> bool:
     return bool(_URI.match(text))
 
 
 def locate(patterns: Iterable[str | os.PathLike[str]]) -> list[Location]:
     """In the order given; the files of one folder or glob are sorted by name."""
-    return [found for pattern in patterns for found in _expand(os.fspath(pattern))]
+    return [found for pattern in patterns for found in expand(os.fspath(pattern)).files]
 
 
 @contextlib.contextmanager
@@ -58,23 +69,25 @@ def reading(name: str) -> Iterator[None]:
         raise ValueError(f"Cannot read {name}: it has gone, or the bucket refuses.") from None
 
 
-def _expand(pattern: str) -> list[Location]:
+def expand(pattern: str) -> Found:
     with reading(pattern):
         filesystem, path = _split(pattern)
         # The name of the working folder is no pattern, whatever is in it.
         before = _WILDCARD.split(pattern, maxsplit=1)[0]
         plain = 0 if is_uri(pattern) else len(os.path.commonpath([_split(before)[1], path]))
-        sizes, problem = _find(filesystem, path, plain), "No such file or directory."
+        tree = _Tree(filesystem)
+        sizes, problem = _find(tree, path, plain), "No such file or directory."
         if not sizes and is_uri(pattern) and unquote(path) != path:  # as Spark's, names may have %
-            sizes = _find(filesystem, path := unquote(path), plain)
+            sizes = _find(tree, path := unquote(path), plain)
         if not sizes and filesystem.get_file_info(path).type == fs.FileType.Directory:
             problem = "Is a directory without files."
         if not sizes:
             raise OSError(problem)
     if list(sizes) == [path]:
-        return [Location(filesystem, path, pattern, sizes[path])]
+        return Found([Location(filesystem, path, pattern, sizes[path])], path, tree.names)
     scheme = found[0] if (found := _URI.match(pattern)) else ""
-    return [Location(filesystem, file, f"{scheme}{file}", size) for file, size in sizes.items()]
+    files = [Location(filesystem, file, f"{scheme}{file}", size) for file, size in sizes.items()]
+    return Found(files, path, tree.names)
 
 
 def _split(pattern: str) -> tuple[fs.FileSystem, str]:
@@ -85,12 +98,12 @@ def _split(pattern: str) -> tuple[fs.FileSystem, str]:
     return filesystem, posixpath.normpath(f"{root.rstrip('/')}/{(parts['path'] or '').lstrip('/')}")
 
 
-def _find(filesystem: fs.FileSystem, path: str, plain: int) -> dict[str, int]:
+def _find(tree: "_Tree", path: str, plain: int) -> dict[str, int]:
     """The sizes of a file, of all files below a folder, or of those that a glob matches.
 
     The first `plain` characters of `path` hold no wildcard.
     """
-    info, tree = filesystem.get_file_info(path), _Tree(filesystem)
+    info = tree.filesystem.get_file_info(path)
     if info.type == fs.FileType.Unknown:
         raise OSError("It is a pipe or a device, and the data is read more than once.")
     if info.type == fs.FileType.File and not tree.has_objects_below(info):
@@ -112,7 +125,7 @@ class _Tree:
     """
 
     def __init__(self, filesystem: fs.FileSystem) -> None:
-        self._filesystem, self._is_local = filesystem, filesystem.type_name == "local"
+        self.filesystem, self._is_local = filesystem, filesystem.type_name == "local"
         self._listed: dict[str, dict[str, fs.FileInfo]] = {}
 
     def match(self, infos: list[fs.FileInfo], parts: list[str]) -> list[tuple[str, int]]:
@@ -148,12 +161,21 @@ class _Tree:
             raise OSError(f"{file.path} is both a file and a folder. Rename one of them.")
         return True
 
+    def names(self, folder: str, subfolder: str) -> list[str]:
+        path = f"{folder}/{subfolder}"
+        if self._is_local:
+            return os.listdir(path) if os.path.isdir(path) else []
+        if folder not in self._listed and path not in self._listed:
+            with contextlib.suppress(OSError):  # the right to list may end above what was named
+                self._list(path)
+        return [info.base_name for info in self._listed.get(path, {}).values()]
+
     def _children(self, folder: str) -> list[fs.FileInfo]:
         """Writers such as Spark keep their bookkeeping under names that start with . or _."""
         if self._is_local:
             is_folder = os.path.isdir(folder)
             names = os.listdir(folder) if is_folder else []  # Arrow would leave broken links out
-            infos = self._filesystem.get_file_info([os.path.join(folder, name) for name in names])
+            infos = self.filesystem.get_file_info([os.path.join(folder, name) for name in names])
         else:
             if folder not in self._listed:
                 self._list(folder)
@@ -167,7 +189,7 @@ class _Tree:
     def _list(self, top: str) -> None:
         self._listed[top] = {}
         selector = fs.FileSelector(top, allow_not_found=True, recursive=True)
-        for info in self._filesystem.get_file_info(selector):
+        for info in self.filesystem.get_file_info(selector):
             path = info.path
             if info.type == fs.FileType.File and path.startswith(f"{top}/"):
                 self._listed.setdefault(parent := path.rpartition("/")[0], {})[path] = info

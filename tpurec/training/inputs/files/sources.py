@@ -1,12 +1,14 @@
 """Sources of rows, and the `Cells` that they give.
 
-A source is a Parquet file or a table in memory, or in text.py a file of delimited text.
+A source is a Parquet file or a table in memory, or in text.py and libsvm.py a file of text.
 """
 
 import abc
 import contextlib
 import functools
+import re
 import zlib
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -17,11 +19,19 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from tpurec.embeddings.runtime.messages import sendable
+from tpurec.planners.files.dialects import is_numbering, typed_name
 from tpurec.training.inputs.files.locations import Location, reading
 from tpurec.training.inputs.files.spans import Spans
-from tpurec.training.inputs.names import column_name, criteo_by_place, is_numbering, spellings
+from tpurec.training.inputs.names import column_name, criteo_by_place, spellings
 
 BATCH_ROWS = 4096
+
+_TYPES = {
+    "token": "sparse",
+    "token_seq": "sparse_list",
+    "float": "dense",
+    "float_seq": "dense_list",
+}
 
 
 @dataclass(frozen=True)
@@ -36,7 +46,8 @@ class Cells:
         return self.columns[self.source.place(name)]
 
     def where(self, row: int) -> str:
-        return f"{self.source.name}, {'line' if self.source.is_text else 'row'} {self.numbers[row]}"
+        unit = "line" if self.source.separator else "row"
+        return f"{self.source.name}, {unit} {self.numbers[row]}"
 
     def flat(self, name: str, expected: str) -> pa.Array:
         """A column that must not hold lists."""
@@ -52,6 +63,7 @@ class Cells:
     def error(self, name: str, row: int, expected: str, advice: str = "") -> ValueError:
         value, place = self[name][row].as_py(), self.source.place(name)
         found = "nothing" if value is None else repr(str(value)[:40])
+        advice = f"{advice} {self.source.doubt(str(value or ''), self.numbers[row])}".strip()
         return ValueError(
             f"{self.where(row)}, column {place + 1}: expected {expected}, but found {found} "
             f"under {self.source.titles[place] or name}. {advice}".rstrip()
@@ -98,10 +110,11 @@ class DataSource(abc.ABC):
     """One file or table, whose rows can be read from any place.
 
     `fingerprint` changes with the content. `by_place` names columns that `titles` do not.
+    `separator` is that of a text file, and a space for runs of them.
     """
 
     is_text = False
-    hollow_rows = 0
+    separator: str | None = None
     rows: int
     fingerprint: int
 
@@ -110,7 +123,15 @@ class DataSource(abc.ABC):
         self.is_numbered = not any(titles) and not by_place
         numbered = [f"column_{place + 1}" for place in range(len(titles))]
         written = numbered if self.is_numbered else list(map(column_name, titles))
-        self.names = [*by_place, *written[len(by_place) :]]
+        self.written_names = [*by_place, *written[len(by_place) :]]
+        typed = list(map(typed_name, self.written_names))
+        bare = Counter(name for name, _ in typed)
+        self.names = [
+            name if bare[name] == 1 else whole
+            for (name, _), whole in zip(typed, self.written_names, strict=True)
+        ]
+        kinds = (typed_name(title)[1] for title in titles)
+        self._types = {place: _TYPES[kind] for place, kind in enumerate(kinds) if kind}
         self._places: dict[str, set[int]] = {}
         for place, column in [*enumerate(self.names), *enumerate(written)]:
             self._places.setdefault(column, set()).add(place)
@@ -122,18 +143,37 @@ class DataSource(abc.ABC):
     def place(self, name: str) -> int:
         if name not in self._found:
             if not self.has(name):
-                raise ValueError(f"{self.name} has no column {name!r}. {self.describe()}")
+                is_by_place = (
+                    self.is_text and any(self.titles) and re.fullmatch(r"column_\d+", name)
+                )
+                advice = " If that line is no header, give --no-header." * bool(is_by_place)
+                raise ValueError(f"{self.name} has no column {name!r}. {self.describe()}{advice}")
             places = next(self._places[form] for form in spellings(name) if form in self._places)
             if len(places) > 1:
                 raise ValueError(f"{self.name} has the column {name!r} twice; keep one.")
             self._found[name] = min(places)
         return self._found[name]
 
+    def declared(self, name: str) -> str | None:
+        """`sparse`, `sparse_list`, `dense` or `dense_list`, if the header or the format says which.
+
+        The cells of a list are joined by spaces, or are Arrow's lists.
+        """
+        return self._types.get(self.place(name)) if self.has(name) else None
+
     def describe(self) -> str:
-        if self.is_numbered:
-            return f"It has no header, so its columns are column_1 to column_{len(self.names)}."
         shown = [title or name for title, name in zip(self.titles, self.names, strict=True)]
-        return f"Its columns are {', '.join(filter(None, shown))[:400]}."
+        text = f"Its columns are {', '.join(filter(None, shown))[:400]}."
+        if self.is_numbered:
+            text = f"It has no header, so its columns are column_1 to column_{len(self.names)}."
+            text += " If its first line is one, give --header." * self.is_text
+        if self.is_text and len(self.names) == 1:
+            text += " No separator was found in it; give --separator."
+        return text
+
+    def doubt(self, cell: str, line: int) -> str:
+        """What to say of a bad cell that a wrong guess at the dialect would explain."""
+        return ""
 
     @abc.abstractmethod
     def read(self, places: Sequence[int], start: int, stop: int) -> Iterator[Piece]: ...
@@ -162,6 +202,10 @@ class ParquetIndex(NamedTuple):
     bounds: np.ndarray
     fingerprint: int
 
+    @property
+    def rows(self) -> int:
+        return int(self.bounds[-1])
+
 
 class ParquetSource(DataSource):
     """A Parquet file, which is read from the row group that holds a row."""
@@ -171,7 +215,7 @@ class ParquetSource(DataSource):
     def __init__(self, location: Location, index: ParquetIndex) -> None:
         super().__init__(location.name, index.fields, index.by_place)
         self._location, self._fields, self._bounds = location, index.fields, index.bounds
-        self.rows, self.fingerprint = int(index.bounds[-1]), index.fingerprint
+        self.rows, self.fingerprint = index.rows, index.fingerprint
 
     @staticmethod
     def scan(location: Location) -> ParquetIndex:

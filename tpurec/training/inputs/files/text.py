@@ -1,19 +1,12 @@
-"""A file of delimited text, plain or compressed.
+"""A file of delimited text, plain or compressed."""
 
-Its separator, its header and where its rows begin are worked out from its start.
-"""
-
-import codecs
 import contextlib
 import functools
-import io
 import itertools
 import math
 import re
 import zlib
-from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
-from csv import reader as csv_reader
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from typing import NamedTuple
@@ -23,39 +16,38 @@ import pyarrow as pa
 
 from tpurec.embeddings.runtime.messages import sendable
 from tpurec.embeddings.runtime.threads import mapped
+from tpurec.planners.files.dialects import Dialect, Hints, decode_line, read_dialect, spelled
+from tpurec.planners.files.rows import BLANKS
 from tpurec.training.inputs.files.checksums import join_checksums
 from tpurec.training.inputs.files.locations import Location, reading
 from tpurec.training.inputs.files.records import (
     BAD_QUOTE,
     CHUNK_BYTES,
+    OTHER_HEADER,
+    UNCLEAR_QUOTE,
     Grid,
     Records,
     divide,
     read_records,
-    split_records,
 )
 from tpurec.training.inputs.files.sources import Cells, DataSource, Piece
 from tpurec.training.inputs.files.spans import Spans, bytes_of
-from tpurec.training.inputs.names import (
-    CRITEO,
-    LABELS,
-    NUM_DENSE,
-    column_name,
-    criteo_by_place,
-    is_numbering,
-)
+from tpurec.training.inputs.names import CRITEO, LABELS, column_name, criteo_by_place
 
 _TOTAL = re.compile(rb'[\s",;|]*(grand )?totals?:?"?[\t,;|]', re.IGNORECASE)
 _COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}
 
-HEAD_BYTES = 2**20
+_LOOK_BACK_BYTES = 2**16
+_PROBLEMS = {
+    BAD_QUOTE: 'a quote is not closed. Inside quotes, write a quote as "".',
+    UNCLEAR_QUOTE: (
+        "a quote opens a cell that would swallow what looks like other cells or rows. If it is "
+        'part of the text, write """Live" for "Live. If not, save the data as Parquet.'
+    ),
+    OTHER_HEADER: "the header comes again, in another order. Give the files apart, not joined.",
+}
 
-_SEPARATORS = "\t;,|"
-_HEAD_ROWS, _TITLE_ROWS = 300, 50
-_SHOWN_BYTES = 2**16
-"""Of one row; Python's csv refuses longer cells."""
-
-_VALUE = re.compile(r"[-+]?[\d.,]*\d[\d.,]*(e[-+]?\d+)?|[0-9a-f]{8}|true|false|yes|no")
+sendable(Dialect)
 
 
 def _compression(location: Location) -> str | None:
@@ -76,27 +68,36 @@ def open_bytes(location: Location, start: int = 0) -> pa.NativeFile:
 
 
 @sendable
-class Dialect(NamedTuple):
-    """How a text file is written, and the byte and line at which its data begins.
+class Oddities(NamedTuple):
+    """How many rows have only empty cells, repeat the header, or have a stray quote."""
 
-    `titles` are empty where there is no header. A row has `fewest` to `len(titles)` cells.
-    """
+    hollow: int = 0
+    headers: int = 0
+    strays: int = 0
+    first_stray_line: int = 0
 
-    separator: str
-    titles: list[str]
-    by_place: list[str]
-    fewest: int
-    start: int
-    line: int
+    def then(self, later: "Oddities", lines_before: int) -> "Oddities":
+        line = self.first_stray_line if self.strays else lines_before + later.first_stray_line
+        counts = (
+            self.hollow + later.hollow,
+            self.headers + later.headers,
+            self.strays + later.strays,
+        )
+        return Oddities(*counts, line if counts[-1] else 0)
 
 
 @sendable
 class TextIndex(NamedTuple):
-    """What reading through a file finds. `marks` has the number, byte and line of some rows."""
+    """What reading through a file finds. `marks` has the number, byte and line of some rows.
+
+    `is_checked` is whether stray quotes and repeated headers are looked for.
+    """
 
     dialect: Dialect
+    by_place: list[str]
+    is_checked: bool
     rows: int = 0
-    hollow_rows: int = 0
+    oddities: Oddities = Oddities()
     fingerprint: int = 0
     marks: np.ndarray = np.empty((0, 3), np.int64)
 
@@ -111,7 +112,7 @@ class _Part:
     start: int
     next_start: int = 0
     rows: int = 0
-    hollow_rows: int = 0
+    oddities: Oddities = field(default_factory=Oddities)
     lines: int = 0
     marks: list[tuple[int, int, int]] = field(default_factory=list)
     size: int = 0
@@ -141,9 +142,17 @@ class TextSource(DataSource):
     is_text = True
 
     def __init__(self, location: Location, index: TextIndex) -> None:
-        super().__init__(location.name, index.dialect.titles, index.dialect.by_place)
-        self._location = location
-        self._dialect, self.rows, self.hollow_rows, self.fingerprint, self._marks = index
+        super().__init__(location.name, index.dialect.titles, index.by_place)
+        self._location, self._index, self._dialect = location, index, index.dialect
+        self.rows, self.fingerprint, self._marks = index.rows, index.fingerprint, index.marks
+        self.separator = " " if self._dialect.separator == BLANKS else self._dialect.separator
+
+    def doubt(self, cell: str, line: int) -> str:
+        if self.is_numbered and line == self._dialect.line and re.fullmatch(r"[^\W\d]\w*", cell):
+            return "If this line is a header, give --header."
+        if self.is_numbered and re.search(r"\d([\s;|\x01]|::)", cell.strip()):
+            return f"If the separator is not {spelled(self._dialect.separator)}, give --separator."
+        return ""
 
     def scan(self, enough: float) -> TextIndex:
         """Read up to `enough` rows, to check and count them, and to note where some begin.
@@ -156,8 +165,8 @@ class TextSource(DataSource):
         if enough == math.inf and not self._location.is_remote and not _compression(self._location):
             parts = divide(start, self._location.size)
         guesses = mapped(lambda part: self._guess(*part), parts) if len(parts) > 1 else [None]
-        rows, hollow_rows, marks, last = 0, 0, [], (b"", 0)
-        fingerprint = zlib.crc32(repr(self.names).encode())
+        rows, oddities, marks, last = 0, Oddities(), [], (b"", 0)
+        fingerprint = zlib.crc32(repr(self.written_names).encode())
         for (edge, chunks), part in zip(parts, guesses, strict=True):
             if part is None or part.start != start:
                 part = self._scan_part(start, line, edge, chunks, enough)
@@ -165,17 +174,17 @@ class TextSource(DataSource):
             if part.rows:
                 last = part.last_row, line + part.lines_before_last
             fingerprint = join_checksums(fingerprint, part.checksum, part.size)
-            rows, hollow_rows = rows + part.rows, hollow_rows + part.hollow_rows
+            rows, oddities = rows + part.rows, oddities.then(part.oddities, line)
             start, line = part.next_start, line + part.lines
         if _TOTAL.match(last[0]):
             raise ValueError(f"{self.name}, line {last[1]} holds totals; remove it.")
         by_row = np.array(marks, np.int64).reshape(-1, 3)
-        return TextIndex(self._dialect, rows, hollow_rows, fingerprint, by_row)
+        return TextIndex(*self._index[:3], rows, oddities, fingerprint, by_row)
 
     def _guess(self, edge: int, chunks: int | None) -> _Part | None:
         """Supposes that the last line end before `edge` is not inside quotes."""
         with contextlib.suppress(ValueError):
-            near = max(self._dialect.start, edge - _SHOWN_BYTES)
+            near = max(self._dialect.start, edge - _LOOK_BACK_BYTES)
             with reading(self.name), open_bytes(self._location, near) as stream:
                 before = stream.read(edge - near)
             start = near + max(before.rfind(b"\n"), before.rfind(b"\r", 0, -1)) + 1
@@ -188,12 +197,14 @@ class TextSource(DataSource):
         """The rows from `start` on that end within so many chunks after `edge`."""
         part = _Part(start)
         for records in itertools.islice(self._records(start, line, edge - start), chunks):
-            part.hollow_rows += records.hollow
+            strays = len(records.strays), int(records.strays[:1].sum())
+            own = Oddities(records.hollow, records.headers, *strays)
+            part.oddities = part.oddities.then(own, -line)
             part.next_start, part.lines = records.next_start, records.next_line - line
             if not len(records.lines):
                 continue
             if (joined := _joined(records.text)).max() > 127:
-                _decode(records, self.name)
+                _check_encoding(records, self.name)
             self._check(records.widths, records.lines)
             part.marks.append((part.rows, records.starts[0], records.lines[0] - line))
             part.rows, part.size = part.rows + len(records.lines), part.size + len(joined)
@@ -205,30 +216,37 @@ class TextSource(DataSource):
         return part
 
     def read(self, places: Sequence[int], start: int, stop: int) -> Iterator[Piece]:
+        return (functools.partial(self._parse, *rows) for rows in self.read_rows(start, stop))
+
+    def read_rows(self, start: int, stop: int) -> Iterator[tuple[pa.Array, np.ndarray, np.ndarray]]:
+        """Their text, lines and widths, a chunk at a time."""
         mark = np.searchsorted(self._marks[:, 0], start, "right") - 1
         at, byte, line = self._marks[mark].tolist()
         for records in self._records(byte, line):
             wanted = slice(max(start - at, 0), stop - at)
             if len(lines := records.lines[wanted]):
-                parts = records.text[wanted], lines, records.widths[wanted]
-                yield functools.partial(self._parse, *parts)
+                yield records.text[wanted], lines, records.widths[wanted]
             at += len(records.lines)
             if at >= stop:
                 return
         raise ValueError(f"{self.name} has become shorter since its rows were counted.")
 
     def _records(self, start: int, line: int, extra: int = 0) -> Iterator[Records]:
+        separator, like = self._dialect.separator, self._dialect if self._index.is_checked else None
         with reading(self.name), open_bytes(self._location, start) as stream:
-            yield from read_records(stream, self.name, self._dialect.separator, start, line, extra)
+            yield from read_records(stream, self.name, separator, start, line, extra, like)
 
     def _check(self, widths: np.ndarray, lines: np.ndarray) -> None:
-        width = len(self.names)
+        width = math.inf if self._dialect.is_libsvm else len(self.names)
         for row in np.flatnonzero((widths < self._dialect.fewest) | (widths > width))[:1]:
-            problem = f"{widths[row]} columns, not {width}."
-            if widths[row] == BAD_QUOTE:
-                problem = 'a quote is not closed. Inside quotes, write a quote as "".'
-            elif widths[row] > width:
+            problem = _PROBLEMS.get(widths[row], f"{widths[row]} columns, not {width}.")
+            if widths[row] > width:
                 problem += " Put quotes around a cell that holds the separator."
+            if widths[row] > 0:
+                problem += f" The separator is {spelled(self._dialect.separator)}"
+                problem += "; if that is wrong, give --separator."
+            if widths[row] > 0 and lines[row] == self._dialect.line and any(self.titles):
+                problem += " The header must have a name for each column."
             raise ValueError(f"{self.name}, line {lines[row]}: {problem}")
 
     def _parse(self, text: pa.Array, lines: np.ndarray, widths: np.ndarray) -> Cells:
@@ -242,103 +260,23 @@ def _joined(text: pa.Array) -> np.ndarray:
     return data[bounds[0] : bounds[-1]]
 
 
-def read_dialect(head: bytes, name: str, expected: Collection[str]) -> Dialect | None:
+def read_start(
+    head: bytes, name: str, expected: Collection[str], hints: Hints, is_checked: bool
+) -> TextIndex | None:
     """`None` for a file without text. `expected` names help to tell the header from a title."""
-    skipped = len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0
-    codes = np.frombuffer(bytearray(head[skipped:]), np.uint8)
-    splits = {
-        candidate: split_records(codes, candidate, len(head) < HEAD_BYTES, skipped, 1)
-        for candidate in _SEPARATORS
-    }
-    separator = max(splits, key=lambda candidate: _evidence(splits[candidate].widths[:_HEAD_ROWS]))
-    records = splits[separator]
-    if not len(records.lines):
-        if len(head) < HEAD_BYTES:
-            return None
-        raise ValueError(f"{name} has no line end in its first MiB, so it is not a table.")
-    texts = _decode(records, name).slice(0, _HEAD_ROWS).to_pylist()
-    rows = [_cells(text, separator) for text in texts]
-    # Editors strip trailing tabs, but then from every line; otherwise a short line is damaged.
-    is_stripped = separator == "\t" and not any(t.rstrip("\r\n").endswith("\t") for t in texts)
-    widths = records.widths[:_HEAD_ROWS]
-    width = int(widths.max()) if is_stripped else _commonest(widths)
-    header, first = _find_header(rows, width, {*LABELS, *expected})
-    data = [[cell.lower() for cell in row] for row in rows[first:]]
-    titles = [""] * width if header is None else _fit(rows[header], data, width)
-    if is_numbering([column_name(title) for title in titles if title]):
-        titles = [""] * len(titles)
-    is_closed = not titles[-1] and all(len(row) != len(titles) or not row[-1] for row in data)
-    names = list(map(column_name, titles))
+    if not (found := read_dialect(head, name, {*LABELS, *expected}, hints)):
+        return None
+    dialect, rows = found
+    names, width = list(map(column_name, dialect.titles)), len(dialect.titles)
+    data = [[cell.lower() for cell in row] for row in rows]
+    is_closed = not any(names[-1:]) and all(len(row) != width or not row[-1] for row in data)
     by_place = criteo_by_place(names[:-1] if is_closed and width != len(CRITEO) else names, data)
-    start, line = records.next_start, records.next_line
-    if first < len(records.lines):
-        start, line = int(records.starts[first]), int(records.lines[first])
-    fewest = min(len(titles), max(2, 3 * len(titles) // 8)) if is_stripped else len(titles)
-    return Dialect(separator, titles, by_place, fewest, start, line)
+    return TextIndex(dialect, by_place, is_checked)
 
 
-def _decode(records: Records, name: str) -> pa.Array:
+def _check_encoding(records: Records, name: str) -> None:
     try:
-        return records.text.cast("string")
+        records.text.cast("string")
     except ValueError:
-        texts = records.text.to_pylist()
-        bad = next(
-            n for n, text in enumerate(texts) if text.decode(errors="ignore").encode() != text
-        )
-        raise ValueError(
-            f"{name}, line {records.lines[bad]} is not UTF-8 text. Save it as UTF-8 or Parquet; "
-            "a compressed file's name must end in .gz, .bz2, .zst or .lz4."
-        ) from None
-
-
-def _evidence(widths: np.ndarray) -> tuple[int, int]:
-    """A separator is in nearly all rows, and equally often."""
-    split = widths[widths > 1]
-    return len(split), int((split == _commonest(split)).sum()) if len(split) else 0
-
-
-def _commonest(widths: np.ndarray) -> int:
-    counts = Counter(widths.tolist())
-    return max(1, max(counts, key=lambda width: (width > 1, counts[width], width)))
-
-
-def _cells(text: str, separator: str) -> list[str]:
-    rows = csv_reader(io.StringIO(text[:_SHOWN_BYTES], newline=""), delimiter=separator)
-    return [cell.strip().strip('"') for cell in next(rows)]
-
-
-def _find_header(rows: list[list[str]], width: int, known: set[str]) -> tuple[int | None, int]:
-    """The header's row and the first of data. A row that looks like data is, even if damaged."""
-    headers: dict[int, tuple[int, int]] = {}
-    data = []
-    for index, row in enumerate(rows[:_TITLE_ROWS]):
-        filled = [cell for cell in row if cell]
-        names = list(map(column_name, filled))
-        values = sum(bool(_VALUE.fullmatch(cell.lower())) for cell in filled)
-        hits, is_wide = len(known.intersection(names)), 2 * len(filled) > width
-        if not headers and len(filled) >= width - 1 and is_numbering(names):
-            return index, index + 1
-        if is_wide and values <= (len(filled) // 4 if hits else len(filled) // len(CRITEO)):
-            headers[index] = (min(hits, 1), len(filled))
-            if hits and len(filled) >= max(3, width - 1):
-                break
-        elif row[0] in ("0", "1") or values >= max(3, min(len(filled) / 2, NUM_DENSE)):
-            data.append(index)
-            break
-        elif is_wide and len(row) == width:
-            data.append(index)
-            if any(hit for hit, _ in headers.values()) or len(filled) == width > 2:
-                break
-    if not headers:
-        return None, data[0] if data else min(len(rows), _TITLE_ROWS)
-    header = max(headers, key=headers.__getitem__)
-    return header, header + 1
-
-
-def _fit(header: list[str], data: list[list[str]], width: int) -> list[str]:
-    """A separator may close the header, the rows, or both."""
-    if len(header) == width + 1 and not header[-1]:
-        return header[:-1]
-    if len(header) == width - 1 and not any(row[-1] for row in data if len(row) == width):
-        return [*header, ""]
-    return header
+        for text, line in zip(records.text.to_pylist(), records.lines, strict=True):
+            decode_line(text, name, line)
