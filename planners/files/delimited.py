@@ -41,7 +41,8 @@ def read_delimited(
             _lines(head[dialect.start :], file, path, limit), itertools.count(dialect.line)
         )
         lines = (decode_line(text, str(path), line).lstrip("\ufeff") for text, line in numbered)
-        for line, _, cells, is_closed in split_rows(lines, dialect.separator, dialect.line, True):
+        split = split_rows(lines, dialect.separator, dialect.line, len(header), padded=True)
+        for line, _, cells, is_closed in split:
             if not is_closed:
                 raise ValueError(f"{path}, line {line}: a quote is not closed.")
             if any(cells[len(header) :]):

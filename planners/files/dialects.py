@@ -17,6 +17,7 @@ from tpurec.planners.files.rows import BLANKS, Row, split_rows
 
 HEAD_BYTES = 2**20
 MAX_SEPARATOR = 16
+TEXT, NUMBERS_OR_GAPS, NUMBERS = range(3)
 
 _FIRST_SEPARATORS = ("\t", ";", ",", "|")
 SEPARATORS = ("\x01", "\t", "::", ";", ",", "|")
@@ -68,7 +69,8 @@ class Dialect(NamedTuple):
         titles: one for each column, empty where there is no header.
         header: its text, if a row that repeats it cannot be data.
         fewest: a row has from so many to `len(titles)` cells.
-        numeric: for each column, whether the first rows have only numbers there.
+        numeric: what each column holds in the first rows: `TEXT`, `NUMBERS_OR_GAPS` or `NUMBERS`.
+            It tells rows from the lines of a quoted cell, and is empty if quotes are trusted.
         notes: the guesses that the user should hear of.
         is_libsvm: a line is a label and pairs such as `3:1`, and not cells under titles.
     """
@@ -77,7 +79,7 @@ class Dialect(NamedTuple):
     titles: list[str]
     header: str
     fewest: int
-    numeric: list[bool]
+    numeric: list[int]
     start: int
     line: int
     notes: list[str]
@@ -129,7 +131,10 @@ def read_dialect(
         notes.append(f"the first {skipped} line(s) with text are a title, and are left out")
     line = rows[first].line if first < len(rows) else _line_after(rows[-1])
     fewest = min(len(titles), max(2, 3 * len(titles) // 8)) if is_stripped else len(titles)
-    numeric = [_holds(_NUMBER, data, place) for place in range(len(titles))]
+    sure = [own for own, row in zip(data, rows[first:], strict=True) if not _is_torn(row)]
+    numeric = [_content(sure, place) for place in range(len(titles))]
+    if not any(numeric) and separator != "\t" and any(map(_has_quoted_cell, rows)):
+        numeric = []  # nothing tells rows from prose, and the file's writer knows of quotes
     return Dialect(separator, titles, text, fewest, numeric, starts[line - 1], line, notes), data
 
 
@@ -207,9 +212,10 @@ def _choose_separator(
     is_regular = 2 * found[blank].alike >= len(rows[blank])
     if is_regular and (found[blank].is_named or alike < 0.8 * found[blank].alike):
         return blank, rows[blank], []
-    if best in ("\x01", "\t") or not found[best].split:
+    if best in ("\x01", "\t", "|") or not found[best].split:
         return best, rows[best], []
-    rivals = [own for own in marks if found[own].alike >= found[best].alike]
+    # Decimal commas split rows as evenly as the semicolons between them do.
+    rivals = [own for own in marks if own != "|" and found[own].alike >= 0.9 * found[best].alike]
     best = max(rivals, key=lambda own: _share_of_numbers(rows[own]))
     choices = " or ".join(map(spelled, rivals))
     note = f"the separator could be {choices}, and {spelled(best)} is taken; else give --separator"
@@ -247,9 +253,21 @@ def _hits(cells: list[str], known: Collection[str]) -> int:
     return sum(field_name(cell) in known or typed_name(cell)[0] in known for cell in cells)
 
 
-def _holds(pattern: re.Pattern[str], rows: list[list[str]], place: int) -> bool:
-    cells = [row[place] for row in rows[:_TITLE_ROWS] if place < len(row) and row[place]]
-    return bool(cells) and all(map(pattern.fullmatch, cells))
+def _content(rows: list[list[str]], place: int) -> int:
+    cells = [row[place] if place < len(row) else "" for row in rows[:_TITLE_ROWS]]
+    others = [cell.lower() for cell in cells if not _NUMBER.fullmatch(cell)]
+    if len(others) == len(cells) or not all(map(_MISSING.fullmatch, others)):
+        return TEXT
+    return NUMBERS_OR_GAPS if others else NUMBERS
+
+
+def _is_torn(row: Row) -> bool:
+    """It may be a line of a quoted cell, and no row."""
+    return bool(row.text.count('"') % 2)
+
+
+def _has_quoted_cell(row: Row) -> bool:
+    return len(row.text.splitlines()) == 1 and row.text.count('"') > "".join(row.cells).count('"')
 
 
 def _place_header(
@@ -300,7 +318,7 @@ def _has_numbers_for_names(rows: list[list[str]], known: Collection[str]) -> boo
     top = rows[0] if rows else []
     if len(set(top)) < len(top) or not all(top[1:-1]):
         return False
-    over = [cell for place, cell in enumerate(top) if _holds(_NUMBER, rows[1:], place)]
+    over = [cell for place, cell in enumerate(top) if _content(rows[1:], place)]
     words = [own for own in map(str.lower, over) if not _VALUE.fullmatch(own)]
     return bool(_hits(over, known)) or sum(not _MISSING.fullmatch(word) for word in words) > 1
 

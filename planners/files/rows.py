@@ -24,14 +24,15 @@ class Row(NamedTuple):
 
 
 def split_rows(
-    lines: Iterable[str], separator: str, line: int = 1, padded: bool = False
+    lines: Iterable[str], separator: str, line: int = 1, width: int = 0, padded: bool = False
 ) -> Iterator[Row]:
     """A quote that its line leaves open is text, if that line and its neighbours are as wide.
 
     Args:
+        width: that of the row before the first.
         padded: spaces may come before a cell's opening quote.
     """
-    source, width = iter(lines), 0
+    source = iter(lines)
     ahead = next(source, None)
     while (text := ahead) is not None:
         ahead, count = next(source, None), 1

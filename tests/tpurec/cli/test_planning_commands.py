@@ -88,6 +88,16 @@ SAME_TABLES = {
         "\ufeffTables;;;;\r\n\r\nName;Num Embeddings;EMBEDDING_DIM;Feature names;Pooling factors"
         '\r\nuser;40.000.000;128.0\r\n;;;;\r\nitem;"5,000";16;"seen, bought";[30, 2.5]\r\n',
     ),
+    "colons": (
+        "t_dat",
+        (HEADER + "user,40000000,128,,\nitem,5000,16,seen bought,30 2.5\n").replace(",", "::"),
+    ),
+    "aliases": (
+        "t_yaml",
+        "- &user {name: user, num_embeddings: 040000000, embedding_dim: 0x80, skew: ~}\n"
+        "- {<<: *user, name: item, num_embeddings: 5000, embedding_dim: 16, pooled: on,\n"
+        "   feature_names: [seen, bought], pooling_factors: [30, 2.5]}\n",
+    ),
     "yaml": (
         "t_yaml",
         "- {name: user, num_embeddings: 4e7, embedding_dim: 128, pooling: sum}\n"
@@ -134,12 +144,54 @@ def test_a_bad_table_list_is_refused_with_its_place(cli, text, message):
         (["--reserve", "lots"], "--reserve is"),
         (["-o", "tables.json"], "overwrite"),
         (["--html", "nowhere/p.html"], "folder that exists"),
+        (["--separator", ";"], "there is none"),
+        (["--separator", '"'], "without a quote"),
+        (["--sample", "/dev/zero"], "no line end"),
         (["--sample", "tables.json"], "no rows under a column named after a feature"),
     ],
 )
 def test_bad_flags(cli, flags, message):
     with pytest.raises(ValueError, match=message):
         plan_json(cli, "tables.json", *flags)
+
+
+@pytest.mark.parametrize("name", ["no", "1.10", "2024-01-05", "1:30", "007"])
+def test_yaml_scalars_stay_as_typed(cli, name):
+    text = f"- {{name: {name}, num_embeddings: 0100, embedding_dim: 4}}"
+    (table,) = plan_json(cli, "t.yaml", t_yaml=text)["tables"]
+    assert (table["name"], table["num_embeddings"]) == (name, 100)
+
+
+def test_aliases_and_endless_input_meet_a_limit(cli, tmp_path):
+    nested = "".join(f"- &a{n + 1} [{f'*a{n}, ' * 10}]\n" for n in range(9))
+    for text in (f"- &a0 x\n{nested}", "&a [*a]"):
+        with pytest.raises(ValueError, match=r"aliases written out .* 64 MiB"):
+            plan_json(cli, "t.yaml", t_yaml=text)
+    for name in ("z.json", "z.csv"):
+        (tmp_path / name).symlink_to("/dev/zero")
+        with pytest.raises(ValueError, match="larger than 64 MiB"):
+            plan_json(cli, name)
+    with pytest.raises(ValueError, match="larger than 256 MiB"):
+        tpurec.Plan.load("z.json")
+
+
+def test_an_error_shows_names_escaped(cli):
+    with pytest.raises(ValueError, match=r"Error: \\x1b\[2J.csv lists no tables"):
+        plan_json(cli, "\x1b[2J.csv", **{"\x1b[2J_csv": "a,b"})
+
+
+@pytest.mark.parametrize(
+    ("text", "flags"),
+    [
+        ("seen\n1 2\n3 4\n", []),
+        ("seen\n1|2\n3,4\n", []),
+        ("user:token\tseen:token_seq\n1\t1 2\n2\t3 4\n", []),
+        ("user~seen\n1~1 2\n2~3,4\n", ["--separator", "~"]),
+    ],
+)
+def test_a_sample_in_other_dialects(cli, text, flags):
+    plan = plan_json(cli, "tables.json", "--sample", "s.txt", *flags, s_txt=text)
+    assert plan["tables"][1]["pooling_factors"] == [2, 2.5]
 
 
 def test_constraints_in_the_list_and_a_custom_topology(cli):

@@ -22,7 +22,7 @@ def list_files(patterns: Iterable[str | os.PathLike[str]], how: Reading) -> list
     """In the order given, with each live file once. Those of a folder or glob are sorted."""
     lakes: _Lakes = {}
     files, dead = [], []
-    for pattern in map(os.fspath, patterns):
+    for pattern in (os.fspath(own) for own in patterns):
         found = expand(pattern)
         with reading(pattern):
             owners = [

@@ -7,6 +7,7 @@ The kernels of records.py call these, and Numba's cache of those does not watch 
 import numpy as np
 
 from tpurec.embeddings.runtime.kernel_cache import cached_njit
+from tpurec.planners.files.dialects import NUMBERS
 
 QUOTED, STRAY, AMBIGUOUS, UNDECIDED = range(4)
 """What a quote is. `UNDECIDED` asks for more of the file."""
@@ -14,7 +15,10 @@ QUOTED, STRAY, AMBIGUOUS, UNDECIDED = range(4)
 LINE_FEED, RETURN, TAB, SPACE, QUOTE = b'\n\r\t "'
 
 _LINES_AHEAD = 16
-_IN_NUMBER = np.isin(np.arange(256), list(b"0123456789+-.,eE "))
+_DIGITS = np.isin(np.arange(256), list(b"0123456789"))
+_IN_NUMBER = _DIGITS | np.isin(np.arange(256), list(b"+-.,eE "))
+_IN_GAP = np.isin(np.arange(256), list(b"NAnaULulOoEe#/\\ "))
+"""The bytes of NA, NaN, null, None and their like."""
 
 
 @cached_njit()
@@ -41,7 +45,7 @@ def judge_quote(
             return QUOTED if is_last else UNDECIDED
         if stop > at:
             width, right, wrong = _measure(data, at, stop, separator, numeric)
-            is_row = width == len(numeric) and (right > wrong or not wrong)
+            is_row = width == len(numeric) and right >= 4 * wrong
             is_row |= fewest <= width < len(numeric) and right > 1 and not wrong
             rows, below = rows + is_row, below + (is_row and lines > 0)
             lines, separators, numbers = lines + 1, separators + width - 1, numbers + (right > 0)
@@ -71,11 +75,15 @@ def _measure(
         while at < stop and not length:
             length = separator_at(data, at, stop, separator)
             at += not length
-        if column < len(numeric) and numeric[column] and at > first:
-            is_number = True
-            for place in range(first, at):
-                is_number &= _IN_NUMBER[data[place]]
-            right, wrong = right + is_number, wrong + (not is_number)
+        if column < len(numeric) and numeric[column]:
+            has_digit, is_number, is_gap, is_blank = False, True, at - first <= 4, True
+            for byte in data[first:at]:
+                has_digit, is_number = has_digit | _DIGITS[byte], is_number & _IN_NUMBER[byte]
+                is_gap, is_blank = is_gap & _IN_GAP[byte], is_blank and byte == SPACE
+            if has_digit and is_number:
+                right += 1
+            elif not is_gap or (is_blank and numeric[column] == NUMBERS):
+                wrong += 1
         column, at = column + 1, at + length
     return column, right, wrong
 

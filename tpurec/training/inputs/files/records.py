@@ -65,7 +65,7 @@ def _split_records(
     data: np.ndarray, separator: str, is_last: bool, start: int, line: int, like: Dialect | None
 ) -> Records:
     """The complete rows of `data`, which begins at byte `start` and on `line` of its file."""
-    shape = (like.fewest, np.array(like.numeric, bool)) if like else (0, np.empty(0, bool))
+    shape = (like.fewest, np.array(like.numeric, np.int8)) if like else (0, np.empty(0, np.int8))
     bounds, starts, lines, widths, strays = _scan(
         data, _codes(separator), is_last, start, line, *shape
     )
@@ -341,11 +341,11 @@ def _survey(
 @cached_njit()
 def _anagrams(data: np.ndarray, bounds: np.ndarray, text: np.ndarray) -> np.ndarray:
     """The rows that may have the bytes of `text` in some order, after any byte order mark."""
-    found, wanted = np.zeros(len(bounds) - 1, np.bool_), 0
+    found, wanted = np.zeros(len(bounds) - 1, np.bool_), np.int64(0)
     for byte in text:
         wanted += np.int64(byte) ** 3
     for row in range(len(found)):
-        start, stop, total = bounds[row] + 0, bounds[row + 1] + 0, 0
+        start, stop, total = np.int64(bounds[row]), np.int64(bounds[row + 1]), np.int64(0)
         if not 0 <= stop - start - len(text) <= len(_BOM) + 2:
             continue
         while stop > start and data[stop - 1] in (LINE_FEED, RETURN):
