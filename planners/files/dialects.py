@@ -176,9 +176,9 @@ def _first_libsvm_line(lines: list[str]) -> int | None:
 
 
 class _Evidence(NamedTuple):
-    """For a separator: a header with a known name, the rows it splits, and those split alike."""
+    """For a separator: the known names in a header, the rows it splits, and those split alike."""
 
-    is_named: bool
+    names: int
     split: int
     alike: int
 
@@ -197,9 +197,9 @@ def _choose_separator(
         best = max(marks if hints.separator else first, key=lambda own: found[own][1:])
         return best, rows[best], []
 
-    most = max(own.split for own in found.values())
-    best = max((own for own in marks if 2 * found[own].split >= most), key=found.__getitem__)
-    if found[best].is_named:
+    # One known name proves little, since a list such as view|click has one too.
+    best = max(marks, key=lambda own: (found[own].names > 1, *found[own][1:]))
+    if found[best].names:
         return best, rows[best], []
     whole = _head_rows(lines, "\t")
     if whole and field_name(whole[0].text.strip().strip('"')) in known:  # a lone column's header
@@ -210,16 +210,17 @@ def _choose_separator(
     # Text and times hold spaces too, so spaces must do clearly better.
     alike = found[best].split if best == "\t" else found[best].alike
     is_regular = 2 * found[blank].alike >= len(rows[blank])
-    if is_regular and (found[blank].is_named or alike < 0.8 * found[blank].alike):
+    is_named = found[blank].names and found[blank].split > found[best].split
+    if is_regular and (is_named or alike < 0.8 * found[blank].alike):
         return blank, rows[blank], []
     if best in ("\x01", "\t", "|") or not found[best].split:
         return best, rows[best], []
     # Decimal commas split rows as evenly as the semicolons between them do.
     rivals = [own for own in marks if own != "|" and found[own].alike >= 0.9 * found[best].alike]
-    best = max(rivals, key=lambda own: _share_of_numbers(rows[own]))
+    best = max(rivals, key=lambda own: (found[own].names, _share_of_numbers(rows[own])))
     choices = " or ".join(map(spelled, rivals))
     note = f"the separator could be {choices}, and {spelled(best)} is taken; else give --separator"
-    return best, rows[best], [note] * (len(rivals) > 1)
+    return best, rows[best], [note] * (len(rivals) > 1 and not found[best].names)
 
 
 def _head_rows(lines: list[str], separator: str) -> list[Row]:
@@ -231,8 +232,8 @@ def _evidence(rows: list[Row], known: Collection[str]) -> _Evidence:
     split = [row for row in rows if len(row.cells) > 1]
     width = _commonest(split)
     tops = (row.cells for row in split[:_TITLE_ROWS] if len(row.cells) >= width - 1)
-    is_named = any(_hits(cells, known) for cells in tops if not _mostly_values(cells))
-    return _Evidence(is_named, len(split), sum(len(row.cells) == width for row in split))
+    names = max((_hits(own, known) for own in tops if not _mostly_values(own)), default=0)
+    return _Evidence(names, len(split), sum(len(row.cells) == width for row in split))
 
 
 def _mostly_values(cells: list[str]) -> bool:
@@ -250,7 +251,7 @@ def _commonest(rows: list[Row]) -> int:
 
 
 def _hits(cells: list[str], known: Collection[str]) -> int:
-    return sum(field_name(cell) in known or typed_name(cell)[0] in known for cell in cells)
+    return sum(field_name(cell) in known or typed_name(cell)[0] in known for cell in set(cells))
 
 
 def _content(rows: list[list[str]], place: int) -> int:

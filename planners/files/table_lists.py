@@ -1,6 +1,7 @@
 """A list of tables in a JSON, YAML or CSV file, under TorchRec's field names."""
 
 import io
+import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -116,6 +117,11 @@ def _read_entry(entry: Any) -> tuple[Table, list[str], Constraint]:
         return list(map(str, items))
 
     name, features = str(given["name"]), optional("feature_names", words)
+    if not features and re.fullmatch(r"\d+,\d+", str(given.get("pooling_factors"))):
+        raise ValueError(
+            f"pooling_factors is {given['pooling_factors']!r}, which may be one number or two. "
+            "Write a dot for decimals, or a space between numbers."
+        )
     factors = [
         float(as_number(x, "pooling_factors")) for x in optional("pooling_factors", words, [1])
     ]

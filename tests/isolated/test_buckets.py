@@ -70,6 +70,16 @@ def test_a_folder_of_many_pages_is_read_whole_or_refused(cloud):
         open_dataset(["gs://bkt/logs"])
 
 
+def test_a_delta_table_gives_its_live_files(cloud):
+    for name in ("old", "new"):
+        pq.write_table(pa.table({"label": [0, 1]}), file := io.BytesIO())
+        cloud.put({f"bkt/lake/t/d=1/{name}.parquet": file.getvalue()})
+    cloud.put({f"bkt/lake/t/_delta_log/{0:020}.json": b'{"add": {"path": "d=1/new.parquet"}}'})
+    for pattern in ("", "/t", "/t/d=1", "/t/*/*.parquet"):
+        (source,) = open_dataset([f"gs://bkt/lake{pattern}"]).sources
+        assert source.name.endswith("new.parquet")
+
+
 def test_one_object_needs_no_right_to_list(cloud):
     cloud.put({"bkt/logs/a.csv": b"label,x\n1,2\n"})
     cloud.set(refused=("list", ""))

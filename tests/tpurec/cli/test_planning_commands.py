@@ -120,6 +120,7 @@ def test_every_form_of_a_table_list_gives_the_same_plan(cli, form):
         (HEADER + "a,7,8.5", "whole number"),
         (HEADER + "a,0,8", "num_embeddings=0"),
         (HEADER + 'a,7,8,f,"2,5"', "dot for decimals"),
+        (HEADER.replace(",", ";") + "a;7;8;;2,5", "one number or two"),
         (HEADER + "a,7,8,f,-1", "pooling_factors"),
         (HEADER + "a,7,8,f,1,2", "6 cells"),
         (HEADER + "a,7,8\na,7,8", "2 tables named 'a'"),

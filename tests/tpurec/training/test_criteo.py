@@ -56,6 +56,7 @@ def test_files_as_users_save_them(tmp_path, form):
     ("content", "message"),
     [
         ("", "no rows"),
+        ("1 3:1 7:1\n", "line 1: 3 columns, not 40"),
         (text([HEADER]), "no rows"),
         (gzip.compress(text().encode(), mtime=0), "not UTF-8"),
         ("user,movie,rating\n1,2,4.0\n", "line 2: 3 columns, not 40"),

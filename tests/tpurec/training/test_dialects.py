@@ -92,6 +92,9 @@ def test_spaces_in_cells_separate_nothing():
     rows = [[row[0], "2024-01-05 9:30"] for row in ROWS]
     for separator in ",\t;":
         assert read("Clicks\n" + joined(rows, separator))[1:] == rows
+    for text in ("a big click here", "view|click|buy"):
+        rows = [[row[0], row[1], text] for row in ROWS]
+        assert read(joined(rows))[1:] == rows
     assert read("city\n" + "New York\nSan Jose\n" * 9, "city")[:2] == [["city"], ["New York"]]
 
 

@@ -93,15 +93,12 @@ def open_dataset(
     empty = [at.name for at, own in zip(locations, indices, strict=True) if not (own and own.rows)]
     if not files:
         raise ValueError(f"{', '.join(empty)[:400]} has no rows of data.")
+    if how.is_unchecked:
+        say("This run is from release 0.1, so its files give the rows that they gave then.")
     if empty:
         say(f"{len(empty)} file(s) have no rows: {', '.join(empty)[:400]}.")
-    texts = [(at, own) for at, own in files if isinstance(own, TextIndex)]
-    _tell_oddities({at.name: own for at, own in texts})
-    if not how.layout and (
-        lines := [TextSource(*own) for own in texts if own[1].dialect.is_libsvm]
-    ):
-        how = replace(how, layout=learn_layout(lines))
-    return replace(Dataset.of(*(_source(*own, how) for own in files)), reading=how)
+    _tell_oddities({at.name: own for at, own in files if isinstance(own, TextIndex)})
+    return _join(files, how)
 
 
 def open_head(path: str | os.PathLike[str], rows: int, hints: Hints) -> Dataset:
@@ -109,7 +106,7 @@ def open_head(path: str | os.PathLike[str], rows: int, hints: Hints) -> Dataset:
     location = list_files([path], how := Reading(hints))[0]
     if not (index := _scan(location, (), how, rows)) or not index.rows:
         raise ValueError(f"{path} has no rows of data.")
-    return Dataset.of(_source(location, index, how))[:rows]
+    return _join([(location, index)], how)[:rows]
 
 
 def check_flags_apply(
@@ -144,6 +141,17 @@ def _tell_oddities(texts: dict[str, TextIndex]) -> None:
             guesses.setdefault(note, []).append(name)
     for note, names in guesses.items():
         say(f"In {names[0]}{f' and {len(names) - 1:,} more' * (len(names) > 1)}, {note}.")
+
+
+def _join(files: list[tuple[Location, ParquetIndex | TextIndex]], how: Reading) -> Dataset:
+    texts = (
+        TextSource(at, own)
+        for at, own in files
+        if isinstance(own, TextIndex) and own.dialect.is_libsvm
+    )
+    if not how.layout and (unlearned := list(texts)):
+        how = replace(how, layout=learn_layout(unlearned))
+    return replace(Dataset.of(*(_source(*own, how) for own in files)), reading=how)
 
 
 def _source(location: Location, index: ParquetIndex | TextIndex, how: Reading) -> DataSource:

@@ -14,20 +14,37 @@ from tpurec.training.inputs.files.readings import Reading
 from tpurec.training.inputs.names import natural_order
 from tpurec.training.notes import say
 
-_Lakes = dict[tuple[str, str], Lake | None]
-"""By the kind of file system and the folder."""
+
+class _Lakes:
+    """The tables that files lie in. Each log is read once, and so is each folder's ancestry."""
+
+    def __init__(self) -> None:
+        self.by_root: dict[tuple[str, str], Lake] = {}
+        self._by_folder: dict[tuple[str, ...], Lake | None] = {}
+
+    def of(self, file: Location, found: Found) -> Lake | None:
+        folder, suffix = posixpath.dirname(file.path), posixpath.splitext(file.path)[1]
+        if (key := (file.filesystem.type_name, folder, suffix)) not in self._by_folder:
+            self._by_folder[key] = self._nearest(file, found)
+        return self._by_folder[key]
+
+    def _nearest(self, file: Location, found: Found) -> Lake | None:
+        folder = file.path
+        while (folder := posixpath.dirname(folder)).strip("/"):
+            known = self.by_root.get(key := (file.filesystem.type_name, folder))
+            if lake := known or find_lake(file.filesystem, folder, file.path, found.names):
+                return self.by_root.setdefault(key, lake)
+        return None
 
 
 def list_files(patterns: Iterable[str | os.PathLike[str]], how: Reading) -> list[Location]:
     """In the order given, with each live file once. Those of a folder or glob are sorted."""
-    lakes: _Lakes = {}
+    lakes = _Lakes()
     files, dead = [], []
     for pattern in (os.fspath(own) for own in patterns):
         found = expand(pattern)
         with reading(pattern):
-            owners = [
-                None if how.is_unchecked else _lake_of(at, found, lakes) for at in found.files
-            ]
+            owners = [None if how.is_unchecked else lakes.of(at, found) for at in found.files]
             for lake in {lake.root: lake for lake in owners if lake}.values():
                 _check_whole(lake, found)
         live = []
@@ -45,7 +62,7 @@ def list_files(patterns: Iterable[str | os.PathLike[str]], how: Reading) -> list
         if not files:
             raise ValueError(f"The data is {problem}. To read one anyway, copy it elsewhere.")
         say(f"Skipping {problem}, such as {posixpath.basename(file.path)}.")
-    for lake in filter(None, lakes.values()):
+    for lake in lakes.by_root.values():
         if lake.partitions:
             say(f"{lake.root} is partitioned by {', '.join(lake.partitions)}, which is not read.")
     return files if how.is_unchecked else _once(files)
@@ -69,26 +86,13 @@ def _order(path: str, time: int = 0) -> list[object]:
     return [*((0, natural_order(own), own) for own in folders), (time, natural_order(name), name)]
 
 
-def _lake_of(file: Location, found: Found, lakes: _Lakes) -> Lake | None:
-    """That of the nearest folder above the file that is one."""
-    folder = file.path
-    while (folder := posixpath.dirname(folder)).strip("/"):
-        if (key := (file.filesystem.type_name, folder)) in lakes:
-            lake = lakes[key]
-        elif lake := find_lake(file.filesystem, folder, file.path, found.names):
-            lakes[key] = lake
-        elif file.path.endswith(".parquet"):  # which has been tried for every format
-            lakes[key] = None
-        if lake:
-            return lake
-    return None
-
-
 def _check_whole(lake: Lake, found: Found) -> None:
     """A folder must have all of its live files. Of a glob, that is known only on a disk."""
+    if found.files[0].path == found.path:
+        return
     unseen = sorted(lake.live.keys() - {file.path for file in found.files})
     missing = [path for path in unseen if path.startswith(f"{found.path}/")]
-    if len(found.files) > 1 and not found.files[0].is_remote:
+    if not found.files[0].is_remote:
         folders = {posixpath.dirname(file.path) for file in found.files}
         beside = [path for path in unseen if posixpath.dirname(path) in folders]
         infos = found.files[0].filesystem.get_file_info(beside)
