@@ -12,10 +12,13 @@ from typer import Argument, Option
 from typer.models import OptionInfo
 
 from tpurec.cli.flags import (
+    MAX_COUNT,
     Devices,
+    Header,
     Json,
     MoreData,
     Precision,
+    Separator,
     data_files,
     on_all_hosts,
     request_devices,
@@ -102,6 +105,8 @@ def train(
     evict_after: Annotated[_Count, _run("Free the rows of values unseen so long.", "RUNS")] = None,
     profile: Annotated[bool, _run("Trace five steps.", None, "--profile")] = False,
     precision: Precision = None,
+    separator: Separator = None,
+    header: Header = None,
 ) -> None:
     """Train a click model in one compiled step, and report its metrics on held-out rows."""
     flags = dict(locals())
@@ -164,9 +169,13 @@ def predict(
     ],
     output: Annotated[str, Option("--output", "-o", metavar="OUT.csv")],
     more_data: MoreData = None,
-    batch_size: Annotated[int, Option(min=1, help="Rows a step, over all devices.")] = 1024,
+    batch_size: Annotated[
+        int, Option(min=1, max=MAX_COUNT, help="Rows a step, over all devices.")
+    ] = 1024,
     devices: Devices = None,
     precision: Precision = None,
+    separator: Separator = None,
+    header: Header = None,
     keep: Annotated[str, Option(metavar="COLS", help="Copy these columns to the output.")] = "",
 ) -> None:
     """Write each row's probability of each label, in order."""
@@ -176,5 +185,7 @@ def predict(
     files, precision = data_files(data, more_data), precision and precision.lower()
     kept = [name for name in keep.split(",") if name.strip()]
     with on_all_hosts():
-        rows = predict_files(directory, files, output, batch_size, devices, track, precision, kept)
+        rows = predict_files(
+            directory, files, output, batch_size, devices, track, precision, separator, header, kept
+        )
     show(f"Wrote {rows:,} probabilities to {output}.", err=True)

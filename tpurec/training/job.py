@@ -55,10 +55,10 @@ def run_job(settings: JobSettings, track: Track = untracked) -> dict[str, Any]:
             saved = None if is_new or folder is None else folder.read_run()
             has_model = folder is not None and not is_new and bool(folder.saved_steps())
             earlier = EarlierRun.open(settings) if settings.init_from and not has_model else None
-        known = saved or (earlier.saved if earlier else None)
-        columns = Columns.from_json(known["config"]["encoding"]["columns"]) if known else None
-        splits = open_splits(settings, columns.names if columns and settings.init_from else ())
-        job: dict[str, Any] = {"settings": settings.steering(), "data": splits.identity()}
+        splits = open_splits(settings, saved, earlier.saved if earlier else None)
+        reading = splits.train.reading
+        job: dict[str, Any] = {"settings": settings.steering() | reading.flags()}
+        job |= {"data": splits.identity(), "reading": reading.to_json()}
         check_same_job("Cannot join process 0", processes.from_first("compare jobs", job), job)
         if earlier:
             processes.check_equal("find a model", earlier.identity, "the run in --init-from")
@@ -73,7 +73,7 @@ def run_job(settings: JobSettings, track: Track = untracked) -> dict[str, Any]:
                         "Give that one, or start again with --overwrite."
                     )
             job = saved
-            say(str(columns))
+            say(str(Columns.from_json(saved["config"]["encoding"]["columns"])))
         for warning in job.get("warnings", ()):
             say(f"Warning: {warning}")
         return _train(job, is_new, splits, settings, folder, earlier, track)

@@ -16,8 +16,9 @@ from tpurec.compat.loggers import quiet_torchrec
 from tpurec.embeddings.runtime import processes
 from tpurec.files import replacing
 from tpurec.training.inputs.columns.encodings import Encoding, check_sources
-from tpurec.training.inputs.files.datasets import open_dataset
+from tpurec.training.inputs.files.datasets import check_flags_apply, open_dataset
 from tpurec.training.inputs.files.locations import locate
+from tpurec.training.inputs.files.readings import Reading
 from tpurec.training.inputs.rows import Rows
 from tpurec.training.kept_columns import KeptColumns
 from tpurec.training.notes import Track, say
@@ -35,6 +36,8 @@ def predict_files(
     devices: int | None,
     track: Track,
     precision: str | None,
+    separator: str | None = None,
+    header: bool | None = None,
     keep: Sequence[str] = (),
 ) -> int:
     """Returns the number of rows. `output` appears only once it is whole.
@@ -46,9 +49,13 @@ def predict_files(
         folder, target = RunFolder(directory), as_path(output, "-o")
         if not processes.rank():
             _check_output(target, folder.path, patterns)
-        encoding = Encoding.from_json(folder.read_run()["config"]["encoding"])
+        run = folder.read_run()
+        encoding = Encoding.from_json(run["config"]["encoding"])
     outputs, encoding = encoding.columns.outputs("probability"), encoding.without_labels()
-    data = open_dataset(patterns, [*encoding.columns.names, *keep])
+    expected = [*encoding.columns.names, *keep]
+    data = open_dataset(patterns, expected, Reading.of(separator, header, run))
+    check_flags_apply([data], separator, header)
+    say(f"Read {data.describe()}.")
     check_sources(data, encoding.columns)
     kept, unseen = KeptColumns(data, keep, outputs), _Unseen(encoding)
     for name in encoding.columns.optional:
