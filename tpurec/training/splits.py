@@ -1,5 +1,6 @@
 """The rows that a job trains, validates and tests on, from files or from a generated click log."""
 
+import os
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -57,7 +58,7 @@ def open_splits(
     Files are read as by the run that is `resumed`, or by the `earlier` one that this starts from.
     Each is a run.json.
     """
-    run, named = resumed or earlier, settings.columns.named
+    run, named = earlier if resumed is None else resumed, settings.columns.named
     how = Reading.of(settings.separator, settings.header, run, resumed is not None)
     if run and settings.init_from:
         named += Columns.from_json(run["config"]["encoding"]["columns"]).names
@@ -77,7 +78,9 @@ def open_splits(
 def _open_files(
     settings: JobSettings, named: list[str], how: Reading
 ) -> tuple[Dataset, Dataset | None, Dataset | None]:
-    paths = settings.data if how.is_lexical else undo_shell_order(settings.data)
+    paths = (
+        settings.data if how.is_lexical else undo_shell_order(list(map(os.fspath, settings.data)))
+    )
     data = open_dataset(paths, named, how) if paths else replace(generate_clicks(), reading=how)
     if (source := data.sources[0]).is_text and len(source.names) == 1:
         raise ValueError(f"{source.name} has only one column. {source.describe()}")

@@ -97,4 +97,4 @@ def test_a_jobs_test_file_has_the_columns_of_its_data():
     Path("b").write_text("1 11:1\n")
     splits = open_splits(settings := JobSettings(data=("a",), test=("b",)))
     assert splits.test.sources[0].names == splits.train.sources[0].names
-    assert learn_encoding(splits, settings).columns.label.name == "column_1"
+    assert learn_encoding(splits, settings).encoding.columns.label.name == "column_1"
