@@ -114,7 +114,9 @@ def read_dialect(
     # Editors strip trailing tabs, but then from every line; otherwise a short line is damaged.
     ends = (row.text.rstrip("\r\n")[-1] for row in rows)
     is_stripped = separator == "\t" and "\t" not in ends
-    cells = [[cell.strip('"') for cell in row.cells] for row in rows]
+    cells = [
+        [own.strip('"') for own in row.cells] if '"' in row.text else row.cells for row in rows
+    ]
     width = max(map(len, cells)) if is_stripped else _commonest(rows)
     header, first = _place_header(cells, width, known, hints)
     data, titles, text = cells[first:], [""] * width, ""
@@ -168,6 +170,8 @@ def spelled(separator: str) -> str:
 
 def _first_libsvm_line(lines: list[str]) -> int | None:
     """Comments may come before it. A line of a label alone says nothing."""
+    if not any(":" in text for text in lines[:_HEAD_ROWS]):
+        return None
     texts = {n: text.strip() for n, text in enumerate(lines[:_HEAD_ROWS], 1)}
     texts = {n: text for n, text in texts.items() if text and not text.startswith("#")}
     telling = [" " * (":" in text.split()[0]) + text for text in texts.values()]
@@ -191,6 +195,8 @@ def _choose_separator(
     if hints.separator:
         marks = [BLANKS, " "] if hints.separator == " " else [hints.separator]
     rows = {own: _head_rows(lines, own) for own in marks}
+    if marks == ["\t"] and " " not in text:  # as in Criteo's logs
+        return "\t", rows["\t"], []
     found = {own: _evidence(rows[own], known) for own in marks}
     first = [own for own in _FIRST_SEPARATORS if own in found and found[own].split]
     if hints.separator or (hints.first_rules and first):
@@ -232,12 +238,12 @@ def _evidence(rows: list[Row], known: Collection[str]) -> _Evidence:
     split = [row for row in rows if len(row.cells) > 1]
     width = _commonest(split)
     tops = (row.cells for row in split[:_TITLE_ROWS] if len(row.cells) >= width - 1)
-    names = max((_hits(own, known) for own in tops if not _mostly_values(own)), default=0)
+    names = max((_hits(own, known) for own in itertools.takewhile(_is_wordy, tops)), default=0)
     return _Evidence(names, len(split), sum(len(row.cells) == width for row in split))
 
 
-def _mostly_values(cells: list[str]) -> bool:
-    return 2 * sum(bool(_VALUE.fullmatch(cell.lower())) for cell in cells) > len(cells)
+def _is_wordy(cells: list[str]) -> bool:
+    return 2 * sum(bool(_VALUE.fullmatch(cell.lower())) for cell in cells) <= len(cells)
 
 
 def _share_of_numbers(rows: list[Row]) -> float:
@@ -256,10 +262,12 @@ def _hits(cells: list[str], known: Collection[str]) -> int:
 
 def _content(rows: list[list[str]], place: int) -> int:
     cells = [row[place] if place < len(row) else "" for row in rows[:_TITLE_ROWS]]
-    others = [cell.lower() for cell in cells if not _NUMBER.fullmatch(cell)]
-    if len(others) == len(cells) or not all(map(_MISSING.fullmatch, others)):
-        return TEXT
-    return NUMBERS_OR_GAPS if others else NUMBERS
+    found = set()
+    for cell in set(cells):
+        if not (is_number := _NUMBER.fullmatch(cell)) and not _MISSING.fullmatch(cell.lower()):
+            return TEXT
+        found.add(bool(is_number))
+    return TEXT if True not in found else NUMBERS_OR_GAPS if False in found else NUMBERS
 
 
 def _is_torn(row: Row) -> bool:

@@ -46,7 +46,7 @@ def split_rows(
             if '"' in ahead:
                 cells, is_closed = _split(text, separator, padded)
             ahead = next(source, None)
-        yield Row(line, text, [cell.strip() for cell in cells], is_closed)
+        yield Row(line, text, list(map(str.strip, cells)), is_closed)
         line, width = line + count, len(cells) if text.strip() else width
 
 

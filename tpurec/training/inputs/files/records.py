@@ -221,24 +221,27 @@ def _unquote(
     """Rewrite a row into `cells`, with one byte at each fence. Returns where it stops there."""
     to, column, is_inside, is_first = at, 0, False, True
     opened, opened_to, first_byte = at, to, separator[0] if len(separator) else SPACE
-    while at < stop or is_inside:
-        if at == stop:  # the quote was a stray one
-            at, to, is_inside = opened, opened_to, False
-        byte, at = data[np.uintp(at)], at + 1
-        if byte == QUOTE and (is_inside or is_first):
-            if is_inside and at < stop and data[np.uintp(at)] == QUOTE:
-                at += 1
+    is_byte = len(separator) == 1
+    while True:
+        while at < stop:
+            byte, at = data[np.uintp(at)], at + 1
+            if byte == QUOTE and (is_inside or is_first):
+                if is_inside and at < stop and data[np.uintp(at)] == QUOTE:
+                    at += 1
+                else:
+                    opened, opened_to, is_inside, is_first = at - 1, to, not is_inside, False
+                    continue
+            if is_inside or is_byte:
+                is_first = byte == first_byte and not is_inside
             else:
-                opened, opened_to, is_inside, is_first = at - 1, to, not is_inside, False
-                continue
-        is_first = not is_inside and (byte == first_byte or not len(separator))
-        if is_first and len(separator) != 1:
-            length = separator_at(data, at - 1, stop, separator)
-            at, is_first = at + max(0, length - 1), length > 0
-        if is_first:
-            fences[column], column = to, column + 1
-        cells[np.uintp(to)], to = byte, to + 1
-    return to
+                length = separator_at(data, at - 1, stop, separator)
+                at, is_first = at + max(0, length - 1), length > 0
+            if is_first:
+                fences[column], column = to, column + 1
+            cells[np.uintp(to)], to = byte, to + 1
+        if not is_inside:
+            return to
+        at, to, is_inside = opened, opened_to, False  # the quote was a stray one
 
 
 @cached_njit()
@@ -303,7 +306,9 @@ def _scan(
                     continue
                 after = data[closed] if closed < size else LINE_FEED
                 is_loose = after > SPACE and after != first_byte
-                own = _count(data, at, min(closed, size), first_byte) if len(numeric) else 0
+                own = 0
+                if fewest < len(numeric) or (is_loose and len(numeric)):
+                    own = _count(data, at, min(closed, size), first_byte)
                 if closed > size or (is_loose and (inner > 0 or (own > 0 and first_byte != SPACE))):
                     problem = BAD_QUOTE
                 elif kind == AMBIGUOUS:
