@@ -78,8 +78,9 @@ def _measure(
         if column < len(numeric) and numeric[column]:
             has_digit, is_number, is_gap, is_blank = False, True, at - first <= 4, True
             for byte in data[first:at]:
-                has_digit, is_number = has_digit | _DIGITS[byte], is_number & _IN_NUMBER[byte]
-                is_gap, is_blank = is_gap & _IN_GAP[byte], is_blank and byte == SPACE
+                has_digit |= bool(_DIGITS[byte])
+                is_number &= bool(_IN_NUMBER[byte])
+                is_gap, is_blank = is_gap and bool(_IN_GAP[byte]), is_blank and byte == SPACE
             if has_digit and is_number:
                 right += 1
             elif not is_gap or (is_blank and numeric[column] == NUMBERS):

@@ -201,7 +201,8 @@ def _split(
                 fences[row, column + np.uintp(1)] = marks[np.uintp(mark) + column]
             mark += widths[row] - 1
         else:
-            start, stop = trim(data, start, stop, separator)
+            if not is_byte:
+                start, stop = trim(data, start, stop, separator)
             stop = _unquote(data, cells, start, stop, separator, fences[row, 1:])
         fences[row, 0], fences[row, widths[row]] = start - 1, stop
         for column in range(widths[row], width):
