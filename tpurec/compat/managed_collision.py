@@ -4,7 +4,6 @@ A mapping is an `MCHManagedCollisionModule`, which gives each raw id a row of on
 keeps part of its state in plain attributes, which `state_dict` leaves out.
 """
 
-import copy
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -12,6 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torchrec.modules.mc_embedding_modules import BaseManagedCollisionEmbeddingCollection as Wrapper
 from torchrec.modules.mc_modules import ManagedCollisionCollection, MCHManagedCollisionModule
+
+from tpurec.compat import lazy_mapping
 
 _COUNTERS = (
     "_current_iter",
@@ -88,7 +89,8 @@ def check_mappings(collisions: ManagedCollisionCollection, holder: str) -> None:
     """Refuse mappings that tpurec cannot run, or that TorchRec would pair with the wrong ids."""
     modules, tables = mappings_of(collisions), collisions._table_to_features
     for name, module in modules.items():
-        if type(module) is not MCHManagedCollisionModule or module._output_global_offset:
+        is_plain = type(module) in (MCHManagedCollisionModule, lazy_mapping.LazyMapping)
+        if not is_plain or module._output_global_offset:
             raise NotImplementedError(
                 f"{holder} maps the ids of table {name!r} with a {type(module).__name__} that "
                 "tpurec cannot run. Use a plain MCHManagedCollisionModule, with no "
@@ -150,19 +152,22 @@ def room_in_history(module: MCHManagedCollisionModule) -> float:
 
 def version(module: MCHManagedCollisionModule) -> Hashable:
     """Differs once the module would treat a batch differently."""
-    ids = module._mch_sorted_raw_ids
     counters = (getattr(module, name) for name in _COUNTERS)
-    return module.training, id(ids), ids.is_inference() or ids._version, *counters
+    return module.training, lazy_mapping.writes(module._buffers), *counters
 
 
-def fork(module: MCHManagedCollisionModule) -> MCHManagedCollisionModule:
+def fork(module: MCHManagedCollisionModule, shares_rows: bool = False) -> MCHManagedCollisionModule:
     """A copy that keeps its state while the other takes one batch.
 
     A batch that does not evict only appends to the history, so the two then share their buffers.
+    With `shares_rows` they always share ids, rows and metadata, which are left to an index.
     """
-    clone, deep = copy.copy(module), evicts_next(module)
+    clone, deep = lazy_mapping.plain_twin(module), evicts_next(module)
+    if deep and not shares_rows:
+        lazy_mapping.sort(module)
     clone._buffers = {
-        n: x.clone() if deep or n == _CLOCK else x for n, x in module._buffers.items()
+        n: x.clone() if n == _CLOCK or (deep and not (shares_rows and n.startswith("_mch_"))) else x
+        for n, x in module._buffers.items()
     }
     clone._non_persistent_buffers_set = set(module._non_persistent_buffers_set)
     if deep and hasattr(module, _HISTORY):

@@ -16,7 +16,7 @@ from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 from tpurec.compat import managed_collision as mch
 from tpurec.embeddings.runtime import processes
 from tpurec.modules.collection import Collection
-from tpurec.modules.managed_collision import eviction
+from tpurec.modules.managed_collision import eviction, index
 from tpurec.modules.managed_collision.remap import Remapping
 
 OnEviction = Literal["reset", "keep"]
@@ -41,8 +41,9 @@ class ManagedCollisions(ManagedCollisionCollection):
     def mappings(self) -> dict[str, MCHManagedCollisionModule]:
         """The modules by table. Mappings and tables that are still on meta get values first."""
         modules = mch.mappings_of(self)
-        for module in modules.values():
+        for name, module in modules.items():
             mch.bring_to_host(module)
+            index.attach(module, name)
         self.collection.table_parameters()
         eviction.watch_steps()
         return modules

@@ -13,11 +13,14 @@ import torch
 from torchrec import JaggedTensor, KeyedJaggedTensor
 from torchrec.modules.mc_modules import MCHManagedCollisionModule
 
+from tpurec.compat import lazy_mapping
 from tpurec.compat import managed_collision as mch
+from tpurec.compat.interrupts import uninterrupted
 from tpurec.compat.jagged import stride_per_key_per_rank
 from tpurec.embeddings.runtime import processes
 from tpurec.modules.lookup.features import read_features
 from tpurec.modules.managed_collision import eviction
+from tpurec.modules.managed_collision.index import Eviction, MappingIndex, index_of
 from tpurec.tensors.staging import to_host
 
 
@@ -44,12 +47,28 @@ class _MappingUpdate:
     """The change that a training batch's `ids` make to one table's mapping.
 
     If they evict, `after` is the mapping that results, and `rows` are to become `values`.
+    Where the mapping has an index, `after` still has the ids and rows from before `indexed`.
     """
 
     ids: torch.Tensor
     after: MCHManagedCollisionModule | None = None
+    indexed: tuple[MappingIndex, Eviction] | None = None
     rows: np.ndarray | None = None
     values: Any = None
+
+    def evict(self, name: str, module: MCHManagedCollisionModule) -> np.ndarray:
+        """Work out `after`, and return the rows that change hands."""
+        features, exponent = _as_input(name, self.ids), lazy_mapping.decay_exponent(module)
+        if exponent and (index := index_of(module)):
+            draws = torch.get_rng_state()
+            self.after = mch.fork(module, shares_rows=True)
+            if found := index.work_out(lazy_mapping.end_interval(self.after, features), exponent):
+                self.indexed = index, found
+                return found.rows
+            torch.set_rng_state(draws)
+        self.after = mch.fork(module)
+        self.after.profile(features)
+        return self.after.evict().numpy()
 
 
 class Remapping:
@@ -124,19 +143,20 @@ class Remapping:
             )
         if mch.evicts_next(module):
             with _seeded(collisions.seed, name, mch.batches_seen(module)):
-                update.after = mch.fork(module)
-                update.after.profile(_as_input(name, update.ids))
-                rows = update.after.evict()
+                rows = update.evict(name, module)
                 if len(rows) and collisions.on_eviction == "reset":
                     config = next(c for c in collisions.embedding_configs() if c.name == name)
                     dtype = collisions.collection.table_parameters()[name].dtype
-                    update.rows = rows.numpy()
+                    update.rows = rows
                     update.values = eviction.draw_rows(config, len(rows), dtype)
         return update
 
     def _rows(self, name: str, ids: torch.Tensor) -> torch.Tensor:
-        after = self._updates[name].after if name in self._updates else None
-        return (after or self._mappings[name]).remap(_as_input(name, ids))[name].values()
+        module, update = self._mappings[name], self._updates.get(name, _MappingUpdate(ids))
+        index, change = update.indexed or (None if update.after else index_of(module), None)
+        if index:
+            return torch.from_numpy(index.rows_of(ids.numpy(), change))
+        return (update.after or module).remap(_as_input(name, ids))[name].values()
 
     @property
     def learns(self) -> bool:
@@ -156,7 +176,10 @@ class Remapping:
         with _on_host():
             for name, update in self._updates.items():
                 module = self._mappings[name]
-                steps.append(functools.partial(mch.take_state, module, mch.fork(module)))
+                before = mch.fork(module, shares_rows=update.indexed is not None)
+                steps.append(functools.partial(mch.take_state, module, before))
+                if update.indexed:
+                    steps.append(functools.partial(MappingIndex.take_back, *update.indexed))
                 if update.rows is not None:
                     steps.append(eviction.keep_rows(tables[name], update.rows))
         return steps
@@ -169,5 +192,8 @@ class Remapping:
                     eviction.reset_rows(tables[name], update.rows, update.values, silently)
                 if update.after is None:
                     self._mappings[name].profile(_as_input(name, update.ids))
-                else:
+                    continue
+                with uninterrupted():
+                    if update.indexed:
+                        MappingIndex.apply(*update.indexed)
                     mch.take_state(self._mappings[name], update.after)

@@ -1,0 +1,233 @@
+"""Evicts from a large mapping as TorchRec would, at a cost that follows the interval's ids.
+
+An admitted id is written over the evicted one, and the buffers are sorted only when they are read.
+"""
+
+import logging
+import threading
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torchrec.modules.mc_modules import MCHManagedCollisionModule
+
+from tpurec.compat import lazy_mapping
+from tpurec.compat.interrupts import uninterrupted
+from tpurec.compat.lazy_mapping import Columns, History, LazyMapping
+from tpurec.compat.managed_collision import FREE
+from tpurec.modules.managed_collision import slots, victims
+from tpurec.modules.managed_collision.slots import Run, Runs
+from tpurec.modules.managed_collision.victims import Entries, Policy, Pools
+
+FEWEST_ROWS = 2**13
+"""TorchRec sorts a shorter mapping in the time that the index would take."""
+
+_EXACT_EXPONENTS = (0.5, 1, 2)
+"""With others, torch rounds a power by its place in the whole tensor, which decides ties."""
+
+logger = logging.getLogger("tpurec")
+
+
+class _Guide(NamedTuple):
+    """Where ids, the lowest scores and the free slots are, in one state of the mapping."""
+
+    runs: Runs
+    pools: Pools
+    first_free: int
+    open_slots: int
+
+
+@dataclass(eq=False)
+class _Arrangement:
+    """The slots as they have been since the mapping was last sorted.
+
+    A sort ends it, and leaves its `order`, by which an eviction that is under way can go back.
+    """
+
+    columns: Columns
+    writes: Hashable
+    guide: _Guide
+    is_sorted: bool = True
+    order: np.ndarray | None = None
+
+
+@dataclass
+class Eviction:
+    """One eviction, worked out but not made: some slots' entries, before and after it.
+
+    The last of them are those of `rows`, which change hands. `moves` has the ids whose rows change,
+    ascending, and `moved_to` their rows afterwards.
+    """
+
+    arrangement: _Arrangement
+    guide: _Guide
+    before: Entries
+    after: Entries
+    rows: np.ndarray
+    first_free: int
+    moves: np.ndarray
+    moved_to: np.ndarray
+
+
+class MappingIndex:
+    """The index of one mapping. Any thread may use it."""
+
+    def __init__(self, buffers: dict[str, torch.Tensor]) -> None:
+        self._buffers, self._lock = buffers, threading.RLock()
+        self._arrangement: _Arrangement | None = None
+
+    def _current(self) -> _Arrangement | None:
+        own = self._arrangement
+        if own and own.writes != lazy_mapping.writes(self._buffers):
+            self.sort()
+        return self._arrangement
+
+    def sort(self) -> None:
+        """The reader may write too, so the next eviction starts from what the buffers then hold."""
+        with self._lock, uninterrupted():
+            own, self._arrangement = self._arrangement, None
+            if own and not own.is_sorted:
+                own.order = np.argsort(own.columns.ids, kind="stable")
+                for column in (x for x in own.columns if x is not None):
+                    column[:] = column[own.order]
+
+    def open_slots(self) -> int | None:
+        with self._lock:
+            own = self._current()
+            return own.guide.open_slots if own else None
+
+    def rows_of(self, ids: np.ndarray, eviction: Eviction | None = None) -> np.ndarray:
+        """The rows that `ids` have, or will have after `eviction`."""
+        distinct, places = np.unique_inverse(ids)
+        with self._lock:
+            columns = lazy_mapping.columns(self._buffers)
+            if own := self._current():
+                found = _find(own, distinct)
+            else:
+                found = np.full(len(distinct), -1)
+                known, their_slots = slots.search(columns.ids, distinct)
+                found[known] = their_slots
+            rows = np.where(found < 0, len(columns.ids) - 1, columns.rows[found])
+        if eviction:
+            moved, moves = slots.search(eviction.moves, distinct)
+            rows[moved] = eviction.moved_to[moves]
+        return rows[places]
+
+    def work_out(self, history: History, exponent: float) -> Eviction | None:
+        """None for a state that training does not reach, such as a last access in the future."""
+        with self._lock:
+            own = self._arrangement = self._current() or self._arrange(history.now)
+            return own and _work_out(own, history, Policy(exponent, history.now))
+
+    def _arrange(self, now: int) -> _Arrangement | None:
+        ids, _, counts, last_access = columns = lazy_mapping.columns(self._buffers)
+        first_free = int(np.searchsorted(ids, FREE))
+        held = ids[:first_free]
+        if (
+            first_free == len(ids)
+            or (held[1:] <= held[:-1]).any()
+            or (ids[first_free:] != FREE).any()
+            or (counts is not None and counts.min() < 0)
+            or (last_access is not None and not 0 <= last_access.min() <= last_access.max() < now)
+        ):
+            return None
+        run = Run(held.copy(), np.arange(first_free, dtype=_slot_type(ids)))
+        guide = _Guide((run,), (), first_free, len(ids) - 1 - first_free)
+        return _Arrangement(columns, lazy_mapping.writes(self._buffers), guide)
+
+    @uninterrupted()
+    def apply(self, eviction: Eviction) -> None:
+        with self._lock:
+            own, guide = self._write(eviction.arrangement, eviction.after), eviction.guide
+            if count := len(eviction.rows):
+                admitted = eviction.after.take(slice(-count, None))
+                admitted = admitted.take(np.argsort(admitted.ids))
+                run = Run(admitted.ids, admitted.slots.astype(_slot_type(own.columns.ids)))
+                taken = int(np.count_nonzero(eviction.before.ids[-count:] == FREE))
+                runs = slots.add(guide.runs, own.columns.ids, run)
+                guide = _Guide(runs, guide.pools, eviction.first_free, guide.open_slots - taken)
+                own.is_sorted = False
+            own.guide = guide
+
+    @uninterrupted()
+    def take_back(self, eviction: Eviction) -> None:
+        """It need not have been applied."""
+        with self._lock:
+            self._write(eviction.arrangement, eviction.before).guide = eviction.guide
+
+    def _write(self, own: _Arrangement, entries: Entries) -> _Arrangement:
+        if own.order is not None:
+            for column in (x for x in own.columns if x is not None):
+                column[own.order] = column.copy()
+        own.order, self._arrangement = None, own
+        for column, values in zip((own.columns.ids, *own.columns[2:]), entries[1:], strict=True):
+            if column is not None:
+                column[entries.slots] = values
+        return own
+
+
+def _slot_type(ids: np.ndarray) -> type:
+    return np.int32 if len(ids) < 2**31 else np.int64
+
+
+def _find(own: _Arrangement, ids: np.ndarray) -> np.ndarray:
+    """As in TorchRec, the id that marks free slots finds the first of them."""
+    found = slots.find(own.guide.runs, own.columns.ids, ids)
+    found[ids == FREE] = own.guide.first_free
+    return found
+
+
+def _work_out(own: _Arrangement, history: History, policy: Policy) -> Eviction | None:
+    columns, last = own.columns, len(own.columns.ids) - 1
+    counts = None if columns.counts is None else history.counts
+    seen = Entries(_find(own, history.ids), history.ids, counts, history.last_access)
+    hits = seen.take((seen.slots >= 0) & (seen.slots != last))
+    if hits.counts is not None and columns.counts is not None:
+        hits.counts[:] += columns.counts[hits.slots]
+        if (hits.counts < 0).any():
+            return None
+    is_new = np.flatnonzero(seen.slots < 0)
+    new = seen.take(is_new[np.argsort(-history.counts[is_new], kind="stable")])
+    offers = policy.scores(new)
+    best_first = np.argsort(-offers, kind="stable")
+    given, pools = np.empty(0, np.intp), own.guide.pools
+    if len(offers):
+        given, pools = victims.choose(pools, columns, policy, hits, offers[best_first])
+    # TorchRec gives the best new id the slot of the best evicted one.
+    admitted = new.take(best_first[: len(given)])._replace(slots=given[::-1])
+    shared = Entries(*(np.array([x]) for x in (last, FREE, FREE, policy.now)))
+    after = victims.joined(hits, shared, admitted)  # where a slot comes twice, the last counts
+    first_free = own.guide.first_free
+    if first_free in given:
+        free = first_free + np.flatnonzero(columns.ids[first_free:] == FREE)
+        first_free = int(free[~np.isin(free, given)][0])
+    rows, evicted = columns.rows[admitted.slots], columns.ids[given]
+    evicted = evicted[evicted != FREE]
+    moves = np.concatenate([admitted.ids, evicted, [FREE]])
+    moved_to = np.concatenate([rows, np.full(len(evicted), last), [columns.rows[first_free]]])
+    order, guide = np.argsort(moves), own.guide._replace(pools=pools)
+    before = Entries.at(columns, after.slots)
+    return Eviction(own, guide, before, after, rows, first_free, moves[order], moved_to[order])
+
+
+def attach(module: MCHManagedCollisionModule, table: str) -> None:
+    """Give a large mapping an index, if its policy allows one."""
+    if isinstance(module, LazyMapping) or module.output_size() < FEWEST_ROWS:
+        return
+    is_known = lazy_mapping.decay_exponent(module) in _EXACT_EXPONENTS
+    module.__class__ = LazyMapping
+    module.index = MappingIndex(lazy_mapping.buffers_of(module)) if is_known else None
+    if not is_known:
+        logger.warning(
+            "Each eviction sorts the whole mapping of table %r. Give it a long interval, or use "
+            "TorchRec's LFU, LRU or DistanceLFU policy with a decay_exponent of 0.5, 1 or 2.",
+            table,
+        )
+
+
+def index_of(module: MCHManagedCollisionModule) -> MappingIndex | None:
+    """None too if the policy's exponent has been changed to one that needs the whole mapping."""
+    index = getattr(module, "index", None)
+    return index if lazy_mapping.decay_exponent(module) in _EXACT_EXPONENTS else None
