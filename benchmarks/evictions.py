@@ -72,8 +72,8 @@ def loss_and_rows(model: torch.nn.Module, batch: torchrec.KeyedJaggedTensor) -> 
     return pooled.values().square().mean(), rows.values()
 
 
-def compare(name: str, rows: int) -> None:
-    stock, known = full_mapping(rows, POLICIES[name]())
+def compare(name: str, policy: mc.MCHEvictionPolicy, rows: int, evictions: int) -> None:
+    stock, known = full_mapping(rows, policy)
     configs = [torchrec.EmbeddingBagConfig(rows, WIDTH, name="t", feature_names=["f"])]
     model = ManagedCollisionEmbeddingBagCollection(
         tpurec.EmbeddingBagCollection(configs, device=torch.device("meta")),
@@ -82,7 +82,7 @@ def compare(name: str, rows: int) -> None:
     )
     apply_optimizer_in_backward(torchrec.optim.RowWiseAdagrad, model.parameters(), {"lr": 0.05})
     step = tpurec.compile(tpurec.shard(model), loss_fn=loss_and_rows)
-    plain, ours, our_rows = timed(lambda batch: step(batch)[1], known, EVICTIONS)
+    plain, ours, our_rows = timed(lambda batch: step(batch)[1], known, evictions)
     _, theirs, their_rows = timed(
         lambda batch: stock(batch.to_dict())["f"].values(), known, TORCHREC_EVICTIONS
     )
@@ -94,6 +94,7 @@ def compare(name: str, rows: int) -> None:
 
 if __name__ == "__main__":
     print_header("Policy", "Rows", "Step", "Mean", "Median", "Longest", "First", "TorchRec")
-    for policy in POLICIES:
+    for title, kind in POLICIES.items():
         for size in (100_000, 1_000_000, 10_000_000):
-            compare(policy, size)
+            compare(title, kind(), size, EVICTIONS)
+    compare("DistanceLFU, exponent 0.7", mc.DistanceLFU_EvictionPolicy(0.7), 10_000_000, 6)

@@ -98,6 +98,13 @@ def large_tables(monkeypatch):
     monkeypatch.setattr("tpurec.embeddings.kernels.xla.BLOCK_ELEMENTS", 48)
 
 
+@pytest.fixture(params=["sorted", "indexed"])
+def both_mappings(request, monkeypatch):
+    """Runs a test again with small mappings of ids on the paths of large ones."""
+    if request.param == "indexed":
+        monkeypatch.setattr("tpurec.modules.managed_collision.index.FEWEST_ROWS", 0)
+
+
 @pytest.fixture
 def log(caplog):
     """The list of tpurec's log lines, as they happen."""

@@ -102,9 +102,10 @@ def writes(buffers: dict[str, torch.Tensor]) -> Hashable:
 
 
 def decay_exponent(module: MCHManagedCollisionModule) -> float | None:
-    """That of LRU or DistanceLFU, and 1 for LFU. Other policies have none."""
+    """That of LRU or DistanceLFU, and 1 for LFU. None for any policy that may score otherwise."""
     policy = module._eviction_policy
-    return getattr(policy, "_decay_exponent", 1.0) if type(policy) in _POLICIES else None
+    exponent = getattr(policy, "_decay_exponent", 1.0)
+    return exponent if type(policy) in _POLICIES and exponent > 0 else None
 
 
 class History(NamedTuple):

@@ -220,7 +220,7 @@ def saved_managed(path, steps):
 
 @pytest.mark.parametrize("kind", ["small", "large", "unsharded"])
 def test_a_grown_mapping_gives_every_id_what_it_had_and_new_ids_the_free_rows(
-    kind, request, tmp_path
+    kind, both_mappings, request, tmp_path
 ):
     if kind == "large":
         request.getfixturevalue("large_tables")

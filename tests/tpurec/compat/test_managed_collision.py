@@ -5,7 +5,10 @@ import copy
 import torch
 import torchrec
 from torchrec.modules import mc_modules
-from torchrec.modules.mc_embedding_modules import ManagedCollisionEmbeddingBagCollection
+from torchrec.modules.mc_embedding_modules import (
+    ManagedCollisionEmbeddingBagCollection,
+    ManagedCollisionEmbeddingCollection,
+)
 
 from tpurec.compat import managed_collision as mch
 
@@ -33,6 +36,22 @@ def test_a_wrapper_tells_its_parts():
     assert getattr(wrapper, mch.TABLES) is bags and mch.collisions_of(wrapper) is collisions
     assert mch.mappings_of(collisions) == {"t": module} and not mch.allows_in_place_update(wrapper)
     mch.check_mappings(collisions, "The wrapper")
+
+
+def test_a_longer_mapping_takes_a_saved_one_under_the_keys_that_a_model_has():
+    configs = [torchrec.EmbeddingConfig(12, 4, "t", feature_names=["f"])]
+    old, new = mapping(), mapping().rebuild_with_output_id_range((0, 12), [0, 12])
+    collisions = mc_modules.ManagedCollisionCollection({"t": new}, configs)
+    model = ManagedCollisionEmbeddingCollection(torchrec.EmbeddingCollection(configs), collisions)
+    ((table, keys),) = mch.state_keys(model)
+    assert table in model.state_dict() and model.get_submodule(keys.collisions) is collisions
+    run(old, range(6))
+    saved = old.state_dict(prefix=keys.prefix)
+    saved |= mch.grown_state(keys, saved, model.state_dict())
+    assert model.load_state_dict(saved, strict=False) == ([table], [])
+    assert rows(new.eval(), 0) == [11 if row == 7 else row for row in rows(old.eval(), 0)]
+    assert new.open_slots() == 4 and (new._mch_sorted_raw_ids[7:] == mch.FREE).all()
+    assert not new._mch_counts[7:].any()
 
 
 def test_a_mapping_tells_its_progress():

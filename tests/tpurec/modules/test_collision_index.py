@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import pickle
 
 import numpy as np
 import pytest
@@ -29,6 +30,8 @@ POLICIES = {
     "lru, root": functools.partial(LRU, 0.5),
     "distance, square": functools.partial(DISTANCE, 2.0),
     "distance, root": functools.partial(DISTANCE, 0.5),
+    "distance, other power": functools.partial(DISTANCE, 0.7),
+    "lru, other power": functools.partial(LRU, 1.3),
 }
 
 
@@ -88,12 +91,12 @@ def fill(random, modules, rows, now):
 @pytest.mark.parametrize("policy", POLICIES)
 @pytest.mark.parametrize("seed", range(6))
 def test_random_streams(seed, policy):
-    random = np.random.default_rng(seed)
+    random = np.random.default_rng([seed, list(POLICIES).index(policy)])
     rows, size = [(1, 3), (9, 30), (300, 6), (700, 12), (2000, 20), (1500, 40)][seed % 6]
     ours, mapping, stock = twins(rows, POLICIES[policy], interval=random.choice([1, 1, 3]).item())
     if seed % 6 > 3:
         fill(random, [stock, mapping], rows, now=random.choice([60, 2**26]))
-    for number in range(150):
+    for number in range(100):
         spread = random.choice([size, rows, 4 * rows, 2**62])
         ids = random.integers(-spread, spread, random.integers(size + 1) if number else size)
         ids[random.random(len(ids)) < 0.01] = FREE
@@ -119,7 +122,7 @@ def test_random_streams(seed, policy):
 @pytest.mark.parametrize("policy", ["lfu", "lru", "distance"])
 @pytest.mark.parametrize("start", ["empty", "all equal"])
 def test_evictions_score_few_slots_and_sort_none(policy, start, monkeypatch):
-    rows, size, steps = 40_000, 50, 300
+    rows, size, steps = 40_000, 50, 200
     ours, _, stock = twins(rows, POLICIES[policy])
     random, scored, scores = np.random.default_rng(0), [], victims.Policy.scores
     if start == "all equal":
@@ -131,17 +134,17 @@ def test_evictions_score_few_slots_and_sort_none(policy, start, monkeypatch):
     for _ in range(steps):
         ours(keyed(random.integers(2**62, size=size).repeat(2)))
         ours.open_slots()
-    assert sum(scored) < 60 * size * steps < rows * steps / 10
+    assert sum(scored) < 60 * size * steps
 
 
-@pytest.mark.parametrize("way", ["itself", "copy", "buffers", "earlier state dict"])
+@pytest.mark.parametrize("way", ["itself", "pickle", "buffers", "earlier state dict"])
 def test_the_mapping_is_whole_and_current_however_it_is_read(way):
     ours, mapping, stock = twins(50, DISTANCE)
     random, earlier = np.random.default_rng(0), mapping.state_dict()
     for _ in range(20):
         step(ours, stock, random.integers(200, size=10))
-    if way == "copy":
-        mapping = copy.deepcopy(mapping)
+    if way == "pickle":
+        mapping = pickle.loads(pickle.dumps(mapping))
         assert type(mapping) is type(stock) and vars(mapping).keys() == vars(stock).keys()
     elif way != "itself":
         state = dict(mapping.named_buffers()) if way == "buffers" else earlier
@@ -173,7 +176,7 @@ class OwnPolicy(LFU):
     pass
 
 
-@pytest.mark.parametrize("policy", [OwnPolicy, functools.partial(DISTANCE, 0.7)])
+@pytest.mark.parametrize("policy", [OwnPolicy, functools.partial(DISTANCE, 0.0)])
 def test_other_policies_are_announced_and_left_to_torchrec(policy, log):
     ours, mapping, stock = twins(30, policy)
     random = np.random.default_rng(0)

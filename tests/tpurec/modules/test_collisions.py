@@ -26,7 +26,7 @@ from twins import bags, eager_step, fuse, plan_as, sharded_copy, table
 
 import tpurec
 
-pytestmark = pytest.mark.usefixtures("quick_xla")
+pytestmark = pytest.mark.usefixtures("quick_xla", "both_mappings")
 
 LFU, LRU = mc_modules.LFU_EvictionPolicy, mc_modules.LRU_EvictionPolicy
 FILTERED_LRU = functools.partial(LRU, 2.0, mc_modules.average_threshold_filter)

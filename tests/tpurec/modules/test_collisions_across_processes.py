@@ -19,6 +19,7 @@ from torchrec.modules import mc_modules
 from twins import assert_close, bags, fuse, sharded_copy
 
 import tpurec
+from tpurec.modules.managed_collision import index
 
 BATCHES = stream(18)
 EAGER, COMPILED, RESUMED = BATCHES[:5], BATCHES[5:11], BATCHES[11:]
@@ -45,6 +46,7 @@ def samples(batch, own):
 
 def main(path):
     tpurec.init()
+    index.FEWEST_ROWS = 0
     rank = torch.distributed.get_rank()
     torch.manual_seed(rank)
     stock, ours = twins()

@@ -15,7 +15,7 @@ from twins import assert_close, eager_step, fuse, sharded_copy
 
 import tpurec
 
-pytestmark = pytest.mark.usefixtures("quick_xla")
+pytestmark = pytest.mark.usefixtures("quick_xla", "both_mappings")
 
 
 def trainers(stock, **options):

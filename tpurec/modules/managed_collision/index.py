@@ -24,9 +24,6 @@ from tpurec.modules.managed_collision.victims import Entries, Policy, Pools
 FEWEST_ROWS = 2**13
 """TorchRec sorts a shorter mapping in the time that the index would take."""
 
-_EXACT_EXPONENTS = (0.5, 1, 2)
-"""With others, torch rounds a power by its place in the whole tensor, which decides ties."""
-
 logger = logging.getLogger("tpurec")
 
 
@@ -116,10 +113,15 @@ class MappingIndex:
         return rows[places]
 
     def work_out(self, history: History, exponent: float) -> Eviction | None:
-        """None for a state that training does not reach, such as a last access in the future."""
+        """None where numbers overflow, or a loaded mapping has ids twice or from the future."""
+        policy = Policy(exponent, history.now)
+        if isinstance(exponent, int) and (history.now + 1) ** exponent > FREE:
+            return None
         with self._lock:
+            if not policy.is_local:
+                self.sort()
             own = self._arrangement = self._current() or self._arrange(history.now)
-            return own and _work_out(own, history, Policy(exponent, history.now))
+            return _work_out(own, history, policy) if own else None
 
     def _arrange(self, now: int) -> _Arrangement | None:
         ids, _, counts, last_access = columns = lazy_mapping.columns(self._buffers)
@@ -163,7 +165,7 @@ class MappingIndex:
                 column[own.order] = column.copy()
         own.order, self._arrangement = None, own
         for column, values in zip((own.columns.ids, *own.columns[2:]), entries[1:], strict=True):
-            if column is not None:
+            if column is not None and values is not None:
                 column[entries.slots] = values
         return own
 
@@ -190,13 +192,9 @@ def _work_out(own: _Arrangement, history: History, policy: Policy) -> Eviction |
             return None
     is_new = np.flatnonzero(seen.slots < 0)
     new = seen.take(is_new[np.argsort(-history.counts[is_new], kind="stable")])
-    offers = policy.scores(new)
-    best_first = np.argsort(-offers, kind="stable")
-    given, pools = np.empty(0, np.intp), own.guide.pools
-    if len(offers):
-        given, pools = victims.choose(pools, columns, policy, hits, offers[best_first])
+    given, winners, pools = victims.choose(own.guide.pools, columns, policy, hits, new)
     # TorchRec gives the best new id the slot of the best evicted one.
-    admitted = new.take(best_first[: len(given)])._replace(slots=given[::-1])
+    admitted = new.take(winners)._replace(slots=given[::-1])
     shared = Entries(*(np.array([x]) for x in (last, FREE, FREE, policy.now)))
     after = victims.joined(hits, shared, admitted)  # where a slot comes twice, the last counts
     first_free = own.guide.first_free
@@ -213,13 +211,13 @@ def _work_out(own: _Arrangement, history: History, policy: Policy) -> Eviction |
 
 
 def attach(module: MCHManagedCollisionModule, table: str) -> None:
-    """Give a large mapping an index, if its policy allows one."""
+    """Give a large mapping an index, and say so if its policy cannot make full use of it."""
     if isinstance(module, LazyMapping) or module.output_size() < FEWEST_ROWS:
         return
-    is_known = lazy_mapping.decay_exponent(module) in _EXACT_EXPONENTS
+    exponent = lazy_mapping.decay_exponent(module)
     module.__class__ = LazyMapping
-    module.index = MappingIndex(lazy_mapping.buffers_of(module)) if is_known else None
-    if not is_known:
+    module.index = MappingIndex(lazy_mapping.buffers_of(module))
+    if exponent is None or not Policy(exponent, 0).is_local:
         logger.warning(
             "Each eviction sorts the whole mapping of table %r. Give it a long interval, or use "
             "TorchRec's LFU, LRU or DistanceLFU policy with a decay_exponent of 0.5, 1 or 2.",
@@ -228,6 +226,4 @@ def attach(module: MCHManagedCollisionModule, table: str) -> None:
 
 
 def index_of(module: MCHManagedCollisionModule) -> MappingIndex | None:
-    """None too if the policy's exponent has been changed to one that needs the whole mapping."""
-    index = getattr(module, "index", None)
-    return index if lazy_mapping.decay_exponent(module) in _EXACT_EXPONENTS else None
+    return getattr(module, "index", None)

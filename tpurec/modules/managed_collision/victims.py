@@ -35,7 +35,7 @@ class Entries(NamedTuple):
         return cls(slots, columns.ids[slots], *(x if x is None else x[slots] for x in columns[2:]))
 
     def take(self, places: np.ndarray | slice) -> "Entries":
-        return self._make(x if x is None else x[places] for x in self)
+        return Entries._make(x if x is None else x[places] for x in self)
 
 
 def joined(*parts: Entries) -> Entries:
@@ -48,6 +48,11 @@ class Policy(NamedTuple):
 
     exponent: float
     now: int
+
+    @property
+    def is_local(self) -> bool:
+        """Whether a score can be had alone. Torch rounds other powers by their tensor's layout."""
+        return self.exponent in (0.5, 1, 2)
 
     def scores(self, entries: Entries) -> np.ndarray:
         """With TorchRec's operations, so that rounding makes the same ties."""
@@ -70,35 +75,64 @@ class Pool(NamedTuple):
 Pools = tuple[Pool, ...]
 
 
-def choose(
-    pools: Pools, columns: Columns, policy: Policy, hits: Entries, offers: np.ndarray
-) -> tuple[np.ndarray, Pools]:
-    """The slots that fall to new ids, lowest first, and pools that all contain them.
+class Choice(NamedTuple):
+    """The slots that fall, lowest first, and the new ids that win one, as places, best first.
 
-    Args:
-        hits: the entries whose metadata rise in this eviction, as they will be.
-        offers: the scores of the new ids, descending.
+    Each of the `pools` has all those slots.
     """
+
+    slots: np.ndarray
+    winners: np.ndarray
+    pools: Pools
+
+
+def choose(pools: Pools, columns: Columns, policy: Policy, hits: Entries, new: Entries) -> Choice:
+    """`hits` are the entries whose metadata rise, as they will be. `new` is in TorchRec's order."""
+    if not len(new.ids):
+        return Choice(new.slots, new.slots, pools)
+    if not policy.is_local:
+        return _choose_among_all(columns, policy, hits, new)
+    best_first, offers = _ranked(policy.scores(new))
     smallest = max(_SMALLEST_POOL, _EVICTIONS_IN_A_POOL * len(offers))
     old = len(pools)
     pools = _deepened(pools, columns, policy, smallest)
     while True:
         slots = pools[-1].slots if pools else np.arange(len(columns.ids) - 1)
-        entries = Entries.at(columns, slots)
-        found, places = search(slots, hits.slots)
-        for own, risen in zip(entries[2:], hits[2:], strict=True):
-            if own is not None and risen is not None:
-                own[places] = risen[found]
-        victims = _outbid(entries, policy, offers)
+        entries = _risen(Entries.at(columns, slots), hits)
+        victims = _outbid(entries, policy.scores(entries), offers)
         if not pools or _is_proven(victims, pools[-1].floor, policy, offers):
-            return victims.slots, pools
+            return Choice(victims.slots, best_first[: len(victims.slots)], pools)
         pools = pools[:-1]
         if len(pools) < old:
             old, pools = len(pools), _deepened(pools, columns, policy, smallest)
 
 
-def _outbid(entries: Entries, policy: Policy, offers: np.ndarray) -> Entries:
-    scores = policy.scores(entries)
+def _choose_among_all(columns: Columns, policy: Policy, hits: Entries, new: Entries) -> Choice:
+    """Score the very tensor that TorchRec would. `columns` must be sorted."""
+    size = len(columns.ids)
+    merged = joined(Entries(np.arange(size), columns.ids, *columns[2:]), new)
+    held = _risen(merged.take(slice(size - 1)), hits)
+    scores = policy.scores(merged)
+    best_first, offers = _ranked(scores[size:])
+    slots = _outbid(held, scores[: size - 1], offers).slots
+    return Choice(slots, best_first[: len(slots)], ())
+
+
+def _ranked(scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    order = np.argsort(-scores, kind="stable")
+    return order, scores[order]
+
+
+def _risen(entries: Entries, hits: Entries) -> Entries:
+    """`entries`, which are changed in place."""
+    found, places = search(entries.slots, hits.slots)
+    for own, risen in zip(entries[2:], hits[2:], strict=True):
+        if own is not None and risen is not None:
+            own[places] = risen[found]
+    return entries
+
+
+def _outbid(entries: Entries, scores: np.ndarray, offers: np.ndarray) -> Entries:
     count = min(len(offers), int(np.count_nonzero(scores < offers[0])))
     places = np.flatnonzero(_is_lowest(scores, entries.ids, count))
     places = places[_in_eviction_order(scores[places], entries.take(places))]
