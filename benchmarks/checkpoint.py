@@ -16,18 +16,27 @@ from memory import resident_bytes
 
 WIDTH = 128
 PEERS = {"save": "peer's save", "load": "peer's load"}
-TASKS = ("peer's save", "peer's load", "save", "load", "save, wait=False", "export", "export, int8")
+LOADS = ("load", "load, grown", "load, moved")
+"""The last two are into tables with a tenth more rows: at the end, or among the saved ones."""
+TASKS = (*PEERS.values(), "save", *LOADS, "save, wait=False", "export", "export, int8")
 
 
 def measure(task: str, rows: int, size: argparse.Namespace, folder: Path) -> tuple[float, ...]:
     """Seconds until the call returns, seconds in all, and extra bytes."""
     import jax
+    import numpy as np
     import torch
     import torch.distributed.checkpoint as dcp
     import torchrec
 
     import tpurec
+    from tpurec.checkpoints.loading import MovedRows, load_moved
 
+    if task in LOADS[1:]:
+        rows += rows // 10
+    if task == "load, moved":
+        is_new = np.arange(rows) % 11 == 10
+        moved = MovedRows(np.where(is_new, 0, np.cumsum(~is_new) - 1), is_new)
     baseline = resident_bytes("VmRSS")
     names = [f"t{number}" for number in range(size.tables)]
     if task in PEERS.values():
@@ -35,14 +44,16 @@ def measure(task: str, rows: int, size: argparse.Namespace, folder: Path) -> tup
     else:
         configs = [torchrec.EmbeddingBagConfig(rows, WIDTH, n, feature_names=[n]) for n in names]
         model = tpurec.EmbeddingBagCollection(configs)
-        if task != "load":
+        if task not in LOADS:
             jax.block_until_ready(model.store.materialize())
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     start, pending = time.perf_counter(), None
     if task in PEERS.values():
         (dcp.save if task == "peer's save" else dcp.load)(state, checkpoint_id=folder / "peer")
-    elif task == "load":
-        tpurec.load(folder / "ours", model)
+    elif task == "load, moved":
+        load_moved(folder / "ours", model, None, dict.fromkeys(model.state_dict(), moved))
+    elif task in LOADS:
+        tpurec.load(folder / "ours", model, strict=task == "load")
     elif task.startswith("save"):
         pending = tpurec.save(folder / "ours", model, wait=task == "save")
     else:

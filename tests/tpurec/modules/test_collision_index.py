@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import pickle
 
 import numpy as np
 import pytest
@@ -123,10 +122,10 @@ def test_random_streams(seed, policy):
 @pytest.mark.parametrize("start", ["empty", "all equal"])
 def test_evictions_score_few_slots_and_sort_none(policy, start, monkeypatch):
     rows, size, steps = 40_000, 50, 200
-    ours, _, stock = twins(rows, POLICIES[policy])
+    ours, *_ = twins(rows, POLICIES[policy])
     random, scored, scores = np.random.default_rng(0), [], victims.Policy.scores
     if start == "all equal":
-        step(ours, stock, random.integers(2**62, size=rows))
+        ours(keyed(random.integers(2**62, size=rows)))
     monkeypatch.setattr(
         victims.Policy, "scores", lambda *args: (scored.append(len(args[1].ids)), scores(*args))[1]
     )
@@ -137,14 +136,14 @@ def test_evictions_score_few_slots_and_sort_none(policy, start, monkeypatch):
     assert sum(scored) < 60 * size * steps
 
 
-@pytest.mark.parametrize("way", ["itself", "pickle", "buffers", "earlier state dict"])
+@pytest.mark.parametrize("way", ["itself", "copy", "buffers", "earlier state dict"])
 def test_the_mapping_is_whole_and_current_however_it_is_read(way):
     ours, mapping, stock = twins(50, DISTANCE)
     random, earlier = np.random.default_rng(0), mapping.state_dict()
     for _ in range(20):
         step(ours, stock, random.integers(200, size=10))
-    if way == "pickle":
-        mapping = pickle.loads(pickle.dumps(mapping))
+    if way == "copy":
+        mapping = copy.deepcopy(mapping)
         assert type(mapping) is type(stock) and vars(mapping).keys() == vars(stock).keys()
     elif way != "itself":
         state = dict(mapping.named_buffers()) if way == "buffers" else earlier
@@ -155,7 +154,7 @@ def test_the_mapping_is_whole_and_current_however_it_is_read(way):
     assert_same(mapping, stock)
 
 
-def test_what_is_loaded_or_written_from_outside_counts():
+def test_what_is_loaded_or_written_from_outside_counts(log):
     ours, mapping, stock = twins(300, DISTANCE)
     random = np.random.default_rng(0)
     for number in range(120):
@@ -170,6 +169,7 @@ def test_what_is_loaded_or_written_from_outside_counts():
             for module in (mapping, stock):
                 module.load_state_dict(other.state_dict())
     assert_same(mapping, stock)
+    assert len([line for line in log if "last accesses in the future" in line]) == 1
 
 
 class OwnPolicy(LFU):

@@ -71,9 +71,10 @@ class Eviction:
 class MappingIndex:
     """The index of one mapping. Any thread may use it."""
 
-    def __init__(self, buffers: dict[str, torch.Tensor]) -> None:
-        self._buffers, self._lock = buffers, threading.RLock()
+    def __init__(self, buffers: dict[str, torch.Tensor], table: str) -> None:
+        self._buffers, self._table, self._lock = buffers, table, threading.RLock()
         self._arrangement: _Arrangement | None = None
+        self._has_declined = False
 
     def _current(self) -> _Arrangement | None:
         own = self._arrangement
@@ -115,13 +116,20 @@ class MappingIndex:
     def work_out(self, history: History, exponent: float) -> Eviction | None:
         """None where numbers overflow, or a loaded mapping has ids twice or from the future."""
         policy = Policy(exponent, history.now)
-        if isinstance(exponent, int) and (history.now + 1) ** exponent > FREE:
-            return None
+        overflows = isinstance(exponent, int) and (history.now + 1) ** exponent > FREE
         with self._lock:
             if not policy.is_local:
                 self.sort()
             own = self._arrangement = self._current() or self._arrange(history.now)
-            return _work_out(own, history, policy) if own else None
+            found = _work_out(own, history, policy) if own and not overflows else None
+        if not found and not self._has_declined:
+            self._has_declined = True
+            logger.warning(
+                "Evictions sort the whole mapping of table %r while it has an id twice, last "
+                "accesses in the future or scores that overflow. Load mappings into a new model.",
+                self._table,
+            )
+        return found
 
     def _arrange(self, now: int) -> _Arrangement | None:
         ids, _, counts, last_access = columns = lazy_mapping.columns(self._buffers)
@@ -164,9 +172,10 @@ class MappingIndex:
             for column in (x for x in own.columns if x is not None):
                 column[own.order] = column.copy()
         own.order, self._arrangement = None, own
-        for column, values in zip((own.columns.ids, *own.columns[2:]), entries[1:], strict=True):
-            if column is not None and values is not None:
-                column[entries.slots] = values
+        own.columns.ids[entries.slots] = entries.ids
+        for metadata, values in zip(own.columns[2:], entries[2:], strict=True):
+            if metadata is not None:
+                metadata[entries.slots] = values
         return own
 
 
@@ -216,7 +225,7 @@ def attach(module: MCHManagedCollisionModule, table: str) -> None:
         return
     exponent = lazy_mapping.decay_exponent(module)
     module.__class__ = LazyMapping
-    module.index = MappingIndex(lazy_mapping.buffers_of(module))
+    module.index = MappingIndex(lazy_mapping.buffers_of(module), table)
     if exponent is None or not Policy(exponent, 0).is_local:
         logger.warning(
             "Each eviction sorts the whole mapping of table %r. Give it a long interval, or use "

@@ -65,7 +65,7 @@ class _MappingUpdate:
             if found := index.work_out(lazy_mapping.end_interval(self.after, features), exponent):
                 self.indexed = index, found
                 return found.rows
-            torch.set_rng_state(draws)
+            torch.set_rng_state(draws)  # so that a random filter draws the same again
         self.after = mch.fork(module)
         self.after.profile(features)
         return self.after.evict().numpy()
