@@ -4,7 +4,7 @@ import itertools
 import os
 import posixpath
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from pyarrow import fs
 
@@ -104,19 +104,20 @@ def _check_whole(lake: Lake, found: Found) -> None:
         )
 
 
-def undo_shell_order(paths: Sequence[str]) -> list[str]:
+def undo_shell_order(given: Iterable[str | os.PathLike[str]]) -> list[str]:
     """A shell's glob gives day_10 before day_2, so that the last rows would not be the latest.
 
     Paths count as a glob's if they are sorted as shells sort, and leave out none that is like them.
     """
+    paths = [os.fspath(path) for path in given]
     if any(is_uri(path) or not os.path.exists(path) for path in paths):
-        return list(paths)
+        return paths
     # By bytes, or as most locales do, without regard to punctuation and letter case.
     keys = (paths, [re.sub(r"[\W_]", "", path).lower() for path in paths])
     cuts = min(([n for n in range(1, len(own)) if own[n] < own[n - 1]] for own in keys), key=len)
     ordered = []
     for start, stop in itertools.pairwise([0, *cuts, len(paths)]):
-        run = list(paths[start:stop])
+        run = paths[start:stop]
         natural = sorted(run, key=lambda path: _order(os.path.normpath(path)))
         swapped = (pair for pair in itertools.pairwise(run) if _is_swapped(*pair))
         if pair := next(swapped, None):
