@@ -124,7 +124,7 @@ class TableLayout:
     ) -> bool:
         """Update in place, or return False if that needs a program. All processes agree on it."""
         query, batch, _, gathered = lookup
-        rows = gathered[1].starts[-1] if gathered else len(gradient)
+        rows = sum(gathered[1].samples) if gathered else len(gradient)
         is_here = gathered[0] is self._table_wise(query) if gathered else processes.count() == 1
         if (
             not (self.runs_inline and is_here and isinstance(gradient, np.ndarray))

@@ -21,10 +21,10 @@ from tpurec.embeddings.runtime import processes
 
 
 class Gathered(NamedTuple):
-    """Everyone's ids for this process's tables, and where each process's samples start."""
+    """Everyone's ids for this process's tables, and each process's number of samples."""
 
     batch: IdBatch
-    starts: list[int]
+    samples: list[int]
 
 
 def owners_of(query: Query, engines: Sequence[Engine]) -> list[int] | None:
@@ -71,9 +71,8 @@ class TableWiseLookup:
         weights = None
         if batch.weights is not None:
             (weights,) = self._to_owners([(batch.weights, id_spans, counts)])
-        starts = offsets_of(sizes[:, 0].copy()).tolist()
-        spans = (np.arange(len(own))[:, None] + [0, 1]) * starts[-1]
-        return Gathered(IdBatch(ids, offsets_of(lengths), spans, weights), starts)
+        spans = (np.arange(len(own))[:, None] + [0, 1]) * sizes[:, 0].sum()
+        return Gathered(IdBatch(ids, offsets_of(lengths), spans, weights), sizes[:, 0].tolist())
 
     def _to_owners(self, fields: Sequence[tuple[np.ndarray, Any, np.ndarray]]) -> list[np.ndarray]:
         """Each field, by own feature and then by source, in one exchange.
@@ -86,43 +85,31 @@ class TableWiseLookup:
             for own in self._features
         ]
         sizes = np.concatenate([own for _, _, own in fields], axis=1)
-        sent, received = [nothing] * len(slices), [nothing] * len(slices)
         others, kind = [other for other in range(len(slices)) if other != rank], nothing.dtype.type
+        counts = [sum(map(len, own)) * (n != rank) for n, own in enumerate(slices)]
+        sent = _split(processes.channel().outbox(sum(counts), kind), counts)
         for other in others:
-            sent[other] = thread_scratch(sum(map(len, slices[other])), kind, f"to {other}")
             np.concatenate([nothing, *slices[other]], out=sent[other])
-            received[other] = thread_scratch(sizes[other].sum(), kind, f"from {other}")
-        processes.channel().all_to_all(sent, received)
+        received = processes.channel().all_to_all(sent, _rooms(sizes.sum(1).tolist(), kind))
         for other in others:
-            bounds = itertools.pairwise([0, *sizes[other].cumsum().tolist()])
-            slices[other] = [received[other][start:stop] for start, stop in bounds]
+            slices[other] = _split(received[other], sizes[other].tolist())
         in_order = [*itertools.chain(*zip(*slices, strict=True))]
         each = len(in_order) // len(fields)
         return [np.concatenate([nothing, *in_order[n * each :][:each]]) for n in range(len(fields))]
 
     def look_up(self, arrays: Sequence[Arrays], gathered: Gathered) -> np.ndarray:
-        pooled, sent, received = self._buffers(gathered)
+        rank, channel, samples = processes.rank(), processes.channel(), gathered.samples
+        width = self._widths[rank]
+        pooled = channel.outbox(sum(samples) * width, np.float32).reshape(sum(samples), width)
         if self._inline:
             self._inline.look_up(arrays, gathered.batch, pooled)
-        processes.channel().all_to_all(sent, received)
-        result = aligned_array((len(received[0]), self._query.width), np.float32)
-        for columns, block in zip(self._columns, received, strict=True):
+        sent = _split(pooled, samples)
+        rooms = _rooms([samples[rank] * own for own in self._widths], np.float32)
+        rooms[rank] = sent[rank].ravel()
+        result = aligned_array((samples[rank], self._query.width), np.float32)
+        for columns, block in zip(self._columns, channel.all_to_all(sent, rooms), strict=True):
             _scatter_columns(block, columns, result)
         return result
-
-    def _buffers(self, gathered: Gathered) -> tuple[np.ndarray, list[np.ndarray], list[np.ndarray]]:
-        """Own columns for all samples; those by source; and own samples' columns by owner."""
-        rank, starts = processes.rank(), gathered.starts
-        shapes = [(starts[rank + 1] - starts[rank], width) for width in self._widths]
-        shapes[rank] = starts[-1], self._widths[rank]
-        by_owner = [
-            thread_scratch(rows * width, np.float32, f"owner {owner}").reshape(rows, width)
-            for owner, (rows, width) in enumerate(shapes)
-        ]
-        whole = by_owner[rank]
-        by_source = [whole[start:stop] for start, stop in itertools.pairwise(starts)]
-        by_owner[rank] = by_source[rank]
-        return whole, by_source, by_owner
 
     def update(
         self,
@@ -132,20 +119,37 @@ class TableWiseLookup:
         settings: Mapping[int, np.ndarray],
     ) -> None:
         """Tables take the mean of the processes' gradients."""
-        whole, received, sent = self._buffers(gathered)
+        rank, channel, samples = processes.rank(), processes.channel(), gathered.samples
+        width = self._widths[rank]
+        whole = thread_scratch(sum(samples) * width, np.float32, "gradient")
+        rooms = _split(whole, [own * width for own in samples])
+        sizes = [samples[rank] * own * (n != rank) for n, own in enumerate(self._widths)]
+        sent = _split(channel.outbox(sum(sizes), np.float32), sizes)
+        sent[rank] = rooms[rank]
         for columns, block in zip(self._columns, sent, strict=True):
             _gather_columns(gradient, columns, np.float32(1 / len(sent)), block)
-        processes.channel().all_to_all(sent, received)
+        for room, block in zip(rooms, channel.all_to_all(sent, rooms), strict=True):
+            if block is not room:
+                room[:] = block
         if self._inline:
-            self._inline.update(arrays, gathered.batch, whole, settings)
+            self._inline.update(arrays, gathered.batch, whole.reshape(-1, width), settings)
+
+
+def _split(array: np.ndarray, sizes: Sequence[int]) -> list[np.ndarray]:
+    bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+    return [array[start:stop] for start, stop in bounds]
+
+
+def _rooms(sizes: Sequence[int], dtype: type) -> list[np.ndarray]:
+    return _split(thread_scratch(sum(sizes), dtype, "rooms"), sizes)
 
 
 @host_kernel
 def _scatter_columns(block: np.ndarray, columns: np.ndarray, out: np.ndarray) -> None:
-    for row in range(len(block)):
-        there = 0
+    there = 0
+    for row in range(len(out)):
         for index in range(len(columns)):
-            source, target = block[row, there:], out[row, columns[index, 0] :]
+            source, target = block[there:], out[row, columns[index, 0] :]
             for at in range(columns[index, 1]):
                 target[at] = source[at]
             there += columns[index, 1]
@@ -153,10 +157,10 @@ def _scatter_columns(block: np.ndarray, columns: np.ndarray, out: np.ndarray) ->
 
 @host_kernel
 def _gather_columns(matrix: np.ndarray, columns: np.ndarray, scale: float, out: np.ndarray) -> None:
-    for row in range(len(out)):
-        there = 0
+    there = 0
+    for row in range(len(matrix)):
         for index in range(len(columns)):
-            source, target = matrix[row, columns[index, 0] :], out[row, there:]
+            source, target = matrix[row, columns[index, 0] :], out[there:]
             for at in range(columns[index, 1]):
                 target[at] = source[at] * scale
             there += columns[index, 1]

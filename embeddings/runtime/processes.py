@@ -31,8 +31,15 @@ class Channel(Protocol):
     def all_come(self) -> bool:
         """Wait a short while for the others to call this too, and say whether they did."""
 
-    def all_to_all(self, sent: Sequence[Any], received: Sequence[Any]) -> None:
-        """Send `sent[n]` to each other process n, and fill `received[n]` from it."""
+    def outbox(self, size: int, dtype: type) -> Any:
+        """An array for all that the next `all_to_all` sends."""
+
+    def all_to_all(self, sent: Sequence[Any], rooms: Sequence[Any]) -> list[Any]:
+        """Send `sent[n]`, a contiguous part of the `outbox`, to each other process n.
+
+        Returns what each sent here: `rooms[n]` once it is filled, or an array of that shape which
+        may be read until the next `all_to_all`. This process's own room is returned as it is.
+        """
 
     def all_reduce(self, tensor: Any) -> None:
         """Sum a tensor over the processes, in place."""

@@ -162,7 +162,9 @@ def the_hosts_check_a_tpus_calls_together():
 
 if __name__ == "__main__":
     jax.config.update("jax_disable_most_optimizations", True)
-    tpurec.init()
+    # Two share a machine, so that gloo and shared memory serve side by side.
+    with mock.patch("socket.gethostname", return_value="aabc"[int(os.environ["TPU_WORKER_ID"])]):
+        tpurec.init()
     for function in CASES:
         torch.manual_seed(0)
         function()

@@ -2,7 +2,7 @@
 
 The variables of torchrun or of a TPU pod come in (`hosts`). Out go torch's default process group
 (`network`), JAX's distributed runtime, and the channel on which `embeddings.runtime.processes`
-exchanges messages between hosts (`channel`).
+exchanges messages between hosts (`channel`), and within one (`neighbours`).
 """
 
 import atexit
@@ -63,6 +63,7 @@ def init(timeout: timedelta = TIMEOUT) -> None:
     processes.join(group)
     try:
         names = processes.gather("join", socket.gethostname())
+        channel.link_neighbours(names)
         if not jax.distributed.is_initialized():
             _start_jax(address, timeout)
         indices = tuple(processes.gather("find the devices", jax.process_index()))

@@ -1,5 +1,7 @@
 """Carries what the hosts tell each other, on a gloo group of its own.
 
+Between the processes of one host, a step's exchanges bypass gloo (`neighbours`).
+
 In a steady step all say the same. So each first sends process 0 a digest, and hears back whether
 all were equal: two hops, and 64 bytes a host. Only messages that differ go to everyone.
 """
@@ -15,9 +17,14 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from tpurec.cluster.neighbours import Neighbour, Segment, meet_neighbours
+from tpurec.compat.interrupts import uninterrupted
+from tpurec.embeddings.kernels.cpu.threads import thread_scratch
+from tpurec.embeddings.runtime import messages
+
 MEETING_SECONDS = 30
 
-_ARRAYS_TAG = 1
+_HEADS_TAG, _ARRAYS_TAG = 0, 1
 _LONGEST_PADDED = 4096
 """Messages up to so many bytes are gathered at once. Each longer one is broadcast by itself."""
 
@@ -32,11 +39,26 @@ class GlooChannel:
         self._store, self._rank, self._size, self.timeout = store, rank, size, timeout
         self._group: Any = dist.ProcessGroupGloo(store, rank, size, timeout)
         self.exchanges = self.sent_bytes = 0
+        self.neighbours: dict[int, Neighbour] = {}
+        self._segments: list[Segment] = []
+        self._turn = 0
+        """Segments take turns, since neighbours may still be reading the one that was sent last."""
+
+    def link_neighbours(self, hosts: Sequence[str]) -> None:
+        """All processes call this together, with the name of each one's host."""
+
+        def gather(value: object) -> list[Any]:
+            return list(map(messages.decode, self.all_gather(messages.encode(value), 0)[0]))
+
+        if len(set(hosts)) < len(hosts):
+            met = meet_neighbours(self._rank, hosts, gather, self.timeout)
+            self._segments, self.neighbours = met
 
     def all_gather(self, message: bytes, notices: int) -> tuple[list[bytes], int]:
         """Every process's message, and the union of their notices."""
         self.exchanges += 1
-        with self._noticing_losses():
+        # After half an exchange, the next one would read this one's answer.
+        with uninterrupted(), self._noticing_losses():
             digest = np.frombuffer(hashlib.sha256(message).digest(), np.int64, 2)
             head = np.array([notices, len(message), *digest], np.int64)
             notices, padded_size, are_equal, _ = self._compare(head).tolist()
@@ -48,19 +70,35 @@ class GlooChannel:
         """Gloo's own collectives would take a hop for each process, and wake a thread at each."""
         if self._rank:
             verdict = np.empty_like(head)
-            self._wait(self._group.recv([torch.from_numpy(verdict)], 0, 0), self._send(head, 0))
+            self._swap_heads({0: head}, {0: verdict})
             return verdict
         heads, others = np.tile(head, (self._size, 1)), range(1, self._size)
-        self._wait(*(self._group.recv([torch.from_numpy(heads[n])], n, 0) for n in others))
+        self._swap_heads({}, {other: heads[other] for other in others})
         sizes, are_equal = heads[:, 1], (heads[:, 1:] == head[1:]).all()
         padded_size = sizes[sizes <= _LONGEST_PADDED].max(initial=0)
         verdict = np.array([np.bitwise_or.reduce(heads[:, 0]), padded_size, are_equal, 0])
-        self._wait(*(self._send(verdict, other) for other in others))
+        self._swap_heads(dict.fromkeys(others, verdict), {})
         return verdict
 
-    def _send(self, values: np.ndarray, to: int) -> dist.Work:
-        self.sent_bytes += values.nbytes
-        return self._group.send([torch.from_numpy(values)], to, 0)
+    def _swap_heads(self, sent: dict[int, np.ndarray], received: dict[int, np.ndarray]) -> None:
+        self.sent_bytes += sum(head.nbytes for head in sent.values())
+        works = self._start_on_gloo(sent, received, _HEADS_TAG)
+        for other in sent.keys() & self.neighbours:
+            self.neighbours[other].tell(_HEADS_TAG, sent[other])
+        for other in received.keys() & self.neighbours:
+            received[other][:] = self.neighbours[other].hear(_HEADS_TAG, self.timeout)
+        self._wait(*works)
+
+    def _start_on_gloo(
+        self, sent: dict[int, np.ndarray], received: dict[int, np.ndarray], tag: int
+    ) -> list[dist.Work]:
+        """For all but the neighbours."""
+        return [
+            move([torch.from_numpy(array)], other, tag)
+            for move, arrays in ((self._group.recv, received), (self._group.send, sent))
+            for other, array in arrays.items()
+            if array.size and other not in self.neighbours
+        ]
 
     def _gather_unequal(self, message: bytes, padded_size: int) -> list[bytes]:
         row = len(message).to_bytes(8, "little") + message[:padded_size].ljust(padded_size)
@@ -77,17 +115,31 @@ class GlooChannel:
             messages.append(text[:size].tobytes())
         return messages
 
-    def all_to_all(self, sent: Sequence[np.ndarray], received: Sequence[np.ndarray]) -> None:
-        """Of contiguous arrays, whose sizes both ends know. This process's own are left alone."""
+    def outbox(self, size: int, dtype: type) -> np.ndarray:
+        """Memory for all that the next `all_to_all` sends."""
+        if not self.neighbours:
+            return thread_scratch(size, dtype, "outbox")
+        return self._segments[self._turn].reserve(size * np.dtype(dtype).itemsize).view(dtype)
+
+    def all_to_all(
+        self, sent: Sequence[np.ndarray], rooms: Sequence[np.ndarray]
+    ) -> list[np.ndarray]:
+        """As `processes.Channel` describes it. A neighbour's array is read where it lies."""
         others = [(self._rank + step) % self._size for step in range(1, self._size)]
-        with self._noticing_losses():
-            works = [
-                move([torch.from_numpy(arrays[other])], other, _ARRAYS_TAG)
-                for move, arrays in ((self._group.recv, received), (self._group.send, sent))
-                for other in others
-                if arrays[other].size
-            ]
+        received, turn = list(rooms), self._turn
+        with uninterrupted(), self._noticing_losses():
+            self._turn = 1 - turn
+            works = self._start_on_gloo(
+                {n: sent[n] for n in others}, {n: rooms[n] for n in others}, _ARRAYS_TAG
+            )
+            for other, neighbour in self.neighbours.items():
+                start = self._segments[turn].start_of(sent[other])
+                neighbour.tell(_ARRAYS_TAG, (start, sent[other].nbytes))
+            for other, neighbour in self.neighbours.items():
+                theirs = neighbour.segments[turn].view(*neighbour.hear(_ARRAYS_TAG, self.timeout))
+                received[other] = theirs.view(rooms[other].dtype).reshape(rooms[other].shape)
             self._wait(*works)
+        return received
 
     def all_reduce(self, tensor: torch.Tensor) -> None:
         """Sum a tensor on the CPU in place. The program's own group may have NCCL alone."""
@@ -102,8 +154,10 @@ class GlooChannel:
     def _noticing_losses(self) -> Iterator[None]:
         try:
             yield
-        except RuntimeError as error:
+        except (RuntimeError, OSError) as error:
             self._group.abort()  # which closes its connections, and so tells the others
+            for neighbour in self.neighbours.values():
+                neighbour.hang_up()
             raise ConnectionError(
                 f"Process {self._rank} has lost another process of the job, which has stopped or "
                 f"does not answer. Restart the job from its last checkpoint. ({error!s:.200})"
