@@ -84,6 +84,16 @@ class Packer(abc.ABC):
         gradients and the `id_positions` all have one layout.
         """
 
+    def _bags(self, batch: IdBatch, samples: int) -> tuple[np.ndarray, ...]:
+        """Their offsets, each feature's span and first row, and the sources' bounds."""
+        first = processes.rank() * self.own_devices if batch.is_global else 0
+        bounds = _source_bounds(first, self.own_devices, self.stack.cores, samples)
+        if self.query.pooled:
+            offsets, spans = batch.offsets, batch.spans
+        else:
+            offsets, spans = np.arange(len(batch.ids) + 1), batch.id_spans
+        return offsets, spans, batch.first_rows(self.query), bounds
+
     def flatten(
         self,
         batch: IdBatch,
@@ -96,15 +106,9 @@ class Packer(abc.ABC):
         Without it they are scratch, which this thread's next call overwrites.
         """
         stack, feature_shards = self.stack, len(self.feature_shards)
-        first = processes.rank() * self.own_devices if batch.is_global else 0
-        bounds = _source_bounds(first, self.own_devices, stack.cores, samples)
-        if self.query.pooled:
-            offsets, spans = batch.offsets, batch.spans
-        else:
-            offsets, spans = np.arange(len(batch.ids) + 1), batch.id_spans
-        bags = (offsets, spans, batch.first_rows(self.query), bounds)
+        bags = self._bags(batch, samples)
         most = _most_entries(bags, self._routes)
-        shape = (len(bounds) - 1, fit(most) if fit else most)
+        shape = (len(bags[-1]) - 1, fit(most) if fit else most)
 
         def buffer(name: str, wanted: bool = True, dtype: type = np.int32) -> np.ndarray:
             if not wanted:

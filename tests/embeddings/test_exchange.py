@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import torchrec
 from parity import ADAPTIVE, Case, check, placement
 from twins import (
     assert_close,
+    assert_same_weights,
     bags,
     first_buffers,
     fuse,
@@ -20,6 +22,7 @@ from twins import (
 )
 
 import tpurec
+from tpurec.embeddings.engines.tensorcore.bucketize import Bucketizer
 from tpurec.embeddings.engines.tensorcore.strategies import DistinctRows, PartialSums
 from tpurec.embeddings.kernels.operands import PADDING
 
@@ -41,6 +44,28 @@ def test_long_bags_return_as_one_sum():
     _, ours = twins([table(rows=100)], "table_wise")
     strategy = first_buffers(ours, bags(f=[list(range(50)), list(range(50, 100))]))
     assert (strategy.targets != PADDING).sum(axis=(1, 2)).tolist() == [1, 1]
+
+
+def test_sums_that_are_bucketized_in_one_pass_match_torchrec_as_their_buffers_grow():
+    configs = [table("a", 5000, 6, "ab"), table("b", 5000, 6, "c"), table("c", 5000, 6, "a")]
+    placed = (
+        placement(configs[0], "grid_shard", 3, [range(3), range(1, 3)]),
+        placement(configs[1], "table_wise", 6, [range(2, 3)]),
+        placement(configs[2], "row_wise", 6, [range(4)]),
+    )
+    stock = torchrec.EmbeddingBagCollection(configs)
+    plan = tpurec.Plan(tpurec.Topology("test", 4, 2**30), placed)
+    with tpurec.use_devices(4):
+        ours = tpurec.shard(copy.deepcopy(stock), plan)
+    fuse(torch.optim.SGD, stock, ours, lr=1e-3)
+    with mock.patch.object(Bucketizer, "_partial_sums", side_effect=AssertionError):
+        for size, longest in [(1000, 20), (1024, 0), (600, 120), (1021, 1)]:
+            features = random_bags("cab", size, 5000, longest)
+            assert_close(ours(features).values(), stock(features).values(), atol=1e-4)
+            for module in (stock, ours):
+                loss_of(module, features).backward()
+    assert type(first_buffers(ours, features)) is PartialSums
+    assert_same_weights(ours, stock, atol=1e-4)
 
 
 @pytest.mark.parametrize(("rows", "expected"), [(90, DistinctRows), (5000, PartialSums)])

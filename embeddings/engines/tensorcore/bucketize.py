@@ -29,6 +29,8 @@ class Bucketizer(Packer):
     def __init__(self, query: Query, stack: Stack) -> None:
         super().__init__(query, stack)
         self._most_per_peer = MAX_BUFFER_ENTRIES // power_of_two(stack.num_devices)
+        has_extras = self._has_means or stack.kind.sums_across_shards
+        self._is_plain = query.pooled and query.out_of_range == "raise" and not has_extras
 
     def pack(
         self, batch: IdBatch, samples: int, capacities: Capacities, with_positions: bool
@@ -44,6 +46,8 @@ class Bucketizer(Packer):
         if not capacities.sizes["sends sums"]:
             flat = self.flatten(batch, samples, with_positions, fit_entries)
             return self._distinct_rows(flat, capacities), flat.id_positions
+        if self._is_plain and batch.weights is None and not with_positions:
+            return self._plain_sums(batch, samples, capacities), None
         return self._partial_sums(self.flatten(batch, samples, with_positions), samples, capacities)
 
     def _distinct_rows(self, flat: Flat, capacities: Capacities) -> DistinctRows:
@@ -60,15 +64,33 @@ class Bucketizer(Packer):
         self, flat: Flat, samples: int, capacities: Capacities
     ) -> tuple[PartialSums, np.ndarray | None]:
         places, id_counts, sum_places, sum_counts = self._sums(flat)
-        size = capacities.fit("ids", int(id_counts.max()), self._most_per_peer)
-        most_sums = min(
-            self._most_per_peer, round_up(samples * len(self.feature_shards), EXCHANGE_UNIT)
-        )
-        sums = capacities.fit("sums", int(sum_counts.max()), most_sums)
+        size, sums = self._fit_sums(id_counts, sum_counts, samples, capacities)
         fields = (*flat.entries._replace(bags=sum_places), flat.id_positions)
         *entries, id_positions = (self._spread(flat, values, places, size) for values in fields)
         targets = self._spread(flat, flat.entries.bags, sum_places, sums)
         return PartialSums(Entries(*entries), targets, id_counts, sum_counts), id_positions
+
+    def _plain_sums(self, batch: IdBatch, samples: int, capacities: Capacities) -> PartialSums:
+        """`_partial_sums` in one pass over the ids, and one more if the buffers must grow."""
+        shape, bags = (self.own_devices, self.stack.peers), self._bags(batch, samples)
+        sizes = capacities.sizes.get("ids", 1), capacities.sizes.get("sums", 1)
+        rows, places, targets = (aligned_array((*shape, size)) for size in (sizes[0], *sizes))
+        id_counts, sum_counts = aligned_array(shape), aligned_array(shape)
+        operands = batch.ids, bags, self._routes, self._offsets
+        work = functools.partial(_deal, *operands, (rows, places, targets), (id_counts, sum_counts))
+        run_on_ranges(work, self.own_devices, ENTRY_COST * len(batch.ids))
+        if self._fit_sums(id_counts, sum_counts, samples, capacities) != sizes:
+            return self._plain_sums(batch, samples, capacities)
+        return PartialSums(Entries(rows, places), targets, id_counts, sum_counts)
+
+    def _fit_sums(
+        self, id_counts: np.ndarray, sum_counts: np.ndarray, samples: int, capacities: Capacities
+    ) -> tuple[int, int]:
+        most_sums = round_up(samples * len(self.feature_shards), EXCHANGE_UNIT)
+        return (
+            capacities.fit("ids", int(id_counts.max()), self._most_per_peer),
+            capacities.fit("sums", int(sum_counts.max()), min(self._most_per_peer, most_sums)),
+        )
 
     def _distinct(self, flat: Flat) -> tuple[np.ndarray, np.ndarray]:
         places = _scratch_like(flat, "places")
@@ -114,6 +136,50 @@ def _scatter(
     out.fill(padding)
     for at in range(len(owners)):
         out[np.uintp(owners[at]), np.uintp(places[at])] = values[at]
+
+
+@host_kernel
+def _deal(
+    ids: np.ndarray,
+    bags: tuple[np.ndarray, ...],
+    routes: np.ndarray,
+    row_offsets: np.ndarray,
+    buffers: tuple[np.ndarray, ...],
+    counts: tuple[np.ndarray, ...],
+    first_source: int,
+    last_source: int,
+) -> None:
+    """Writes `PartialSums`' rows, bags and targets. Only the `counts` hold if those overflow."""
+    offsets, spans, _, bounds = bags
+    for source in range(first_source, last_source):
+        rows, places, targets = buffers[0][source], buffers[1][source], buffers[2][source]
+        last_place, last_sum = rows.shape[1] - 1, targets.shape[1] - 1
+        seen = np.zeros((len(rows), 3), np.int64)  # entries, sums, and the last target plus 1
+        for index in range(len(routes)):
+            route = routes[index]
+            first, last = spans[route["feature"], 0], spans[route["feature"], 1]
+            start, owners, first_owner = (
+                first + bounds[source],
+                route["owners"],
+                route["first_owner"],
+            )
+            for bag in range(start, min(first + bounds[source + 1], last)):
+                target = route["feature_shard"] + (bag - start) * len(routes)
+                for at in range(offsets[bag], offsets[bag + 1]):
+                    row, rank = np.uint64(ids[np.uintp(at)]), np.uint64(0)
+                    if owners > 1:
+                        row, rank = row // np.uint64(owners), row % np.uint64(owners)
+                    owner = np.uintp(first_owner) + rank
+                    count, sums = seen[owner, 0], seen[owner, 1] + (seen[owner, 2] != target + 1)
+                    place = np.uintp(min(count, last_place))
+                    rows[owner, place] = np.int64(row) + row_offsets[index, rank]
+                    places[owner, place] = sums - 1
+                    targets[owner, np.uintp(min(sums - 1, last_sum))] = target
+                    seen[owner, 0], seen[owner, 1], seen[owner, 2] = count + 1, sums, target + 1
+        for peer in range(len(rows)):
+            counts[0][source, peer], counts[1][source, peer] = seen[peer, 0], seen[peer, 1]
+            rows[peer, seen[peer, 0] :] = places[peer, seen[peer, 0] :] = PADDING
+            targets[peer, seen[peer, 1] :] = PADDING
 
 
 @host_kernel
