@@ -27,8 +27,8 @@ _kept_bytes = 2**29
 
 @contextlib.contextmanager
 def scratch_on_the_heap(mesh: Mesh) -> Iterator[None]:
-    """For a call of a program. Several devices would allocate in threads whose heaps are small."""
-    libc = _tuned_glibc() if _is_lone_cpu(mesh) else None
+    """For a call of a program. Several devices allocate in threads, whose heaps end at 64 MiB."""
+    libc = _tuned_glibc() if platform(mesh) == "cpu" else None
     if libc is not None:
         libc.mallopt(_MMAP_MAX, 0)
     try:
