@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tpurec.embeddings.batches import IdBatch, query_of
+from tpurec.embeddings.batches import IdBatch, Query, query_of
 from tpurec.embeddings.diagnostics.first_use import version_of
 from tpurec.embeddings.diagnostics.reference import (
     MOMENTS,
@@ -38,6 +38,9 @@ from tpurec.planners.spec.tables import Table
 from tpurec.planners.spec.topologies import Topology
 
 _PACKAGES = ("tpurec", "jax", "jaxlib", "libtpu", "jax-tpu-embedding", "numba", "torch", "torchrec")
+
+_Pairs = list[tuple[np.ndarray, np.ndarray]]
+"""Results, each with the reference's."""
 
 
 class Scenario(NamedTuple):
@@ -89,6 +92,8 @@ class _Subject(NamedTuple):
     switch: str = ""
     is_emulated: bool = False
     why_skipped: str | None = None
+    is_inline: bool = False
+    """Whether the caller runs the kernels, as in an eager step on CPU, and not a program."""
 
 
 def environment() -> dict[str, str]:
@@ -104,16 +109,14 @@ def environment() -> dict[str, str]:
 def run_checks(track: Track) -> list[Result]:
     """All processes call this together, and get the same results."""
     topology = topology_of(make_mesh())
-    runs = [
-        (subject, check)
-        for subject in _subjects(topology)
-        for check in (
-            *_CHECKS,
-            *[_ELEMENTWISE, _SPLIT_BATCH] * (subject.engine == "sparsecore"),
-            None,
-        )
-    ]
+    runs = [(subject, check) for subject in _subjects(topology) for check in _checks_of(subject)]
     return [_run(topology, *run) for run in track(runs, len(runs), "Checking")]
+
+
+def _checks_of(subject: _Subject) -> list[Scenario | None]:
+    if subject.is_inline:  # an update after several lookups is a program's
+        return [*(check for check in _CHECKS if check.lookups == 1), _ELEMENTWISE]
+    return [*_CHECKS, *[_ELEMENTWISE, _SPLIT_BATCH] * (subject.engine == "sparsecore"), None]
 
 
 def _subjects(topology: Topology) -> list[_Subject]:
@@ -121,6 +124,10 @@ def _subjects(topology: Topology) -> list[_Subject]:
     target = target_of(mesh)
     is_off_tpu, is_cpu = target.platform != "tpu", target.platform == "cpu"
     no_ragged = exchange_switch() == "padded" or not (is_cpu or choose_backend(mesh).ragged)
+    on_numba = _Subject("tensorcore", "numba", Backend("numba", False), "TPUREC_KERNELS=xla")
+    inline = on_numba._replace(kernels="numba, eager", is_inline=True)
+    if exchange_switch() != "auto" and mesh.size > 1:
+        inline = inline._replace(why_skipped="TPUREC_EXCHANGE asks for programs.")
     return [
         _Subject(
             "sparsecore",
@@ -128,7 +135,7 @@ def _subjects(topology: Topology) -> list[_Subject]:
             switch="TPUREC_SPARSECORE=0",
             why_skipped=_why_no_sparsecore(topology),
         ),
-        *[_Subject("tensorcore", "numba", Backend("numba", False), "TPUREC_KERNELS=xla")] * is_cpu,
+        *[on_numba] * is_cpu,
         _Subject(
             "tensorcore",
             "pallas" + ", interpreted" * is_off_tpu,
@@ -146,6 +153,7 @@ def _subjects(topology: Topology) -> list[_Subject]:
             is_cpu,
             "The exchange is padded here." if no_ragged else None,
         ),
+        *[inline] * is_cpu,
         _Subject("host", "xla"),
     ]
 
@@ -168,7 +176,7 @@ def _run(topology: Topology, subject: _Subject, check: Scenario | None) -> Resul
                 plan = _plan(tables, topology, subject.engine, "row_wise", size)
                 note = f"4 tables of 65,536 x 64, batch {size:,}, 8 ids a bag"
                 return replace(result, step_ms=step_milliseconds(plan), note=note)
-            own = _largest_error(topology, subject.engine, check)
+            own = _largest_error(topology, subject, check)
             error = float(np.max(processes.gather("compare errors", own)))
     except ConnectionError:
         raise
@@ -195,14 +203,15 @@ def _plan(tables: list[Table], topology: Topology, engine: str, sharding: str, s
     return search(tables, topology, {table.path: constraint for table in tables}, size)
 
 
-def _largest_error(topology: Topology, engine: str, check: Scenario) -> float:
+def _largest_error(topology: Topology, subject: _Subject, check: Scenario) -> float:
     generator, size = np.random.default_rng(0), 8 * topology.num_devices + 3
     factors = (check.pooling_factor, 1.0)
     tables = [
         Table(f"t{n}", check.rows + n, check.width, factors[: n + 1], optimizer=check.optimizer)
         for n in range(2)
     ]
-    store = TableStore(tables, _plan(tables, topology, engine, check.sharding, size))
+    sharding = "table_wise" if subject.is_inline and processes.count() > 1 else check.sharding
+    store = TableStore(tables, _plan(tables, topology, subject.engine, sharding, size))
     reference, query = ReferenceTables(tables, generator), query_of(tables)
     for name, weights in reference.weights.items():
         store.write(name, "weight", range(len(weights)), weights)
@@ -210,27 +219,64 @@ def _largest_error(topology: Topology, engine: str, check: Scenario) -> float:
         table.name: Settings(active=1, lr=lr, eps=0.01, width=check.width, **MOMENTS)
         for table, lr in zip(tables, check.learning_rates, strict=True)
     }
-    layout, pairs = store.layout(), []
+    step, pairs = _step_inline if subject.is_inline else _step_by_program, []
+    count = processes.count() if subject.is_inline else check.lookups
     for _ in range(2):
-        batches = [_batch(tables, size, check, generator) for _ in range(check.lookups)]
-        packed = [layout.router(query).pack(batch, check.weighted) for batch in batches]
-        gradients = generator.standard_normal((check.lookups, size, query.width), np.float32)
-        for batch, own, gradient in zip(batches, packed, gradients, strict=True):
-            # Each host compares the rows of its own devices, which shows a mesh in the wrong order.
-            result = global_arrays.local_part(layout.lookup(store.materialize(), own))
-            expected = reference.lookup(query, batch)[processes.rank() * len(result) :]
-            if len(expected):
-                pairs.append((result[: len(expected)], expected[: len(result)]))
-            if check.weighted:
-                lookup = Lookup(query, batch, own)
-                share = layout.weight_gradients(store.materialize(), lookup, gradient)
-                whole = np.sum(processes.gather("add up gradients", share), axis=0)
-                pairs.append((whole, reference.weight_gradients(query, batch, gradient)))
-        store.update(list(zip(packed, gradients, strict=True)), settings)
-        reference.update(query, list(zip(batches, gradients, strict=True)), settings)
+        batches = [_batch(tables, size, check, generator) for _ in range(count)]
+        gradients = generator.standard_normal((count, size, query.width), np.float32)
+        pairs += step(store, reference, query, list(zip(batches, gradients, strict=True)), settings)
     for name, weights in reference.weights.items():
         pairs.append((store.read(name, "weight", range(len(weights))), weights))
     return largest_error(pairs)
+
+
+def _step_by_program(
+    store: TableStore,
+    reference: ReferenceTables,
+    query: Query,
+    lookups: list[tuple[IdBatch, np.ndarray]],
+    settings: dict[str, Settings],
+) -> _Pairs:
+    layout, pairs, packed = store.layout(), [], []
+    for batch, gradient in lookups:
+        own = layout.router(query).pack(batch, batch.weights is not None)
+        packed.append((own, gradient))
+        # Each host compares the rows of its own devices, which shows a mesh in the wrong order.
+        result = global_arrays.local_part(layout.lookup(store.materialize(), own))
+        expected = reference.lookup(query, batch)[processes.rank() * len(result) :]
+        if len(expected):
+            pairs.append((result[: len(expected)], expected[: len(result)]))
+        if batch.weights is not None:
+            lookup = Lookup(query, batch, own)
+            share = layout.weight_gradients(store.materialize(), lookup, gradient)
+            whole = np.sum(processes.gather("add up gradients", share), axis=0)
+            pairs.append((whole, reference.weight_gradients(query, batch, gradient)))
+    store.update(packed, settings)
+    reference.update(query, lookups, settings)
+    return pairs
+
+
+def _step_inline(
+    store: TableStore,
+    reference: ReferenceTables,
+    query: Query,
+    shares: list[tuple[IdBatch, np.ndarray]],
+    settings: dict[str, Settings],
+) -> _Pairs:
+    """Each process takes one of `shares`, and the tables take the mean of their gradients."""
+    layout, arrays, (batch, gradient) = (
+        store.layout(),
+        store.materialize(),
+        shares[processes.rank()],
+    )
+    lookup = layout.prepare_inline(query, replace(batch, is_global=False))
+    if lookup is None:
+        raise NotImplementedError("This lookup would take a program.")
+    pairs = [(layout.look_up_inline(arrays, lookup), reference.lookup(query, batch))]
+    if not layout.update_inline(arrays, lookup, gradient, settings):
+        raise NotImplementedError("This update would take a program.")
+    reference.update(query, [(ids, own / len(shares)) for ids, own in shares], settings)
+    return pairs
 
 
 def _batch(

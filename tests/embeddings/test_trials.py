@@ -11,6 +11,8 @@ from typer.testing import CliRunner
 import tpurec
 from tpurec.cli.main import app
 from tpurec.embeddings.diagnostics import calibrate, selftest
+from tpurec.embeddings.lookup.inline import InlineLookup
+from tpurec.embeddings.lookup.router import Router
 from tpurec.embeddings.runtime.mesh import make_mesh, topology_of
 from tpurec.embeddings.storage.host import HostStorage
 from tpurec.planners.estimates import costs, estimated_plan, make_problem
@@ -37,7 +39,20 @@ def test_selftest_reports_a_broken_engine_and_passes_the_others(monkeypatch):
     assert [own["engine"] for own in report["checks"] if own["status"] == "FAILED"] == ["host"]
     passed = {own["kernels"] for own in report["checks"] if own["status"] == "ok" and own["error"]}
     ragged = "xla, ragged exchange emulated"
-    assert passed == {"emulated", "numba", "pallas, interpreted", "xla", ragged}
+    assert passed == {"emulated", "numba", "numba, eager", "pallas, interpreted", "xla", ragged}
+
+
+@pytest.mark.parametrize("broken", [None, "look_up", "update"])
+def test_selftest_checks_eager_steps_on_cpu(monkeypatch, broken):
+    subjects = selftest._subjects
+    monkeypatch.setattr(
+        selftest, "_subjects", lambda topology: [s for s in subjects(topology) if s.is_inline]
+    )
+    monkeypatch.setattr(Router, "pack", None)
+    if broken:
+        monkeypatch.setattr(InlineLookup, broken, lambda *_: None)
+    statuses = [own.status for own in selftest.run_checks(lambda items, *_: items)]
+    assert statuses == ["FAILED" if broken else "ok"] * 3
 
 
 def test_the_fit_finds_the_prices_that_made_the_times():

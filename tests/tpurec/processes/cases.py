@@ -34,7 +34,9 @@ from twins import (
 )
 
 import tpurec
+from tpurec.embeddings.diagnostics import selftest
 from tpurec.embeddings.lookup.router import Router
+from tpurec.embeddings.runtime.mesh import make_mesh, topology_of
 from tpurec.step.call import agreement
 
 CASES = []
@@ -125,6 +127,14 @@ def tables_that_lie_in_one_process_each_need_no_program():
         for module, features, scale in [(stock, joined_bags(shares), 2), (ours, own(shares), 1)]:
             (sum(module(features).values().mul(n).sin().sum() for n in (1, 2)) / scale).backward()
         assert_same_weights(tpurec.unshard(ours), stock, atol=1e-4)
+
+
+@case
+def selftest_checks_the_exchange_of_eager_steps():
+    inline = [own for own in selftest._subjects(topology_of(make_mesh())) if own.is_inline]
+    with mock.patch.object(selftest, "_subjects", return_value=inline):
+        results = selftest.run_checks(lambda items, *_: items)
+    assert [own.status for own in results] == ["ok"] * 3, results
 
 
 @case
