@@ -13,11 +13,14 @@ import numpy as np
 
 from tpurec.embeddings.batches import IdBatch, Query, offsets_of
 from tpurec.embeddings.engines.base import Engine
+from tpurec.embeddings.kernels.cpu.scalars import address_of, kernel, prefetch_bytes
 from tpurec.embeddings.kernels.cpu.threads import thread_scratch
 from tpurec.embeddings.kernels.operands import Arrays, aligned_array
 from tpurec.embeddings.lookup.inline import InlineLookup
-from tpurec.embeddings.packing.flattening import host_kernel
 from tpurec.embeddings.runtime import processes
+
+_ROWS_AHEAD, _BYTES_AHEAD = 4, 8192
+"""The hardware does not prefetch across pages, and a row of the result may fill one."""
 
 
 class Gathered(NamedTuple):
@@ -144,23 +147,29 @@ def _rooms(sizes: Sequence[int], dtype: type) -> list[np.ndarray]:
     return _split(thread_scratch(sum(sizes), dtype, "rooms"), sizes)
 
 
-@host_kernel
+@kernel
 def _scatter_columns(block: np.ndarray, columns: np.ndarray, out: np.ndarray) -> None:
     there = 0
     for row in range(len(out)):
         for index in range(len(columns)):
             source, target = block[there:], out[row, columns[index, 0] :]
-            for at in range(columns[index, 1]):
+            width = columns[index, 1]
+            prefetch_bytes(address_of(target) + _ROWS_AHEAD * out.strides[0], 4 * width)
+            prefetch_bytes(address_of(source) + _BYTES_AHEAD, 4 * width)
+            for at in range(width):
                 target[at] = source[at]
-            there += columns[index, 1]
+            there += width
 
 
-@host_kernel
+@kernel
 def _gather_columns(matrix: np.ndarray, columns: np.ndarray, scale: float, out: np.ndarray) -> None:
     there = 0
     for row in range(len(matrix)):
         for index in range(len(columns)):
             source, target = matrix[row, columns[index, 0] :], out[there:]
-            for at in range(columns[index, 1]):
+            width = columns[index, 1]
+            prefetch_bytes(address_of(source) + _ROWS_AHEAD * matrix.strides[0], 4 * width)
+            prefetch_bytes(address_of(target) + _BYTES_AHEAD, 4 * width)
+            for at in range(width):
                 target[at] = source[at] * scale
-            there += columns[index, 1]
+            there += width
