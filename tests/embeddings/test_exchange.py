@@ -24,6 +24,7 @@ from twins import (
 import tpurec
 from tpurec.embeddings.engines.tensorcore.bucketize import Bucketizer
 from tpurec.embeddings.engines.tensorcore.strategies import DistinctRows, PartialSums
+from tpurec.embeddings.kernels import cpu
 from tpurec.embeddings.kernels.operands import PADDING
 
 pytestmark = pytest.mark.usefixtures("quick_xla")
@@ -66,6 +67,21 @@ def test_sums_that_are_bucketized_in_one_pass_match_torchrec_as_their_buffers_gr
                 loss_of(module, features).backward()
     assert type(first_buffers(ours, features)) is PartialSums
     assert_same_weights(ours, stock, atol=1e-4)
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+def test_sums_that_the_cpu_kernels_add_up_match_torchrec(monkeypatch, weighted):
+    monkeypatch.setattr(cpu, "LARGE_BLOCK", 0)
+    monkeypatch.setattr(PartialSums, "output_dist", None)
+    configs = [table("a", 5000, 6, "ab"), table("b", 5000, 6, "c")]
+    placed = [
+        placement(configs[0], "grid_shard", 3, [range(3), range(1, 3)]),
+        placement(configs[1], "column_wise", 3, [range(1), range(2, 3)]),
+    ]
+    optimizers = [("fused", torchrec.optim.RowWiseAdagrad, ADAPTIVE)] * 2
+    case = Case(3, configs, placed, optimizers, weighted, batch_size=400, longest=6)
+    ours = check(case, compiled=True)
+    assert type(first_buffers(ours, random_bags("abc", 400, 5000, 6, weighted))) is PartialSums
 
 
 @pytest.mark.parametrize(("rows", "expected"), [(90, DistinctRows), (5000, PartialSums)])

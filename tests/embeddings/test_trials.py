@@ -50,7 +50,8 @@ def test_selftest_checks_eager_steps_on_cpu(monkeypatch, broken):
     )
     monkeypatch.setattr(Router, "pack", None)
     if broken:
-        monkeypatch.setattr(InlineLookup, broken, lambda *_: None)
+        idle = {"look_up": lambda *arguments: arguments[-1].fill(0), "update": lambda *_: None}
+        monkeypatch.setattr(InlineLookup, broken, idle[broken])
     statuses = [own.status for own in selftest.run_checks(lambda items, *_: items)]
     assert statuses == ["FAILED" if broken else "ok"] * 3
 

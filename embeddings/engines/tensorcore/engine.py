@@ -65,11 +65,22 @@ class TensorCoreEngine(Engine[DistStrategy]):
 
     def lookup(self, weight: jax.Array, buffers: DistStrategy, rows_per_device: int) -> jax.Array:
         def on_device(weight: jax.Array, buffers: DistStrategy) -> jax.Array:
-            strategy = local_block(buffers)
-            sums = self.storages["weight"].pool(weight, *strategy.at_owner(rows_per_device))
+            strategy, storage = local_block(buffers), self.storages["weight"]
+            if isinstance(strategy, PartialSums) and self._swaps_large_blocks_on_cpu(strategy):
+                size = strategy.targets.shape[1]
+                sums = cpu.pool_by_source(storage.dtype, weight, strategy.entries, size)
+                return cpu.add_up(exchange.swap(sums), strategy.targets, rows_per_device)
+            sums = storage.pool(weight, *strategy.at_owner(rows_per_device))
             return strategy.output_dist(self.comm, sums, rows_per_device)
 
         return on_each_device(on_device, self.mesh)(weight, buffers)
+
+    def _swaps_large_blocks_on_cpu(self, strategy: PartialSums) -> bool:
+        return (
+            isinstance(self.storages["weight"], NativeStorage)
+            and (self.comm.ragged, self.comm.dtype) == (False, "float32")
+            and strategy.targets.shape[1] * self.stack.kind.width >= cpu.LARGE_BLOCK
+        )
 
     def per_sample_weight_grads(
         self, weight: jax.Array, buffers: DistStrategy, gradients: jax.Array

@@ -16,7 +16,7 @@ import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
 from tpurec.embeddings.kernels.cpu.grouping import cut_rows, group_by_row, scratch_size
-from tpurec.embeddings.kernels.cpu.pooling import clear_empty_bags, pooling_kernel
+from tpurec.embeddings.kernels.cpu.pooling import add_rows, clear_empty_bags, pooling_kernel
 from tpurec.embeddings.kernels.cpu.threads import (
     ThreadTeam,
     count_parts,
@@ -30,6 +30,9 @@ from tpurec.planners.sizing.stacks import StackKind
 from tpurec.planners.spec.tables import Slot
 
 LARGE_ELEMENTS = 2**20
+
+LARGE_BLOCK = 2**18
+"""Copying so many elements takes longer than a kernel's call."""
 
 ROW_COST = 64
 """Reaching a row takes about as long as working on so many elements."""
@@ -69,6 +72,36 @@ def pool(dtype: str, weight: jax.Array, entries: Entries, num_bags: int) -> jax.
 
     result = jax.ShapeDtypeStruct((num_bags, weight.shape[1]), np.float32)
     return buffer_callback(call, result)(weight, entries)
+
+
+def pool_by_source(dtype: str, weight: jax.Array, entries: Entries, num_bags: int) -> jax.Array:
+    """Sums [source, bag, column] of entries [source, position].
+
+    An all-to-all on CPU takes and gives a buffer for each peer. This and `add_up` do so too, so
+    XLA need not cut or join them.
+    """
+    team = share_of_cores(_mesh_size())
+
+    def call(_: object, outs: list[object], weight: object, entries: Entries) -> None:
+        for source, out in enumerate(outs):
+            own = (None if field is None else np.asarray(field)[source] for field in entries)
+            _pool_into(np.asarray(out)[0], dtype, np.asarray(weight), Entries(*own), team)  # type: ignore[arg-type]
+
+    block = jax.ShapeDtypeStruct((1, num_bags, weight.shape[1]), np.float32)
+    return jnp.concatenate(buffer_callback(call, [block] * len(entries.rows))(weight, entries))
+
+
+def add_up(sums: jax.Array, targets: Buffer, num_bags: int) -> jax.Array:
+    """`segment_sum` of sums [owner, place, column], by their `targets` [owner, place]."""
+
+    def call(_: object, out: object, targets: object, blocks: list[object]) -> None:
+        pooled, is_filled = np.asarray(out), np.zeros(num_bags, bool)
+        for own, block in zip(frozen(targets), blocks, strict=True):
+            add_rows(pooled, is_filled, own, frozen(block)[0])
+        pooled[~is_filled] = 0
+
+    result = jax.ShapeDtypeStruct((num_bags, sums.shape[2]), np.float32)
+    return buffer_callback(call, result)(targets, [sums[n : n + 1] for n in range(len(sums))])
 
 
 def update(

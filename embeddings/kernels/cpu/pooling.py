@@ -11,6 +11,7 @@ from tpurec.embeddings.kernels.cpu.scalars import address_of, prefetch_bytes
 from tpurec.embeddings.kernels.operands import PADDING
 
 BYTES_AHEAD = 24_576  # more than in an update, as most of these rows are repeats
+_BAGS_AHEAD = 8
 
 
 @scalars.kernel
@@ -21,6 +22,22 @@ def clear_empty_bags(out: np.ndarray, bags: np.ndarray) -> None:
     for bag in range(len(out)):
         if not filled[bag]:
             out[bag] = 0
+
+
+@scalars.kernel
+def add_rows(out: np.ndarray, is_filled: np.ndarray, bags: np.ndarray, rows: np.ndarray) -> None:
+    """Add each row to its bag, or overwrite a bag that is not filled yet."""
+    for at in range(len(bags)):
+        if bags[at] == PADDING:
+            continue
+        upcoming = bags[min(at + _BAGS_AHEAD, len(bags) - 1)]
+        prefetch_bytes(address_of(out) + upcoming * out.strides[0], out.strides[0])
+        total, row, adds = out[bags[at]], rows[at], is_filled[bags[at]]
+        for column in range(len(row) if adds else 0):
+            total[column] += row[column]
+        for column in range(0 if adds else len(row)):
+            total[column] = row[column]
+        is_filled[bags[at]] = True
 
 
 @scalars.inlined
