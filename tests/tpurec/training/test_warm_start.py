@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.csv
 import pytest
 import torch
 from logs import impressions, write_csv
+from real_logs import chain
 from twins import plan_as, table
 
 import tpurec
@@ -131,16 +131,10 @@ def test_a_run_of_the_first_release_can_be_started_from(cli, shared_data, quick_
 
 
 @pytest.mark.slow
-def test_a_chain_over_ten_periods_matches_one_run_over_all(cli, shared_data):
-    ratings = pyarrow.csv.read_csv(shared_data / "movielens" / "ratings.csv").sort_by("timestamp")
-    for period, rows in enumerate(np.array_split(np.arange(len(ratings)), 10)):
-        pyarrow.csv.write_csv(ratings.take(rows), f"{period}.csv")
-    flags = ["train", "--json", "--label", "rating>=4", "--test", "9.csv", "--devices", 1]
-    whole = cli(*flags, "--data", *(f"{period}.csv" for period in range(9)))
-    for period in range(9):
-        start = ["--init-from", period - 1] * (period > 0)
-        chained = cli(*flags, "--data", f"{period}.csv", "--out", period, *start)
-    assert chained["auc"] > whole["auc"] - 0.01
+def test_a_chain_over_ten_periods_matches_one_run_over_all(shared_data, tmp_path, quick_xla):
+    with tpurec.use_devices(1):
+        whole, chained = chain(shared_data / "movielens" / "ratings.csv", tmp_path)
+    assert chained > whole - 0.01 > 0.67
 
 
 def test_buckets_that_no_run_has_reached_share_a_row(yesterday, tmp_path, cli, quick_xla):
