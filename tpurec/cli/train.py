@@ -177,6 +177,9 @@ def predict(
     separator: Separator = None,
     header: Header = None,
     keep: Annotated[str, Option(metavar="COLS", help="Copy these columns to the output.")] = "",
+    verbatim: Annotated[
+        bool, Option("--verbatim", help="Put no ' before kept cells that look like formulas.")
+    ] = False,
 ) -> None:
     """Write each row's probability of each label, in order."""
     request_devices(devices)
@@ -184,8 +187,20 @@ def predict(
 
     files, precision = data_files(data, more_data), precision and precision.lower()
     kept = [name for name in keep.split(",") if name.strip()]
+    if verbatim and not kept:
+        raise ValueError("--verbatim is for the columns of --keep. Name some, or leave it out.")
     with on_all_hosts():
         rows = predict_files(
-            directory, files, output, batch_size, devices, track, precision, separator, header, kept
+            directory,
+            files,
+            output,
+            batch_size,
+            devices,
+            track,
+            precision,
+            separator,
+            header,
+            kept,
+            verbatim,
         )
     show(f"Wrote {rows:,} probabilities to {output}.", err=True)

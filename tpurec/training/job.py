@@ -73,7 +73,7 @@ def run_job(settings: JobSettings, track: Track = untracked) -> dict[str, Any]:
                         "Give that one, or start again with --overwrite."
                     )
             job = saved
-            say(str(Columns.from_json(saved["config"]["encoding"]["columns"])))
+            say(str(Columns.of_run(saved)))
         for warning in job.get("warnings", ()):
             say(f"Warning: {warning}")
         return _train(job, is_new, splits, settings, folder, earlier, track)

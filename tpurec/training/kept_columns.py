@@ -16,10 +16,14 @@ _FORMULA = r"^\s*[-+=@]"
 class KeptColumns:
     """Some columns of `data`, which are handed out in order as cells of a CSV file.
 
-    `escaped` counts the cells that a spreadsheet would have run as formulas.
+    `escaped` counts the cells that a spreadsheet would have run as formulas. None is changed
+    if they are kept `verbatim`.
     """
 
-    def __init__(self, data: Dataset, names: Sequence[str], taken: Sequence[str]) -> None:
+    def __init__(
+        self, data: Dataset, names: Sequence[str], taken: Sequence[str], verbatim: bool
+    ) -> None:
+        self._verbatim = verbatim
         self._names, self.escaped = list(dict.fromkeys(map(column_name, names))), 0
         if clashes := set(self._names).intersection(map(column_name, taken)):
             raise ValueError(f"--keep names {min(clashes)}, like a prediction. Rename that column.")
@@ -44,9 +48,10 @@ class KeptColumns:
     def as_cells(self, text: pa.Array) -> pa.Array:
         """Arrow's own writer would put every id in quotes."""
         text = text.fill_null("")
-        is_number = pc.match_substring_regex(text, rf"(?i)^\s*({NUMBER}|-)\s*$")
-        is_formula = pc.and_not(pc.match_substring_regex(text, _FORMULA), is_number)
-        self.escaped += is_formula.true_count
-        text = pc.if_else(is_formula, pc.binary_join_element_wise("'", text, ""), text)
+        if not self._verbatim:
+            is_number = pc.match_substring_regex(text, rf"(?i)^\s*({NUMBER}|-)\s*$")
+            is_formula = pc.and_not(pc.match_substring_regex(text, _FORMULA), is_number)
+            self.escaped += is_formula.true_count
+            text = pc.if_else(is_formula, pc.binary_join_element_wise("'", text, ""), text)
         quoted = pc.binary_join_element_wise('"', pc.replace_substring(text, '"', '""'), '"', "")
         return pc.if_else(pc.match_substring_regex(text, r'[",;\t\r\n]'), quoted, text)

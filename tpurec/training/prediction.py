@@ -15,7 +15,7 @@ from tpurec.buckets import AnyPath, BucketPath, as_path
 from tpurec.compat.loggers import quiet_torchrec
 from tpurec.embeddings.runtime import processes
 from tpurec.files import replacing
-from tpurec.training.inputs.columns.encodings import Encoding, check_sources
+from tpurec.training.inputs.columns.encodings import Encoding, check_sources, warn_of_absent
 from tpurec.training.inputs.files.datasets import check_flags_apply, open_dataset
 from tpurec.training.inputs.files.locations import locate
 from tpurec.training.inputs.files.readings import Reading
@@ -39,6 +39,7 @@ def predict_files(
     separator: str | None = None,
     header: bool | None = None,
     keep: Sequence[str] = (),
+    verbatim: bool = False,
 ) -> int:
     """Returns the number of rows. `output` appears only once it is whole.
 
@@ -57,10 +58,8 @@ def predict_files(
     check_flags_apply([data], separator, header)
     say(f"Read {data.describe()}.")
     check_sources(data, encoding.columns)
-    kept, unseen = KeptColumns(data, keep, outputs), _Unseen(encoding)
-    for name in encoding.columns.optional:
-        if lacking := [source.name for source in data.sources if not source.has(name)]:
-            say(f"Warning: the column {name} is missing from {lacking[0]}, and counts as empty.")
+    kept, unseen = KeptColumns(data, keep, outputs, verbatim), _Unseen(encoding)
+    warn_of_absent(data, encoding.columns)
 
     quiet_torchrec()
     from tpurec.dense.precision import commands_precision
@@ -75,8 +74,8 @@ def predict_files(
         stack.enter_context(commands_precision(precision))
         with processes.together("open the output"):
             if file := None if processes.rank() else stack.enter_context(replacing(target)):
-                header = kept.as_cells(pa.array([*kept.titles, *outputs]))
-                file.write(_lines([header[n : n + 1] for n in range(len(header))]))
+                titles = kept.as_cells(pa.array([*kept.titles, *outputs]))
+                file.write(_lines([titles[n : n + 1] for n in range(len(titles))]))
         step = compile(open_run(folder.path).model, loss_fn=logits_of(len(outputs)))
         evaluator = Evaluator(step, encoding, min(batch_size, len(data)))
         batches = evaluator.predict(data, track, "Predicting")
@@ -91,7 +90,10 @@ def predict_files(
             stack.close()
     unseen.warn()
     if kept.escaped:
-        say(f"Put ' before {kept.escaped:,} kept cell(s) that a spreadsheet would run as formulas.")
+        say(
+            f"Put ' before {kept.escaped:,} kept cell(s) that a spreadsheet would run as formulas. "
+            "For a file that only programs read, give --verbatim."
+        )
     return len(data)
 
 

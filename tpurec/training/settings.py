@@ -8,6 +8,7 @@ from tpurec.buckets import as_path
 from tpurec.planners.files.dialects import Hints
 from tpurec.planners.spec.plans import Plan
 from tpurec.training.inputs.columns.choices import Choices
+from tpurec.training.inputs.columns.roles import MIN_COUNT
 from tpurec.training.inputs.shuffling import MAX_STREAMS, SHUFFLE_ROWS, STREAMS
 
 MODELS = ("dlrm", "dcn", "deepfm", "mmoe")
@@ -154,6 +155,8 @@ class JobSettings:
         """The settings that a resumed run must share with its start, by flag."""
         chosen: dict[str, object] = {"init_from": "given" if self.init_from else None}
         chosen |= {name: getattr(self, name) for name in _STEERING} | asdict(self.columns)
+        for name, default in {"transform": "log", "min_count": MIN_COUNT}.items():
+            chosen[name] = chosen[name] or default
         if self.decay != "none" and not self.decay_steps:
             chosen["epochs"] = self.epochs  # the decay ends with them
         return {flag(name): value for name, value in chosen.items()}

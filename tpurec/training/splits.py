@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from tpurec.training.inputs.columns.encodings import check_sources
+from tpurec.planners.spec.plans import Plan
+from tpurec.training.inputs.columns.encodings import check_sources, feature_name, warn_of_absent
 from tpurec.training.inputs.columns.fitting import Fitted, check_cells, fit
 from tpurec.training.inputs.columns.inference import infer_columns
 from tpurec.training.inputs.columns.roles import Columns
@@ -16,6 +17,7 @@ from tpurec.training.inputs.files.listings import undo_shell_order
 from tpurec.training.inputs.files.readings import Reading
 from tpurec.training.inputs.files.sources import TableSource
 from tpurec.training.inputs.names import CRITEO, NUM_DENSE, NUM_SPARSE, column_name
+from tpurec.training.model.configs import table_name
 from tpurec.training.notes import say
 from tpurec.training.scoring.groups import MAX_ROWS
 from tpurec.training.settings import JobSettings
@@ -61,7 +63,7 @@ def open_splits(
     run, named = earlier if resumed is None else resumed, settings.columns.named
     how = Reading.of(settings.separator, settings.header, run, resumed is not None)
     if run and settings.init_from:
-        named += Columns.from_json(run["config"]["encoding"]["columns"]).names
+        named += Columns.of_run(run).names
         how = replace(how, is_lexical=False)
     data, test, validation = _open_files(settings, named, how)
     if test is None:
@@ -108,13 +110,27 @@ def learn_encoding(
     """From the training rows alone. Every cell of the job is checked on the way, in order."""
     infer = earlier.columns_for if earlier else infer_columns
     columns = infer(splits.train, settings.columns)
+    if settings.plan and not earlier:
+        columns = _as_planned(columns, settings.plan)
     say(str(columns))
+    warn_of_absent(splits.train, columns)
     held_out = [(splits.validation, columns), (splits.test, for_testing(columns, splits, settings))]
     fitted = fit(splits.train, columns, earlier.fitted() if earlier else None, settings.evict_after)
     for data, own in held_out:
         if data is not None:
             check_cells(data, own)
     return fitted
+
+
+def _as_planned(columns: Columns, plan: Plan) -> Columns:
+    """Whole numbers that the plan has no table for are quantities alone."""
+    planned = {placement.table.name for placement in plan.tables}
+    unplanned = {
+        own.name for own in columns.dense if table_name(feature_name(own.name)) not in planned
+    }
+    return replace(
+        columns, sparse=tuple(own for own in columns.sparse if own.name not in unplanned)
+    )
 
 
 def for_testing(columns: Columns, splits: Splits, settings: JobSettings) -> Columns:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -50,14 +51,18 @@ class EarlierRun:
 
     @property
     def columns(self) -> Columns:
-        return Columns.from_json(self.saved["config"]["encoding"]["columns"])
+        return Columns.of_run(self.saved)
 
     @property
     def identity(self) -> list[int]:
         return [self.saved["checksum"], self.step]
 
+    @cached_property
+    def encoding(self) -> Encoding:
+        return Encoding.from_json(self.saved["config"]["encoding"])
+
     def fitted(self) -> Fitted:
-        encoding = Encoding.from_json(self.saved["config"]["encoding"])
+        encoding = self.encoding
         histories = self.saved.get("histories") or [None] * len(encoding.vocabularies)
         return Fitted(encoding, list(map(Vocabulary.of, encoding.vocabularies, histories)), [])
 
@@ -72,9 +77,36 @@ class EarlierRun:
             replace(own, **{key: new for key, new in _asked(own, choices) if key in _MAY_CHANGE})
             for own in columns.sparse
         )
-        decimals = columns.decimals or choices.decimals
-        columns = replace(columns, sparse=sparse, ignored=ignored, decimals=decimals)
+        decimals, optional = columns.decimals or choices.decimals, self._optional(data, choices)
+        columns = replace(
+            columns, sparse=sparse, ignored=ignored, decimals=decimals, optional=optional
+        )
         return as_written_in(data, columns, choices.decimals or columns.decimal_commas)
+
+    def _optional(self, data: Dataset, choices: Choices) -> tuple[str, ...]:
+        """A model cannot lose an input, so a feature that the log has lost counts as empty."""
+        columns, unwanted = (
+            self.columns,
+            {form for own in choices.ignore for form in spellings(own)},
+        )
+        features, optional = (
+            {own.name for own in columns.dense} | {own.name for own in columns.sparse},
+            columns.optional,
+        )
+        for name in columns.names:
+            lacking = [source.name for source in data.sources if not source.has(name)]
+            if name in unwanted and (name not in features or not lacking):
+                raise ValueError(
+                    f"The run in {self.folder.path} uses {name}, so it cannot be in --ignore."
+                )
+            if lacking and name in features and name not in optional:
+                if name not in unwanted:
+                    raise ValueError(
+                        f"{lacking[0]} has no column {name!r}, which the run in {self.folder.path} "
+                        f"uses. Add it, or give --ignore {name} to count it as empty."
+                    )
+                optional += (name,)
+        return optional
 
     def config_for(self, encoding: Encoding, settings: JobSettings) -> dict[str, object]:
         """The run's own, with today's vocabularies. A model's function may have moved."""
@@ -90,7 +122,7 @@ class EarlierRun:
 
         A new value starts from row 0, by which it has been scored until now.
         """
-        before, sources = Encoding.from_json(self.saved["config"]["encoding"]).vocabularies, {}
+        before, sources = self.encoding.vocabularies, {}
         for n, column in enumerate(encoding.columns.sparse):
             if np.array_equal(old := before[n], new := encoding.vocabularies[n]):
                 continue
@@ -135,8 +167,6 @@ class EarlierRun:
             own = [column.name for column in getattr(columns, role)]
             if listed is not None and set(map(known_as, listed)) != set(own):
                 yield f"its {flag(role)} is {','.join(own) or 'none'}"
-        for name in set(map(known_as, choices.ignore)).intersection(columns.names):
-            yield f"it uses {name}, which is in --ignore"
         features: list[Dense | Sparse] = [*columns.dense, *columns.sparse]
         for name, options in choices.options.items():
             held = {key for own in features if own.name == known_as(name) for key in asdict(own)}
@@ -148,13 +178,13 @@ class EarlierRun:
 
 
 def _asked(column: Dense | Sparse, choices: Choices) -> list[tuple[str, Any]]:
-    """The fields of `column` that the user has set to other than their defaults."""
-    usual, flags = Choices(), {"transform": "transform", "buckets": "hash_buckets"}
-    asked = {
-        key: getattr(choices, name)
-        for key, name in (flags | {"min_count": "min_count"}).items()
-        if getattr(choices, name) != getattr(usual, name)
+    """The fields of `column` that the user has set."""
+    flags = {
+        "transform": choices.transform,
+        "buckets": choices.hash_buckets,
+        "min_count": choices.min_count,
     }
+    asked = {key: value for key, value in flags.items() if value is not None}
     for name in spellings(column.name):
         asked |= choices.options.get(name, {})
     return [(key, value) for key, value in asked.items() if hasattr(column, key)]

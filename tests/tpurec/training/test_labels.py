@@ -92,6 +92,9 @@ def test_kept_columns_stay_text_and_in_order(cli, tmp_path, quick_xla):
     assert header == ["'=Note", "clicked", "probability"]
     assert [row[0] for row in rows] == [*notes[:4], "'=1+1", "'@x"] * 5
     assert "Put ' before 11 kept cell(s)" in cli.stderr
+    cli(*flags, "=note", "--verbatim")
+    with Path("p.csv").open(newline="") as file:
+        assert [row[0] for row in csv.reader(file)] == ["=Note", *notes]
     with pytest.raises(SystemExit, match="no column 'city'"):
         cli(*flags, "city")
     write_csv(tmp_path / "ads.csv", impressions(30) | {"user_id": range(1, 31)})

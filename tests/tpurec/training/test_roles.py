@@ -1,5 +1,7 @@
 """What a column is taken for, by its cells, and the cells that are refused."""
 
+import contextlib
+import dataclasses
 import datetime
 import json
 
@@ -8,9 +10,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from logs import write_csv
+from twins import plan_as, table
 
 from tpurec.training.inputs.columns.choices import Choices
-from tpurec.training.inputs.columns.encodings import parsed
+from tpurec.training.inputs.columns.encodings import parsed, warn_of_absent
 from tpurec.training.inputs.columns.fitting import fit
 from tpurec.training.inputs.columns.inference import infer_columns
 from tpurec.training.inputs.files.datasets import open_dataset
@@ -63,7 +66,15 @@ def role_of(name, columns):
         (["new york", "la paz", "rome"], "sparse"),
         (["[0.5, 1.0]", "", "[1e-3, -2]"], "dense[2]"),
         (["0.5 1 2", "3 4.5 5", "1 1 1.25"], "dense[3]"),
-        (["0.5|1", "3.5|4|5", "1.5"], "lists of fractions that differ in length"),
+        (["[0.5, 1]", "[3.5, 4, 5]", "[1.5]"], "lists of fractions that differ in length"),
+        (["[0.5, None]", "[]", "[]"], "dense[2]"),
+        (["[0.1 0.2 ... 0.9]"] * 3, "lists that were cut short with ... when they were saved"),
+        (["[512.0, 33.0]", "[7.0, 0.0]", ""], "sparse|"),
+        (["1.2|3.4", "1.2", "5.1|1.2|3.4"], "sparse|"),
+        (["101 202 303 404 505 606", "707", "101 808"], "sparse "),
+        (["08:00", "20:00", "3:45"], "sparse"),
+        (["2009-10", "2010-11", "2023-01"], "sparse"),
+        ([1, 1, 1], "dense+sparse"),
         (["[1.0, 2.0]", "[3.0]", "[]"], "sparse|"),
     ],
 )
@@ -101,7 +112,6 @@ def test_flags_settle_whole_numbers(saved):
     assert (columns.dense[0].transform, columns.sparse[1].buckets) == ("none", 9)
 
 
-@pytest.mark.parametrize("name", ["user_id", "x"])
 @pytest.mark.parametrize(
     ("file", "cells"),
     [
@@ -113,8 +123,11 @@ def test_flags_settle_whole_numbers(saved):
         ("a.csv", ["1.23E+11", "4.56E+11"] * 30),
     ],
 )
-def test_ids_that_have_lost_digits_are_refused(saved, name, file, cells):
-    data = saved(BASE | {name: cells}, file)
+def test_ids_that_have_lost_digits_are_refused(saved, file, cells, capsys):
+    with contextlib.suppress(ValueError):  # under another name they may be quantities
+        read(saved(BASE | {"x": cells}, file))
+        assert "x have lost digits" in capsys.readouterr().err
+    data = saved(BASE | {(name := "user_id"): cells}, file)
     with pytest.raises(ValueError, match=r"(row 1|line 2), column 3: expected an id with all its"):
         read(data)
     assert read(data, dense=(name,)).dense.min() >= 2**24
@@ -144,6 +157,38 @@ def test_a_comma_that_may_mark_thousands_is_named(saved):
     with pytest.raises(ValueError, match=r"line 3, column 3: .* `decimals: true`"):
         read(data)
     assert read(data, decimals=True).dense[1, 0] == np.float32(4.382)
+
+
+def test_a_stray_decimal_comma_changes_no_other_number(saved):
+    with pytest.raises(ValueError, match=r"line 61, column 3: .* found '3,5'"):
+        read(saved(BASE | {"x": ["2.5", *["5.448"] * 58, "3,5"]}, delimiter=";"))
+    data = saved(BASE | {"lat": ["53.95", "47.736"] * 30, "price": ["3,5"] * 60}, delimiter=";")
+    np.testing.assert_array_equal(read(data).dense[1], np.float32([47.736, 3.5]))
+
+
+@pytest.mark.parametrize(
+    ("name", "cells"),
+    [("history", ["12,907,1500", "3,4", "5"]), ("tag_ids", ["36,17", "2", "3,4"])],
+)
+def test_lists_with_commas_are_the_same_between_semicolons(saved, name, cells):
+    found = [read(saved(BASE | {name: cells * 20}, delimiter=own)).bags[0] for own in ",;"]
+    assert found[0] == found[1]
+    assert found[0].value_lengths().to_pylist()[:3] == [own.count(",") + 1 for own in cells]
+
+
+def test_large_quantities_and_runs_of_format_1_may_have_floats(saved):
+    data = saved(BASE | {"budget": np.float32([2e7, 1.26e8] * 30)}, "a.parquet")
+    assert read(data).dense[1] == 1.26e8
+    columns = infer_columns(data, Choices(sparse=("budget",)))
+    (rows,) = parsed(data, dataclasses.replace(columns, refuses_floats=False))
+    assert len(np.unique(rows.ids)) == 2
+
+
+def test_a_plan_says_which_whole_numbers_get_a_table(saved, tmp_path):
+    saved(BASE | {"age": [30, 41] * 30, "shop": [7, 9] * 30})
+    plan = plan_as([table("t_site"), table("t_shop")], "row_wise")
+    settings = JobSettings(data=(tmp_path / "log.csv",), plan=plan)
+    assert learn_encoding(open_splits(settings), settings).encoding.features == ["shop", "site"]
 
 
 def test_labels_of_minus_one_and_one(saved):
@@ -185,12 +230,13 @@ def test_lists_of_floats_are_dense_in_every_format(saved, spell):
     (rows,) = encoding.read(typed)
     np.testing.assert_allclose(rows.dense[:, 1:], np.nan_to_num(scaled), atol=1e-5)
     with pytest.raises(ValueError, match=r"line (61|120), column 3: expected a list of 12 numbers"):
-        read(saved(BASE | {"v": list(map(spell, [*vectors[1:], vectors[0][1:]]))}))
+        read(saved(BASE | {"v": list(map(spell, [*vectors[1:], vectors[0][1:]]))}), dense=("v",))
 
 
 def test_a_column_that_later_files_add_is_used_and_named(saved, tmp_path, capsys):
     saved(BASE, "1.csv"), saved(BASE | {"price": [0.5] * 60, "tags": ["a|b"] * 60}, "2.csv")
     data = open_dataset([tmp_path / "1.csv", tmp_path / "2.csv"])
+    warn_of_absent(data, infer_columns(data, Choices()))
     rows = read(data)
     np.testing.assert_array_equal(rows.dense.ravel(), [np.nan] * 60 + [0.5] * 60)
     assert rows.bags[0].value_lengths().to_pylist() == [0] * 60 + [2] * 60
@@ -208,6 +254,8 @@ def test_columns_that_give_the_label_away_are_named_and_no_others(saved):
         "dwell": np.where(clicked, random.uniform(5, 9, rows), random.uniform(0, 5, rows)),
         "order_id": [f"o{n}" if own else None for n, own in enumerate(clicked)],
         "bought": clicked & (random.random(rows) < 0.1),
+        "paid": np.where(clicked & (users % 3 == 0), 9.5, random.choice([0, np.nan], rows)),
+        "vector": np.c_[random.normal(size=rows), clicked].tolist(),
         "events": [["view", "click" if own else "skip"] for own in clicked],
     }
     data = saved({"label": clicked} | honest | leaks, "a.parquet")

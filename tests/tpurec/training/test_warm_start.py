@@ -93,7 +93,8 @@ def test_it_resumes_with_or_without_a_checkpoint(yesterday, tmp_path, monkeypatc
         ({"model": "dlrm"}, "its --model is dcn"),
         ({"embedding_dim": 16}, "its --embedding-dim is 4"),
         ({"columns": Choices(label="price>3")}, "its labels are clicked"),
-        ({"columns": Choices(ignore=("country",))}, "it uses country"),
+        ({"columns": Choices(ignore=("country",))}, "uses country, so it cannot be in --ignore"),
+        ({"columns": Choices(transform="none")}, "the transform of its price is log"),
         ({"columns": Choices(sparse=("country",))}, "its --sparse is country,user_id,genres"),
         ({"columns": Choices(hash_buckets=9)}, "the buckets of its country is None"),
         ({"columns": Choices(options={"x": {"buckets": 9}})}, "it has no feature x"),
@@ -104,6 +105,15 @@ def test_it_resumes_with_or_without_a_checkpoint(yesterday, tmp_path, monkeypatc
 def test_another_model_or_other_columns_are_refused(yesterday, change, message):
     with pytest.raises(ValueError, match=message):
         run_job(replace(yesterday, **change))
+
+
+def test_a_column_that_the_log_has_lost_counts_as_empty_if_asked(yesterday, tmp_path, capsys):
+    log = {name: cells for name, cells in impressions(40).items() if name != "country"}
+    today = replace(yesterday, data=(write_csv(tmp_path / "2.csv", log),))
+    with pytest.raises(ValueError, match="give --ignore country to count it as empty"):
+        run_job(today)
+    assert run_job(replace(today, columns=Choices(ignore=("country",))))["steps"] == 3
+    assert "the column country is missing from 1 file(s)" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("evict_after", [None, 1, 3])

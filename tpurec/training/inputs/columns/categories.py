@@ -1,7 +1,7 @@
 """Reads the cells that hold ids and other categories, singly or in lists, as their keys."""
 
 import itertools
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Sequence
 from decimal import Decimal
 
 import numpy as np
@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from tpurec.embeddings.runtime.kernel_cache import cached_njit
 from tpurec.training.inputs.columns.keys import MISSING, NOT_HEXADECIMAL, keys_of
-from tpurec.training.inputs.columns.roles import Sparse
+from tpurec.training.inputs.columns.roles import Columns, Sparse
 from tpurec.training.inputs.files.sources import BadCell, Cells, as_text, is_list, plain
 from tpurec.training.inputs.files.spans import Spans
 from tpurec.training.inputs.rows import as_bags
@@ -30,28 +30,34 @@ _ErrorAt = Callable[..., BadCell]
 """It takes a value's place, what was expected there, and perhaps advice."""
 
 
-def single_keys(cells: Cells, columns: Sequence[Sparse], quantities: Container[str]) -> np.ndarray:
-    """[columns, rows]. Those that may be `quantities` may have been rounded."""
+def single_keys(cells: Cells, columns: Sequence[Sparse], among: Columns) -> np.ndarray:
+    """[columns, rows]. One that is also dense may have been rounded."""
+    quantities = {column.name for column in among.dense}
     groups = itertools.groupby(columns, lambda own: (own.spelling, own.name not in quantities))
-    keys = [_joined_keys(cells, [member.name for member in group], *kind) for kind, group in groups]
+    keys = [
+        _joined_keys(cells, [member.name for member in group], *kind, among.refuses_floats)
+        for kind, group in groups
+    ]
     joined = keys[0] if len(keys) == 1 else np.concatenate([np.empty(0, np.int64), *keys])
     return joined.reshape(len(columns), len(cells.numbers))
 
 
-def _joined_keys(cells: Cells, names: list[str], spelling: str, is_id: bool) -> np.ndarray:
+def _joined_keys(
+    cells: Cells, names: list[str], spelling: str, is_id: bool, refuses_floats: bool
+) -> np.ndarray:
     """Neighbours of one kind share a call."""
     rows = len(cells.numbers)
-    for name in names if is_id and not cells.source.is_text else ():
+    for name in names if is_id and refuses_floats and not cells.source.is_text else ():
         if (is_rounded := _rounded_floats(cells[name])).any():
             raise cells.error(name, int(is_rounded.argmax()), _WHOLE, _SAVE_WHOLE)
 
     def error_at(at: int, *words: str) -> BadCell:
         return cells.error(names[at // rows], at % rows, *words)
 
-    return _keys(cells.spans(names), spelling, is_id, error_at)
+    return _keys(cells.spans(names), spelling, is_id, refuses_floats, error_at)
 
 
-def bag_keys(cells: Cells, column: Sparse) -> pa.LargeListArray:
+def bag_keys(cells: Cells, column: Sparse, among: Columns) -> pa.LargeListArray:
     lists = cells[column.name]
     if not is_list(lists.type) or pa.types.is_nested(lists.type.value_type):
         lists = _split(as_text(cells.flat(column.name, "a list of values")), column.separator)
@@ -60,9 +66,10 @@ def bag_keys(cells: Cells, column: Sparse) -> pa.LargeListArray:
     def error_at(at: int, *words: str) -> BadCell:
         return cells.error(column.name, int(owners[at]), *words)
 
-    if (is_rounded := _rounded_floats(values := lists.flatten())).any():
+    values = lists.flatten()
+    if among.refuses_floats and (is_rounded := _rounded_floats(values)).any():
         raise error_at(int(is_rounded.argmax()), _WHOLE, _SAVE_WHOLE)
-    keys = _keys(Spans.of(as_text(values)), column.spelling, True, error_at)
+    keys = _keys(Spans.of(as_text(values)), column.spelling, True, among.refuses_floats, error_at)
     present = keys != MISSING
     return as_bags(np.bincount(owners[present], minlength=len(lists)), keys[present])
 
@@ -80,10 +87,12 @@ def _split(text: pa.Array, separator: str | None) -> pa.Array:
     return pc.split_pattern(text, separator)
 
 
-def _keys(text: Spans, spelling: str, is_id: bool, error_at: _ErrorAt) -> np.ndarray:
+def _keys(
+    text: Spans, spelling: str, is_id: bool, refuses_floats: bool, error_at: _ErrorAt
+) -> np.ndarray:
     if spelling == "loose" and text.hold(*b"+.") and _may_hold_floats(*text):
         cells = text.to_arrow()
-        if is_id and (is_rounded := _rounded_text(cells)).any():
+        if is_id and (is_rounded := _rounded_text(cells, refuses_floats)).any():
             raise error_at(int(is_rounded.argmax()), _WHOLE, _SAVE_WHOLE)
         text = Spans.of(_without_exponents(cells))
     keys = keys_of(text, spelling)
@@ -94,7 +103,9 @@ def _keys(text: Spans, spelling: str, is_id: bool, error_at: _ErrorAt) -> np.nda
 
 def rounded(column: pa.Array) -> np.ndarray:
     """Which values, if they are ids, have lost digits as floats."""
-    return _rounded_text(column) if pa.types.is_string(column.type) else _rounded_floats(column)
+    return (
+        _rounded_text(column, True) if pa.types.is_string(column.type) else _rounded_floats(column)
+    )
 
 
 def _rounded_floats(column: pa.Array) -> np.ndarray:
@@ -104,11 +115,11 @@ def _rounded_floats(column: pa.Array) -> np.ndarray:
     return np.abs(values) >= 2.0 ** (np.finfo(values.dtype).nmant + 1)
 
 
-def _rounded_text(text: pa.Array) -> np.ndarray:
+def _rounded_text(text: pa.Array, in_any_form: bool) -> np.ndarray:
     def is_rounded(cell: str) -> bool:
         number = abs(Decimal(cell.replace(",", ".")))
         is_cut = "+" in cell and int(Decimal(cell).as_tuple().exponent) > 0
-        return number >= (_ROUNDED_FROM if is_cut else EXACT_BELOW)
+        return number >= _ROUNDED_FROM if is_cut else in_any_form and number >= EXACT_BELOW
 
     found = pc.match_substring_regex(text := plain(text), _AS_A_FLOAT)
     answers = np.zeros(len(text), bool)

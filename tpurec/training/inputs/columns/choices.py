@@ -13,7 +13,7 @@ from tpurec.planners.files.documents import (
     read_structured,
 )
 from tpurec.training.inputs.columns.keys import SPELLINGS
-from tpurec.training.inputs.columns.roles import MIN_COUNT, POOLINGS, TRANSFORMS, Label
+from tpurec.training.inputs.columns.roles import POOLINGS, TRANSFORMS, Label
 from tpurec.training.inputs.names import column_name
 
 MAX_BUCKETS = 2**48
@@ -35,9 +35,9 @@ class Choices:
     dense: tuple[str, ...] | None = None
     sparse: tuple[str, ...] | None = None
     ignore: tuple[str, ...] = ()
-    transform: str = "log"
+    transform: str | None = None
     hash_buckets: int | None = None
-    min_count: int = MIN_COUNT
+    min_count: int | None = None
     decimals: bool = False
     options: dict[str, dict[str, Any]] = field(default_factory=dict)
 

@@ -18,7 +18,6 @@ _NAMED_MONTH = r"(jan|feb|m[aä]r|apr|ma[yi]|jun|jul|aug|sep|o[ck]t|nov|de[cz])\
 _CLOCK = r"[012]?\d:[0-5]\d(:[0-6]\d([.,]\d+)?)?( ?[ap]\.?m\.?)?( ?[a-z]{1,5})?( ?[-+][\d:]{2,5})?"
 _DATES = (
     rf"{_YEAR}([-/.]|\. ){_MONTH}([-/.]|\. ){_DAY}\.?",
-    rf"{_YEAR}[-/]{_MM}",
     rf"{_YEAR}\pL ?{_MONTH}\pL ?{_DAY}\pL",
     rf"{_DAY}([-/.]|\. ){_DAY}([-/.]|\. ){_YEAR}\.?",
     rf"({_DAY}/{_DAY}/|{_DD}[-.]{_DD}[-.])\d\d",  # 1.2.10 is rather a version
@@ -27,7 +26,7 @@ _DATES = (
     rf"{_YEAR}[- ]{_NAMED_MONTH}[- ]{_DAY}",
     rf"{_YEAR}{_MM}{_DD}[t_ -]\d{{4,6}}z?",
 )
-_TIME = rf"^((\pL+\.?,? )?({'|'.join(_DATES)})((,? +|t|:| at ){_CLOCK})?|{_CLOCK})$"
+_TIME = rf"^((\pL+\.?,? )?({'|'.join(_DATES)})((,? +|t|:| at ){_CLOCK})?)$"
 _TIME_IN_DIGITS = rf"^{_YEAR}{_MM}{_DD}(([01]\d|2[0-3])([0-5]\d){{0,2}})?(\.0+)?$"
 _EPOCH_SECONDS = 8e8, 2.2e9
 """From 1995 to 2039."""
@@ -37,7 +36,8 @@ _LIKE_A_NUMBER = (
     rf"^[-+(\x{{2212}}$€£]?((\d+|{_GROUPED})([.,]\d*)?|[.,]\d+)(e[-+]?\d+)?[ \x{{a0}}]?[-)%]?$"
 )
 _ADDRESS = r"^\d{1,3}(\.\d{1,3}){3}$"
-_NUMBERS = rf"^[\[({{]?\s*{NUMBER}({BETWEEN_ITEMS}({NUMBER}|nan))*[\s,]*[\])}}]?$"
+_ITEM = rf"({NUMBER}|nan|none|null|\.\.\.)"
+_NUMBERS = rf"^[\[({{]?\s*({_ITEM}({BETWEEN_ITEMS}{_ITEM})*)?[\s,]*[\])}}]?$"
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class Contents:
         if self.share(_TIME_IN_DIGITS) == 1:
             return True
         values, (first, last) = self._values, _EPOCH_SECONDS
-        if len(values) < 20 or 2 * self.distinct < len(values) or (np.diff(values) < 0).any():
+        if len(values) < 20 or self.distinct < 0.9 * len(values) or (np.diff(values) < 0).any():
             return False
         return any(first <= values[0] / 1000**n <= values[-1] / 1000**n <= last for n in range(4))
 
@@ -96,15 +96,15 @@ class Contents:
 
     @property
     def is_whole(self) -> bool:
-        """Whole numbers, other than 0 and 1 alone."""
-        return bool((self._values % 1 == 0).all() and not np.isin(self._values, (0, 1)).all())
+        """Whole numbers, unless they say yes or no. One value alone may begin a sorted file."""
+        is_flag = np.isin(self._values, (0, 1)).all() and len(pc.unique(self.cells)) > 1
+        return bool(len(self._values) and (self._values % 1 == 0).all() and not is_flag)
 
     @property
     def is_spelled_as_ids(self) -> bool:
-        """Whole numbers that are padded with zeros, too long to count anything, or rounded."""
+        """Whole numbers that are padded with zeros, or too long to count anything."""
         is_long = (np.abs(self._values) >= EXACT_BELOW).mean() > 0.5
-        is_rounded = self.rounded > 0.5 and 2 * self.distinct <= len(self.text)
-        return bool(is_long or is_rounded or self.share(r"^0\d{2,}$") > 0.05)
+        return bool(is_long or self.share(r"^0\d{2,}$") > 0.05)
 
     @property
     def counts_up(self) -> bool:
@@ -116,11 +116,18 @@ class Contents:
         """What joins the items, if the cells are lists of categories."""
         if is_list(self.cells.type) or self.share(r"(?s)\||^\[.*\]$"):
             return "|"
-        if self.share(r"\w\^\w"):
+        if self.share(r"\w\^\w") and not self.has_fractions:
             return "^"
-        for mark in ",; ":  # these also occur in plain text, and between thousands
-            is_ids = self.share(rf"^\d+({mark} ?\d+)*$") > 0.9
-            if is_ids and self.share(mark) and self.share(_LIKE_A_NUMBER) < 0.9:
+        is_no_number = self.share(r"^(\d+[, ]){5}|,\d+,(\d\d?|\d{4,})$") > 0.01
+        return self.between_ids if is_no_number or self.share(_LIKE_A_NUMBER) < 0.9 else None
+
+    @cached_property
+    def between_ids(self) -> str | None:
+        """A mark that joins whole numbers, and not as it would thousands or a decimal 0."""
+        for mark in ",; ":
+            in_one_number = rf"^(\d+(,0+)?|\d{{1,3}}({mark}\d{{3}}){{1,4}})$"
+            is_ids = self.share(mark) and self.share(rf"^\d+({mark} ?\d+)*$") > 0.9
+            if is_ids and self.share(in_one_number) < 0.99:
                 return mark
         return None
 
@@ -140,9 +147,12 @@ class Contents:
     def holds_lists_of_floats(self) -> bool:
         if is_list(kind := self.cells.type):
             return pa.types.is_floating(kind.value_type) or pa.types.is_decimal(kind.value_type)
-        return not self.is_numeric and self.share(_NUMBERS) > 0.9 and self.share(r"\.|e-") > 0.5
+        has_points = 2 * self.share(r"\.|e-") > self.share(r"\d")
+        return not self.is_numeric and self.share(_NUMBERS) > 0.9 and has_points
 
     @property
-    def items_are_whole(self) -> bool:
+    def items_may_be_ids(self) -> bool:
+        """Whether they are whole, and not 0 and 1 alone."""
         values, _ = numbers.as_numbers(numbers.as_lists(self.cells).flatten())
-        return not (np.abs(values - np.rint(values)) > 0).any()
+        values = values[np.isfinite(values)]
+        return bool((values % 1 == 0).all() and not np.isin(values, (0, 1)).all())

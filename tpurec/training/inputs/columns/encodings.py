@@ -16,6 +16,7 @@ from tpurec.training.inputs.columns.vocabularies import pack, unpack
 from tpurec.training.inputs.files.datasets import Dataset
 from tpurec.training.inputs.files.sources import Piece
 from tpurec.training.inputs.rows import Rows, as_bags
+from tpurec.training.notes import say
 
 CONSTANT = "constant"
 """The sparse feature of data that has none."""
@@ -64,10 +65,10 @@ class Encoding:
 
     @property
     def features(self) -> list[str]:
-        """The sparse columns' names, in a form that torch takes for a module's."""
+        """The sparse columns' names, as `feature_name` gives them but all distinct."""
         names: list[str] = []
         for column in self.columns.sparse:
-            name = re.sub(r"\W", "_", column.name)
+            name = feature_name(column.name)
             while name in names:
                 name += "_"
             names.append(name)
@@ -134,6 +135,11 @@ class Encoding:
         return table_rows(keys, buckets, self.vocabularies[own])
 
 
+def feature_name(column: str) -> str:
+    """In a form that torch takes for a module's name."""
+    return re.sub(r"\W", "_", column)
+
+
 def compress(dense: np.ndarray, columns: Columns) -> np.ndarray:
     """Counts are heavy-tailed. A missing one goes just below zero, to tell the two apart."""
     is_logged = np.array([column.transform == "log" for column in columns.dense_inputs], bool)
@@ -174,6 +180,15 @@ def check_sources(data: Dataset, columns: Columns) -> None:
         for name in columns.names:
             if name not in columns.optional or source.is_numbered or source.has(name):
                 source.place(name)
+
+
+def warn_of_absent(data: Dataset, columns: Columns) -> None:
+    for name in columns.optional:
+        if lacking := [source.name for source in data.sources if not source.has(name)]:
+            say(
+                f"Warning: the column {name} is missing from {len(lacking)} file(s), such as "
+                f"{lacking[0]}, and counts as empty there."
+            )
 
 
 def parsed(data: Dataset, columns: Columns) -> Iterator[Rows]:

@@ -18,6 +18,7 @@ from tpurec.training.inputs.columns.roles import Columns
 from tpurec.training.inputs.columns.tallies import Tally
 from tpurec.training.inputs.columns.vocabularies import (
     MAX_MARKED,
+    MIN_MARKED,
     Vocabulary,
     learn_buckets,
     learn_vocabulary,
@@ -76,7 +77,7 @@ def fit(
     marks = {
         n: np.zeros(sparse.buckets, bool)
         for n, sparse in enumerate(columns.sparse)
-        if sparse.buckets and 1 < sparse.buckets <= MAX_MARKED
+        if sparse.buckets and MIN_MARKED <= sparse.buckets <= MAX_MARKED
     }
 
     def summarise(piece: Piece) -> tuple[Rows, _Moments, dict[int, tuple[np.ndarray, np.ndarray]]]:

@@ -3,7 +3,7 @@
 import contextlib
 import re
 from collections import Counter
-from collections.abc import Collection, Container, Sequence
+from collections.abc import Collection, Container
 from dataclasses import fields, replace
 from typing import Any, TypeVar
 
@@ -15,7 +15,7 @@ from tpurec.training.inputs.columns import numbers
 from tpurec.training.inputs.columns.categories import rounded
 from tpurec.training.inputs.columns.choices import Choices
 from tpurec.training.inputs.columns.contents import Contents
-from tpurec.training.inputs.columns.roles import DROPOUT, Columns, Dense, Label, Sparse
+from tpurec.training.inputs.columns.roles import DROPOUT, MIN_COUNT, Columns, Dense, Label, Sparse
 from tpurec.training.inputs.files.datasets import Dataset
 from tpurec.training.inputs.files.sources import DataSource, as_text, is_list
 from tpurec.training.inputs.names import CRITEO, CRITEO_DENSE, CRITEO_SPARSE, LABELS, natural_order
@@ -60,26 +60,43 @@ def infer_columns(data: Dataset, choices: Choices) -> Columns:
         raise ValueError(f"The label {twice[0]!r} is given twice; keep one.")
     labels = labels or [_find_label(source, given)]
     weight = known_as(choices.weight) if choices.weight else None
-    if choices.weight is None and "sample_weight" in names and "sample_weight" not in given:
+    if choices.weight is None and source.has("sample_weight") and "sample_weight" not in given:
         weight = "sample_weight"
 
     listed = {"dense": choices.dense, "sparse": choices.sparse}
     roles = {known_as(name): role for role, group in listed.items() for name in group or ()}
     roles |= dict.fromkeys(map(known_as, choices.ignore), "as asked")
     rest = [name for name in names if name not in (*(label.name for label in labels), weight)]
-    sample = _sample(data, [name for name in rest if roles.get(name) != "as asked"])
+    if "sample_weight" in rest and not source.has("sample_weight"):
+        roles.setdefault("sample_weight", "a weight that the first file lacks")
+    wanted = [name for name in rest if roles.get(name) != "as asked"]
+    sample = _sample(
+        data,
+        wanted,
+        {
+            name
+            for name in wanted
+            if roles.get(name) == "sparse" or (name not in roles and _is_id(name))
+        },
+    )
     for name in rest:
         if name not in sample and roles.get(name) != "as asked":
             roles[name] = "in no file of training rows"
         elif name not in roles:
             role = _criteo_role(name) if is_criteo else _role(name, sample[name], data)
-            role = "dense" if role == "both" and listed != dict.fromkeys(listed) else role
+            if role == "both" and listed != dict.fromkeys(listed):
+                role = "dense" if choices.dense is None else "in neither --dense nor --sparse"
             roles[name] = role if listed.get(role) is None else f"not in --{role}"
     if len(both := [name for name in roles if roles[name] == "both"]) > MAX_BOTH:
         say(
             f"Taking {len(both)} columns of whole numbers for quantities. Name any ids in --sparse."
         )
         roles |= dict.fromkeys(both, "dense")
+    for name in (name for name in both if sample[name].rounded > 0.5):
+        say(
+            f"Warning: the whole numbers of {name} have lost digits as floats. That does no harm "
+            "to quantities, but if they are ids, save them as integers or text."
+        )
     roles |= {f"column {n + 1}": "no name" for n, name in enumerate(own) if not name}
 
     used = sorted((name for name in roles if roles[name] in _FEATURES), key=natural_order)
@@ -97,7 +114,7 @@ def infer_columns(data: Dataset, choices: Choices) -> Columns:
             _separator(_declared(data, name), sample[name]),
             "hexadecimal" if is_hexadecimal and name in CRITEO_SPARSE else "loose",
             choices.hash_buckets,
-            choices.min_count,
+            choices.min_count or MIN_COUNT,
             dropout=DROPOUT,
         )
         for name in used
@@ -115,7 +132,9 @@ def infer_columns(data: Dataset, choices: Choices) -> Columns:
         choices.decimals or decimals or not source.is_text,
         len(own) if source.is_numbered else None,
         ignored,
-        optional=_added_later(data, used),
+        # Logs gain columns. One that they lose will be lacking in prediction too, and is refused.
+        optional=tuple(name for name in used if not source.has(name)),
+        refuses_floats=True,
     )
     if (count := len(columns.dense_inputs)) > MAX_DENSE:
         raise ValueError(f"A row has {count:,} dense numbers, and the limit is {MAX_DENSE:,}.")
@@ -136,7 +155,8 @@ def as_written_in(data: Dataset, columns: Columns, decimals: bool) -> Columns:
         if cells.source.separator == ";" and cells.source.has(name)
     ]
     has_commas = any(pc.any(pc.match_substring(text, ",")).as_py() for text in written)
-    decimal_commas = numbers.has_decimal_commas(written, decimals and has_commas)
+    marks = numbers.decimal_marks(written)
+    decimal_commas = marks == {","} or (not marks and decimals and has_commas)
     labels = [replace(label, negative=_negative(data, label)) for label in columns.labels]
     return replace(columns.with_labels(labels), decimal_commas=decimal_commas)
 
@@ -151,18 +171,6 @@ def _negative(data: Dataset, label: Label) -> int:
     return 0
 
 
-def _added_later(data: Dataset, features: Sequence[str]) -> tuple[str, ...]:
-    """Logs gain columns. One that they lose will be lacking in prediction too, and is refused."""
-    added = tuple(name for name in features if not data.sources[0].has(name))
-    for name in added:
-        lacking = [source.name for source in data.sources if not source.has(name)]
-        say(
-            f"Warning: the column {name} is missing from {len(lacking)} file(s), such as "
-            f"{lacking[0]}, and counts as empty there."
-        )
-    return added
-
-
 def _find_label(source: DataSource, given: Container[str]) -> Label:
     found = [name for name in LABELS if source.has(name) and name not in given]
     if len(found) == 1 or "label" in found:
@@ -173,8 +181,8 @@ def _find_label(source: DataSource, given: Container[str]) -> Label:
     )
 
 
-def _sample(data: Dataset, names: Collection[str]) -> dict[str, Contents]:
-    """Each column's cells from the first file on that has it."""
+def _sample(data: Dataset, names: Collection[str], ids: Container[str]) -> dict[str, Contents]:
+    """Each column's cells from the first file on that has it. `ids` have no decimal commas."""
     sample: dict[str, Contents] = {}
     start = 0
     for source in data.sources:
@@ -183,20 +191,28 @@ def _sample(data: Dataset, names: Collection[str]) -> dict[str, Contents]:
         new = [name for name in names if name not in sample and source.has(name)]
         head = data[start : start + SAMPLE_ROWS]
         pieces = [piece() for piece in head.pieces(new, new)] if new else []
-        parts = {name: [own for own in pieces if own.source.has(name)] for name in new}
-        texts = [own[name] for name in new for own in parts[name] if own.source.separator == ";"]
-        has_commas = numbers.has_decimal_commas(texts, False)
-        for name in new:
-            sample[name] = _contents(
-                [
-                    numbers.with_points(cells[name])
-                    if has_commas and cells.source.separator == ";"
-                    else cells[name]
-                    for cells in parts[name]
-                ]
-            )
+        parts: dict[str, list[pa.Array]] = {name: [] for name in new}
+        for cells in pieces:
+            found = {name: cells[name] for name in new if cells.source.has(name)}
+            if cells.source.separator == ";":
+                found |= numbers.with_points(
+                    {
+                        name: text
+                        for name, text in found.items()
+                        if name not in ids and not _has_many_commas(text)
+                    },
+                    False,
+                )
+            for name, text in found.items():
+                parts[name].append(text)
+        sample |= {name: _contents(own) for name, own in parts.items()}
         start += source.rows
     return sample
+
+
+def _has_many_commas(text: pa.Array) -> bool:
+    """Then 12,907 is a list too."""
+    return bool(pc.any(pc.match_substring_regex(text, r"\d,\d+,\d")).as_py())
 
 
 def _contents(parts: list[pa.Array]) -> Contents:
@@ -224,25 +240,32 @@ def _declared(data: Dataset, name: str) -> str | None:
     return next(source for source in data.sources if source.has(name)).declared(name)
 
 
+def _is_id(name: str) -> bool:
+    return bool(_ID.fullmatch(name)) and not _NO_ID.fullmatch(name)
+
+
 def _role(name: str, column: Contents, data: Dataset) -> str:
     """One of `_FEATURES`, or the reason to ignore the column."""
     declared, kind = _declared(data, name), column.cells.type
     if declared in ("sparse", "sparse_list"):
         return "sparse"
-    if _TIME.fullmatch(name) or column.is_time:
+    is_id = _is_id(name)
+    if _TIME.fullmatch(name) or (column.is_time and not is_id):
         return "a time"
     if declared == "dense":
         return "dense"
-    is_id = bool(_ID.fullmatch(name)) and not _NO_ID.fullmatch(name)
     if pa.types.is_nested(kind) and (not is_list(kind) or pa.types.is_nested(kind.value_type)):
         return f"of type {kind}"
     is_floats = declared == "dense_list" or column.holds_lists_of_floats
     if not (len(column.lengths) if is_floats else is_list(kind) or len(column.text)):
         return f"empty in the first {len(column.cells):,} rows"
     if is_floats:
-        is_even = (column.lengths == column.length).mean() > 0.9
-        if not declared and (is_id or not is_even) and column.items_are_whole:
+        is_even = (column.lengths == column.length).all()
+        are_codes = not is_even and column.share(r"[|^]") > 0
+        if not declared and (are_codes or column.items_may_be_ids):
             return "sparse"
+        if column.share(r"\.\.\."):
+            return "lists that were cut short with ... when they were saved"
         return "dense" if is_even else "lists of fractions that differ in length"
     if column.separator:
         return "sparse"
@@ -264,7 +287,7 @@ def _role(name: str, column: Contents, data: Dataset) -> str:
 def _separator(declared: str | None, column: Contents) -> str | None:
     if declared in ("sparse", "sparse_list"):
         return " " if declared == "sparse_list" else None
-    return column.separator
+    return column.separator or column.between_ids
 
 
 def _dense(name: str, column: Contents, data: Dataset, choices: Choices) -> Dense:
@@ -275,9 +298,8 @@ def _dense(name: str, column: Contents, data: Dataset, choices: Choices) -> Dens
     elif not column.is_numeric:
         is_listed |= bool(column.separator) and column.share(r"[a-z]") < 0.5
     if not is_listed or not column.length:
-        return Dense(name, choices.transform)
-    transform = "standard" if choices.transform == "log" else choices.transform
-    return Dense(name, transform, column.length)
+        return Dense(name, choices.transform or "log")
+    return Dense(name, choices.transform or "standard", column.length)
 
 
 def _check_options(options: dict[str, dict[str, Any]], columns: list[Dense | Sparse]) -> None:

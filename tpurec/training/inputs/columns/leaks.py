@@ -15,6 +15,8 @@ _ENOUGH = 20
 """Of rows of each class, below which a feature may sort them by chance."""
 
 _BINS = 128
+_MAX_NUMBERS = 2048
+"""Of a row, the rest of which lie deep in long vectors."""
 
 
 class BalancedSample:
@@ -87,9 +89,9 @@ def find_leaks(sample: BalancedSample, columns: Columns) -> list[str]:
 
 def _features(rows: Rows, columns: Columns) -> Iterator[_Feature]:
     each = np.arange(len(rows))
-    for number, values in zip(columns.dense, rows.dense.T, strict=False):
-        if not number.length:
-            yield _Feature(number.name, np.nan_to_num(values, nan=-np.inf), each, True)
+    for number, values in zip(columns.dense_inputs[:_MAX_NUMBERS], rows.dense.T, strict=False):
+        for missing in (-np.inf, 0)[: 1 + np.isnan(values).any()]:
+            yield _Feature(number.name, np.nan_to_num(values, nan=missing), each, True)
     for column, values in zip(columns.sparse, rows.ids.T, strict=False):
         yield _Feature(column.name, values, each)
     for column, bag in zip(columns.sparse[rows.ids.shape[1] :], rows.bags, strict=True):

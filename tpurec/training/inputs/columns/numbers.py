@@ -1,7 +1,8 @@
 """Reads the cells that hold numbers: labels, weights, dense values and lists of those."""
 
 import contextlib
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -25,7 +26,7 @@ _WITH_COMMAS = rf'^[ "]*({_IN_THOUSANDS}|{_WITH_A_COMMA}([ |^]{_WITH_A_COMMA})*)
 
 def labels(cells: Cells, label: Label) -> np.ndarray:
     expected = _A_NUMBER if label.comparison else f"a label, {label.negative} or 1"
-    values = read_numbers(cells, label.name, expected)
+    values = _numbers(cells, label.name, expected)
     _refuse(np.isnan(values), cells, label.name, expected)
     if label.comparison:
         return COMPARISONS[label.comparison](values, np.float32(label.threshold)).astype(np.float32)
@@ -36,7 +37,7 @@ def labels(cells: Cells, label: Label) -> np.ndarray:
 
 def weights(cells: Cells, name: str) -> np.ndarray:
     expected = "a weight, 0 or more"
-    values = read_numbers(cells, name, expected)
+    values = _numbers(cells, name, expected)
     _refuse(~(values >= 0), cells, name, expected)
     return values
 
@@ -57,7 +58,8 @@ def _single_numbers(cells: Cells, names: list[str]) -> np.ndarray:
         joined = pa.concat_arrays([cells[name] for name in names]).cast(pa.float32(), safe=False)
         if not np.isinf(values := joined.to_numpy(zero_copy_only=False)).any():
             return values
-    columns = [read_numbers(cells, name, f"{_A_NUMBER}, or nothing") for name in names]
+    advice = "If the column holds categories, name it in --sparse."
+    columns = [_numbers(cells, name, f"{_A_NUMBER}, or nothing", advice) for name in names]
     return np.array(columns, np.float32)
 
 
@@ -66,13 +68,13 @@ def _whole_numbers(cells: Cells, names: list[str]) -> np.ndarray | None:
     return read_integers(*cells.spans(names)) if cells.source.is_text and names else None
 
 
-def read_numbers(cells: Cells, name: str, expected: str) -> np.ndarray:
+def _numbers(cells: Cells, name: str, expected: str, advice: str = "") -> np.ndarray:
     if (whole := _whole_numbers(cells, [name])) is not None:
         return whole
     values, is_bad = as_numbers(cells.flat(name, expected))
     if is_bad.any():
-        cell, advice = str(cells[name][int(is_bad.argmax())]), ""
-        if "," in cell:
+        cell = str(cells[name][int(is_bad.argmax())])
+        if re.search(r"\d(,|['\s]\d{3})", cell):
             advice = "Save numbers with a decimal point, and without thousands separators."
         if "," in cell and cells.source.separator == ";":
             advice += " If its comma is a decimal one, set `decimals: true` in a --columns file."
@@ -112,7 +114,7 @@ def _lists(cells: Cells, name: str, length: int) -> np.ndarray:
     is_flat = is_list(column.type) and not pa.types.is_nested(column.type.value_type)
     lists = as_lists(column if is_flat else cells.flat(name, expected))
     lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
-    _refuse((lengths != length) & (lengths != 0), cells, name, expected)
+    _refuse((lengths != length) & (lengths != 0), cells, name, expected, "Pad it, or leave it out.")
     items, is_bad = as_numbers(lists.flatten())
     if is_bad.any():
         raise cells.error(name, int(np.flatnonzero(lengths)[is_bad.argmax() // length]), expected)
@@ -135,23 +137,34 @@ def shows_decimals(text: pa.Array, mark: str = ".") -> bool:
     return bool(pc.any(pc.and_not(has_mark, is_unclear)).as_py())
 
 
-def has_decimal_commas(columns: Sequence[pa.Array], is_expected: bool) -> bool:
-    """Of text between semicolons. `is_expected` decides where no cell shows either mark."""
-
-    def those(column: pa.Array, are_with_commas: bool) -> pa.Array:
-        matches = pc.match_substring_regex(column, _WITH_COMMAS)
-        return column.filter(matches if are_with_commas else pc.invert(matches))
-
-    with_commas = [own for own in columns if pc.any(pc.match_substring(own, ",")).as_py()]
-    if any(shows_decimals(those(column, True), ",") for column in with_commas):
-        return True
-    return is_expected and not any(shows_decimals(those(column, False)) for column in columns)
+def decimal_marks(columns: Iterable[pa.Array]) -> set[str]:
+    """Those of the point and the comma that some number of text between semicolons shows."""
+    marks = set()
+    for column in columns:
+        if any(pc.any(pc.match_substring(column, mark)).as_py() for mark in ".,"):
+            fits = pc.match_substring_regex(column, _WITH_COMMAS)
+            marks |= {","} if shows_decimals(column.filter(fits), ",") else set()
+            marks |= {"."} if shows_decimals(column.filter(pc.invert(fits))) else set()
+    return marks
 
 
-def with_points(text: pa.Array) -> pa.Array:
-    """1.234,5 becomes 1234.5. A cell that is no such number stays as it is."""
-    changed = pc.replace_substring(pc.replace_substring(text, ".", ""), ",", ".")
-    return pc.if_else(pc.match_substring_regex(text, _WITH_COMMAS), changed, text)
+def with_points(columns: Mapping[str, pa.Array], expects_commas: bool) -> dict[str, pa.Array]:
+    """The columns that have decimal commas, with 1.234,5 as 1234.5.
+
+    A column's own numbers decide, or else the other columns', or else what is expected. Where both
+    marks show, nothing changes, so that the commas are refused.
+    """
+    shown = {name: decimal_marks([text]) for name, text in columns.items()}
+    usual = set().union(*shown.values()) or {"," if expects_commas else "."}
+    return {
+        name: pc.if_else(
+            pc.match_substring_regex(text, _WITH_COMMAS),
+            pc.replace_substring(pc.replace_substring(text, ".", ""), ",", "."),
+            text,
+        )
+        for name, text in columns.items()
+        if (shown[name] or usual) == {","}
+    }
 
 
 def check_points(cells: Cells, columns: Sequence[Dense], values: np.ndarray) -> None:

@@ -34,10 +34,11 @@ def parse(cells: Cells, columns: Columns) -> Rows:
     if cells.source.separator == ";":
         compared = [label.name for label in columns.labels if label.comparison]
         numeric = [*(column.name for column in columns.dense), *compared, columns.weight]
-        written = {name: cells[name] for name in numeric if name and name not in edits}
-        if numbers.has_decimal_commas(list(written.values()), columns.decimal_commas):
-            edits |= {name: numbers.with_points(text) for name, text in written.items()}
-            columns = replace(columns, decimals=True)
+        names = [name for name in numeric if name and name not in edits]
+        may_have_commas = columns.decimal_commas or cells.spans(names).hold(*b",,")
+        written = {name: cells[name] for name in names if may_have_commas}
+        if changed := numbers.with_points(written, columns.decimal_commas):
+            edits, columns = edits | changed, replace(columns, decimals=True)
     if edits:
         kept = {name: cells[name] for name in columns.names if name not in edits}
         cells = _Edited(cells.source, {}, cells.numbers, kept | edits)
@@ -58,19 +59,20 @@ def _parse(cells: Cells, columns: Columns) -> Rows:
     weights = np.ones(count, np.float32)
     if columns.weight:
         weights = numbers.weights(cells, columns.weight)
-    quantities = {column.name for column in columns.dense}
     singles = [column for column in columns.sparse if not column.separator]
-    ids = categories.single_keys(cells, singles, quantities)
-    bags = tuple(categories.bag_keys(cells, own) for own in columns.sparse if own.separator)
+    ids = categories.single_keys(cells, singles, columns)
+    bags = tuple(
+        categories.bag_keys(cells, own, columns) for own in columns.sparse if own.separator
+    )
     groups = None
     if columns.group:
         alike = (column for column in singles if column.name == columns.group)
-        groups = categories.single_keys(cells, [next(alike, Sparse(columns.group))], ())[0]
+        groups = categories.single_keys(cells, [next(alike, Sparse(columns.group))], columns)[0]
     return Rows(labels, weights, numbers.dense(cells, columns.dense).T, ids.T, bags, groups)
 
 
 def _one_by_one(columns: Columns) -> Iterator[Columns]:
-    blank = Columns(None, None, (), ())
+    blank = Columns(None, None, (), (), refuses_floats=columns.refuses_floats)
     yield from (replace(blank, weight=columns.weight), replace(blank, group=columns.group))
     yield from (replace(blank, label=label) for label in columns.labels)
     for name in columns.names:

@@ -97,6 +97,8 @@ class Columns:
         decimal_commas: whether the comma in 4,382 between semicolons is known to be a decimal one.
         optional: the features that count as empty in a file which lacks them.
         group: the column by which rows are grouped for their metrics.
+        refuses_floats: false in runs of format 1, which may have trained on ids that floats had
+            rounded. They refuse only what a spreadsheet has cut short.
     """
 
     label: Label | None
@@ -110,6 +112,7 @@ class Columns:
     decimal_commas: bool = False
     optional: tuple[str, ...] = ()
     group: str | None = None
+    refuses_floats: bool = False
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Columns":
@@ -121,6 +124,11 @@ class Columns:
             "optional": tuple(saved.get("optional", ())),
         }
         return cls(**saved | parts)
+
+    @classmethod
+    def of_run(cls, run: dict[str, Any]) -> "Columns":
+        """From a run.json, without decoding its vocabularies."""
+        return cls.from_json(run["config"]["encoding"]["columns"])
 
     @property
     def labels(self) -> tuple[Label, ...]:

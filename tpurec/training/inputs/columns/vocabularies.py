@@ -20,8 +20,8 @@ MAX_GROWN = 20_000_000
 MAX_RARE = 500_000
 """The most values without a row whose counts a run hands on, for each column."""
 
-MAX_MARKED = 2**27
-"""The most buckets of which a run notes whether training has reached them."""
+MIN_MARKED, MAX_MARKED = 100, 2**27
+"""Of so many buckets, a run notes which training has reached. Fewer cannot spare row 0."""
 
 MAX_AGE = 2**16 - 1
 
