@@ -3,13 +3,15 @@
 TorchRec keeps a mapping's ids, rows and metadata sorted by id. A position in them is a slot.
 """
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torchrec.modules import mc_modules
 from torchrec.modules.mc_modules import MCHManagedCollisionModule
+
+from tpurec.compat.pytree import tree_leaves
 
 _COLUMNS = (
     "_mch_sorted_raw_ids",
@@ -36,50 +38,52 @@ class Columns(NamedTuple):
 class Index(Protocol):
     """What may leave a mapping's buffers out of order."""
 
-    def sort(self) -> None: ...
+    def sort(self) -> None:
+        """It also stops watching the columns."""
 
     def open_slots(self) -> int | None:
         """None if the buffers are in order."""
 
 
+class _Watched(torch.Tensor):
+    """A column that may be out of order. Any use of it but a look at its identity sorts first."""
+
+    mapping_index: Index
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        for x in tree_leaves((args, kwargs)):
+            if isinstance(x, _Watched):
+                x.mapping_index.sort()
+        return func(*args, **(kwargs or {}))
+
+
+def watch(tensors: Iterable[Any], index: Index | None) -> None:
+    """Have `index` sort before these tensors are used. With None they are plain tensors again."""
+    for tensor in tensors:
+        tensor.__class__ = torch.Tensor
+        vars(tensor).pop("mapping_index", None)
+        if index:
+            tensor.mapping_index, tensor.__class__ = index, _Watched
+
+
 class LazyMapping(MCHManagedCollisionModule):
-    """A mapping whose buffers are sorted when they are read. Its copies are TorchRec's own."""
+    """A mapping with an index. Its copies are TorchRec's own."""
 
     index: Index | None = None
-
-    def __getattr__(self, name: str) -> Any:
-        if name in _COLUMNS:  # which is how all of TorchRec's methods reach them
-            sort(self)
-        return super().__getattr__(name)
 
     def open_slots(self) -> torch.Tensor:
         count = self.index.open_slots() if self.index else None
         return super().open_slots() if count is None else torch.tensor([count], device="cpu")
 
-    def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        sort(self)
-        super()._save_to_state_dict(*args, **kwargs)
-
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        sort(self)
-        super()._load_from_state_dict(*args, **kwargs)
-
-    def _apply(self, *args: Any, **kwargs: Any) -> Any:
-        sort(self)
-        return super()._apply(*args, **kwargs)
-
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        sort(self)
         return object.__new__, (MCHManagedCollisionModule,), plain_twin(self).__getstate__()
 
 
-def sort(module: MCHManagedCollisionModule) -> None:
-    if isinstance(module, LazyMapping) and module.index:
-        module.index.sort()
-
-
 def plain_twin(module: MCHManagedCollisionModule) -> MCHManagedCollisionModule:
-    """A module of TorchRec's class with the same attributes, in whatever order the buffers are."""
+    """A module of TorchRec's class with the same attributes."""
     twin = object.__new__(MCHManagedCollisionModule)
     vars(twin).update((name, x) for name, x in vars(module).items() if name != "index")
     return twin
@@ -90,6 +94,10 @@ def buffers_of(module: MCHManagedCollisionModule) -> dict[str, torch.Tensor]:
     return module._buffers
 
 
+def tensors(buffers: dict[str, torch.Tensor]) -> list[torch.Tensor]:
+    return [buffers[name] for name in _COLUMNS if name in buffers]
+
+
 def columns(buffers: dict[str, torch.Tensor]) -> Columns:
     arrays: list[Any] = [buffers[name].numpy() if name in buffers else None for name in _COLUMNS]
     return Columns(*arrays)
@@ -97,8 +105,8 @@ def columns(buffers: dict[str, torch.Tensor]) -> Columns:
 
 def writes(buffers: dict[str, torch.Tensor]) -> Hashable:
     """Differs once torch has changed or replaced a column. NumPy's changes do not count."""
-    own = (buffers[name] for name in _COLUMNS if name in buffers)
-    return tuple((x.data_ptr(), x.is_inference() or x._version) for x in own)
+    with torch._C.DisableTorchFunctionSubclass():
+        return tuple((x.data_ptr(), x.is_inference() or x._version) for x in tensors(buffers))
 
 
 def decay_exponent(module: MCHManagedCollisionModule) -> float | None:

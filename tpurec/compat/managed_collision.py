@@ -163,8 +163,6 @@ def fork(module: MCHManagedCollisionModule, shares_rows: bool = False) -> MCHMan
     With `shares_rows` they always share ids, rows and metadata, which are left to an index.
     """
     clone, deep = lazy_mapping.plain_twin(module), evicts_next(module)
-    if deep and not shares_rows:
-        lazy_mapping.sort(module)
     clone._buffers = {
         n: x.clone() if n == _CLOCK or (deep and not (shares_rows and n.startswith("_mch_"))) else x
         for n, x in module._buffers.items()

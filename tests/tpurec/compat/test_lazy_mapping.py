@@ -54,16 +54,22 @@ def test_the_history_is_what_an_eviction_puts_in_the_columns(policy, exponent, c
         lambda module: module(features(1)),
         lambda module: module.open_slots(),
         lambda module: module.cpu(),
+        lambda module: [x.data for x in module.buffers()],
+        lambda module: torch.cat(tensors=list(module.buffers())),
         copy.deepcopy,
     ],
 )
 def test_a_read_asks_for_a_sort_and_a_batch_for_the_history_does_not(read):
     module = mapping(mc_modules.DistanceLFU_EvictionPolicy())
     module.__class__, module.index = lazy_mapping.LazyMapping, mock.Mock(open_slots=lambda: None)
-    module.profile(features(1, 2))
+    columns = lazy_mapping.tensors(lazy_mapping.buffers_of(module))
+    module.index.sort.side_effect = lambda: lazy_mapping.watch(columns, None)
+    lazy_mapping.watch(columns, module.index)
+    module.profile(features(1, 2)), list(module.buffers())
     assert not module.index.sort.called
     read(module)
     assert module.index.sort.called
+    assert all(type(x) is torch.Tensor and not vars(x) for x in columns)
 
 
 @pytest.mark.parametrize("exponent", [0.5, 1.0, 2.0])

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 import torchrec
+from torch.optim.swa_utils import AveragedModel
 from torchrec.modules import mc_modules
 from torchrec.modules.mc_embedding_modules import ManagedCollisionEmbeddingBagCollection
 from twins import table
@@ -129,10 +130,10 @@ def test_evictions_score_few_slots_and_sort_none(policy, start, monkeypatch):
     monkeypatch.setattr(
         victims.Policy, "scores", lambda *args: (scored.append(len(args[1].ids)), scores(*args))[1]
     )
-    monkeypatch.setattr(index.MappingIndex, "sort", lambda _: pytest.fail("sorted"))
+    monkeypatch.setattr(index, "_sort", lambda _: pytest.fail("sorted"))
     for _ in range(steps):
         ours(keyed(random.integers(2**62, size=size).repeat(2)))
-        ours.open_slots()
+        ours.open_slots(), list(ours.buffers())
     assert sum(scored) < 60 * size * steps
 
 
@@ -151,6 +152,68 @@ def test_the_mapping_is_whole_and_current_however_it_is_read(way):
         mapping.load_state_dict(state, strict=False)
     every = keyed(np.arange(200)).to_dict()
     assert mapping.remap(every)["f"].values().equal(stock.remap(every)["f"].values())
+    assert_same(mapping, stock)
+
+
+def buffers(module):
+    return [x for name, x in module.named_buffers() if "_mch_" in name]
+
+
+@pytest.mark.parametrize("way", ["averaged", "data", "held", "earlier state dict"])
+def test_a_mapping_that_is_copied_tensor_by_tensor_gives_the_same_rows(way):
+    ours, mapping, stock = twins(50, LFU)
+    twin, its_mapping, plain = (x.eval() for x in twins(50, LFU))
+    random, every = np.random.default_rng(0), keyed(np.arange(200))
+    held, earlier = buffers(mapping), mapping.state_dict()
+    average = AveragedModel(torch.nn.Sequential(plain, torch.nn.Linear(1, 1)))
+    for _ in range(3):
+        for _ in range(5):
+            step(ours, stock, random.integers(200, size=10))
+        if way == "averaged":
+            average.update_parameters(torch.nn.Sequential(mapping, torch.nn.Linear(1, 1)))
+            rows = average.module[0](every.to_dict())["f"]
+        elif way == "earlier state dict":
+            for key, own in its_mapping.state_dict().items():
+                own.copy_(earlier[key])
+            rows = twin(every)
+        else:
+            sources = held if way == "held" else buffers(mapping)
+            for own, source in zip(buffers(plain), sources, strict=True):
+                own.data.copy_(source.data)
+            rows = plain(every.to_dict())["f"]
+        assert rows.values().equal(stock.remap(every.to_dict())["f"].values())
+
+
+def test_buffers_that_are_put_back_through_data_count():
+    ours, mapping, stock = twins(50, LFU)
+    random, kept = np.random.default_rng(0), []
+    for number in range(30):
+        step(ours, stock, random.integers(200, size=10))
+        if number == 10:
+            kept = [x.clone() for x in buffers(stock)]
+        for module in (mapping, stock) if number == 20 else ():
+            for own, before in zip(buffers(module), kept, strict=True):
+                own.data.copy_(before)
+    assert_same(mapping, stock)
+
+
+@pytest.mark.parametrize("policy", ["distance", "distance, other power"])
+def test_a_prepared_batch_outlasts_the_repeat_of_the_one_before(policy):
+    """As when `step.run` takes a step again with 64-bit integers."""
+    ours, mapping, stock = twins(50, POLICIES[policy])
+    for first, second in np.random.default_rng(0).integers(200, size=(10, 2, 10)):
+        failed = remapping(ours, first)
+        undoers = failed.undoers()
+        failed.apply()
+        mapping.state_dict()
+        early = remapping(ours, second)
+        for undo in reversed(undoers):
+            undo()
+        step(ours, stock, first)
+        assert not early.is_stale()
+        early.apply()
+        assert early.features.values().equal(stock(keyed(second).to_dict())["f"].values())
+        stock.evict()
     assert_same(mapping, stock)
 
 

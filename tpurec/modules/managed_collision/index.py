@@ -44,6 +44,7 @@ class _Arrangement:
     """
 
     columns: Columns
+    tensors: list[torch.Tensor]
     writes: Hashable
     guide: _Guide
     is_sorted: bool = True
@@ -74,22 +75,37 @@ class MappingIndex:
     def __init__(self, buffers: dict[str, torch.Tensor], table: str) -> None:
         self._buffers, self._table, self._lock = buffers, table, threading.RLock()
         self._arrangement: _Arrangement | None = None
+        self._writes: Hashable = None
         self._has_declined = False
 
     def _current(self) -> _Arrangement | None:
-        own = self._arrangement
-        if own and own.writes != lazy_mapping.writes(self._buffers):
-            self.sort()
+        """What torch has written may be out of order, if it came from a view of another mapping."""
+        if (writes := lazy_mapping.writes(self._buffers)) != self._writes:
+            with uninterrupted():
+                self.sort()
+                columns, self._writes = lazy_mapping.columns(self._buffers), writes
+                if (columns.ids[1:] < columns.ids[:-1]).any():
+                    _sort(columns)
         return self._arrangement
+
+    @uninterrupted()
+    def _enter(self, own: _Arrangement) -> _Arrangement:
+        """The way from one arrangement to another leads through the sorted order."""
+        self.sort()
+        if own.order is not None:
+            for column in (x for x in own.columns if x is not None):
+                column[own.order] = column.copy()
+        own.order, self._arrangement, self._writes = None, own, own.writes
+        lazy_mapping.watch(own.tensors, self)
+        return own
 
     def sort(self) -> None:
         """The reader may write too, so the next eviction starts from what the buffers then hold."""
         with self._lock, uninterrupted():
             own, self._arrangement = self._arrangement, None
-            if own and not own.is_sorted:
-                own.order = np.argsort(own.columns.ids, kind="stable")
-                for column in (x for x in own.columns if x is not None):
-                    column[:] = column[own.order]
+            if own:
+                lazy_mapping.watch(own.tensors, None)
+                own.order = None if own.is_sorted else _sort(own.columns)
 
     def open_slots(self) -> int | None:
         with self._lock:
@@ -100,11 +116,10 @@ class MappingIndex:
         """The rows that `ids` have, or will have after `eviction`."""
         distinct, places = np.unique_inverse(ids)
         with self._lock:
-            columns = lazy_mapping.columns(self._buffers)
             if own := self._current():
-                found = _find(own, distinct)
+                columns, found = own.columns, _find(own, distinct)
             else:
-                found = np.full(len(distinct), -1)
+                columns, found = lazy_mapping.columns(self._buffers), np.full(len(distinct), -1)
                 known, their_slots = slots.search(columns.ids, distinct)
                 found[known] = their_slots
             rows = np.where(found < 0, len(columns.ids) - 1, columns.rows[found])
@@ -120,7 +135,7 @@ class MappingIndex:
         with self._lock:
             if not policy.is_local:
                 self.sort()
-            own = self._arrangement = self._current() or self._arrange(history.now)
+            own = self._current() or self._arrange(history.now)
             found = _work_out(own, history, policy) if own and not overflows else None
         if not found and not self._has_declined:
             self._has_declined = True
@@ -145,7 +160,8 @@ class MappingIndex:
             return None
         run = Run(held.copy(), np.arange(first_free, dtype=_slot_type(ids)))
         guide = _Guide((run,), (), first_free, len(ids) - 1 - first_free)
-        return _Arrangement(columns, lazy_mapping.writes(self._buffers), guide)
+        tensors = lazy_mapping.tensors(self._buffers)
+        return self._enter(_Arrangement(columns, tensors, self._writes, guide))
 
     @uninterrupted()
     def apply(self, eviction: Eviction) -> None:
@@ -168,15 +184,20 @@ class MappingIndex:
             self._write(eviction.arrangement, eviction.before).guide = eviction.guide
 
     def _write(self, own: _Arrangement, entries: Entries) -> _Arrangement:
-        if own.order is not None:
-            for column in (x for x in own.columns if x is not None):
-                column[own.order] = column.copy()
-        own.order, self._arrangement = None, own
+        if own is not self._arrangement:
+            self._enter(own)
         own.columns.ids[entries.slots] = entries.ids
         for metadata, values in zip(own.columns[2:], entries[2:], strict=True):
             if metadata is not None:
                 metadata[entries.slots] = values
         return own
+
+
+def _sort(columns: Columns) -> np.ndarray:
+    order = np.argsort(columns.ids, kind="stable")
+    for column in (x for x in columns if x is not None):
+        column[:] = column[order]
+    return order
 
 
 def _slot_type(ids: np.ndarray) -> type:
@@ -221,7 +242,7 @@ def _work_out(own: _Arrangement, history: History, policy: Policy) -> Eviction |
 
 def attach(module: MCHManagedCollisionModule, table: str) -> None:
     """Give a large mapping an index, and say so if its policy cannot make full use of it."""
-    if isinstance(module, LazyMapping) or module.output_size() < FEWEST_ROWS:
+    if module.output_size() < FEWEST_ROWS or index_of(module):
         return
     exponent = lazy_mapping.decay_exponent(module)
     module.__class__ = LazyMapping
