@@ -30,7 +30,8 @@ def measure(task: str, rows: int, size: argparse.Namespace, folder: Path) -> tup
     import torchrec
 
     import tpurec
-    from tpurec.checkpoints.loading import MovedRows, load_moved
+    from tpurec.checkpoints.loading import load_moved
+    from tpurec.checkpoints.resizing import MovedRows
 
     if task in LOADS[1:]:
         rows += rows // 10

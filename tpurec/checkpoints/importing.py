@@ -3,7 +3,7 @@
 The state of a torch, TorchRec or FBGEMM optimizer is fitted to the optimizers at hand.
 """
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -30,15 +30,33 @@ def import_checkpoint(
 ) -> Contents:
     saved, checks = read_folder(path) if path.is_dir() else read_file(path)
     nodes = dict(_mappings(saved))
-    weights = _weights(path, nodes, model.state_dict(), key)
+    current = model.state_dict()
+    weights = _weights(path, nodes, current, key)
     numbers = {k: v for k, v in nodes[""].items() if isinstance(v, bool | int | float | str)}
     contents = Contents(weights, extra=numbers or None, checks=checks, is_imported=True)
-    # Where a parameter is new, the saved numbers may stand for others than they do here.
-    new = {holder.optimizer for name, holder in optimizers.holders.items() if name not in weights}
-    unpaired = [optimizer for optimizer in optimizers.plain if strict or optimizer not in new]
-    for state_dict in filter(_is_optimizers, nodes.values()):
-        _add_optimizer(contents, state_dict, optimizers, unpaired)
+    state_dicts, unpaired = list(filter(_is_optimizers, nodes.values())), list(optimizers.plain)
+    if strict or weights.keys() == current.keys():
+        candidates: Iterable[list[Optimizer]] = [unpaired] * len(state_dicts)
+    else:
+        candidates = _in_same_place(state_dicts, optimizers, weights)
+    for state_dict, own in zip(state_dicts, candidates, strict=True):
+        _add_optimizer(contents, state_dict, optimizers, own, may_grow=not strict)
     return contents
+
+
+def _in_same_place(
+    state_dicts: list[Mapping[str, Any]], optimizers: Optimizers, weights: Collection[str]
+) -> Iterator[list[Optimizer]]:
+    """The optimizer, if any, whose parameters each state dict numbers, in a model that has changed.
+
+    Lengths then prove nothing, and a new parameter may have shifted the numbers of the others.
+    """
+    new = {holder.optimizer for name, holder in optimizers.holders.items() if name not in weights}
+    numbered = [at for at, saved in enumerate(state_dicts) if _is_numbered(_members(saved))]
+    is_paired = len(numbered) == len(optimizers.plain)
+    by_place = dict(zip(numbered, optimizers.plain, strict=True)) if is_paired else {}
+    for at in range(len(state_dicts)):
+        yield [by_place[at]] if at in by_place and by_place[at] not in new else []
 
 
 def _mappings(node: object, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Mapping[str, Any]]]:
@@ -96,12 +114,23 @@ def _items(node: Any) -> list[Any]:
     return list(node.values() if isinstance(node, Mapping) else node)
 
 
+def _members(saved: Mapping[str, Any]) -> list[list[int | str]]:
+    return [_items(group.get("params", ())) for group in _items(saved.get("param_groups", ()))]
+
+
+def _is_numbered(members: list[list[int | str]]) -> bool:
+    return bool(members) and all(isinstance(key, int) for keys in members for key in keys)
+
+
 def _add_optimizer(
-    contents: Contents, saved: Mapping[str, Any], optimizers: Optimizers, unpaired: list[Optimizer]
+    contents: Contents,
+    saved: Mapping[str, Any],
+    optimizers: Optimizers,
+    unpaired: list[Optimizer],
+    may_grow: bool,
 ) -> None:
     """Add one optimizer's saved state dict to `contents`, as far as it fits."""
-    groups = _items(saved.get("param_groups", ()))
-    members = [_items(group.get("params", ())) for group in groups]
+    groups, members = _items(saved.get("param_groups", ())), _members(saved)
     names = _by_position(members, optimizers, unpaired)
     name_of = Names(optimizers.holders)
     settings = {
@@ -117,7 +146,8 @@ def _add_optimizer(
         name = names.get(key) or name_of(key)
         trained = Trained(None, settings.get(key, {}), states.get(key, {}))
         holder = optimizers.holders.get(name)
-        if holder and _adapt(trained, holder, name, contents):
+        saved_shape = shape_of(contents.weights.get(name)) if may_grow else None
+        if holder and _adapt(trained, holder, name, saved_shape, contents.notes):
             contents.trained[name] = trained
         elif trained.state:
             misfits.append(f"parameter {key}" if key.isdigit() else name)
@@ -132,7 +162,7 @@ def _by_position(
     members: list[list[int | str]], optimizers: Optimizers, unpaired: list[Optimizer]
 ) -> dict[str, str]:
     """Torch numbers parameters. Take the names from the next optimizer with groups as long."""
-    if all(isinstance(key, int) for keys in members for key in keys):
+    if _is_numbered(members):
         name_of = {holder.parameter: name for name, holder in optimizers.holders.items()}
         for optimizer in unpaired:
             groups = [group["params"] for group in optimizer.param_groups]
@@ -156,7 +186,13 @@ class _Column(SavedArray):
         return self.vector[rows][:, None]
 
 
-def _adapt(trained: Trained, holder: Holder, name: str, contents: Contents) -> bool:
+def _adapt(
+    trained: Trained,
+    holder: Holder,
+    name: str,
+    saved_shape: tuple[int, ...] | None,
+    notes: list[str],
+) -> bool:
     """Give the state torch's keys and shapes, and say whether it is for this kind of optimizer."""
     if not trained.settings.keys() <= holder.group.keys() | {"initial_lr"}:
         return False
@@ -172,16 +208,13 @@ def _adapt(trained: Trained, holder: Holder, name: str, contents: Contents) -> b
         for key, value in saved.items():
             state[renamed.get(key, key)] = _Column(value) if len(value.shape) == 1 else value
         if "exp_avg" in state.keys() & keys:
-            contents.notes.append(
-                f"It has no step count for {name}, so as in FBGEMM that starts from 0."
-            )
+            notes.append(f"It has no step count for {name}, so as in FBGEMM that starts from 0.")
     if isinstance(state.get("step"), int):  # as older versions of torch saved it
         state["step"] = torch.tensor(float(state["step"]), device="cpu")
     arrays = {key: value for key, value in state.items() if key != "step" and value is not None}
-    rows = (shape_of(contents.weights.get(name)) or holder.parameter.shape)[:1]  # it may have grown
-    shape = (*rows, *holder.parameter.shape[1:])
+    shape = saved_shape or tuple(holder.parameter.shape)
     is_row_wise = {"sum": "rowwise" in rule.formula, "exp_avg_sq": "rowwise" in rule.formula}
     trained.state = state
     return not arrays or {key: tuple(value.shape) for key, value in arrays.items()} == {
-        key: (*rows, 1) if is_row_wise.get(key) else shape for key in keys
+        key: (*shape[:1], 1) if is_row_wise.get(key) else shape for key in keys
     }

@@ -55,8 +55,6 @@ from tpurec.optim.held import drop_held_gradients
 from tpurec.tensors.handle import TableTensor
 from tpurec.tensors.parameter import TableParameter
 
-__all__ = ["MovedRows", "load", "load_moved", "read_extra", "restore"]
-
 _CHECKS_AT_ONCE = 4
 _Value = TypeVar("_Value")
 
@@ -269,7 +267,6 @@ class _Restorer:
                 return faults
             for key in withdrawn:
                 del self._dense[key]
-                self._trained.pop(key, None)
         for path, module in id_mappings(self._model).items():
             if path in self._hidden:
                 module.load_checkpoint_state(self._hidden[path])

@@ -12,7 +12,7 @@ from torch.nn.parameter import is_lazy
 from tpurec.checkpoints.contents import Contents
 from tpurec.checkpoints.matching import hooked_prefixes, optimizer_misfits, shape_of, some
 from tpurec.checkpoints.optimizers import Optimizers
-from tpurec.checkpoints.resizing import grow_table, tables_in
+from tpurec.checkpoints.resizing import grow_table, managed_among, tables_in
 from tpurec.compat import managed_collision as mch
 from tpurec.compat.state_dicts import is_extra_state
 from tpurec.embeddings import store
@@ -42,8 +42,8 @@ class PartialLoad:
         self._left_out: dict[str, list[str]] = defaultdict(list)
         self._explained: set[str] = set()
         self._offered: list[str] = []
-        for table, mapping in mch.state_keys(model):
-            self._fit_managed(table, mapping)
+        self._managed = managed_among(self._tables, model)
+        self._fit_mappings(dict(mch.state_keys(model)))
         hooked = hooked_prefixes(model)
         for key in list(contents.weights):
             self._fit_entry(key, has_hook=key.startswith(hooked))
@@ -66,8 +66,8 @@ class PartialLoad:
             return False
         return 0 < saved[0] < len(here) and saved[1:] == here.shape[1:]
 
-    def _grow(self, key: str, shares_last: bool = False) -> None:
-        rows = self._contents.weights[key].shape[0]
+    def _grow(self, key: str) -> None:
+        rows, shares_last = self._contents.weights[key].shape[0], key in self._managed
         logger.info("%s takes %d saved rows, and has %d.", key, rows, len(self._tables[key]))
         grow_table(self._contents, key, self._tables[key], self._optimizers, shares_last)
 
@@ -93,8 +93,18 @@ class PartialLoad:
             self._grow(key)
         elif is_offered and not isinstance(self._current[key], TableParameter):
             self._offered.append(key)
+            self._contents.trained.pop(key, None)  # which no hook would resize
         else:
             self._refuse_shape(key)
+
+    def _fit_mappings(self, mappings: dict[str, mch.MappingKeys]) -> None:
+        for table, mapping in mappings.items():
+            self._fit_managed(table, mapping)
+        # A table that is left out must not come in by another of its keys.
+        kept = {id(self._tables.get(key)) for key in mappings if key in self._contents.weights}
+        for key in self._managed:
+            if id(self._tables[key]) not in kept:
+                self._drop(key)
 
     def _fit_managed(self, table: str, mapping: mch.MappingKeys) -> None:
         """The rows mean nothing without the ids that they belong to, nor the ids without them."""
@@ -109,7 +119,7 @@ class PartialLoad:
             by_row = {key for key in here if not self._fits(key)}
             shapes = {shape_of(weights[key]) for key in by_row}
             if self._has_grown(table) and shapes == {tuple(weights[table].shape[:1])}:
-                self._grow(table, shares_last=True)
+                self._grow(table)
                 weights |= mch.grown_state(mapping, weights, self._current)
                 return
         if table in weights and not self._fits(table) and not self._has_grown(table):
@@ -124,15 +134,9 @@ class PartialLoad:
 
     def _fit_optimizers(self) -> None:
         contents, optimizers = self._contents, self._optimizers
-        reasons = {
-            name: "none was saved"
-            for name in optimizers.holders
-            if name in contents.weights and name not in contents.trained
-        }
-        reasons |= {one.name: one.reason for one in optimizer_misfits(contents, optimizers)}
-        for name, reason in reasons.items():
-            self._left_out[_STATE].append(f"{name} ({reason})")
-            contents.trained.pop(name, None)
+        self._misfits = {one.name: one.reason for one in optimizer_misfits(contents, optimizers)}
+        for name in self._misfits:
+            del contents.trained[name]
         if optimizers.warmups and len(optimizers.warmups) != len(contents.warmups):
             self._left_out[_WARMUPS].append(str(len(contents.warmups)))
             contents.warmups = []
@@ -156,9 +160,15 @@ class PartialLoad:
         return keys
 
     def note_names(self, missing: Collection[str], unexpected: Collection[str]) -> None:
-        """Take what `load_state_dict` has found."""
+        """Take what `load_state_dict` has found. Only then is it known what hooks have loaded."""
         self._left_out[_MISSING] += [key for key in missing if key not in self._explained]
         self._left_out[_UNEXPECTED] += unexpected
+        settled = {*self._contents.trained, *self._explained, *missing}
+        self._left_out[_STATE] += [
+            f"{name} ({self._misfits.get(name, 'none that fits was saved')})"
+            for name in self._optimizers.holders
+            if name not in settled
+        ]
 
     def notes(self) -> list[str]:
         return [text.format(", ".join(names)) for text, names in self._left_out.items() if names]

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from tpurec.checkpoints.contents import Contents, RowIndex, SavedArray
-from tpurec.checkpoints.optimizers import Holder, Optimizers
+from tpurec.checkpoints.optimizers import Optimizers
 from tpurec.compat import managed_collision as mch
 from tpurec.embeddings.transfer import even_blocks
 from tpurec.tensors.handle import TableTensor
@@ -40,6 +40,12 @@ def tables_in(model: nn.Module) -> dict[str, torch.Tensor]:
     plain = {id(m.weight) for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)}
     entries = model.state_dict(keep_vars=True).items()
     return {key: x for key, x in entries if isinstance(x, TableParameter) or id(x) in plain}
+
+
+def managed_among(tables: Mapping[str, torch.Tensor], model: nn.Module) -> set[str]:
+    """Every key of the tables that have an id mapping, also those outside the mapping's wrapper."""
+    managed = {id(tables[key]) for key, _ in mch.state_keys(model) if key in tables}
+    return {key for key, table in tables.items() if id(table) in managed}
 
 
 def _constant(saved: Saved) -> float | None:
@@ -129,9 +135,9 @@ class _Moved(SavedArray):
         return values
 
 
-def _initial_state(holder: Holder, key: str) -> float:
+def _initial_state(settings: Mapping[str, Any], key: str) -> float:
     setting = {"sum": "initial_accumulator_value", "step_size": "lr"}.get(key)  # Adagrad, Rprop
-    return float(holder.group.get(setting, 0)) if setting else 0.0
+    return float(settings.get(setting, 0)) if setting else 0.0
 
 
 def _resize(
@@ -147,9 +153,10 @@ def _resize(
     if key not in contents.trained or key not in optimizers.holders:
         return
     state: dict[str, Any] = contents.trained[key].state
+    settings = {**optimizers.holders[key].group, **contents.trained[key].settings}
     for name, saved in state.items():
         if isinstance(saved, Saved) and tuple(saved.shape[:1]) == (known,):
-            initial = _initial_state(optimizers.holders[key], name)
+            initial = _initial_state(settings, name)
             state[name] = resized = view(saved, initial)
             if _constant(saved) == initial:
                 state[name] = TableTensor(Constant(resized.shape, resized.dtype, initial))
@@ -168,7 +175,7 @@ def move_rows(
 ) -> None:
     """Renumber the rows of some saved tables. The usual checks then judge the shapes."""
     tables = tables_in(model)
-    managed = {table for table, _ in mch.state_keys(model)}
+    managed = managed_among(tables, model)
     if strays := [key for key in moves if key not in tables or key in managed]:
         raise ValueError(
             f"Cannot move the rows of {strays}. Name tables by their keys in the state dict, and "

@@ -17,7 +17,8 @@ from twins import bags, fuse, numbered, plan_as, table
 
 import tpurec
 from tpurec.checkpoints import DamagedCheckpoint, saving
-from tpurec.checkpoints.loading import MovedRows, load_moved
+from tpurec.checkpoints.loading import load_moved
+from tpurec.checkpoints.resizing import MovedRows
 from tpurec.embeddings import store
 from tpurec.embeddings.runtime import processes
 

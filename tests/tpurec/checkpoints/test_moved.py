@@ -11,7 +11,8 @@ from twins import fuse, sharded_copy, table
 
 import tpurec
 from tpurec.checkpoints.arrays import ChunkedArray
-from tpurec.checkpoints.loading import MovedRows, load_moved
+from tpurec.checkpoints.loading import load_moved
+from tpurec.checkpoints.resizing import MovedRows
 
 pytestmark = pytest.mark.usefixtures("quick_xla")
 

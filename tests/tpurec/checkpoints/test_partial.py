@@ -162,7 +162,7 @@ def test_what_does_not_match_is_named_and_keeps_its_values(tmp_path):
         "The model has no x.weight.",
         "Shapes differ: a.weight (saved (2, 4), here (2, 10)).",
         f"It lacks {', '.join(f'n{i}.weight' for i in range(7))}.",
-        "a.bias (none was saved), t.weight (saved by torch.Adagrad, here torch.Adam).",
+        "t.weight (saved by torch.Adagrad, here torch.Adam), a.bias (none that fits was saved).",
     ):
         assert part in message
     loaded = {key: values_of(old)[key] for key in (T, "a.bias")}
@@ -179,9 +179,47 @@ def test_numbered_state_is_not_given_to_another_parameter(tmp_path):
     assert new.b.weight.equal(old.b.weight) and not optimizer.state[new.b.weight]["sum"].any()
 
 
+@pytest.mark.parametrize("changed", [["new", "a"], ["new"], []])
+def test_numbered_state_is_not_given_to_another_optimizer(changed, tmp_path):
+    def build(*groups):
+        model = nn.ModuleDict({name: nn.Linear(2, 2) for names in groups for name in names})
+        held = ([p for name in names for p in model[name].parameters()] for names in groups)
+        return model, [torch.optim.Adagrad(own) for own in held if own]
+
+    old, optimizers = build("a", "b")
+    for number, name in enumerate("ab"):
+        optimizers[number].state[old[name].weight]["sum"].fill_(1 + number)
+    torch.save([old.state_dict(), *(own.state_dict() for own in optimizers)], tmp_path / "c")
+    new, optimizers = build(changed, "b")
+    with pytest.warns(UserWarning, match="state for parameter 0, .* was not loaded"):
+        tpurec.load(tmp_path / "c", new, optimizers, strict=False)
+    assert optimizers[-1].state[new.b.weight]["sum"].eq(2 if changed else 0).all()
+
+
+@pytest.mark.parametrize(("kind", "strict"), [("torch", True), ("torch", False), ("tpurec", False)])
+def test_an_entry_that_a_hook_resizes_gets_no_state_of_the_old_shape(kind, strict, tmp_path):
+    old, new = nn.Linear(2, 2, bias=False), nn.Linear(2, 4, bias=False)
+    save_as(kind, tmp_path / "c", old, ADAGRAD(old.parameters()))
+    new.register_load_state_dict_pre_hook(
+        lambda _, state, *args: state.update(weight=state["weight"].repeat(2, 1))
+    )
+    optimizer = ADAGRAD(new.parameters())
+    with pytest.warns(UserWarning, match="state .*for weight"):
+        tpurec.load(tmp_path / "c", new, optimizer, strict=strict)
+    assert new.weight[2:].equal(old.weight) and optimizer.state[new.weight]["sum"].shape == (4, 2)
+
+
+def test_new_rows_start_from_the_saved_settings(tmp_path):
+    old, new = nn.Embedding(2, 1), nn.Embedding(3, 1)
+    tpurec.save(tmp_path, old, ADAGRAD(old.parameters()))
+    optimizer = torch.optim.Adagrad(new.parameters())
+    tpurec.load(tmp_path, new, optimizer, strict=False)
+    assert optimizer.state[new.weight]["sum"].ravel().tolist() == [0.25] * 3
+
+
 def test_hooks_see_entries_first_and_meta_parameters_need_values(tmp_path):
     old = nn.ModuleDict({"before": nn.Linear(2, 2), "head": nn.Linear(2, 1)})
-    tpurec.save(tmp_path, old)
+    tpurec.save(tmp_path, old, ADAGRAD(old.parameters()))
     new = nn.ModuleDict({"after": nn.Linear(2, 2, bias=False), "head": nn.Linear(3, 1)})
     new.register_load_state_dict_pre_hook(
         lambda _, state, *args: (
@@ -190,8 +228,9 @@ def test_hooks_see_entries_first_and_meta_parameters_need_values(tmp_path):
             else None
         )
     )
-    with pytest.warns(UserWarning, match=r"differ: head\.weight.* has no before\.bias\.$"):
-        tpurec.load(tmp_path, new, strict=False)
+    named = r"differ: head\.weight.* has no before\.bias\. .* for after\.weight \([^,]*\)\.$"
+    with pytest.warns(UserWarning, match=named):
+        tpurec.load(tmp_path, new, ADAGRAD(new.parameters()), strict=False)
     assert new.after.weight.equal(old.before.weight) and new.head.bias.equal(old.head.bias)
     blank = nn.ModuleDict({"head": nn.Linear(3, 1, device="meta")})
     with pytest.raises(ValueError, match=r"nothing for head\.weight on the meta device"):
@@ -250,3 +289,26 @@ def test_a_table_and_its_mapping_are_left_out_together(options, tmp_path):
     torch.testing.assert_close(values_of(new), fresh | loaded, rtol=0, atol=0)
     hidden = new._managed_collision_collection.checkpoint_state()
     assert "u.history" in hidden and "t.history" not in hidden
+
+
+@pytest.mark.parametrize("order", [list, reversed])
+def test_a_managed_table_with_a_second_name_follows_its_mapping(order, tmp_path):
+    def build(**options):
+        wrapper = tpurec.shard(managed(**options))
+        fuse(torch.optim.Adagrad, wrapper)
+        return nn.ModuleDict(order([("bags", wrapper._embedding_module), ("sparse", wrapper)]))
+
+    def table_and_sums(model):
+        weight = model.bags.embedding_bags["t"].weight
+        state = tpurec.fused_optimizer(model.bags).state_dict()["state"]
+        return torch.cat([weight.detach()[:], state["embedding_bags.t.weight"]["sum"][:]], dim=1)
+
+    old, grown, other = build(), build(rows=20), build(policy=mc_modules.LFU_EvictionPolicy)
+    old.sparse(dynamic_ids.stream(1)[0])[0].values().sum().backward()
+    tpurec.save(tmp_path, old)
+    tpurec.load(tmp_path, grown, strict=False)
+    assert table_and_sums(grown)[-1].equal(table_and_sums(old)[-1])
+    fresh = table_and_sums(other)
+    with pytest.warns(UserWarning, match="not both fit"):
+        tpurec.load(tmp_path, other, strict=False)
+    assert table_and_sums(other).equal(fresh)
