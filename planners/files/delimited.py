@@ -41,7 +41,8 @@ def read_delimited(
             _lines(head[dialect.start :], file, path, limit), itertools.count(dialect.line)
         )
         lines = (decode_line(text, str(path), line).lstrip("\ufeff") for text, line in numbered)
-        split = split_rows(lines, dialect.separator, dialect.line, len(header), padded=True)
+        trusting = not dialect.numeric
+        split = split_rows(lines, dialect.separator, trusting, dialect.line, len(header), True)
         for line, _, cells, is_closed in split:
             if not is_closed:
                 raise ValueError(f"{path}, line {line}: a quote is not closed.")

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tpurec.planners.files.documents import field_name
-from tpurec.planners.files.rows import BLANKS, Row, split_rows
+from tpurec.planners.files.rows import BLANKS, NUMBER, Row, is_quoted_well, split_rows
 
 HEAD_BYTES = 2**20
 MAX_SEPARATOR = 16
@@ -25,8 +25,7 @@ SEPARATORS = ("\x01", "\t", "::", ";", ",", "|")
 
 _WORDS = {"tab": "\t", "space": " ", "comma": ",", "semicolon": ";"}
 _HEAD_LINES, _HEAD_ROWS, _TITLE_ROWS = 2000, 300, 50
-_NUMBER = re.compile(r"[-+]?\d*[.,]?\d+(e[-+]?\d+)?", re.IGNORECASE)
-_VALUE = re.compile(r"[-+]?[\d.,]*\d[\d.,]*(e[-+]?\d+)?|[0-9a-f]{8}|true|false|yes|no")
+_VALUE = re.compile(r"[-+]?[.,]*\d[\d.,]*(e[-+]?\d+)?|[0-9a-f]{8}|true|false|yes|no")
 _MISSING = re.compile(r"|#?n/?a|nan|null|none|\\n|[-?]|-?inf")
 _TYPED = re.compile(r"(.+):(token|token_seq|float|float_seq)")
 _PAIR = r"\s+(qid|0|[1-9]\d*):(\d+:)?[-+]?[\d.]+([eE][-+]?\d+)?"
@@ -125,7 +124,7 @@ def read_dialect(
         if len(titles) == width - 1 and _has_index(rows[first:], width):
             titles = ["", *titles]
             notes.append("the header has one name fewer than a row, so column 1 is a row index")
-        if len(titles) < 8 and all(map(_NUMBER.fullmatch, titles)):
+        if len(titles) < 8 and all(map(NUMBER.fullmatch, titles)):
             text = ""
         if is_numbering([field_name(title) for title in titles if title]):
             titles = [""] * len(titles)
@@ -135,8 +134,10 @@ def read_dialect(
     fewest = min(len(titles), max(2, 3 * len(titles) // 8)) if is_stripped else len(titles)
     sure = [own for own, row in zip(data, rows[first:], strict=True) if not _is_torn(row)]
     numeric = [_content(sure, place) for place in range(len(titles))]
-    if not any(numeric) and separator != "\t" and any(map(_has_quoted_cell, rows)):
-        numeric = []  # nothing tells rows from prose, and the file's writer knows of quotes
+    # Without numbers nothing tells rows from prose, so any quoted cell must do as proof.
+    is_prose = not any(numeric) and separator != "\t" and any(map(_has_quoted_cell, rows))
+    if is_prose or _is_all_quoted(rows[header or 0], separator) or is_quoted_well(lines, separator):
+        numeric = []
     return Dialect(separator, titles, text, fewest, numeric, starts[line - 1], line, notes), data
 
 
@@ -175,7 +176,7 @@ def _first_libsvm_line(lines: list[str]) -> int | None:
     texts = {n: text.strip() for n, text in enumerate(lines[:_HEAD_ROWS], 1)}
     texts = {n: text for n, text in texts.items() if text and not text.startswith("#")}
     telling = [" " * (":" in text.split()[0]) + text for text in texts.values()]
-    found = [bool(_LIBSVM.fullmatch(text)) for text in telling if not _NUMBER.fullmatch(text)]
+    found = [bool(_LIBSVM.fullmatch(text)) for text in telling if not NUMBER.fullmatch(text)]
     return min(texts) if found and found[0] and 2 * sum(found) > len(found) else None
 
 
@@ -194,7 +195,7 @@ def _choose_separator(
     marks = [own for own in SEPARATORS if own in text] or ["\t"]
     if hints.separator:
         marks = [BLANKS, " "] if hints.separator == " " else [hints.separator]
-    rows = {own: _head_rows(lines, own) for own in marks}
+    rows = {own: _head_rows(lines, own, hints) for own in marks}
     if marks == ["\t"] and " " not in text:  # as in Criteo's logs
         return "\t", rows["\t"], []
     found = {own: _evidence(rows[own], known) for own in marks}
@@ -204,13 +205,15 @@ def _choose_separator(
         return best, rows[best], []
 
     # One known name proves little, since a list such as view|click has one too.
-    best = max(marks, key=lambda own: (found[own].names > 1, *found[own][1:]))
-    if found[best].names:
+    # The lines of quoted cells would count as more rows for a wrong separator.
+    quoted = {own: bool(found[own].split) and is_quoted_well(lines, own) for own in marks}
+    best = max(marks, key=lambda own: (found[own].names > 1, quoted[own], *found[own][1:]))
+    if found[best].names or quoted[best]:
         return best, rows[best], []
-    whole = _head_rows(lines, "\t")
+    whole = _head_rows(lines, "\t", hints)
     if whole and field_name(whole[0].text.strip().strip('"')) in known:  # a lone column's header
         return "\t", whole, []
-    rows |= {own: _head_rows(lines, own) for own in (BLANKS, " ")}
+    rows |= {own: _head_rows(lines, own, hints) for own in (BLANKS, " ")}
     found |= {own: _evidence(rows[own], known) for own in (BLANKS, " ")}
     blank = max((BLANKS, " "), key=lambda own: found[own].alike)
     # Text and times hold spaces too, so spaces must do clearly better.
@@ -229,8 +232,9 @@ def _choose_separator(
     return best, rows[best], [note] * (len(rivals) > 1 and not found[best].names)
 
 
-def _head_rows(lines: list[str], separator: str) -> list[Row]:
-    filled = (row for row in split_rows(lines, separator) if any(row.cells))
+def _head_rows(lines: list[str], separator: str, hints: Hints) -> list[Row]:
+    trusting = hints.first_rules or is_quoted_well(lines, separator)
+    filled = (row for row in split_rows(lines, separator, trusting) if any(row.cells))
     return list(itertools.islice(filled, _HEAD_ROWS))
 
 
@@ -248,7 +252,7 @@ def _is_wordy(cells: list[str]) -> bool:
 
 def _share_of_numbers(rows: list[Row]) -> float:
     cells = [cell for row in rows for cell in row.cells if cell]
-    return sum(bool(_NUMBER.fullmatch(cell)) for cell in cells) / max(1, len(cells))
+    return sum(bool(NUMBER.fullmatch(cell)) for cell in cells) / max(1, len(cells))
 
 
 def _commonest(rows: list[Row]) -> int:
@@ -264,7 +268,7 @@ def _content(rows: list[list[str]], place: int) -> int:
     cells = [row[place] if place < len(row) else "" for row in rows[:_TITLE_ROWS]]
     found = set()
     for cell in set(cells):
-        if not (is_number := _NUMBER.fullmatch(cell)) and not _MISSING.fullmatch(cell.lower()):
+        if not (is_number := NUMBER.fullmatch(cell)) and not _MISSING.fullmatch(cell.lower()):
             return TEXT
         found.add(bool(is_number))
     return TEXT if True not in found else NUMBERS_OR_GAPS if False in found else NUMBERS
@@ -273,6 +277,10 @@ def _content(rows: list[list[str]], place: int) -> int:
 def _is_torn(row: Row) -> bool:
     """It may be a line of a quoted cell, and no row."""
     return bool(row.text.count('"') % 2)
+
+
+def _is_all_quoted(row: Row, separator: str) -> bool:
+    return row.text.rstrip() == separator.replace(BLANKS, " ").join(f'"{own}"' for own in row.cells)
 
 
 def _has_quoted_cell(row: Row) -> bool:

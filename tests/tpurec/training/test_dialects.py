@@ -186,8 +186,43 @@ def test_quoted_cells_of_several_lines_stay_whole(separator):
         for row in table:
             text = "".join(["a", *draw.choices(words, k=draw.randint(0, 12))])
             row.insert(place, "text" if row[0] == "label" else text)
-        csv.writer(file := io.StringIO(newline=""), delimiter=separator).writerows(table)
-        assert read(file.getvalue()) == table
+        assert read(as_csv(table, delimiter=separator)) == table
+
+
+def as_csv(rows, **options):
+    csv.writer(file := io.StringIO(newline=""), **options).writerows(rows)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(
+    "cell", ["7 Main St\n12, 3, Ohio", "Main St\nSalem, OH, USA", "[0.1, 0.2,\n 0.3, 0.4,\n 0.5]"]
+)
+def test_cells_that_look_like_rows_stay_whole_where_the_writer_quotes(cell):
+    every = [[*row[:2], cell] for row in ROWS]
+    one = [[*row[:2], cell if n == 40 else "a, b"] for n, row in enumerate(ROWS)]
+    for rows in (every, one):
+        table = [NAMES[:3], *rows]
+        assert read(as_csv(table)) == read_as_the_planner(as_csv(table)) == table
+        assert read(as_csv(rows))[1:] == rows
+
+
+def test_a_header_in_quotes_has_them_trusted(capsys):
+    rows = [[*row[:2], "a\n1,2,b" if n == 40 else "a"] for n, row in enumerate(ROWS)]
+    assert len(read("label,user,title\n" + as_csv(rows))) == 62
+    assert "put quotes around each name of the header" in capsys.readouterr().err
+    text = '"label","user","title"\n' + as_csv(rows)
+    assert read(text)[1:] == read_as_the_planner(text)[1:] == rows
+
+
+def test_the_planner_keeps_a_note_of_several_lines_whole():
+    table = [NAMES[:3], ["1", "7", "see\nthis, that, and more"], ["0", "8", "x"]]
+    assert read_as_the_planner(as_csv(table)) == table
+
+
+def test_many_stray_quotes_prove_nothing():
+    marks = {0: '"Live', 5: '7"'}
+    rows = [[*row[:2], marks.get(n % 10, "a")] for n, row in enumerate(ROWS)]
+    assert read(joined([NAMES[:3], *rows]))[1:] == rows
 
 
 def test_names_are_said_escaped(capsys):

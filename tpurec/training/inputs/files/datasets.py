@@ -14,7 +14,13 @@ from tpurec.training.inputs.files.listings import list_files
 from tpurec.training.inputs.files.locations import Location, reading
 from tpurec.training.inputs.files.readings import INFERRED, Reading
 from tpurec.training.inputs.files.sources import DataSource, ParquetIndex, ParquetSource, Piece
-from tpurec.training.inputs.files.text import TextIndex, TextSource, open_bytes, read_start
+from tpurec.training.inputs.files.text import (
+    TO_TRUST_QUOTES,
+    TextIndex,
+    TextSource,
+    open_bytes,
+    read_start,
+)
 from tpurec.training.inputs.names import spellings
 from tpurec.training.notes import say
 
@@ -135,7 +141,8 @@ def _tell_oddities(texts: dict[str, TextIndex]) -> None:
     for name in [name for name, own in odd.items() if own.strays][:1]:
         say(
             f"{sum(own.strays for own in odd.values()):,} row(s) have a stray quote, which is read "
-            f"as text. The first is in {name}, line {odd[name].first_stray_line}."
+            f"as text. The first is in {name}, line {odd[name].first_stray_line}. "
+            f"{TO_TRUST_QUOTES}"
         )
     guesses: dict[str, list[str]] = {}
     for name, index in texts.items():

@@ -37,12 +37,14 @@ from tpurec.training.inputs.names import CRITEO, LABELS, column_name, criteo_by_
 _TOTAL = re.compile(rb'[\s",;|]*(grand )?totals?:?"?[\t,;|]', re.IGNORECASE)
 _COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}
 
+TO_TRUST_QUOTES = "If it opens a cell of several lines, put quotes around each name of the header."
+
 _LOOK_BACK_BYTES = 2**16
 _PROBLEMS = {
     BAD_QUOTE: 'a quote is not closed. Inside quotes, write a quote as "".',
     UNCLEAR_QUOTE: (
         "a quote opens a cell that would swallow what looks like other cells or rows. If it is "
-        'part of the text, write """Live" for "Live. If not, save the data as Parquet.'
+        f'part of the text, write """Live" for "Live. {TO_TRUST_QUOTES}'
     ),
     OTHER_HEADER: "the header comes again, in another order. Give the files apart, not joined.",
 }
