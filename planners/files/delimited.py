@@ -1,13 +1,18 @@
 """Reads the rows of a table list or of a sample, once through, so that it may be a pipe."""
 
 import itertools
+import re
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
 from tpurec.planners.files.dialects import (
     HEAD_BYTES,
+    TITLE_ROWS,
+    Dialect,
     Hints,
+    count_known,
     decode_line,
     read_dialect,
     spelled,
@@ -26,9 +31,8 @@ def read_delimited(
     An empty row, or one that repeats the header, has no cells. At most `limit` bytes are read.
     """
     head = file.read(HEAD_BYTES)
-    if not (found := read_dialect(head, str(path), known, hints)):
+    if not (dialect := _find_dialect(head, str(path), known, hints)):
         return [], iter(())
-    dialect = found[0]
     titles = list(map(field_name, dialect.titles))
     header = [title if title in known else typed_name(title)[0] for title in titles]
     if not any(header):
@@ -57,6 +61,20 @@ def read_delimited(
             yield line, {name: cell for name, cell in named if name and cell}
 
     return header, rows()
+
+
+def _find_dialect(head: bytes, name: str, known: Collection[str], hints: Hints) -> Dialect | None:
+    """Only `known` names serve here, so a line with them is the header, whatever it is like."""
+    found = read_dialect(head, name, known, hints)
+    if found and hints.header is not False and not count_known(found[0].titles, known):
+        lines = head.splitlines(keepends=True)
+        texts = (text.decode(errors="replace") for text in lines[:TITLE_ROWS])
+        hits = [count_known(re.split(r'[\t;,|\x01"]|::', text), known) for text in texts]
+        if any(hits):
+            start = sum(map(len, lines[: hits.index(max(hits))]))
+            untitled = re.sub(rb"[^\r\n]", b" ", head[:start]) + head[start:]
+            found = read_dialect(untitled, name, known, replace(hints, header=True))
+    return found[0] if found else None
 
 
 def _lines(rest: bytes, file: BinaryIO, path: Path, limit: int) -> Iterator[bytes]:

@@ -24,11 +24,12 @@ SEPARATORS = ("\x01", "\t", "::", ";", ",", "|")
 """Those that are looked for, beside spaces. The first wins a tie."""
 
 _WORDS = {"tab": "\t", "space": " ", "comma": ",", "semicolon": ";"}
-_HEAD_LINES, _HEAD_ROWS, _TITLE_ROWS = 2000, 300, 50
+_HEAD_LINES, _HEAD_ROWS, TITLE_ROWS = 2000, 300, 50
 _VALUE = re.compile(r"[-+]?[.,]*\d[\d.,]*(e[-+]?\d+)?|[0-9a-f]{8}|true|false|yes|no")
 _MISSING = re.compile(r"|#?n/?a|nan|null|none|\\n|[-?]|-?inf")
 _TYPED = re.compile(r"(.+):(token|token_seq|float|float_seq)")
 _PAIR = r"\s+(qid|0|[1-9]\d*):(\d+:)?[-+]?[\d.]+([eE][-+]?\d+)?"
+_TIMES = re.compile(r"\S+(\s+[012]?\d(:[0-5]\d){1,2})+")
 _LIBSVM = re.compile(rf"([-+]?[\d.]+)?({_PAIR})+\s*(#.*)?")
 
 
@@ -121,13 +122,15 @@ def read_dialect(
     data, titles, text = cells[first:], [""] * width, ""
     if header is not None:
         titles, text = _fit(cells[header], data, width), rows[header].text.rstrip("\r\n")
-        if len(titles) == width - 1 and _has_index(rows[first:], width):
+        if len(titles) == width - 1 and _has_index(text, rows[first:], width):
             titles = ["", *titles]
             notes.append("the header has one name fewer than a row, so column 1 is a row index")
         if len(titles) < 8 and all(map(NUMBER.fullmatch, titles)):
             text = ""
         if is_numbering([field_name(title) for title in titles if title]):
             titles = [""] * len(titles)
+            if not hints.header and not text:
+                notes.append("the first row numbers the columns; if it is data, give --no-header")
     if skipped := first if header is None else header:
         notes.append(f"the first {skipped} line(s) with text are a title, and are left out")
     line = rows[first].line if first < len(rows) else _line_after(rows[-1])
@@ -157,6 +160,11 @@ def typed_name(title: str) -> tuple[str, str | None]:
     return (typed[1], typed[2]) if typed else (name, None)
 
 
+def count_known(cells: list[str], known: Collection[str]) -> int:
+    """How many of the cells are `known` names."""
+    return sum(field_name(cell) in known or typed_name(cell)[0] in known for cell in set(cells))
+
+
 def is_numbering(names: Sequence[str]) -> bool:
     """A header such as 0, 1, 2 or _c0, _c1, _c2, which a table without one gets when saved."""
     found = [re.fullmatch(r"(?:_c?)?([0-9]{1,9})", name) for name in names]
@@ -170,14 +178,16 @@ def spelled(separator: str) -> str:
 
 
 def _first_libsvm_line(lines: list[str]) -> int | None:
-    """Comments may come before it. A line of a label alone says nothing."""
+    """Comments may come before it. A line of a label alone says nothing, and 9:30 is no pair."""
     if not any(":" in text for text in lines[:_HEAD_ROWS]):
         return None
     texts = {n: text.strip() for n, text in enumerate(lines[:_HEAD_ROWS], 1)}
     texts = {n: text for n, text in texts.items() if text and not text.startswith("#")}
     telling = [" " * (":" in text.split()[0]) + text for text in texts.values()]
     found = [bool(_LIBSVM.fullmatch(text)) for text in telling if not NUMBER.fullmatch(text)]
-    return min(texts) if found and found[0] and 2 * sum(found) > len(found) else None
+    if not found or all(map(_TIMES.fullmatch, telling)):
+        return None
+    return min(texts) if found[0] and 2 * sum(found) > len(found) else None
 
 
 class _Evidence(NamedTuple):
@@ -194,7 +204,8 @@ def _choose_separator(
     text = "".join(lines)
     marks = [own for own in SEPARATORS if own in text] or ["\t"]
     if hints.separator:
-        marks = [BLANKS, " "] if hints.separator == " " else [hints.separator]
+        has_runs = hints.separator == " " and re.search(r"  |\t|^ | \r?$", text, re.MULTILINE)
+        marks = [BLANKS, " "] if has_runs else [hints.separator]
     rows = {own: _head_rows(lines, own, hints) for own in marks}
     if marks == ["\t"] and " " not in text:  # as in Criteo's logs
         return "\t", rows["\t"], []
@@ -226,7 +237,7 @@ def _choose_separator(
         return best, rows[best], []
     # Decimal commas split rows as evenly as the semicolons between them do.
     rivals = [own for own in marks if own != "|" and found[own].alike >= 0.9 * found[best].alike]
-    best = max(rivals, key=lambda own: (found[own].names, _share_of_numbers(rows[own])))
+    best = max(rivals, key=lambda own: (found[own].names, *_likeness_to_data(rows[own])))
     choices = " or ".join(map(spelled, rivals))
     note = f"the separator could be {choices}, and {spelled(best)} is taken; else give --separator"
     return best, rows[best], [note] * (len(rivals) > 1 and not found[best].names)
@@ -241,8 +252,10 @@ def _head_rows(lines: list[str], separator: str, hints: Hints) -> list[Row]:
 def _evidence(rows: list[Row], known: Collection[str]) -> _Evidence:
     split = [row for row in rows if len(row.cells) > 1]
     width = _commonest(split)
-    tops = (row.cells for row in split[:_TITLE_ROWS] if len(row.cells) >= width - 1)
-    names = max((_hits(own, known) for own in itertools.takewhile(_is_wordy, tops)), default=0)
+    tops = (row.cells for row in split[:TITLE_ROWS] if len(row.cells) >= width - 1)
+    names = max(
+        (count_known(own, known) for own in itertools.takewhile(_is_wordy, tops)), default=0
+    )
     return _Evidence(names, len(split), sum(len(row.cells) == width for row in split))
 
 
@@ -250,9 +263,11 @@ def _is_wordy(cells: list[str]) -> bool:
     return 2 * sum(bool(_VALUE.fullmatch(cell.lower())) for cell in cells) <= len(cells)
 
 
-def _share_of_numbers(rows: list[Row]) -> float:
+def _likeness_to_data(rows: list[Row]) -> tuple[bool, float]:
+    """Whether the first or the last column could be a label, and the share of numbers."""
+    has_label = any({row.cells[end] for row in rows[1:]} == {"0", "1"} for end in (0, -1))
     cells = [cell for row in rows for cell in row.cells if cell]
-    return sum(bool(NUMBER.fullmatch(cell)) for cell in cells) / max(1, len(cells))
+    return has_label, sum(bool(NUMBER.fullmatch(cell)) for cell in cells) / max(1, len(cells))
 
 
 def _commonest(rows: list[Row]) -> int:
@@ -260,12 +275,8 @@ def _commonest(rows: list[Row]) -> int:
     return max(counts, key=lambda width: (width > 1, counts[width], width), default=1)
 
 
-def _hits(cells: list[str], known: Collection[str]) -> int:
-    return sum(field_name(cell) in known or typed_name(cell)[0] in known for cell in set(cells))
-
-
 def _content(rows: list[list[str]], place: int) -> int:
-    cells = [row[place] if place < len(row) else "" for row in rows[:_TITLE_ROWS]]
+    cells = [row[place] if place < len(row) else "" for row in rows[:TITLE_ROWS]]
     found = set()
     for cell in set(cells):
         if not (is_number := NUMBER.fullmatch(cell)) and not _MISSING.fullmatch(cell.lower()):
@@ -291,26 +302,35 @@ def _place_header(
     rows: list[list[str]], width: int, known: Collection[str], hints: Hints
 ) -> tuple[int | None, int]:
     """The header's row and the first of data."""
-    header, first = _find_header(rows, width, known)
+    # A spreadsheet may save many empty columns after the last.
+    used = max(n for n in range(width) if not n or any(any(row[n : n + 1]) for row in rows)) + 1
+    header, first = _find_header(rows, width, width if hints.first_rules else used, known)
     if hints.header is False:
         return None, next((n for n, row in enumerate(rows[:first]) if 2 * len(row) > width), first)
     if header is None and hints.header:
         header = first if first < len(rows) else 0
-    elif header is None and not hints.first_rules and _has_numbers_for_names(rows[first:], known):
-        header = first
+    elif header is None and not hints.first_rules:
+        if _has_numbers_for_names(rows[first:], known):
+            return first, first + 1
+        # A row with many gaps is no title, if it has numbers where the later rows have them.
+        places = [place for place in range(width) if first and _content(rows[first:], place)]
+        for index, row in enumerate(rows[:first]):
+            filled = [row[place] for place in places if len(row) == width and row[place]]
+            if filled and all(map(NUMBER.fullmatch, filled)):
+                return None, index
     return header, first if header is None else header + 1
 
 
 def _find_header(
-    rows: list[list[str]], width: int, known: Collection[str]
+    rows: list[list[str]], width: int, used: int, known: Collection[str]
 ) -> tuple[int | None, int]:
-    """A row that looks like data is, even if damaged."""
+    """A row that looks like data is, even if damaged. The columns after `used` are empty."""
     headers: dict[int, tuple[int, int]] = {}
     data = []
-    for index, row in enumerate(rows[:_TITLE_ROWS]):
+    for index, row in enumerate(rows[:TITLE_ROWS]):
         filled = [cell for cell in row if cell]
         values = sum(bool(_VALUE.fullmatch(cell.lower())) for cell in filled)
-        hits, is_wide = _hits(filled, known), 2 * len(filled) > width
+        hits, is_wide = count_known(filled, known), 2 * len(filled) > used
         if not headers and len(filled) >= width - 1 and is_numbering(list(map(field_name, filled))):
             return index, index + 1
         if is_wide and values <= len(filled) // (4 if hits else 40):
@@ -325,19 +345,24 @@ def _find_header(
             if any(hit for hit, _ in headers.values()) or len(filled) == width > 2:
                 break
     if not headers:
-        return None, data[0] if data else min(len(rows), _TITLE_ROWS)
+        return None, data[0] if data else min(len(rows), TITLE_ROWS)
     header = max(headers, key=headers.__getitem__)
     return header, header + 1
 
 
 def _has_numbers_for_names(rows: list[list[str]], known: Collection[str]) -> bool:
-    """The first row's cells all differ, and a known name, or several words, stand over numbers."""
+    """The first row's cells all differ, and a known name, or several words, stand over numbers.
+
+    Words may be gaps, as in `1,unknown,missing`, so with them no cell may come again below.
+    """
     top = rows[0] if rows else []
     if len(set(top)) < len(top) or not all(top[1:-1]):
         return False
     over = [cell for place, cell in enumerate(top) if _content(rows[1:], place)]
     words = [own for own in map(str.lower, over) if not _VALUE.fullmatch(own)]
-    return bool(_hits(over, known)) or sum(not _MISSING.fullmatch(word) for word in words) > 1
+    is_worded = sum(not _MISSING.fullmatch(word) for word in words) > 1
+    pairs = (pair for row in rows[1:] if row != top for pair in zip(top, row, strict=False))
+    return bool(count_known(over, known)) or (is_worded and not any(a and a == b for a, b in pairs))
 
 
 def _fit(header: list[str], data: list[list[str]], width: int) -> list[str]:
@@ -349,10 +374,11 @@ def _fit(header: list[str], data: list[list[str]], width: int) -> list[str]:
     return header
 
 
-def _has_index(rows: list[Row], width: int) -> bool:
-    """R leaves its row names unnamed. They all differ, and are quoted or whole numbers."""
+def _has_index(header: str, rows: list[Row], width: int) -> bool:
+    """R leaves its row names unnamed. They differ, and are whole numbers or quoted as names are."""
     full = [row for row in rows if len(row.cells) == width]
-    names = {row.cells[0] for row in full if row.text[0] == '"' or row.cells[0].isdigit()}
+    fit = (row for row in full if row.text[0] == header[0] == '"' or row.cells[0].isdigit())
+    names = {row.cells[0] for row in fit}
     return len(names) == len(full) > 0.9 * len(rows)
 
 

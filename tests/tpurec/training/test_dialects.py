@@ -122,6 +122,51 @@ def test_names_may_be_numbers(names, expected):
     assert read(f"{names}\n{joined(rows)}", *expected) == [names.split(","), *rows]
 
 
+@pytest.mark.parametrize(
+    "first",
+    [[["1", "unknown", "missing", "2.5"]], [["7", "", "", ""]] * 55, [["", "", "", "0.5"]]],
+)
+def test_first_rows_with_gaps_are_data(first):
+    rows = [*first, *([row[0], row[1], row[1], row[3]] for row in ROWS)]
+    assert read(joined(rows))[1:] == rows
+
+
+def test_a_first_row_that_numbers_the_columns_is_told(capsys):
+    assert read("0,1,2,3\n" + joined(ROWS))[1:] == ROWS
+    assert "if it is data, give --no-header" in capsys.readouterr().err
+
+
+def test_empty_columns_after_the_last_hide_no_header():
+    text = joined([NAMES, *ROWS], end=",,,,,,\n")
+    assert read(text) == read_as_the_planner(text) == [NAMES, *ROWS]
+
+
+@pytest.mark.parametrize("title", ["Ads, v2, 2024, 3", "1,Tables", "user,4096,8,8", '"big model'])
+def test_the_planner_finds_its_names_below_any_title(title):
+    assert read_as_the_planner(f"{title}\n" + joined([NAMES, *ROWS])) == [NAMES, *ROWS]
+
+
+def test_quoted_names_before_a_cell_too_many_are_no_row_index():
+    with pytest.raises(ValueError, match="line 2 has 4 cells"):
+        read_as_the_planner('user,price,label\n"a",1,500,0\n"b",2,500,1\n')
+
+
+@pytest.mark.parametrize(("separator", "joint"), [(";", ","), (",", ";")])
+def test_a_label_tells_the_separator_from_that_of_a_list(separator, joint):
+    rows = [[*row[:2], joint.join([row[1]] * 4)] for row in ROWS]
+    assert read(joined(rows, separator))[1:] == rows
+
+
+def test_times_of_day_are_no_libsvm_pairs():
+    rows = [[row[0], f"{n % 24}:{n:02}"] for n, row in enumerate(ROWS)]
+    assert read(joined(rows, "\t"))[1:] == rows
+
+
+def test_the_flag_lets_single_spaces_hold_a_late_empty_cell():
+    rows = [*ROWS * 40, ["1", "", "t", "2"]]
+    assert read(joined(rows, " "), separator="space")[1:] == rows
+
+
 def test_flags_override_what_is_inferred():
     assert read(joined([NAMES, *ROWS], "<é>"), separator="<é>") == [NAMES, *ROWS]
     assert read("a\x02b,c\n1\x022,3\n", separator=r"\x02") == [["a", "b,c"], ["1", "2,3"]]
