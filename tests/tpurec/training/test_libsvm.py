@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from tpurec.training.inputs.columns.choices import Choices
 from tpurec.training.inputs.files.datasets import open_dataset
 from tpurec.training.inputs.files.readings import Reading
 from tpurec.training.job import JobSettings
@@ -34,7 +35,7 @@ def read(text, trained_on=None):
 
 def test_fixed_fields_are_a_column_each_and_other_values_are_dense():
     assert read(FIELDS) == {
-        "column_1": (None, ["1", "-1", "1"]),
+        "label": (None, ["1", "-1", "1"]),
         "feature_20": ("dense", [0.5, 0, 1]),
         "field_1": ("sparse", [0, 3, 2]),
         "field_2": ("sparse", [10, 12, 11]),
@@ -53,15 +54,20 @@ def test_a_later_file_may_lack_labels_and_fields_and_have_new_ids():
 
 def test_lines_of_varying_length_are_a_list():
     assert read("# by sklearn\n1 qid:4 3:1 5:1\n0 qid:4\n0\tqid:9  7:1.0 \n") == {
-        "column_1": (None, ["1", "0", "0"]),
+        "label": (None, ["1", "0", "0"]),
         "qid": ("sparse", [4, 4, 9]),
         "features": ("sparse_list", [[3, 5], [], [7]]),
     }
 
 
+def test_sorted_ids_that_share_their_places_are_a_list():
+    assert read("1 1:1 5:1\n0 5:1 7:1\n1 1:1 7:1\n")["features"][1] == [[1, 5], [5, 7], [1, 7]]
+    assert read("1 1:1 5:1\n0 5:1 7:1\n1 8:1 7:1\n")["field_1"][1] == [1, 5, 8]
+
+
 def test_libffm_names_its_fields():
     assert read("1 0:5:1 1:7:1 1:8:1 2:9:2.5\n0 1:9:1\n0 2:9:1 0:6:1\n") == {
-        "column_1": (None, ["1", "0", "0"]),
+        "label": (None, ["1", "0", "0"]),
         "field_2_9": ("dense", [2.5, 0, 1]),
         "field_0": ("sparse", [5, None, 6]),
         "field_1": ("sparse_list", [[7, 8], [9], []]),
@@ -79,6 +85,7 @@ def test_values_alone_are_all_dense():
         ("1 99:1", "the index 99 has no clear field"),
         ("1 0:1 1:1", "has several values for field_1"),
         ("1 7:0:1", "the index 0 is in no field"),
+        ('1 0:1 # "Live\n0 0:1\n1 0:1 # 7"', "a quote is not closed"),
         ("1 0:1 x", "expected libsvm's index:value .* found 'x'"),
     ],
 )
@@ -95,6 +102,13 @@ def test_weighted_ids_meet_a_limit():
 def test_a_jobs_test_file_has_the_columns_of_its_data():
     Path("a").write_text(FIELDS.replace("-1", "0") * 5)
     Path("b").write_text("1 11:1\n")
-    splits = open_splits(settings := JobSettings(data=("a",), test=("b",)))
+    splits = open_splits(JobSettings(data=("a",), test=("b",)))
     assert splits.test.sources[0].names == splits.train.sources[0].names
-    assert learn_encoding(splits, settings).encoding.columns.label.name == "column_1"
+
+
+@pytest.mark.parametrize("label", [None, "label", "column_1"])
+def test_the_label_is_no_feature(label):
+    Path("a").write_text(FIELDS * 5)
+    settings = JobSettings(data=("a",), columns=Choices(label=label))
+    columns = learn_encoding(open_splits(settings), settings).encoding.columns
+    assert sorted(columns.names) == ["feature_20", "field_1", "field_2", "label"]

@@ -85,6 +85,8 @@ def test_a_delta_table_gives_its_live_files_however_it_is_reached(delta):
         assert found(pattern) == delta
     assert sorted(found(*Path("lake/t").iterdir())) == sorted(delta)
     assert sorted(found(*Path("lake/t/d=a b").iterdir())) == sorted(delta)
+    Path("latest").symlink_to("lake/t/d=a b")
+    assert found("latest") == ["latest/z.parquet", "latest/new.parquet"]
     with pytest.raises(ValueError, match="not live in the Delta table"):
         found("lake/t/d=a b/old.parquet")
     Path(delta[0]).unlink()

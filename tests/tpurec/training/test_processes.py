@@ -65,3 +65,35 @@ def test_two_processes_match_one_and_stop_together(cli, tmp_path, quick_xla):
     del expected["samples_per_second"]
     for own in (json.loads(result), resumed):
         assert {name: own[name] for name in expected} == pytest.approx(expected, abs=1e-5)
+
+
+READER = """
+import json, sys, tpurec
+from tpurec.training.inputs.files.datasets import open_dataset
+
+tpurec.init()
+for pattern in sys.argv[1:]:
+    try:
+        data = open_dataset([pattern])
+        pieces = [piece() for piece in data.local_rows().pieces(["field_2"])]
+        ids = [own for cells in pieces for own in cells["field_2"].to_pylist()]
+        print(json.dumps([data.sources[0].names, ids]))
+    except ValueError as error:
+        print(json.dumps(str(error)))
+"""
+
+
+@pytest.mark.slow
+def test_processes_learn_one_layout_from_their_own_libsvm_files(tmp_path):
+    texts = ["1 0:1 10:1 20:1\n", "0 1:1 11:1 20:0.5\n", "1 2:1 12:1\n0 3:1 13:1\n"]
+    for name, text in zip(["a1", "a2", "a3"], texts, strict=True):
+        (tmp_path / name).write_text(text)
+    (tmp_path / "b1").write_text(texts[2])
+    (tmp_path / "b2").write_text(texts[2] + "1 x\n")
+    with Cluster("-c", READER, *(tmp_path / own for own in ("a*", "a3", "b*"))) as cluster:
+        results = cluster.wait()
+    first, second = ([*map(json.loads, own.stdout.splitlines())] for own in results)
+    names = ["label", "feature_20", "field_1", "field_2"]
+    assert (first[0], second[0]) == ([names, [10, 11]], [names, [12, 13]])
+    assert (first[1][1], second[1][1]) == ([12], [13])
+    assert all("b2, line 3: expected libsvm's" in own[2] for own in (first, second))

@@ -77,11 +77,11 @@ class _Pairs(NamedTuple):
 
 
 class LibsvmSource(DataSource):
-    """A file of such lines, as the columns of a `Layout`. The label is `column_1`."""
+    """A file of such lines, as the columns of a `Layout`. The first is `label`, or `column_1`."""
 
     def __init__(self, location: Location, index: TextIndex, layout: Layout) -> None:
         columns = layout.columns()
-        super().__init__(location.name, ["label", *columns], ["column_1"])
+        super().__init__(location.name, ["column_1", *columns], ["label"])
         self._types |= dict(enumerate(columns.values(), 1))
         self._text, self._layout, self.separator = TextSource(location, index), layout, " "
         self.rows, self.fingerprint = index.rows, index.fingerprint
@@ -160,7 +160,12 @@ def _batches(source: TextSource, start: int, stop: int) -> Iterator[tuple[pa.Arr
 
 
 def _split(name: str, text: pa.Array, lines: np.ndarray) -> _Pairs:
-    text = pc.list_element(pc.split_pattern(text.cast(pa.string()), "#", max_splits=1), 0)
+    halves = pc.split_pattern(text.cast(pa.string()), "#", max_splits=1)
+    if len(halves.values) > len(text):  # quotes in comments join lines as they do in CSV
+        is_joined = pc.match_substring_regex(text, r"[\r\n][^\r\n]")
+        if (bad := pc.index(is_joined, True).as_py()) >= 0:
+            raise ValueError(f"{name}, line {lines[bad]}: a quote is not closed; remove it.")
+    text = pc.list_element(halves, 0)
     lists = pc.ascii_split_whitespace(pc.ascii_trim_whitespace(text))
     words, rows = lists.flatten(), pc.list_parent_indices(lists).to_numpy()
     is_pair = np.ones(len(words), bool)
@@ -174,8 +179,8 @@ def _split(name: str, text: pa.Array, lines: np.ndarray) -> _Pairs:
     if (bad := pc.index(pc.match_substring_regex(words, _PAIR), False).as_py()) >= 0:
         raise ValueError(
             f"{name}, line {lines[rows[bad]]}: expected libsvm's index:value or libffm's "
-            f"field:index:value, but found {words[bad].as_py()[:40]!r}. If the file is in neither "
-            "format, give --separator."
+            f"field:index:value, but found {words[bad].as_py()[:40]!r}. An index has up to 18 "
+            "digits. If the file is in neither format, give --separator."
         )
     is_query = pc.starts_with(words, "qid").to_numpy(zero_copy_only=False)
     parts = pc.split_pattern(words, ":")
@@ -196,11 +201,13 @@ class _Census(NamedTuple):
         dense: the field and index of each feature with a value other than 1.
         most: for each field, the most ids in a line.
         ranges: the lowest and highest id in each place, if all lines have as many without a field.
+        is_sorted: those ids rise in every line.
     """
 
     dense: list[tuple[int, int]]
     most: dict[int, int]
     ranges: np.ndarray | None
+    is_sorted: bool
 
     @classmethod
     def of(cls, pairs: _Pairs, dense: Sequence[Sequence[int]]) -> "_Census":
@@ -212,11 +219,12 @@ class _Census(NamedTuple):
         fields, firsts = np.unique(cells // size, return_index=True)
         most = zip(fields.tolist(), np.maximum.reduceat(counts, firsts).tolist(), strict=True)
         is_id &= pairs.fields == _NO_FIELD
-        ranges = None
+        ranges, is_sorted = None, False
         if not np.ptp(np.bincount(pairs.rows[is_id], minlength=size)):
             ids = pairs.indices[is_id].reshape(size, -1)
             ranges = np.c_[ids.min(axis=0), ids.max(axis=0)]
-        return cls(sorted(set(keys)), dict(most), ranges)
+            is_sorted = bool((ids[:, 1:] > ids[:, :-1]).all())
+        return cls(sorted(set(keys)), dict(most), ranges, is_sorted)
 
     def merge(self, other: "_Census") -> "_Census":
         most = self.most | {
@@ -225,7 +233,8 @@ class _Census(NamedTuple):
         ranges, first, second = None, self.ranges, other.ranges
         if first is not None and second is not None and len(first) == len(second):
             ranges = np.c_[np.minimum(first, second)[:, 0], np.maximum(first, second)[:, 1]]
-        return _Census(sorted({*self.dense, *other.dense}), most, ranges).checked()
+        dense = sorted({*self.dense, *other.dense})
+        return _Census(dense, most, ranges, self.is_sorted and other.is_sorted).checked()
 
     def checked(self) -> "_Census":
         if len(self.dense) + len(self.most) > MAX_COLUMNS:
@@ -247,8 +256,10 @@ def learn_layout(sources: Sequence[TextSource]) -> Layout:
     ranges = census.ranges
     if ranges is None or not 0 < len(ranges) <= _MAX_PLACES or max(census.most) > _NO_FIELD:
         return Layout(census.dense, singles, lists)
-    singles = [*range(1, len(ranges) + 1), *[_QUERY] * (_QUERY in singles)]
     rise = bool((ranges[1:, 0] > ranges[:-1, 1]).all())
+    if census.is_sorted and not rise:  # as with hashed ids, whose places then mean nothing
+        return Layout(census.dense, singles, lists)
+    singles = [*range(1, len(ranges) + 1), *[_QUERY] * (_QUERY in singles)]
     return Layout(census.dense, singles, (), True, ranges.tolist() * rise)
 
 

@@ -22,7 +22,14 @@ class _Lakes:
         self.by_root: dict[tuple[str, str], Lake] = {}
         self._by_folder: dict[tuple[str, ...], Lake | None] = {}
 
-    def of(self, file: Location, found: Found) -> Lake | None:
+    def of(self, file: Location, found: Found) -> tuple[Lake | None, str]:
+        """With the file's path in that table, which a link may lead into."""
+        if lake := self._above(file, found):
+            return lake, file.path
+        real = file._replace(path=_identity(file)[1])
+        return (lake, real.path) if (lake := self._above(real, found)) else (None, file.path)
+
+    def _above(self, file: Location, found: Found) -> Lake | None:
         folder, suffix = posixpath.dirname(file.path), posixpath.splitext(file.path)[1]
         if (key := (file.filesystem.type_name, folder, suffix)) not in self._by_folder:
             self._by_folder[key] = self._nearest(file, found)
@@ -44,15 +51,17 @@ def list_files(patterns: Iterable[str | os.PathLike[str]], how: Reading) -> list
     for pattern in (os.fspath(own) for own in patterns):
         found = expand(pattern)
         with reading(pattern):
-            owners = [None if how.is_unchecked else lakes.of(at, found) for at in found.files]
-            for lake in {lake.root: lake for lake in owners if lake}.values():
+            owners = [
+                (None, at.path) if how.is_unchecked else lakes.of(at, found) for at in found.files
+            ]
+            for lake in {lake.root: lake for lake, _ in owners if lake}.values():
                 _check_whole(lake, found)
         live = []
-        for file, owner in zip(found.files, owners, strict=True):
-            if owner and owner.is_dead(file.path):
+        for file, (owner, path) in zip(found.files, owners, strict=True):
+            if owner and owner.is_dead(path):
                 dead.append((file, owner))
             else:
-                live.append((_order(file.path, owner.live.get(file.path, 0) if owner else 0), file))
+                live.append((_order(file.path, owner.live.get(path, 0) if owner else 0), file))
         files += [
             file for _, file in (live if how.is_lexical else sorted(live, key=lambda o: o[0]))
         ]
