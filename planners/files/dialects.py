@@ -250,7 +250,7 @@ def _head_rows(lines: list[str], separator: str, hints: Hints) -> list[Row]:
 
 
 def _evidence(rows: list[Row], known: Collection[str]) -> _Evidence:
-    split = [row for row in rows if len(row.cells) > 1]
+    split = [row for row in rows if len(row.cells) > 1 and row.is_closed]
     width = _commonest(split)
     tops = (row.cells for row in split[:TITLE_ROWS] if len(row.cells) >= width - 1)
     names = max(

@@ -20,7 +20,10 @@ _FEW = 3
 
 
 class Row(NamedTuple):
-    """A row that begins on `line`. `is_closed` is false if it ends inside a quoted cell."""
+    """A row that begins on `line`.
+
+    It `is_closed` if each quoted cell that spans lines ends with its closing quote.
+    """
 
     line: int
     text: str
@@ -57,6 +60,8 @@ def split_rows(
             if '"' in ahead:
                 cells, is_closed = _split(text, separator, padded)
             ahead = next(source, None)
+        if count > 1 and any(map(_is_loose, _cell_pattern(separator, padded).finditer(text))):
+            is_closed = False
         yield Row(line, text, list(map(str.strip, cells)), is_closed)
         line, width = line + count, len(cells) if text.strip() else width
 
@@ -82,6 +87,10 @@ def _are_alike(first: list[str], second: list[str], separator: str) -> bool:
     pairs = (pair for pair in zip(first, second, strict=True) if all(map(str.strip, pair)))
     numbers = [sum(bool(NUMBER.fullmatch(cell.strip())) for cell in pair) for pair in pairs]
     return numbers.count(2) >= max(numbers.count(1), separator != "\t")
+
+
+def _is_loose(cell: re.Match[str]) -> bool:
+    return bool(cell["rest"].strip() and re.search(r"[\r\n]", cell["quoted"] or ""))
 
 
 def _split_plainly(text: str, separator: str) -> list[str]:

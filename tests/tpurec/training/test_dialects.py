@@ -3,13 +3,14 @@
 import csv
 import io
 import random
+import time
 from dataclasses import fields
 from pathlib import Path
 
 import pytest
 
 from tpurec.planners.files.delimited import read_delimited
-from tpurec.planners.files.dialects import NO_HINTS
+from tpurec.planners.files.dialects import NO_HINTS, read_dialect
 from tpurec.training.inputs.columns.choices import Choices
 from tpurec.training.inputs.files.datasets import open_dataset
 from tpurec.training.inputs.files.readings import Reading
@@ -102,6 +103,14 @@ def test_spaces_in_cells_separate_nothing():
 def test_decimal_commas_stand_between_semicolons(top):
     rows = [[row[0], f"{row[1]},5", "0,25"] for row in ROWS]
     assert read(top + joined(rows, ";"))[1:] == rows
+
+
+def test_a_wide_row_that_ends_in_a_time_is_judged_quickly():
+    start = time.process_time()
+    head = ("0.25," * 20_000 + "2024-01-01 9:30\n") * 3
+    dialect, _ = read_dialect(head.encode(), "a", (), NO_HINTS)
+    assert (dialect.separator, len(dialect.titles)) == (",", 20_001)
+    assert time.process_time() - start < 5
 
 
 def test_types_in_the_header():
@@ -262,6 +271,16 @@ def test_a_header_in_quotes_has_them_trusted(capsys):
 def test_the_planner_keeps_a_note_of_several_lines_whole():
     table = [NAMES[:3], ["1", "7", "see\nthis, that, and more"], ["0", "8", "x"]]
     assert read_as_the_planner(as_csv(table)) == table
+
+
+def test_the_planner_refuses_a_quote_that_only_a_later_cell_closes():
+    with pytest.raises(ValueError, match="line 2: a quote is not closed"):
+        read_as_the_planner('user,title\na,"Live\nb,x\nc,"Best" of\n')
+
+
+def test_a_cell_of_several_lines_counts_for_no_other_separator():
+    rows = [["x\ny" if n == 2 else "x", row[0], "3;4"] for n, row in enumerate(ROWS)]
+    assert read(as_csv(rows, delimiter="|"))[1:] == rows
 
 
 def test_many_stray_quotes_prove_nothing():

@@ -81,7 +81,8 @@ class LibsvmSource(DataSource):
 
     def __init__(self, location: Location, index: TextIndex, layout: Layout) -> None:
         columns = layout.columns()
-        super().__init__(location.name, ["column_1", *columns], ["label"])
+        super().__init__(location.name, ["label", *columns])
+        self._places["column_1"] = {0}
         self._types |= dict(enumerate(columns.values(), 1))
         self._text, self._layout, self.separator = TextSource(location, index), layout, " "
         self.rows, self.fingerprint = index.rows, index.fingerprint
