@@ -45,7 +45,7 @@ def read_delimited(
             _lines(head[dialect.start :], file, path, limit), itertools.count(dialect.line)
         )
         lines = (decode_line(text, str(path), line).lstrip("\ufeff") for text, line in numbered)
-        trusting = not dialect.numeric
+        trusting = not dialect.numeric or dialect.trusted_lines > 0
         split = split_rows(lines, dialect.separator, trusting, dialect.line, len(header), True)
         for line, _, cells, is_closed in split:
             if not is_closed:

@@ -25,6 +25,7 @@ SEPARATORS = ("\x01", "\t", "::", ";", ",", "|")
 
 _WORDS = {"tab": "\t", "space": " ", "comma": ",", "semicolon": ";"}
 _HEAD_LINES, _HEAD_ROWS, TITLE_ROWS = 2000, 300, 50
+_TRUSTED_LINES = 16
 _VALUE = re.compile(r"[-+]?[.,]*\d[\d.,]*(e[-+]?\d+)?|[0-9a-f]{8}|true|false|yes|no")
 _MISSING = re.compile(r"|#?n/?a|nan|null|none|\\n|[-?]|-?inf")
 _TYPED = re.compile(r"(.+):(token|token_seq|float|float_seq)")
@@ -73,6 +74,7 @@ class Dialect(NamedTuple):
             It tells rows from the lines of a quoted cell, and is empty if quotes are trusted.
         notes: the guesses that the user should hear of.
         is_libsvm: a line is a label and pairs such as `3:1`, and not cells under titles.
+        trusted_lines: a quoted cell with up to so many line ends is one, whatever they look like.
     """
 
     separator: str
@@ -84,6 +86,7 @@ class Dialect(NamedTuple):
     line: int
     notes: list[str]
     is_libsvm: bool = False
+    trusted_lines: int = 0
 
 
 def read_dialect(
@@ -139,9 +142,10 @@ def read_dialect(
     numeric = [_content(sure, place) for place in range(len(titles))]
     # Without numbers nothing tells rows from prose, so any quoted cell must do as proof.
     is_prose = not any(numeric) and separator != "\t" and any(map(_has_quoted_cell, rows))
-    if is_prose or _is_all_quoted(rows[header or 0], separator) or is_quoted_well(lines, separator):
+    if is_prose or _is_all_quoted(rows[header or 0], separator):
         numeric = []
-    return Dialect(separator, titles, text, fewest, numeric, starts[line - 1], line, notes), data
+    dialect = Dialect(separator, titles, text, fewest, numeric, starts[line - 1], line, notes)
+    return dialect._replace(trusted_lines=_TRUSTED_LINES * is_quoted_well(lines, separator)), data
 
 
 def decode_line(text: bytes, name: str, line: int) -> str:

@@ -283,6 +283,12 @@ def test_a_cell_of_several_lines_counts_for_no_other_separator():
     assert read(as_csv(rows, delimiter="|"))[1:] == rows
 
 
+def test_stray_quotes_swallow_no_run_of_rows_where_the_writer_quotes_commas():
+    marks = {1: "a, b", 2: "a, b", 3: "a, b", 10: '"Live', 50: '7"'}
+    rows = [[*row[:2], marks.get(n, "a")] for n, row in enumerate(ROWS)]
+    assert read(joined([NAMES[:3], *rows]).replace("a, b", '"a, b"'))[1:] == rows
+
+
 def test_many_stray_quotes_prove_nothing():
     marks = {0: '"Live', 5: '7"'}
     rows = [[*row[:2], marks.get(n % 10, "a")] for n, row in enumerate(ROWS)]

@@ -65,9 +65,11 @@ def _split_records(
     data: np.ndarray, separator: str, is_last: bool, start: int, line: int, like: Dialect | None
 ) -> Records:
     """The complete rows of `data`, which begins at byte `start` and on `line` of its file."""
-    shape = (like.fewest, np.array(like.numeric, np.int8)) if like else (0, np.empty(0, np.int8))
+    fewest, numeric, trusted = (
+        (like.fewest, like.numeric, like.trusted_lines) if like else (0, [], 0)
+    )
     bounds, starts, lines, widths, strays = _scan(
-        data, _codes(separator), is_last, start, line, *shape
+        data, _codes(separator), is_last, start, line, fewest, np.array(numeric, np.int8), trusted
     )
     buffers = [None, pa.py_buffer(bounds), pa.py_buffer(data)]
     text, hollow = pa.Array.from_buffers(pa.binary(), len(widths), buffers), 0
@@ -264,6 +266,7 @@ def _scan(
     line: int,
     fewest: int,
     numeric: np.ndarray,
+    trusted_lines: int,
 ) -> tuple[np.ndarray, ...]:
     """For each row its first byte here and in the file, its line, and its cells: 0 if all empty.
 
@@ -298,7 +301,7 @@ def _scan(
             if byte == QUOTE and is_at_cell:
                 closed, inner = pass_quoted(data, at)
                 kind = QUOTED
-                if inner and len(numeric) and lines == first_line:
+                if inner > trusted_lines and len(numeric) and lines == first_line:
                     kind = judge_quote(data, first, closed, is_last, separator, fewest, numeric)
                 if kind == UNDECIDED:
                     break
