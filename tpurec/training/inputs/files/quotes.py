@@ -121,7 +121,8 @@ def pass_quoted(data: np.ndarray, at: int) -> tuple[int, int]:
             if at + 1 == len(data) or data[at + 1] != QUOTE:
                 return at + 1, lines
             at += 1
-        lines += ends_line(data, at)
+        # Not ends_line, since a call would count references to `data` for each byte.
+        lines += data[at] == RETURN or (data[at] == LINE_FEED and data[at - 1] != RETURN)
         at += 1
     return len(data) + 1, lines
 
