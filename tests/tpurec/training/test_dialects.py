@@ -3,13 +3,14 @@
 import csv
 import io
 import random
+import time
 from dataclasses import fields
 from pathlib import Path
 
 import pytest
 
 from tpurec.planners.files.delimited import read_delimited
-from tpurec.planners.files.dialects import NO_HINTS
+from tpurec.planners.files.dialects import NO_HINTS, read_dialect
 from tpurec.training.inputs.columns.choices import Choices
 from tpurec.training.inputs.files.datasets import open_dataset
 from tpurec.training.inputs.files.readings import Reading
@@ -104,6 +105,14 @@ def test_decimal_commas_stand_between_semicolons(top):
     assert read(top + joined(rows, ";"))[1:] == rows
 
 
+def test_a_wide_row_that_ends_in_a_time_is_judged_quickly():
+    start = time.process_time()
+    head = ("0.25," * 20_000 + "2024-01-01 9:30\n") * 3
+    dialect, _ = read_dialect(head.encode(), "a", (), NO_HINTS)
+    assert (dialect.separator, len(dialect.titles)) == (",", 20_001)
+    assert time.process_time() - start < 5
+
+
 def test_types_in_the_header():
     text = "user_id:token\ttags:token_seq\tRating:float\tv:float_seq\tx\n1\ta b\t3\t0.5 1\t7\n"
     (source,) = opened(text).sources
@@ -120,6 +129,51 @@ def test_types_in_the_header():
 def test_names_may_be_numbers(names, expected):
     rows = [[row[0], row[1], row[1], row[3]] for row in ROWS]
     assert read(f"{names}\n{joined(rows)}", *expected) == [names.split(","), *rows]
+
+
+@pytest.mark.parametrize(
+    "first",
+    [[["1", "unknown", "missing", "2.5"]], [["7", "", "", ""]] * 55, [["", "", "", "0.5"]]],
+)
+def test_first_rows_with_gaps_are_data(first):
+    rows = [*first, *([row[0], row[1], row[1], row[3]] for row in ROWS)]
+    assert read(joined(rows))[1:] == rows
+
+
+def test_a_first_row_that_numbers_the_columns_is_told(capsys):
+    assert read("0,1,2,3\n" + joined(ROWS))[1:] == ROWS
+    assert "if it is data, give --no-header" in capsys.readouterr().err
+
+
+def test_empty_columns_after_the_last_hide_no_header():
+    text = joined([NAMES, *ROWS], end=",,,,,,\n")
+    assert read(text) == read_as_the_planner(text) == [NAMES, *ROWS]
+
+
+@pytest.mark.parametrize("title", ["Ads, v2, 2024, 3", "1,Tables", "user,4096,8,8", '"big model'])
+def test_the_planner_finds_its_names_below_any_title(title):
+    assert read_as_the_planner(f"{title}\n" + joined([NAMES, *ROWS])) == [NAMES, *ROWS]
+
+
+def test_quoted_names_before_a_cell_too_many_are_no_row_index():
+    with pytest.raises(ValueError, match="line 2 has 4 cells"):
+        read_as_the_planner('user,price,label\n"a",1,500,0\n"b",2,500,1\n')
+
+
+@pytest.mark.parametrize(("separator", "joint"), [(";", ","), (",", ";")])
+def test_a_label_tells_the_separator_from_that_of_a_list(separator, joint):
+    rows = [[*row[:2], joint.join([row[1]] * 4)] for row in ROWS]
+    assert read(joined(rows, separator))[1:] == rows
+
+
+def test_times_of_day_are_no_libsvm_pairs():
+    rows = [[row[0], f"{n % 24}:{n:02}"] for n, row in enumerate(ROWS)]
+    assert read(joined(rows, "\t"))[1:] == rows
+
+
+def test_the_flag_lets_single_spaces_hold_a_late_empty_cell():
+    rows = [*ROWS * 40, ["1", "", "t", "2"]]
+    assert read(joined(rows, " "), separator="space")[1:] == rows
 
 
 def test_flags_override_what_is_inferred():
@@ -186,8 +240,59 @@ def test_quoted_cells_of_several_lines_stay_whole(separator):
         for row in table:
             text = "".join(["a", *draw.choices(words, k=draw.randint(0, 12))])
             row.insert(place, "text" if row[0] == "label" else text)
-        csv.writer(file := io.StringIO(newline=""), delimiter=separator).writerows(table)
-        assert read(file.getvalue()) == table
+        assert read(as_csv(table, delimiter=separator)) == table
+
+
+def as_csv(rows, **options):
+    csv.writer(file := io.StringIO(newline=""), **options).writerows(rows)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(
+    "cell", ["7 Main St\n12, 3, Ohio", "Main St\nSalem, OH, USA", "[0.1, 0.2,\n 0.3, 0.4,\n 0.5]"]
+)
+def test_cells_that_look_like_rows_stay_whole_where_the_writer_quotes(cell):
+    every = [[*row[:2], cell] for row in ROWS]
+    one = [[*row[:2], cell if n == 40 else "a, b"] for n, row in enumerate(ROWS)]
+    for rows in (every, one):
+        table = [NAMES[:3], *rows]
+        assert read(as_csv(table)) == read_as_the_planner(as_csv(table)) == table
+        assert read(as_csv(rows))[1:] == rows
+
+
+def test_a_header_in_quotes_has_them_trusted(capsys):
+    rows = [[*row[:2], "a\n1,2,b" if n == 40 else "a"] for n, row in enumerate(ROWS)]
+    assert len(read("label,user,title\n" + as_csv(rows))) == 62
+    assert "put quotes around each name of the header" in capsys.readouterr().err
+    text = '"label","user","title"\n' + as_csv(rows)
+    assert read(text)[1:] == read_as_the_planner(text)[1:] == rows
+
+
+def test_the_planner_keeps_a_note_of_several_lines_whole():
+    table = [NAMES[:3], ["1", "7", "see\nthis, that, and more"], ["0", "8", "x"]]
+    assert read_as_the_planner(as_csv(table)) == table
+
+
+def test_the_planner_refuses_a_quote_that_only_a_later_cell_closes():
+    with pytest.raises(ValueError, match="line 2: a quote is not closed"):
+        read_as_the_planner('user,title\na,"Live\nb,x\nc,"Best" of\n')
+
+
+def test_a_cell_of_several_lines_counts_for_no_other_separator():
+    rows = [["x\ny" if n == 2 else "x", row[0], "3;4"] for n, row in enumerate(ROWS)]
+    assert read(as_csv(rows, delimiter="|"))[1:] == rows
+
+
+def test_stray_quotes_swallow_no_run_of_rows_where_the_writer_quotes_commas():
+    marks = {1: "a, b", 2: "a, b", 3: "a, b", 10: '"Live', 50: '7"'}
+    rows = [[*row[:2], marks.get(n, "a")] for n, row in enumerate(ROWS)]
+    assert read(joined([NAMES[:3], *rows]).replace("a, b", '"a, b"'))[1:] == rows
+
+
+def test_many_stray_quotes_prove_nothing():
+    marks = {0: '"Live', 5: '7"'}
+    rows = [[*row[:2], marks.get(n % 10, "a")] for n, row in enumerate(ROWS)]
+    assert read(joined([NAMES[:3], *rows]))[1:] == rows
 
 
 def test_names_are_said_escaped(capsys):
