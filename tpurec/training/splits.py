@@ -108,10 +108,11 @@ def learn_encoding(
     splits: Splits, settings: JobSettings, earlier: EarlierRun | None = None
 ) -> Fitted:
     """From the training rows alone. Every cell of the job is checked on the way, in order."""
-    infer = earlier.columns_for if earlier else infer_columns
-    columns = infer(splits.train, settings.columns)
-    if settings.plan and not earlier:
-        columns = _as_planned(columns, settings.plan)
+    if earlier:
+        columns = earlier.columns_for(splits.train, settings)
+    else:
+        columns = infer_columns(splits.train, settings.columns)
+        columns = _as_planned(columns, settings.plan) if settings.plan else columns
     say(str(columns))
     warn_of_absent(splits.train, columns)
     held_out = [(splits.validation, columns), (splits.test, for_testing(columns, splits, settings))]

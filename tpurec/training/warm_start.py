@@ -15,6 +15,7 @@ from tpurec.training.inputs.columns.inference import as_written_in
 from tpurec.training.inputs.columns.roles import Columns, Dense, Sparse
 from tpurec.training.inputs.columns.vocabularies import Vocabulary, as_marks
 from tpurec.training.inputs.files.datasets import Dataset
+from tpurec.training.inputs.files.sources import DataSource
 from tpurec.training.inputs.names import spellings
 from tpurec.training.model.configs import model_path, table_entries
 from tpurec.training.notes import say
@@ -34,17 +35,11 @@ class EarlierRun:
 
     @classmethod
     def open(cls, settings: JobSettings) -> "EarlierRun":
-        """Raises if the settings ask for another model, or for other columns."""
         folder = RunFolder(settings.init_from or "")
         saved, result = folder.read_run(), folder.read_result()
         if not (steps := folder.saved_steps()):
             raise ValueError(f"The run in {folder.path} has saved no checkpoint yet; resume it.")
         run = cls(folder, saved, result["model_step"] if result else steps[-1])
-        if conflicts := list(run._conflicts(settings)):
-            raise ValueError(
-                f"Cannot start from the run in {folder.path}: {'; '.join(conflicts[:5])}. Leave "
-                "that out, since the model and its columns come from the run."
-            )
         note = "" if result else ", which has not finished"
         say(f"Starting from step {run.step:,} of the run in {folder.path}{note}.")
         return run
@@ -66,8 +61,17 @@ class EarlierRun:
         histories = self.saved.get("histories") or [None] * len(encoding.vocabularies)
         return Fitted(encoding, list(map(Vocabulary.of, encoding.vocabularies, histories)), [])
 
-    def columns_for(self, data: Dataset, choices: Choices) -> Columns:
-        """The run's columns. Any others in today's files are ignored, and listed."""
+    def columns_for(self, data: Dataset, settings: JobSettings) -> Columns:
+        """The run's columns. Any others in today's files are ignored, and listed.
+
+        Raises if the settings ask for another model, or for other columns.
+        """
+        if conflicts := list(self._conflicts(settings, data.sources[0])):
+            raise ValueError(
+                f"Cannot start from the run in {self.folder.path}: {'; '.join(conflicts[:5])}. Leave "
+                "that out, since the model and its columns come from the run."
+            )
+        choices = settings.columns
         columns, ignored = self.columns, {}
         for source in data.sources:
             used = {source.place(name) for name in columns.names if source.has(name)}
@@ -147,7 +151,7 @@ class EarlierRun:
         freed = sum(before[name] - (~sources[name][1]).sum() for name in sources.keys() - hashed)
         return f"{new:,} new value(s) get rows, and {freed:,} give theirs back."
 
-    def _conflicts(self, settings: JobSettings) -> Iterator[str]:
+    def _conflicts(self, settings: JobSettings, source: DataSource) -> Iterator[str]:
         config, columns, choices = self.saved["config"], self.columns, settings.columns
         model, width = config["model"], config["tables"][0]["embedding_dim"]
         if settings.model not in (None, model) and {settings.model, model} & set(MODELS):
@@ -155,8 +159,10 @@ class EarlierRun:
         if settings.embedding_dim not in (None, width):
             yield f"its --embedding-dim is {width}"
 
+        by_place = {source.place(name): name for name in columns.names if source.has(name)}
+
         def known_as(name: str) -> str:
-            return next((form for form in spellings(name) if form in columns.names), name)
+            return by_place.get(source.place(name), name) if source.has(name) else name
 
         labels = tuple(replace(label, name=known_as(label.name)) for label in choices.labels)
         if labels and labels != columns.labels:

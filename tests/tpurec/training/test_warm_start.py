@@ -161,3 +161,10 @@ def test_buckets_that_no_run_has_reached_share_a_row(yesterday, tmp_path, cli, q
     torch.testing.assert_close(
         *(own["t_user_id"].weight[:][rows] for own, rows in zip(weights, (old, new), strict=True))
     )
+
+
+def test_a_label_may_go_by_another_of_its_names(cli, tmp_path, quick_xla):
+    (tmp_path / "a.libfm").write_text("1 3:1 7:1\n-1 4:1 8:1\n" * 10)
+    cli("train", "--data", "a.libfm", "--out", "a", "--devices", 1)
+    cli("train", "--data", "a.libfm", "--init-from", "a", "--label", "column_1", "--devices", 1)
+    assert "label    label\n  dense    none" in cli.stderr

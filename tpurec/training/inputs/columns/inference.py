@@ -55,10 +55,10 @@ def infer_columns(data: Dataset, choices: Choices) -> Columns:
     given = Counter(map(known_as, choices.named))
     if twice := [name for name, count in given.items() if count > 1]:
         raise ValueError(f"The column {twice[0]!r} is given two roles; choose one.")
-    labels = [replace(label, name=known_as(label.name)) for label in choices.labels]
+    labels = choices.labels or [_find_label(source, given)]
+    labels = [replace(label, name=known_as(label.name)) for label in labels]
     if twice := [str(label) for label, count in Counter(labels).items() if count > 1]:
         raise ValueError(f"The label {twice[0]!r} is given twice; keep one.")
-    labels = labels or [_find_label(source, given)]
     weight = known_as(choices.weight) if choices.weight else None
     if choices.weight is None and source.has("sample_weight") and "sample_weight" not in given:
         weight = "sample_weight"
