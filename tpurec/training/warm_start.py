@@ -68,8 +68,8 @@ class EarlierRun:
         """
         if conflicts := list(self._conflicts(settings, data.sources[0])):
             raise ValueError(
-                f"Cannot start from the run in {self.folder.path}: {'; '.join(conflicts[:5])}. Leave "
-                "that out, since the model and its columns come from the run."
+                f"Cannot start from the run in {self.folder.path}: {'; '.join(conflicts[:5])}. "
+                "Leave that out, since the model and its columns come from the run."
             )
         choices = settings.columns
         columns, ignored = self.columns, {}
