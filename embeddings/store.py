@@ -23,6 +23,7 @@ from tpurec.embeddings.model_plan import ModelPlan
 from tpurec.embeddings.optimizers import Settings
 from tpurec.embeddings.runtime import background, messages, processes, targets
 from tpurec.embeddings.runtime.mesh import chosen_devices, devices_of, make_mesh, platform
+from tpurec.embeddings.runtime.turns import one_at_a_time
 from tpurec.planners.spec.placements import Placement, Shard
 from tpurec.planners.spec.plans import DeviceMemory, Memory, Plan, check_plan
 from tpurec.planners.spec.tables import OPTIMIZER_STATE, Slot, Table
@@ -101,6 +102,7 @@ class TableStore:
         """`layout()`, if that would not have to ask the other processes."""
         return self._layout
 
+    @one_at_a_time
     def layout(self, results: int | None = None, samples: int | None = None) -> TableLayout:
         """Plan and stack the tables, if that is still to do. All processes call this together.
 
@@ -160,6 +162,7 @@ class TableStore:
             self._call_readers()
         return self._materialize()
 
+    @one_at_a_time
     def _materialize(self) -> list[Arrays]:
         background.wait()
         layout = self.layout()
@@ -194,6 +197,7 @@ class TableStore:
             packed = [(layout.pack(own), _share(own, gradient)) for own, gradient in lookups]
             self.update(packed, settings)
 
+    @one_at_a_time
     @uninterrupted()
     def combine(
         self,
@@ -268,6 +272,7 @@ class TableStore:
         self._call_readers(name)
         self._pending[name, slot] = fill
 
+    @one_at_a_time
     def read(self, name: str, slot: Slot, ids: np.ndarray | range) -> np.ndarray:
         """A float32 copy of some rows."""
         background.wait()
@@ -296,6 +301,7 @@ class TableStore:
         held = self._pending.get((name, slot))
         return not held.scale if isinstance(held, Fill) else held is not None
 
+    @one_at_a_time
     @uninterrupted()
     def write(self, name: str, slot: Slot, ids: np.ndarray | range, values: np.ndarray) -> None:
         self._call_readers(name)

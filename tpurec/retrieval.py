@@ -19,6 +19,7 @@ from tpurec.embeddings.engines.base import Engine
 from tpurec.embeddings.lookup import ranking
 from tpurec.embeddings.runtime import global_arrays, processes
 from tpurec.embeddings.runtime.mesh import replicated
+from tpurec.embeddings.runtime.turns import one_at_a_time
 from tpurec.modules.lookup import indices
 from tpurec.modules.lookup.autograd import look_up
 from tpurec.planners.spec.buffers import power_of_two
@@ -119,6 +120,7 @@ def _of_matrix(
     return scores, found.masked_fill(scores == -torch.inf, ranking.NO_ID)
 
 
+@one_at_a_time
 def _on_shards(
     queries: Tensor, source: StoredRows, k: int, ids: Tensor | None, lengths: Any
 ) -> tuple[Tensor, Tensor]:

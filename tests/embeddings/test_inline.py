@@ -1,13 +1,24 @@
 """Eager steps on CPU devices, in which the kernels read the caller's ids and every shard."""
 
 import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
 import torch
 from parity import ADAPTIVE, FEATURES, Case, check, placement
 from torchrec import DataType, EmbeddingConfig, KeyedJaggedTensor, PoolingType, optim
-from twins import assert_same_weights, bags, fuse, table, twins, weight_of
+from twins import (
+    assert_close,
+    assert_same_weights,
+    bags,
+    fuse,
+    random_bags,
+    table,
+    twins,
+    weight_of,
+)
 
 import tpurec
 from tpurec.embeddings.kernels.cpu import threads
@@ -110,3 +121,30 @@ def test_a_chosen_exchange_is_run(monkeypatch, compilations):
     monkeypatch.setenv("TPUREC_EXCHANGE", "padded")
     tpurec.EmbeddingBagCollection([table()])(bags(f=[[1], [2]]))
     assert "jit(_lookup)" in compilations
+
+
+def in_threads(work, count=4):
+    start = threading.Barrier(count)
+    with ThreadPoolExecutor(count) as pool:
+        return list(pool.map(lambda number: (start.wait(), work(number))[1], range(count)))
+
+
+def test_threads_may_make_the_first_lookup_at_once(without_programs):
+    tables, features = tpurec.EmbeddingBagCollection([table(rows=100_000)]), bags(f=[[1, 7], [3]])
+    results = in_threads(lambda _: tables(features).values())
+    assert_close(results, [tpurec.unshard(tables)(features).values()] * 4)
+
+
+@pytest.mark.parametrize("lookups", [1, 2])
+def test_threads_that_train_lose_no_update(lookups, quick_xla):
+    stock, ours = twins([table(rows=50, width=16)])
+    fuse(torch.optim.SGD, stock, ours, lr=2**-10)
+    features = random_bags(size=2000, rows=50, longest=10)
+
+    def train(module, steps):
+        for _ in range(steps):
+            sum(module(features).values().sum() for _ in range(lookups)).backward()
+
+    train(stock, 40)
+    in_threads(lambda _: train(ours, 10))
+    assert_same_weights(ours, stock)

@@ -27,6 +27,7 @@ from tpurec.compat.parameters import weights_of
 from tpurec.compat.torchrec_settings import set_device
 from tpurec.embeddings.batches import FeatureSpec, IdBatch, OutOfRange, Query, check_ids
 from tpurec.embeddings.runtime import processes
+from tpurec.embeddings.runtime.turns import one_at_a_time
 from tpurec.embeddings.store import TableStore, is_small
 from tpurec.modules.lookup.autograd import look_up
 from tpurec.modules.lookup.custom_op import traced_look_up
@@ -268,6 +269,7 @@ class Collection(abc.ABC, nn.Module):
         values, counts = self.look_up_rows(features)
         return self.wrap_result(values, features, counts)
 
+    @one_at_a_time
     def look_up_rows(self, features: KeyedJaggedTensor) -> tuple[torch.Tensor, list[int]]:
         """The query's result and, for sequences, each feature's number of ids."""
         tables, store, query = self.table_parameters(), self.store, self.query

@@ -11,6 +11,7 @@ from tpurec.compat.interrupts import uninterrupted
 from tpurec.embeddings.batches import FeatureSpec, IdBatch, Query
 from tpurec.embeddings.lookup.layout import Lookup
 from tpurec.embeddings.runtime import processes
+from tpurec.embeddings.runtime.turns import one_at_a_time
 from tpurec.embeddings.store import TableStore
 from tpurec.optim.binding import Binding
 from tpurec.tensors.gradient import RowGradient
@@ -32,6 +33,7 @@ class Update:
             gradient if earlier is None else earlier.plus(gradient)
         )
 
+    @one_at_a_time
     @uninterrupted()  # so that the tables and their counts of steps move together
     def run(self) -> None:
         if not self.bindings:

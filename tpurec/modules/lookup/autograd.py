@@ -15,6 +15,7 @@ from tpurec.embeddings.batches import IdBatch, Query, check_ids, terms_of
 from tpurec.embeddings.lookup.layout import Lookup
 from tpurec.embeddings.runtime import global_arrays, processes
 from tpurec.embeddings.runtime.mesh import make_mesh
+from tpurec.embeddings.runtime.turns import one_at_a_time
 from tpurec.embeddings.store import TableStore
 from tpurec.optim.binding import Binding
 from tpurec.optim.fused import fused_binding, update_after_backward
@@ -39,6 +40,7 @@ class _Call:
     in_graph: list[TableParameter]
 
 
+@one_at_a_time
 def look_up(
     store: TableStore,
     tables: Mapping[str, TableParameter],
@@ -111,6 +113,7 @@ class _Lookup(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
+    @one_at_a_time
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         call: _Call = ctx.call
         _, weights, *_ = ctx.saved_tensors

@@ -10,6 +10,7 @@ from tpurec.compat.interrupts import uninterrupted
 from tpurec.embeddings.batches import IdBatch
 from tpurec.embeddings.lookup.router import ByStack
 from tpurec.embeddings.runtime import background
+from tpurec.embeddings.runtime.turns import one_at_a_time
 from tpurec.embeddings.store import TableStore
 from tpurec.optim.held import HeldGradients
 from tpurec.step.program.clipping import Learned
@@ -87,6 +88,7 @@ class DelayedUpdate(HeldGradients):
     def drop(self) -> None:
         self.hold((), TableUpdate(), [], ())
 
+    @one_at_a_time
     @uninterrupted()
     def apply_now(self) -> None:
         background.wait()

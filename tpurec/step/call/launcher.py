@@ -17,6 +17,7 @@ from tpurec.compat.interrupts import uninterrupted
 from tpurec.embeddings.runtime import processes
 from tpurec.embeddings.runtime.mesh import lower
 from tpurec.embeddings.runtime.targets import check_attached, is_attached
+from tpurec.embeddings.runtime.turns import one_at_a_time
 from tpurec.optim.trainers import check_accumulation
 from tpurec.optim.wrappers import plain_optimizers
 from tpurec.step.arguments import Arguments
@@ -262,6 +263,7 @@ class Launcher:
             del self._trainees[next(own for own in self._trainees if own != key)]
         return self._trainees[key], None
 
+    @one_at_a_time
     def _start(
         self,
         call: Call | None,
