@@ -8,6 +8,7 @@ all were equal: two hops, and 64 bytes a host. Only messages that differ go to e
 
 import contextlib
 import hashlib
+import os
 import time
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
@@ -24,7 +25,7 @@ from tpurec.embeddings.runtime import messages
 
 MEETING_SECONDS = 30
 
-_HEADS_TAG, _ARRAYS_TAG = 0, 1
+_HEADS_TAG, _ARRAYS_TAG, _UNUSED_TAG = 0, 1, 2
 _LONGEST_PADDED = 4096
 """Messages up to so many bytes are gathered at once. Each longer one is broadcast by itself."""
 
@@ -39,6 +40,7 @@ class GlooChannel:
         self._store, self._rank, self._size, self.timeout = store, rank, size, timeout
         self._group: Any = dist.ProcessGroupGloo(store, rank, size, timeout)
         self.exchanges = self.sent_bytes = 0
+        self._process_id = os.getpid()
         self.neighbours: dict[int, Neighbour] = {}
         self._segments: list[Segment] = []
         self._turn = 0
@@ -152,16 +154,29 @@ class GlooChannel:
 
     @contextlib.contextmanager
     def _noticing_losses(self) -> Iterator[None]:
+        if os.getpid() != self._process_id:
+            raise RuntimeError(
+                f"A fork of process {self._rank}, such as a DataLoader's worker, cannot use "
+                "sharded tables or talk to the other processes. Do that in the process itself."
+            )
         try:
             yield
         except (RuntimeError, OSError) as error:
-            self._group.abort()  # which closes its connections, and so tells the others
-            for neighbour in self.neighbours.values():
-                neighbour.hang_up()
+            self._hang_up()
             raise ConnectionError(
                 f"Process {self._rank} has lost another process of the job, which has stopped or "
                 f"does not answer. Restart the job from its last checkpoint. ({error!s:.200})"
             ) from None
+
+    def _hang_up(self) -> None:
+        """Close all connections, so that whoever waits for this process learns of the loss."""
+        for neighbour in self.neighbours.values():
+            neighbour.hang_up()
+        # Gloo's `abort` closes nothing, but a wait that times out closes everything.
+        for other in set(range(self._size)) - {self._rank}:
+            with contextlib.suppress(RuntimeError):
+                nothing = torch.from_numpy(np.empty(1))
+                self._group.recv([nothing], other, _UNUSED_TAG).wait(timedelta(milliseconds=1))
 
     def all_come(self) -> bool:
         """Whether all processes call this within `MEETING_SECONDS`. All get the same answer."""

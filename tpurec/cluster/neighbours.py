@@ -4,10 +4,12 @@ Neither has a file, so a killed process leaves nothing behind, and /dev/shm may 
 """
 
 import contextlib
+import ctypes
 import mmap
 import os
 import secrets
 import socket
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
@@ -15,6 +17,18 @@ from typing import Any
 import numpy as np
 
 _NOTE_BYTES = 64
+_MFD_CLOEXEC = 1
+
+_links = weakref.WeakSet[socket.socket]()
+
+
+def _close_links() -> None:
+    """In a fork, whose copies would hide its parent's death from the neighbours."""
+    for link in _links:
+        link.close()
+
+
+os.register_at_fork(after_in_child=_close_links)
 
 
 class Segment:
@@ -26,7 +40,13 @@ class Segment:
     def reserve(self, size: int) -> np.ndarray:
         """The first `size` bytes. Allocating them now gives an error where use would crash."""
         if size > len(self._bytes):
-            os.posix_fallocate(self.descriptor, 0, size + size // 4)
+            try:
+                os.posix_fallocate(self.descriptor, 0, size + size // 4)
+            except OSError as error:
+                raise OSError(
+                    f"Could not get {size:,} bytes of memory to share with this host's other "
+                    f"processes ({error.strerror}). Use a smaller batch, or raise `ulimit -f`."
+                ) from None
         return self.view(0, size)
 
     def view(self, start: int, size: int) -> np.ndarray:
@@ -45,6 +65,7 @@ class Neighbour:
 
     def __init__(self, link: socket.socket, descriptors: Sequence[int]) -> None:
         self._link, self.segments = link, [Segment(own) for own in descriptors]
+        _links.add(link)
 
     def tell(self, tag: int, numbers: Sequence[int] | np.ndarray) -> None:
         self._link.send(np.array([tag, *numbers], np.int64).data, socket.MSG_NOSIGNAL)
@@ -60,7 +81,7 @@ class Neighbour:
 
     def hang_up(self) -> None:
         with contextlib.suppress(OSError):
-            self._link.shutdown(socket.SHUT_RDWR)  # also for the copies of forked workers
+            self._link.shutdown(socket.SHUT_RDWR)
 
 
 def meet_neighbours(
@@ -70,7 +91,7 @@ def meet_neighbours(
 
     A container that has the same name but a network of its own counts as another host.
     """
-    descriptors = [os.memfd_create("tpurec") for _ in range(2)]
+    descriptors = [_memory_file() for _ in range(2)]
     # Every user of the host can list the name, so only the secret admits a caller.
     name, secret = f"\0tpurec {secrets.token_hex(16)}", secrets.token_hex(16)
     neighbours, called = {}, {}
@@ -94,6 +115,14 @@ def meet_neighbours(
             raise ConnectionError(f"Process {rank} has lost process {other} while they joined.")
         neighbours[other] = Neighbour(link, theirs)
     return list(map(Segment, descriptors)), neighbours
+
+
+def _memory_file() -> int:
+    """A Python that was built on an old glibc, as uv's or conda's, may have no `os.memfd_create`."""
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"tpurec", _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), f"memfd_create: {os.strerror(ctypes.get_errno())}")
+    return descriptor
 
 
 def _callers(

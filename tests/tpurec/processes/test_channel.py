@@ -1,7 +1,8 @@
 """The channel between three threads that stand for processes, on one host or on several."""
 
-import fcntl
 import os
+import resource
+import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -11,7 +12,7 @@ import pytest
 import torch.distributed as dist
 
 from tpurec.cluster.channel import GlooChannel
-from tpurec.cluster.neighbours import Segment, meet_neighbours
+from tpurec.cluster.neighbours import meet_neighbours
 
 RANKS, TIMEOUT = range(3), timedelta(seconds=120)
 
@@ -80,6 +81,48 @@ def test_all_learn_that_a_neighbour_has_ended(join):
     in_all(run, [0, 2])
 
 
+def test_a_process_that_has_lost_a_neighbour_tells_the_other_hosts(join):
+    channels = join("aab")
+    channels[1].neighbours[0].hang_up()
+    channels[2].timeout = timedelta(seconds=10)
+
+    def run(rank):
+        with pytest.raises(ConnectionError) as caught:
+            channels[rank].all_gather(b"", 0)
+        assert "Timed out" not in str(caught.value)
+
+    in_all(run, [0, 2])
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_fork_neither_exchanges_nor_hides_its_parents_death(join):
+    channels, (reader, writer) = join("aaa"), os.pipe()
+    if not (fork := os.fork()):
+        try:
+            channels[1].all_gather(b"", 0)
+        except Exception as error:
+            os.write(writer, str(error).encode())
+            signal.pause()
+        finally:
+            os._exit(0)
+    try:
+        os.close(writer)
+        assert os.read(reader, 200).startswith(b"A fork of process 1")
+        channels[1].neighbours.clear()  # which closes the sockets, as its death would
+        channels[0].timeout = timedelta(seconds=10)
+        with pytest.raises(ConnectionError, match="It has ended"):
+            channels[0].all_gather(b"", 0)
+    finally:
+        os.close(reader)
+        os.kill(fork, signal.SIGKILL)
+        os.waitpid(fork, 0)
+
+
+def test_a_python_without_memfd_create_shares_memory_too(join, monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    assert all(channel.neighbours for channel in join("aaa"))
+
+
 def test_a_neighbour_that_does_not_answer_is_given_up(join):
     channel, *_silent = join("aaa")
     channel.timeout = timedelta(seconds=0.05)
@@ -117,11 +160,12 @@ def test_callers_without_the_secret_get_no_memory():
         stray.close()
 
 
-def test_memory_that_cannot_be_had_is_an_error_before_its_use():
-    descriptor = os.memfd_create("test", os.MFD_ALLOW_SEALING)
-    segment = Segment(descriptor)
-    segment.reserve(100).fill(1)
-    fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_GROW)
-    with pytest.raises(OSError):
-        segment.reserve(2**20)
-    os.close(descriptor)
+def test_memory_that_cannot_be_had_is_an_error_before_its_use(join):
+    channel, limits = join("aaa")[0], resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, limits[1]))
+    try:
+        channel.outbox(100, np.float32).fill(1)
+        with pytest.raises(OSError, match="Could not get 4,194,304 bytes"):
+            channel.outbox(2**20, np.float32)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
