@@ -118,7 +118,7 @@ def meet_neighbours(
 
 
 def _memory_file() -> int:
-    """A Python that was built on an old glibc, as uv's or conda's, may have no `os.memfd_create`."""
+    """Pythons that were built on an old glibc, as by uv and conda, lack `os.memfd_create`."""
     descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"tpurec", _MFD_CLOEXEC)
     if descriptor < 0:
         raise OSError(ctypes.get_errno(), f"memfd_create: {os.strerror(ctypes.get_errno())}")
