@@ -36,13 +36,15 @@ class UpdatePlan(NamedTuple):
 class Lookup(NamedTuple):
     """The ids of an eager lookup, with their buffers if a program serves it.
 
-    Without those, several processes have `gathered` the ids on their hosts.
+    Without those, several processes have `gathered` the ids on their hosts. They give equal
+    `number`s to the lookups that they have made together.
     """
 
     query: Query
     batch: IdBatch
     packed: PackedBatch | None = None
     gathered: tuple[TableWiseLookup, Gathered] | None = None
+    number: int = 0
 
 
 def _make_engine(stack: Stack, mesh: Mesh, backend: Backend, exchange_dtype: str) -> Engine:
@@ -123,7 +125,7 @@ class TableLayout:
         settings: Mapping[str, Settings],
     ) -> bool:
         """Update in place, or return False if that needs a program. All processes agree on it."""
-        query, batch, _, gathered = lookup
+        query, batch, gathered = lookup.query, lookup.batch, lookup.gathered
         rows = sum(gathered[1].samples) if gathered else len(gradient)
         is_here = gathered[0] is self._table_wise(query) if gathered else processes.count() == 1
         if (

@@ -25,6 +25,9 @@ _KINDS = {
 class Channel(Protocol):
     """A connection among all processes of a job."""
 
+    exchanges: int
+    """How often `all_gather` has been called, which is the same in all."""
+
     def all_gather(self, message: bytes, notices: int) -> tuple[list[bytes], int]:
         """Send one message. Returns every process's, in order, and the union of their notices."""
 

@@ -130,6 +130,17 @@ def tables_that_lie_in_one_process_each_need_no_program():
 
 
 @case
+def a_gradient_never_meets_the_ids_of_another_lookup():
+    for sharding in ("table_wise", "row_wise"):
+        stock, ours = twins(sharding=sharding)
+        fuse(torch.optim.SGD, ours, lr=1.0)
+        results = [ours(bags(f=[[row]])).values() for row in (1, 2)]
+        with pytest.raises(ValueError, match="the lookups that they train on"):
+            own(results).sum().backward()
+        assert_same_weights(tpurec.unshard(ours), stock)
+
+
+@case
 def selftest_checks_the_exchange_of_eager_steps():
     inline = [own for own in selftest._subjects(topology_of(make_mesh())) if own.is_inline]
     with mock.patch.object(selftest, "_subjects", return_value=inline):

@@ -79,6 +79,8 @@ def look_up(
         if not is_checked:
             check_ids(query, batch)
         lookup = Lookup(query, batch, layout.router(query).pack(batch, learns_weights))
+    if processes.count() > 1:
+        lookup = lookup._replace(number=processes.channel().exchanges)
     if not is_recorded and weights is None:
         return _result(store, lookup, device)
     anchor = torch.empty(0, device=device, requires_grad=bool(fused))  # stands for the fused tables
