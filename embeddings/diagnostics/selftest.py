@@ -264,11 +264,8 @@ def _step_inline(
     settings: dict[str, Settings],
 ) -> _Pairs:
     """Each process takes one of `shares`, and the tables take the mean of their gradients."""
-    layout, arrays, (batch, gradient) = (
-        store.layout(),
-        store.materialize(),
-        shares[processes.rank()],
-    )
+    layout, arrays = store.layout(), store.materialize()
+    batch, gradient = shares[processes.rank()]
     lookup = layout.prepare_inline(query, replace(batch, is_global=False))
     if lookup is None:
         raise NotImplementedError("This lookup would take a program.")

@@ -1,6 +1,6 @@
 """Carries what the hosts tell each other, on a gloo group of its own.
 
-Between the processes of one host, a step's exchanges bypass gloo (`neighbours`).
+Between the processes of one host, digests and arrays bypass gloo (`neighbours`).
 
 In a steady step all say the same. So each first sends process 0 a digest, and hears back whether
 all were equal: two hops, and 64 bytes a host. Only messages that differ go to everyone.

@@ -158,11 +158,8 @@ def _deal(
         for index in range(len(routes)):
             route = routes[index]
             first, last = spans[route["feature"], 0], spans[route["feature"], 1]
-            start, owners, first_owner = (
-                first + bounds[source],
-                route["owners"],
-                route["first_owner"],
-            )
+            owners, first_owner = route["owners"], route["first_owner"]
+            start = first + bounds[source]
             for bag in range(start, min(first + bounds[source + 1], last)):
                 target = route["feature_shard"] + (bag - start) * len(routes)
                 for at in range(offsets[bag], offsets[bag + 1]):
