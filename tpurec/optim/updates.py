@@ -42,9 +42,7 @@ class Update:
             binding.check_resumed()
         settings = {table: binding.prepare() for table, binding in self.bindings.items()}
         if processes.count() > 1:
-            what = (
-                "their tables' learning rates, other settings or the lookups that they train on"
-            )
+            what = "their tables' learning rates, other settings or the lookups that they train on"
             values = list(settings), np.array([*settings.values()], np.float64).tobytes()
             lookups = [lookup.number for lookup, _ in self.lookups]
             processes.check_equal("update tables", (*values, lookups), what)
