@@ -11,6 +11,7 @@ from tpurec.compat.interrupts import uninterrupted
 from tpurec.embeddings.batches import FeatureSpec, IdBatch, Query
 from tpurec.embeddings.lookup.layout import Lookup
 from tpurec.embeddings.runtime import processes
+from tpurec.embeddings.runtime.turns import one_at_a_time
 from tpurec.embeddings.store import TableStore
 from tpurec.optim.binding import Binding
 from tpurec.tensors.gradient import RowGradient
@@ -32,6 +33,7 @@ class Update:
             gradient if earlier is None else earlier.plus(gradient)
         )
 
+    @one_at_a_time
     @uninterrupted()  # so that the tables and their counts of steps move together
     def run(self) -> None:
         if not self.bindings:
@@ -40,9 +42,10 @@ class Update:
             binding.check_resumed()
         settings = {table: binding.prepare() for table, binding in self.bindings.items()}
         if processes.count() > 1:
-            what = "their tables' learning rates, other settings or numbers of lookups"
+            what = "their tables' learning rates, other settings or the lookups that they train on"
             values = list(settings), np.array([*settings.values()], np.float64).tobytes()
-            processes.check_equal("update tables", (*values, len(self.lookups)), what)
+            lookups = [lookup.number for lookup, _ in self.lookups]
+            processes.check_equal("update tables", (*values, lookups), what)
         self.store.update_after([*self._row_lookups(), *self.lookups], settings)
         for binding in self.bindings.values():
             binding.commit()
