@@ -58,6 +58,8 @@ def test_a_file_is_read_once(capsys):
     Path("latest").symlink_to(DAYS[-1])
     assert found("logs/day_?.csv", "logs/day_1*", "latest") == DAYS
     assert "2 file(s) are named twice" in capsys.readouterr().err
+    assert len(open_splits(JobSettings(data=(DAYS[0], DAYS[1], DAYS[0]))).train.sources) == 3
+    assert "the rows of 1 file(s) come twice" in capsys.readouterr().err
     open_splits(JobSettings(data=("logs",), test=("latest",)))
     assert "latest has the same rows as" in capsys.readouterr().err
 

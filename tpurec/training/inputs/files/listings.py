@@ -4,7 +4,8 @@ import itertools
 import os
 import posixpath
 import re
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Sequence
 
 from pyarrow import fs
 
@@ -44,8 +45,8 @@ class _Lakes:
         return None
 
 
-def list_files(patterns: Iterable[str | os.PathLike[str]], how: Reading) -> list[Location]:
-    """In the order given, with each live file once. Those of a folder or glob are sorted."""
+def list_files(patterns: Sequence[str | os.PathLike[str]], how: Reading) -> list[Location]:
+    """In the order given, with live files only. Those of a folder or glob are sorted."""
     lakes = _Lakes()
     files, dead = [], []
     for pattern in (os.fspath(own) for own in patterns):
@@ -74,19 +75,25 @@ def list_files(patterns: Iterable[str | os.PathLike[str]], how: Reading) -> list
     for lake in lakes.by_root.values():
         if lake.partitions:
             say(f"{lake.root} is partitioned by {', '.join(lake.partitions)}, which is not read.")
-    return files if how.is_unchecked else _once(files)
+    return files if how.is_unchecked else _once(files, [os.fspath(own) for own in patterns])
 
 
 def _identity(file: Location) -> tuple[str, str]:
     return file.filesystem.type_name, file.path if file.is_remote else os.path.realpath(file.path)
 
 
-def _once(files: list[Location]) -> list[Location]:
-    first: dict[tuple[str, str], Location] = {}
-    again = [file for file in files if first.setdefault(_identity(file), file) is not file]
+def _once(files: list[Location], patterns: Sequence[str]) -> list[Location]:
+    """A file whose very path is given again is wanted again."""
+    first: dict[tuple[str, str], str] = {}
+    times, kept, again = Counter(patterns), [], []
+    for file in files:
+        is_new = (key := _identity(file)) not in first
+        is_wanted = first.setdefault(key, file.name) == file.name and times[file.name] > 0
+        times[file.name] -= 1
+        (kept if is_new or is_wanted else again).append(file)
     if again:
         say(f"{len(again):,} file(s) are named twice and read once, such as {again[0].name}.")
-    return list(first.values())
+    return kept
 
 
 def _order(path: str, time: int = 0) -> list[object]:
