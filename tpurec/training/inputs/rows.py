@@ -32,7 +32,11 @@ class Rows:
         if isinstance(rows, slice):
             labels, weights, dense, ids = (array[rows] for array in arrays)
             return Rows(labels, weights, dense, ids, tuple(bag[rows] for bag in self.bags), groups)
-        labels, weights, dense, ids = (array.take(rows, axis=0) for array in arrays)
+        # `take` is the quicker, but would first copy an array that lies column by column.
+        labels, weights, dense, ids = (
+            array.take(rows, axis=0) if array.flags.c_contiguous else array[rows]
+            for array in arrays
+        )
         return Rows(labels, weights, dense, ids, tuple(bag.take(rows) for bag in self.bags), groups)
 
     @classmethod

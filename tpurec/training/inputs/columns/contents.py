@@ -1,5 +1,6 @@
 """Tells from a sample of a column's cells what they hold: times, lists, numbers or text."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -8,9 +9,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tpurec.training.inputs.columns import numbers
-from tpurec.training.inputs.columns.categories import EXACT_BELOW
+from tpurec.training.inputs.columns.categories import EXACT_BELOW, rounded
 from tpurec.training.inputs.columns.numbers import BETWEEN_ITEMS, NO_NUMBER, NUMBER, TRUTHS
 from tpurec.training.inputs.files.sources import is_list, plain
+from tpurec.training.inputs.files.spans import bytes_of
 
 _DAY, _MONTH, _YEAR = r"(0?[1-9]|[12]\d|3[01])", r"(0?[1-9]|1[0-2])", r"(19|20)\d\d"
 _DD, _MM = r"(0[1-9]|[12]\d|3[01])", r"(0[1-9]|1[0-2])"
@@ -44,11 +46,25 @@ _NUMBERS = rf"^[\[({{]?\s*({_ITEM}({BETWEEN_ITEMS}{_ITEM})*)?[\s,]*[\])}}]?$"
 class Contents:
     """A column's first cells. Lists and times keep their type, and all else is text.
 
-    `rounded` is the share of them that would have lost digits as floats, if they were ids.
+    `parts` are the same as their files have them.
     """
 
     cells: pa.Array
-    rounded: float = 0.0
+    parts: Sequence[pa.Array] = ()
+
+    @property
+    def rounded(self) -> float:
+        """The share of the cells that have lost digits as floats, if they are ids."""
+        return float(np.concatenate(list(map(rounded, self.parts))).mean())
+
+    def has_any(self, marks: str) -> bool:
+        """Far quicker than a regular expression, which most columns are spared by it."""
+        return bool(self._counts[list(marks.encode())].any())
+
+    @cached_property
+    def _counts(self) -> np.ndarray:
+        is_text = pa.types.is_string(self.cells.type) and len(self.cells)
+        return np.bincount(bytes_of(self.cells)[1] if is_text else np.empty(0, int), minlength=256)
 
     @cached_property
     def text(self) -> pa.Array:
@@ -114,7 +130,11 @@ class Contents:
     @cached_property
     def separator(self) -> str | None:
         """What joins the items, if the cells are lists of categories."""
-        if is_list(self.cells.type) or self.share(r"(?s)\||^\[.*\]$"):
+        if is_list(self.cells.type):
+            return "|"
+        if not self.has_any("|[^,; "):
+            return None
+        if self.share(r"(?s)\||^\[.*\]$"):
             return "|"
         if self.share(r"\w\^\w") and not self.has_fractions:
             return "^"
@@ -124,7 +144,7 @@ class Contents:
     @cached_property
     def between_ids(self) -> str | None:
         """A mark that joins whole numbers, and not as it would thousands or a decimal 0."""
-        for mark in ",; ":
+        for mark in filter(self.has_any, ",; "):
             in_one_number = rf"^(\d+(,0+)?|\d{{1,3}}({mark}\d{{3}}){{1,4}})$"
             is_ids = self.share(mark) and self.share(rf"^\d+({mark} ?\d+)*$") > 0.9
             if is_ids and self.share(in_one_number) < 0.99:
@@ -147,6 +167,8 @@ class Contents:
     def holds_lists_of_floats(self) -> bool:
         if is_list(kind := self.cells.type):
             return pa.types.is_floating(kind.value_type) or pa.types.is_decimal(kind.value_type)
+        if not self.has_any(".-") or not self.has_any("[({,;|^ \t\n"):
+            return False
         has_points = 2 * self.share(r"\.|e-") > self.share(r"\d")
         return not self.is_numeric and self.share(_NUMBERS) > 0.9 and has_points
 

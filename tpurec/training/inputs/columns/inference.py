@@ -7,12 +7,10 @@ from collections.abc import Collection, Container
 from dataclasses import fields, replace
 from typing import Any, TypeVar
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from tpurec.training.inputs.columns import numbers
-from tpurec.training.inputs.columns.categories import rounded
 from tpurec.training.inputs.columns.choices import Choices
 from tpurec.training.inputs.columns.contents import Contents
 from tpurec.training.inputs.columns.roles import DROPOUT, MIN_COUNT, Columns, Dense, Label, Sparse
@@ -148,9 +146,11 @@ def as_written_in(data: Dataset, columns: Columns, decimals: bool) -> Columns:
         decimals: the user says that the mark in 4.382 or 4,382 is a decimal one.
     """
     names = [*(column.name for column in columns.dense), columns.weight]
+    has_semicolons = any(source.separator == ";" for source in data.sources)
+    head = data[: SAMPLE_ROWS * has_semicolons]
     written = [
         cells[name]
-        for cells in (piece() for piece in data[:SAMPLE_ROWS].pieces(columns.names, columns.names))
+        for cells in (piece() for piece in head.pieces(columns.names, columns.names))
         for name in filter(None, names)
         if cells.source.separator == ";" and cells.source.has(name)
     ]
@@ -220,8 +220,7 @@ def _contents(parts: list[pa.Array]) -> Contents:
     typed = [p for p in parts if pa.types.is_nested(p.type) or pa.types.is_temporal(p.type)]
     if typed:
         return Contents(pa.concat_arrays([part for part in typed if part.type == typed[0].type]))
-    share = float(np.concatenate(list(map(rounded, parts))).mean())
-    return Contents(pa.concat_arrays(list(map(as_text, parts))), share)
+    return Contents(pa.concat_arrays(list(map(as_text, parts))), parts)
 
 
 def _criteo_role(name: str) -> str:
@@ -231,7 +230,7 @@ def _criteo_role(name: str) -> str:
 
 
 def _is_hexadecimal(columns: list[Contents | None]) -> bool:
-    heads = [column.text[:500] for column in columns if column is not None]
+    heads = [Contents(column.cells[:500]).text for column in columns if column is not None]
     joined = Contents(pa.concat_arrays([pa.array([], pa.string()), *heads]))
     return joined.share("^[0-9a-f]{1,8}$") > 0.9 and joined.share("[a-f]") > 0.1
 
@@ -295,8 +294,8 @@ def _dense(name: str, column: Contents, data: Dataset, choices: Choices) -> Dens
     is_listed = _declared(data, name) == "dense_list" or column.holds_lists_of_floats
     if is_list(kind := column.cells.type):
         is_listed |= pa.types.is_integer(kind.value_type) or pa.types.is_boolean(kind.value_type)
-    elif not column.is_numeric:
-        is_listed |= bool(column.separator) and column.share(r"[a-z]") < 0.5
+    elif column.separator and not column.is_numeric:
+        is_listed |= column.share(r"[a-z]") < 0.5
     if not is_listed or not column.length:
         return Dense(name, choices.transform or "log")
     return Dense(name, choices.transform or "standard", column.length)

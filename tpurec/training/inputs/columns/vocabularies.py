@@ -63,8 +63,10 @@ class Vocabulary:
     def after(
         self, seen: np.ndarray, counts: np.ndarray, min_count: int, evict_after: int | None
     ) -> "Vocabulary":
-        """After one more run, which has `seen` these distinct keys."""
-        keys, places = np.unique(np.r_[self.keys, self.rare, seen], return_inverse=True)
+        """After one more run, which has `seen` these distinct keys, in ascending order."""
+        keys, places = seen, np.arange(len(seen))
+        if len(self.keys) or len(self.rare):
+            keys, places = np.unique(np.r_[self.keys, self.rare, seen], return_inverse=True)
         held, rare, fresh = np.split(places, np.cumsum([len(self.keys), len(self.rare)]))
         totals, ages = np.zeros((2, len(keys)), np.int64)
         totals[held], totals[rare] = min_count, self.rare_counts
