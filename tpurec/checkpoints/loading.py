@@ -179,6 +179,11 @@ def _open(
         return import_checkpoint(path, model, optimizers, key, strict)
     if key is not None:
         raise ValueError(f"key= is for torch's files; {path} holds one model. Leave it out.")
+    return open_checkpoint(path)
+
+
+def open_checkpoint(path: AnyPath) -> Contents:
+    """One of `tpurec.save`'s. Only the manifest is read yet, and each chunk is checked as it is."""
     manifest = read_manifest(path)
     checks: list[Callable[[], object]] = [functools.partial(check_tree, path, manifest)]
 

@@ -55,8 +55,9 @@ def from_pretrained(
     """
     with processes.together("read an export"):
         folder = locate(path)
-        config = _read_config(folder)
-        weights = _open_weights(folder, set(config["tpurec"]["int8_tables"]))
+        config, weights = open_export(folder)
+        in_int8 = weights.keys() & config["tpurec"]["int8_tables"]
+        weights |= {key: _Int8(weights[key]) for key in in_int8}
         if model is None:
             model = _build(folder, config, trust_code)
             vars(model)["config"] = config
@@ -65,6 +66,11 @@ def from_pretrained(
     at_once = REQUESTS_AT_ONCE if isinstance(folder, BucketPath) else 1
     restore(folder, Contents(weights, reads_at_once=at_once), inner, Optimizers(inner, None))
     return model.eval()
+
+
+def open_export(folder: AnyPath) -> tuple[dict[str, Any], dict[str, SavedArray]]:
+    """Its config.json, and its weights as they are stored."""
+    return _read_config(folder), _open_weights(folder)
 
 
 @contextlib.contextmanager
@@ -148,7 +154,7 @@ def _in_bucket(path: BucketPath) -> list[tuple[str, SavedArray]]:
     return [(key, _Remote(path, start, entry)) for key, entry in header.items()]
 
 
-def _open_weights(folder: AnyPath, int8_tables: set[str]) -> dict[str, SavedArray]:
+def _open_weights(folder: AnyPath) -> dict[str, SavedArray]:
     names = {WEIGHTS}
     if (folder / INDEX).exists():
         with _reading(folder / INDEX):
@@ -159,7 +165,7 @@ def _open_weights(folder: AnyPath, int8_tables: set[str]) -> dict[str, SavedArra
         with _reading(folder / name):
             path = folder / name
             arrays = _in_bucket(path) if isinstance(path, BucketPath) else _on_disk(path)
-            weights |= {key: _Int8(own) if key in int8_tables else own for key, own in arrays}
+            weights.update(arrays)
     return weights
 
 

@@ -106,19 +106,19 @@ class _Unseen:
     """The counts of each sparse column's values, and of those that have no row of their own."""
 
     def __init__(self, encoding: Encoding) -> None:
-        self._columns = encoding.columns
-        self._counts = np.zeros((len(encoding.table_sizes), 2), np.int64)
+        self._encoding = encoding
+        self._counts = np.zeros((len(encoding.columns.sparse), 2), np.int64)
         self._has_rows = [len(keys) > 0 for keys in encoding.vocabularies]
 
     def counting(self, batches: Iterable[tuple[Rows, np.ndarray]]) -> Iterator[np.ndarray]:
         for rows, logits in batches:
-            self._counts += np.array([(len(ids), (ids == 0).sum()) for ids in rows.values()])
+            self._counts += self._encoding.count_unseen(rows)
             yield logits
 
     def warn(self) -> None:
         """Most likely such a column is spelled otherwise than in training."""
         counts = np.sum(processes.gather("count unseen values", self._counts), axis=0)
-        each = zip(self._columns.sparse, counts, self._has_rows, strict=False)
+        each = zip(self._encoding.columns.sparse, counts, self._has_rows, strict=False)
         if shares := [
             f"{column.name} ({unseen / total:.0%})"
             for column, (total, unseen), has_rows in each

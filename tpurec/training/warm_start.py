@@ -36,16 +36,13 @@ class EarlierRun:
     def open(cls, settings: JobSettings) -> "EarlierRun":
         """Raises if the settings ask for another model, or for other columns."""
         folder = RunFolder(settings.init_from or "")
-        saved, result = folder.read_run(), folder.read_result()
-        if not (steps := folder.saved_steps()):
-            raise ValueError(f"The run in {folder.path} has saved no checkpoint yet; resume it.")
-        run = cls(folder, saved, result["model_step"] if result else steps[-1])
+        run = cls(folder, folder.read_run(), folder.model_step())
         if conflicts := list(run._conflicts(settings)):
             raise ValueError(
                 f"Cannot start from the run in {folder.path}: {'; '.join(conflicts[:5])}. Leave "
                 "that out, since the model and its columns come from the run."
             )
-        note = "" if result else ", which has not finished"
+        note = "" if folder.read_result() else ", which has not finished"
         say(f"Starting from step {run.step:,} of the run in {folder.path}{note}.")
         return run
 

@@ -147,6 +147,13 @@ class RunFolder:
         path = self.path / _RESULT
         return _read(path, "model_step") if path.exists() else None
 
+    def model_step(self) -> int:
+        """The checkpoint that was scored or, if the run has not finished, the newest."""
+        if not (steps := self.saved_steps()):
+            raise ValueError(f"The run in {self.path} has saved no checkpoint yet; resume it.")
+        result = self.read_result()
+        return result["model_step"] if result else steps[-1]
+
     def write_result(self, result: Mapping[str, object]) -> None:
         self.check_ownership()
         write_whole(self.path / _RESULT, _as_json(result))

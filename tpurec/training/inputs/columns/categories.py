@@ -60,7 +60,7 @@ def _joined_keys(
 def bag_keys(cells: Cells, column: Sparse, among: Columns) -> pa.LargeListArray:
     lists = cells[column.name]
     if not is_list(lists.type) or pa.types.is_nested(lists.type.value_type):
-        lists = _split(as_text(cells.flat(column.name, "a list of values")), column.separator)
+        lists = split_lists(as_text(cells.flat(column.name, "a list of values")), column.separator)
     owners = np.repeat(np.arange(len(lists)), pc.list_value_length(lists).fill_null(0).to_numpy())
 
     def error_at(at: int, *words: str) -> BadCell:
@@ -74,7 +74,7 @@ def bag_keys(cells: Cells, column: Sparse, among: Columns) -> pa.LargeListArray:
     return as_bags(np.bincount(owners[present], minlength=len(lists)), keys[present])
 
 
-def _split(text: pa.Array, separator: str | None) -> pa.Array:
+def split_lists(text: pa.Array, separator: str | None) -> pa.Array:
     """Cells such as `a|b`, or lists as Python, NumPy and JSON write them."""
     in_brackets = pc.match_substring_regex(text, r"(?s)^\s*\[.*\]\s*$")
     if pc.any(in_brackets).as_py():

@@ -118,6 +118,18 @@ class Encoding:
         lengths = (bag.value_lengths().to_numpy() for bag in rows.bags)
         return replace(rows, bags=tuple(map(as_bags, lengths, values[rows.ids.shape[1] :])))
 
+    def count_unseen(self, rows: Rows) -> np.ndarray:
+        """For each sparse column, its values and those of them that have no row of their own."""
+        listed = [bag.flatten().to_numpy() for bag in rows.bags]
+        totals = [*[len(rows)] * rows.ids.shape[1], *map(len, listed)]
+        zeros = [*(rows.ids == 0).sum(axis=0).tolist(), *((ids == 0).sum() for ids in listed)]
+        each = zip(self.columns.sparse, self.vocabularies, totals, zeros, strict=False)
+        counts = [
+            (total, 0 if column.buckets and not len(known) else unseen)
+            for column, known, total, unseen in each
+        ]
+        return np.array(counts, np.int64).reshape(-1, 2)
+
     def blank(self, count: int) -> Rows:
         """Rows of no weight, to fill up a batch."""
         lists = sum(bool(column.separator) for column in self.columns.sparse)

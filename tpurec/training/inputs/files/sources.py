@@ -38,6 +38,7 @@ class BadCell(ValueError):
     """The error of a cell, which knows where among its `Cells` it lies."""
 
     row = place = 0
+    problem = ""
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,7 @@ class Cells:
             f"under {self.source.titles[place] or name}. {advice}".rstrip()
         )
         error.row, error.place = row, place
+        error.problem = f"expected {expected}, but found {found}"
         return error
 
 

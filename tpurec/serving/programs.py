@@ -1,0 +1,178 @@
+"""A saved model as a few XLA programs of fixed sizes, from rows to probabilities."""
+
+import math
+from typing import Any, NamedTuple, NoReturn
+
+import jax
+import numpy as np
+import torch
+import torchrec
+from jax.sharding import Mesh
+
+from tpurec.dense.capture import capture
+from tpurec.dense.graph import Graph
+from tpurec.dense.precision import matmul_precision
+from tpurec.embeddings.runtime.mesh import lower, replicated
+from tpurec.serving.saved import SavedModel
+from tpurec.serving.tables import Ids, ServedTables
+from tpurec.tensors.conversion import to_numpy
+from tpurec.training.inputs.columns.encodings import Encoding
+from tpurec.training.inputs.rows import Rows
+from tpurec.training.model.models import build_network, logits_of, table_configs
+
+SMALLEST, GROWTH = 8, 4
+
+
+class Size(NamedTuple):
+    """The rows of a program, and its room for the ids of lists."""
+
+    rows: int
+    ids: int
+
+
+class _LookedUp:
+    """A stand-in for the `KeyedJaggedTensor`, which carries what the tables have made of it."""
+
+    def __init__(self, pooled: torch.Tensor) -> None:
+        self.pooled = pooled
+
+    def stride(self) -> int:
+        return len(self.pooled)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise NotImplementedError(f"it uses KeyedJaggedTensor.{name}")
+
+    def __getitem__(self, key: str) -> NoReturn:
+        raise NotImplementedError(f"it reads the feature {key!r} itself")
+
+
+class _Collection(torchrec.EmbeddingBagCollection):
+    """A stand-in for the tables, which has no rows."""
+
+    def forward(self, features: Any) -> torchrec.KeyedTensor:
+        configs = self.embedding_bag_configs()
+        keys, widths = (
+            [own.feature_names[0] for own in configs],
+            [own.embedding_dim for own in configs],
+        )
+        return torchrec.KeyedTensor(keys, widths, features.pooled)
+
+
+class Programs:
+    """The model of `saved` on `mesh`. It runs only once it has been `prepare`d."""
+
+    def __init__(
+        self, saved: SavedModel, encoding: Encoding, mesh: Mesh, largest: Size, precision: str
+    ) -> None:
+        self._encoding, self._mesh, self._precision = encoding, mesh, precision
+        collection = _Collection(table_configs(saved.config), device=torch.device("meta"))
+        with torch.random.fork_rng([]):  # the caller's draws do not depend on loading a model
+            self._model = build_network(saved.config, collection).eval()
+        state = self._model.state_dict(keep_vars=True)
+        if unlike := state.keys() ^ saved.weights.keys():
+            raise ValueError(f"its weights and its model differ in {min(unlike)}")
+        keys = {id(value): key for key, value in state.items()}
+        self._rows = [
+            saved.weights[keys[id(bag.weight)]] for bag in collection.embedding_bags.values()
+        ]
+        tables = set(map(id, collection.parameters()))
+        self._load_dense({key: saved.weights[key] for key in state if id(state[key]) not in tables})
+        lists = sum(bool(column.separator) for column in encoding.columns.sparse)
+        in_int8 = self._rows[0].dtype == torch.uint8
+        self.tables = ServedTables(saved.config["tables"], lists, in_int8, mesh, largest.rows)
+        self.sizes = _sizes(largest, mesh.size)
+        self._compiled: dict[Size, Any] = {}
+        self._held: tuple[list[jax.Array], list[jax.Array]] = [], []
+
+    def _load_dense(self, saved: dict[str, Any]) -> None:
+        state = {key: own[...] if hasattr(own, "shape") else own for key, own in saved.items()}
+        try:
+            self._model.load_state_dict(state, strict=False)
+        except RuntimeError as error:
+            raise ValueError(str(error)) from None
+        named = [*self._model.named_parameters(), *self._model.named_buffers()]
+        self._dense = {name: value.detach() for name, value in named if not value.is_meta}
+        for name, value in self._model.named_parameters():
+            if not value.is_meta and not value.isfinite().all():
+                raise ValueError(f"{name} has values that are not finite")
+
+    def prepare(self) -> None:
+        """Compile every size, load the weights, and run each size once."""
+        self._compiled = {size: self.lower(size).compile() for size in self.sizes}
+        dense = jax.device_put(list(map(to_numpy, self._dense.values())), replicated(self._mesh))
+        self._held, self._rows = (dense, self.tables.load(self._rows)), []
+        for size in self.sizes:
+            self._run(self._encoding.blank(1), size)
+
+    def lower(self, size: Size) -> jax.stages.Lowered:
+        graph = self._capture(size.rows)
+
+        def predict(weights: Any, stacks: Any, dense: jax.Array, ids: Ids) -> tuple[Any, Any]:
+            with matmul_precision(self._precision):
+                (logits,), holds = graph([dense, self.tables.lookup(stacks, ids), *weights], {})
+            return jax.nn.sigmoid(logits.astype("float32")), holds
+
+        whole = replicated(self._mesh)
+        weights, inputs = jax.tree.map(
+            lambda own: jax.ShapeDtypeStruct(own.shape, own.dtype, sharding=whole),
+            (
+                list(map(to_numpy, self._dense.values())),
+                self._padded(self._encoding.blank(1), size),
+            ),
+        )
+        program = jax.jit(predict, out_shardings=whole)
+        return lower(program, self._mesh, weights, self.tables.stacks, *inputs)
+
+    def _capture(self, rows: int) -> Graph:
+        predict = logits_of(len(self._encoding.columns.labels))
+
+        def tower(dense: torch.Tensor, pooled: torch.Tensor, *weights: torch.Tensor) -> Any:
+            state = dict(zip(self._dense, weights, strict=True))
+
+            def model(*inputs: object) -> object:
+                return torch.func.functional_call(self._model, state, inputs)
+
+            return predict(model, dense, _LookedUp(pooled))[1:]
+
+        widths = self._encoding.num_dense, self.tables.width * len(self._encoding.features)
+        inputs = [torch.empty(rows, width) for width in widths]
+        try:
+            graph = Graph(capture(tower, [*inputs, *self._dense.values()]))
+        except (RuntimeError, AssertionError, TypeError) as error:
+            raise ValueError(
+                f"{error}. A served model may only hand its sparse features to its tables, and may "
+                "not read those itself"
+            ) from error
+        if graph.is_random:
+            raise ValueError("it draws random numbers in eval mode, so its scores would vary")
+        return graph
+
+    def _padded(self, rows: Rows, size: Size) -> tuple[np.ndarray, Ids]:
+        """The padding repeats a row, which the model's own checks must accept anyway."""
+        dense = np.empty((size.rows, rows.dense.shape[1]), np.float32)
+        dense[: len(rows)], dense[len(rows) :] = rows.dense, rows.dense[0]
+        return dense, self.tables.pack(rows, *size)
+
+    def probabilities(self, rows: Rows) -> np.ndarray:
+        """[rows, labels], by the smallest program that has room."""
+        listed = sum(len(bag.flatten()) for bag in rows.bags)
+        size = next(own for own in self.sizes if own.rows >= len(rows) and own.ids >= listed)
+        probabilities, holds = self._run(rows, size)
+        if not np.asarray(holds):
+            raise ValueError("The model got an index out of range, or a value that torch refuses.")
+        return probabilities[: len(rows)]
+
+    def _run(self, rows: Rows, size: Size) -> tuple[np.ndarray, jax.Array]:
+        probabilities, holds = self._compiled[size](*self._held, *self._padded(rows, size))
+        return np.asarray(probabilities), holds
+
+
+def _sizes(largest: Size, devices: int) -> list[Size]:
+    """Each device gets equally many rows, and the room for ids grows with the rows."""
+    steps = max(0, math.ceil(math.log(largest.rows / SMALLEST, GROWTH)))
+    counts = [min(SMALLEST * GROWTH**step, largest.rows) for step in range(steps)] + [largest.rows]
+    sizes = (
+        Size(math.ceil(rows / devices) * devices, math.ceil(largest.ids * rows / largest.rows))
+        for rows in counts
+    )
+    return sorted(set(sizes))
