@@ -1,0 +1,129 @@
+"""Turns the protocol's tensors into columns, and checks them against their shapes and types."""
+
+import math
+import struct
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from tpurec.serving.requests import BadRequest, TooLarge, Values
+
+DTYPES: dict[str, np.dtype] = {
+    "BOOL": np.dtype(bool),
+    **{f"INT{8 * size}": np.dtype(f"<i{size}") for size in (1, 2, 4, 8)},
+    **{f"UINT{8 * size}": np.dtype(f"<u{size}") for size in (1, 2, 4, 8)},
+    **{f"FP{8 * size}": np.dtype(f"<f{size}") for size in (2, 4, 8)},
+    "BYTES": np.dtype(object),
+}
+
+_KINDS = {"b": [bool], "i": [int], "u": [int], "f": [int, float], "O": [str]}
+_JSON_TYPES = {name: {type(None), *_KINDS[dtype.kind]} for name, dtype in DTYPES.items()}
+_read_length = struct.Struct("<I").unpack_from
+
+
+def size_of(name: str, datatype: str, shape: Sequence[int], max_rows: int) -> int:
+    """The number of values that a tensor declares. Call this before any of them is read."""
+    if datatype not in DTYPES:
+        raise BadRequest(
+            f"Input {name!r} has the datatype {datatype!r}. Use one of {', '.join(DTYPES)}."
+        )
+    if not 1 <= len(shape) <= 2 or shape[0] < 1 or shape[-1] < 0:
+        raise BadRequest(
+            f"Input {name!r} has the shape {list(shape)}. Give [rows], or [rows, n] for lists, "
+            "with at least one row."
+        )
+    if shape[0] > max_rows:
+        raise TooLarge(
+            f"Input {name!r} has {shape[0]:,} rows, and a request may have {max_rows:,}. Split it, "
+            "or raise --max-rows."
+        )
+    return math.prod(shape)
+
+
+def from_json(name: str, datatype: str, shape: Sequence[int], size: int, data: list) -> Values:
+    """`data` is flat, or nested as its shape is."""
+    allowed = _JSON_TYPES[datatype]
+    if not allowed.issuperset(map(type, data)):
+        if len(shape) == 2 and all(type(row) is list for row in data):
+            if any(len(row) != shape[1] for row in data):
+                raise BadRequest(
+                    f"Input {name!r} has the shape {list(shape)}, but a row of another length. "
+                    "Send lists of varied length as BYTES, written as in a text file."
+                )
+            data = list(chain.from_iterable(data))
+        for value in data:
+            if type(value) not in allowed:
+                raise BadRequest(
+                    f"Input {name!r} is {datatype} of shape {list(shape)}, but holds "
+                    f"{value!r:.60}. Change the value, the datatype or the shape."
+                )
+    return _in_rows(name, shape, size, data)
+
+
+def from_raw(name: str, datatype: str, shape: Sequence[int], size: int, raw: bytes) -> Values:
+    """Numbers are little-endian. Each element of BYTES follows its length, which takes 4 bytes."""
+    if datatype == "BYTES":
+        return _in_rows(name, shape, size, _texts(name, size, raw))
+    dtype = DTYPES[datatype]
+    if len(raw) != size * dtype.itemsize:
+        raise BadRequest(
+            f"Input {name!r} is {datatype} of shape {list(shape)}, which takes "
+            f"{size * dtype.itemsize:,} bytes, but it has {len(raw):,}."
+        )
+    values = np.frombuffer(raw, np.uint8) != 0 if datatype == "BOOL" else np.frombuffer(raw, dtype)
+    return _in_rows(name, shape, size, values)
+
+
+def from_typed(name: str, datatype: str, shape: Sequence[int], size: int, data: Any) -> Values:
+    """`data` is a repeated field of gRPC's, whose integers may be wider than the datatype."""
+    try:
+        if datatype == "BYTES":
+            return _in_rows(name, shape, size, [value.decode() for value in data])
+        return _in_rows(name, shape, size, np.array(list(data), DTYPES[datatype]))
+    except UnicodeDecodeError:
+        raise _not_text(name) from None
+    except OverflowError:
+        raise BadRequest(f"Input {name!r} has a value that {datatype} cannot hold.") from None
+
+
+def repeated(name: str) -> BadRequest:
+    return BadRequest(f"Input {name!r} is given twice. Give each input once.")
+
+
+def _in_rows(name: str, shape: Sequence[int], size: int, flat: Values) -> Values:
+    if len(flat) != size:
+        raise BadRequest(
+            f"Input {name!r} has the shape {list(shape)}, but {len(flat):,} value(s). Make them "
+            "agree."
+        )
+    if len(shape) == 1 or (width := shape[1]) == 1:
+        return flat
+    if isinstance(flat, np.ndarray):
+        return flat.reshape(shape[0], width)
+    return [flat[row * width : (row + 1) * width] for row in range(shape[0])]
+
+
+def _texts(name: str, size: int, raw: bytes) -> list[str]:
+    texts, end = [], 0
+    try:
+        for _ in range(size):
+            start = end + 4
+            end = start + _read_length(raw, end)[0]
+            texts.append(raw[start:end].decode())
+    except UnicodeDecodeError:
+        if end <= len(raw):
+            raise _not_text(name) from None
+    except struct.error:
+        end = -1
+    if end != len(raw):
+        raise BadRequest(
+            f"Input {name!r} is not the {size:,} BYTES element(s) that its shape declares. Put "
+            "each one after its length, as 4 little-endian bytes."
+        )
+    return texts
+
+
+def _not_text(name: str) -> BadRequest:
+    return BadRequest(f"Input {name!r} has bytes that are not UTF-8. Encode its text as UTF-8.")
