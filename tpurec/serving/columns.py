@@ -1,5 +1,6 @@
 """Checks the raw columns of requests, and has the code that training uses encode them."""
 
+import contextlib
 import functools
 import itertools
 import math
@@ -19,6 +20,8 @@ from tpurec.training.inputs.rows import Rows
 
 _NONE = type(None)
 _TEXT, _NUMBERS, _LISTS = {str, _NONE}, {int, float, _NONE}, {list, _NONE}
+_joined = itertools.chain.from_iterable
+
 _BYTES_AN_ID = 64
 """A shared value is repeated for each row, so a long one counts as several ids."""
 
@@ -55,6 +58,17 @@ class RawColumns:
             Input(name, "BYTES" if name in self._sparse else "FP32", lengths.get(name))
             for name in columns.names
         ]
+        self._texts = [
+            n
+            for n, own in enumerate(self.inputs)
+            if own.name in self._sparse and not self._sparse[own.name].separator
+        ]
+        self._numbers = [
+            n
+            for n, own in enumerate(self.inputs)
+            if own.name not in self._sparse and not own.length
+        ]
+        self._lists = sorted(set(range(len(self.inputs))) - {*self._texts, *self._numbers})
         self._order = functools.lru_cache(64)(self._find_order)
 
     def _find_order(self, given: tuple[str, ...]) -> list[str | None]:
@@ -68,8 +82,8 @@ class RawColumns:
             elif self._unused.isdisjoint(spellings(name)):
                 names = ", ".join(own.name for own in self.inputs)[:400]
                 raise BadRequest(f"The model has no input {name!r:.80}. It has {names}.")
-        for own, name in zip(self.inputs, order, strict=True):
-            if name is None and own.name not in self._encoding.columns.optional:
+        for own, found in zip(self.inputs, order, strict=True):
+            if found is None and own.name not in self._encoding.columns.optional:
                 raise BadRequest(
                     f"The input {own.name!r} is missing. Give it, if only as empty text."
                 )
@@ -77,33 +91,42 @@ class RawColumns:
 
     def admit(self, given: Mapping[str, Values]) -> Request:
         order = self._order(tuple(given))
-        columns = [[None] if name is None else given[name] for name in order]
-        for name, values in zip(order, columns, strict=True):
-            if isinstance(values, str | bytes) or not getattr(
-                values, "ndim", hasattr(values, "__len__")
-            ):
+        columns: list[Any] = [[None] if name is None else given[name] for name in order]
+        are_lists = set(map(type, columns)) == {list}
+        for name, values in () if are_lists else zip(order, columns, strict=True):
+            is_sized = getattr(values, "ndim", hasattr(values, "__len__"))
+            if isinstance(values, str | bytes | Mapping) or not is_sized:
                 raise BadRequest(f"The input {name!r} must be a list, even of one value.")
-        rows = max(map(len, columns))
+        rows = max(lengths := list(map(len, columns)))
         if rows > self._max_rows:
             raise TooLarge(
-                f"The input {order[list(map(len, columns)).index(rows)]!r} has {rows:,} rows, and "
-                f"the limit is {self._max_rows:,}. Send several requests."
+                f"The input {order[lengths.index(rows)]!r} has {rows:,} rows, and the limit is "
+                f"{self._max_rows:,}. Send several requests."
             )
-        checked, ids = [], 0
-        for own, name, values in zip(self.inputs, order, columns, strict=True):
-            if len(values) not in (1, rows) or not rows:
+        unchecked, ids = list(self._lists), 0
+        # Most requests are plain, and checking them column by column would cost more than scoring.
+        is_plain = are_lists and min(lengths) == rows > 0
+        for places, kinds in ((self._texts, _TEXT), (self._numbers, _TEXT | _NUMBERS)):
+            if is_plain and set(map(type, _joined(map(columns.__getitem__, places)))) <= kinds:
+                ids += rows * len(places) * (places is self._texts)
+            else:
+                unchecked += places
+        for place in unchecked:
+            if lengths[place] not in (1, rows) or not rows:
                 raise BadRequest(
-                    f"The input {name!r} has {len(values)} rows. Give {rows or 'some'}, or one "
-                    "value for all."
+                    f"The input {order[place]!r} has {lengths[place]} rows. Give {rows or 'some'}, "
+                    "or one value for all."
                 )
-            checked.append(cells := self._cells(own, values))
-            ids += self._count_ids(own, cells, rows)
-            if ids > self._max_ids:
-                raise TooLarge(
-                    f"With the input {name!r} the request has over {self._max_ids:,} ids, the "
-                    "limit. Send fewer rows, or shorter lists."
-                )
-        return Request(checked, rows, ids)
+            cells = self._cells(self.inputs[place], columns[place])
+            ids += self._count_ids(self.inputs[place], cells, rows)
+            columns[place] = cells if len(cells) == rows else cells * rows
+        if ids > self._max_ids:
+            longest = max(range(len(order)), key=lambda n: len(str(columns[n][0])))
+            raise TooLarge(
+                f"The request has {ids:,} ids, and the limit is {self._max_ids:,}. Send fewer rows, "
+                f"or less in {order[longest]!r}."
+            )
+        return Request(columns, rows, ids)
 
     def _cells(self, own: Input, values: Any) -> list[Any]:
         """Text or `None`, or in a dense column numbers, or in a column of lists a list of those."""
@@ -148,13 +171,18 @@ class RawColumns:
         """Raises `RefusedCell` for the first request that has a bad one."""
         starts = [0, *itertools.accumulate(request.rows for request in requests)]
         try:
-            arrays = {}
+            parts = list(zip(*(request.columns for request in requests), strict=True))
+            arrays: dict[int, pa.Array] = {}
+            for places, kind in ((self._texts, pa.string()), (self._numbers, pa.float64())):
+                cells = list(_joined(_joined(map(parts.__getitem__, places))))
+                with contextlib.suppress(pa.ArrowException, ValueError, OverflowError):
+                    whole = pa.array(cells, kind)  # one call for all, if they are clean and alike
+                    arrays |= {
+                        at: whole.slice(n * starts[-1], starts[-1]) for n, at in enumerate(places)
+                    }
             for place, own in enumerate(self.inputs):
-                cells: list[Any] = []
-                for columns, rows, _ in requests:
-                    part: Any = columns[place]
-                    cells += part if len(part) == rows else part * rows
-                arrays[place] = self._array(own, place, cells)
+                if place not in arrays:
+                    arrays[place] = self._array(own, place, list(_joined(parts[place])))
             return self._encoding.encode(lambda: Cells(self._source, arrays, np.arange(starts[-1])))
         except BadCell as bad:
             index = int(np.searchsorted(starts, bad.row, "right")) - 1

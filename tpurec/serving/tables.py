@@ -100,11 +100,11 @@ class ServedTables:
 
     def load(self, weights: Sequence[Any]) -> list[jax.Array]:
         """The stacks, from each table's saved rows."""
-        loaded = []
+        loaded: list[jax.Array] = []
         for index, stack in enumerate(self.stacks):
             shape = len(stack) // self._mesh.size, self._stored_width
             shards = [_aligned_zeros(shape, self._dtype) for _ in range(self._mesh.size)]
-            for table in np.flatnonzero(self._homes[:, 0] == index):
+            for table in np.flatnonzero(self._homes[:, 0] == index).tolist():
                 self._read(table, weights[table], shards)
             arrays = [jax.device_put(shards.pop(0), device) for device in self._mesh.devices.flat]
             loaded.append(

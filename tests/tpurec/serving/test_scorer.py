@@ -1,5 +1,6 @@
 """`tpurec.Scorer`, against the same weights in stock TorchRec."""
 
+import copy
 import gc
 import json
 import shutil
@@ -89,6 +90,13 @@ def test_every_form_of_a_column_scores_as_in_torchrec(scorer, expected):
     forms = [part(slice(n, n + 4), own) for n in range(0, 60, 12) for own in [FEATURES, text]]
     for form, result in enumerate(scorer.score_batch(list(map(scorer.admit, forms)))):
         np.testing.assert_allclose(both(result), expected[form // 2 * 12 :][:4], atol=1e-6)
+
+
+def test_a_request_keeps_its_callers_lists_as_they_are(scorer):
+    given = part(slice(3)) | {"user_id": [260]}
+    before = copy.deepcopy(given)
+    scorer.score(given)
+    assert given == before
 
 
 def test_one_users_columns_serve_many_candidates(scorer):
@@ -207,10 +215,10 @@ def test_a_damaged_model_is_named(folder, tmp_path):
             ("export", "config.json", Path.unlink),
         ]
     ):
-        copy = shutil.copytree(folder / name, tmp_path / f"copy{n}")
-        damage(max(copy.glob(file)))
+        own = shutil.copytree(folder / name, tmp_path / f"copy{n}")
+        damage(max(own.glob(file)))
         with pytest.raises(ValueError, match=f"copy{n}"):
-            tpurec.Scorer(copy, max_rows=8)
+            tpurec.Scorer(own, max_rows=8)
 
 
 def test_a_models_own_code_is_imported_only_if_trusted(cli, tmp_path, quick_xla):
