@@ -123,8 +123,8 @@ class RawColumns:
         if ids > self._max_ids:
             longest = max(range(len(order)), key=lambda n: len(str(columns[n][0])))
             raise TooLarge(
-                f"The request has {ids:,} ids, and the limit is {self._max_ids:,}. Send fewer rows, "
-                f"or less in {order[longest]!r}."
+                f"The request has {ids:,} ids, and the limit is {self._max_ids:,}. Send fewer "
+                f"rows, or less in {order[longest]!r}."
             )
         return Request(columns, rows, ids)
 
