@@ -51,6 +51,7 @@ nav:
       - data.md
       - checkpoints.md
       - export.md
+      - serving.md
   - Reference:
       - glossary.md
       - api.md

@@ -1,7 +1,6 @@
 """`tpurec serve`."""
 
 import functools
-import math
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
@@ -9,6 +8,7 @@ from typer import Argument, Option
 from tpurec.cli.flags import MAX_COUNT, Devices, Precision, request_devices
 from tpurec.compat.loggers import quiet_torchrec
 from tpurec.serving.limits import MAX_IDS, MAX_ROWS, Limits
+from tpurec.training.settings import check_precision
 
 if TYPE_CHECKING:
     from tpurec.serving.scorer import Scorer
@@ -52,8 +52,7 @@ def serve(
     ] = Limits.drain_seconds,
 ) -> None:
     """Serve a trained model with the Open Inference Protocol, over REST and gRPC."""
-    if math.isnan(max_wait_ms + drain_seconds + (poll_seconds or 0)):
-        raise ValueError("--max-wait-ms, --drain-seconds and --poll-seconds take numbers, not nan.")
+    check_precision(precision := precision and precision.lower())
     request_devices(devices)
     try:
         from tpurec.serving import server
@@ -81,7 +80,7 @@ def serve(
                 trust_code=trust_code,
                 max_rows=max_rows,
                 max_ids=max_ids,
-                precision=precision and precision.lower(),
+                precision=precision,
             )
 
     limits = Limits(max_body_bytes, max_queue, max_queue_rows, max_wait_ms, drain_seconds)

@@ -19,6 +19,8 @@ Scores = dict[str, np.ndarray]
 
 _ENOUGH_ROWS = 256
 """From here a batch's fixed cost is a small part of it, so waiting for more gains little."""
+_TICK_SECONDS, _QUIET_TICKS = 0.001, 2
+"""A wait ends early once requests stop coming. Between two ticks, the sockets have been read."""
 
 
 class Model(Protocol):
@@ -48,8 +50,8 @@ class _Waiting(NamedTuple):
 class Batcher:
     """A bounded queue in front of a model. Use it from one event loop.
 
-    A batch waits only for as many requests as were in the server when the last batch ended. So a
-    lone client never waits, and many clients fall into step.
+    A batch waits only for as many requests as were in the server when the last batch ended, and
+    only while they keep coming. So a lone client never waits, and many clients fall into step.
     """
 
     def __init__(self, limits: Limits, metrics: Metrics) -> None:
@@ -57,6 +59,7 @@ class Batcher:
         self._queue: deque[_Waiting] = deque()
         self._rows = 0
         self._expected = 1
+        self._quiet_ticks = 0
         self._is_scoring = False
         self._timer: asyncio.TimerHandle | None = None
         self._thread = ThreadPoolExecutor(1, "tpurec-scoring")
@@ -77,6 +80,7 @@ class Batcher:
         answer = asyncio.get_running_loop().create_future()
         self._queue.append(_Waiting(model, request, time.perf_counter(), answer))
         self._rows += request.rows
+        self._quiet_ticks = 0
         self._schedule()
         return answer
 
@@ -87,16 +91,21 @@ class Batcher:
         if self._is_scoring or not self._queue:
             return
         first = self._queue[0]
-        left = first.since + self._limits.max_wait_ms / 1e3 - time.perf_counter()
         if (
-            left <= 0
+            time.perf_counter() - first.since >= self._limits.max_wait_ms / 1e3
+            or self._quiet_ticks >= _QUIET_TICKS
             or not self._limits.batching
             or len(self._queue) >= min(self._expected, self._limits.max_queue)
             or self._rows >= min(_ENOUGH_ROWS, first.model.max_rows, self._limits.max_queue_rows)
         ):
             self._start()
         elif not self._timer:
-            self._timer = asyncio.get_running_loop().call_later(left, self._start)
+            self._timer = asyncio.get_running_loop().call_later(_TICK_SECONDS, self._tick)
+
+    def _tick(self) -> None:
+        self._timer = None
+        self._quiet_ticks += 1
+        self._schedule()
 
     def _start(self) -> None:
         if self._timer:
@@ -136,7 +145,7 @@ class Batcher:
                 one.answer.set_exception(result)
             else:
                 one.answer.set_result(result)
-        self._is_scoring = False
+        self._is_scoring, self._quiet_ticks = False, 0
         self._expected = len(batch) + len(self._queue)
         self._schedule()
 

@@ -141,15 +141,15 @@ def _columns(request: Any, max_rows: int) -> dict[str, Values]:
             raise tensors.repeated(name)
         if tensor.parameters:
             raise unknown_parameter(tensor.parameters[0].key, f"Input {name!r}")
-        size = tensors.size_of(name, datatype, shape, max_rows)
         filled = tensor.contents.ListFields() if tensor.HasField("contents") else []
         if raws and not filled:
-            columns[name] = tensors.from_raw(name, datatype, shape, size, raws[place])
+            columns[name] = tensors.from_raw(name, datatype, shape, max_rows, raws[place])
             continue
         own = None if raws else _CONTENTS.get(datatype)
-        if not own or any(field.name != own for field, _ in filled):
+        is_misplaced = not own or any(field.name != own for field, _ in filled)
+        if is_misplaced and datatype in tensors.DTYPES:
             where = own or "raw_input_contents"
             raise BadRequest(f"Input {name!r} is {datatype}. Put its values in {where} alone.")
         data = filled[0][1] if filled else ()
-        columns[name] = tensors.from_typed(name, datatype, shape, size, data)
+        columns[name] = tensors.from_typed(name, datatype, shape, max_rows, data)
     return columns

@@ -16,6 +16,6 @@ class Limits:
     max_body_bytes: int = 2**24
     max_queue: int = 512
     max_queue_rows: int = 2**15
-    max_wait_ms: float = 4
+    max_wait_ms: float = 10
     drain_seconds: float = 25  # Kubernetes kills a pod 30 s after SIGTERM
     batching: bool = True

@@ -230,9 +230,8 @@ def _columns(inputs: list[_Input], raw: bytes, max_rows: int) -> dict[str, Value
         name, datatype, shape = tensor.name, tensor.datatype, tensor.shape
         if name in columns:
             raise tensors.repeated(name)
-        size = tensors.size_of(name, datatype, shape, max_rows)
         if tensor.data is not None and not tensor.parameters:
-            columns[name] = tensors.from_json(name, datatype, shape, size, tensor.data)
+            columns[name] = tensors.from_json(name, datatype, shape, max_rows, tensor.data)
             continue
         length = tensor.parameters and _only(
             tensor.parameters, "binary_data_size", f"Input {name!r}"
@@ -244,7 +243,9 @@ def _columns(inputs: list[_Input], raw: bytes, max_rows: int) -> dict[str, Value
                 f"Input {name!r} has a binary_data_size of {length:,}, but {len(raw) - start:,} "
                 "bytes are left. Check it and Inference-Header-Content-Length."
             )
-        columns[name] = tensors.from_raw(name, datatype, shape, size, raw[start : start + length])
+        columns[name] = tensors.from_raw(
+            name, datatype, shape, max_rows, raw[start : start + length]
+        )
         start += length
     if start < len(raw):
         raise BadRequest(

@@ -23,8 +23,8 @@ _JSON_TYPES = {name: {type(None), *_KINDS[dtype.kind]} for name, dtype in DTYPES
 _read_length = struct.Struct("<I").unpack_from
 
 
-def size_of(name: str, datatype: str, shape: Sequence[int], max_rows: int) -> int:
-    """The number of values that a tensor declares. Call this before any of them is read."""
+def _size(name: str, datatype: str, shape: Sequence[int], max_rows: int) -> int:
+    """The number of values that a tensor declares. It is checked before any is read."""
     if datatype not in DTYPES:
         raise BadRequest(
             f"Input {name!r} has the datatype {datatype!r}. Use one of {', '.join(DTYPES)}."
@@ -42,9 +42,11 @@ def size_of(name: str, datatype: str, shape: Sequence[int], max_rows: int) -> in
     return math.prod(shape)
 
 
-def from_json(name: str, datatype: str, shape: Sequence[int], size: int, data: list) -> Values:
+def from_json(name: str, datatype: str, shape: Sequence[int], max_rows: int, data: list) -> Values:
     """`data` is flat, or nested as its shape is."""
-    allowed = _JSON_TYPES[datatype]
+    if len(data) == 1 and shape == [1] and type(data[0]) in _JSON_TYPES.get(datatype, ()):
+        return data  # requests of one row have dozens of these
+    size, allowed = _size(name, datatype, shape, max_rows), _JSON_TYPES[datatype]
     if not allowed.issuperset(map(type, data)):
         if len(shape) == 2 and all(type(row) is list for row in data):
             if any(len(row) != shape[1] for row in data):
@@ -62,8 +64,9 @@ def from_json(name: str, datatype: str, shape: Sequence[int], size: int, data: l
     return _in_rows(name, shape, size, data)
 
 
-def from_raw(name: str, datatype: str, shape: Sequence[int], size: int, raw: bytes) -> Values:
+def from_raw(name: str, datatype: str, shape: Sequence[int], max_rows: int, raw: bytes) -> Values:
     """Numbers are little-endian. Each element of BYTES follows its length, which takes 4 bytes."""
+    size = _size(name, datatype, shape, max_rows)
     if datatype == "BYTES":
         return _in_rows(name, shape, size, _texts(name, size, raw))
     dtype = DTYPES[datatype]
@@ -76,8 +79,9 @@ def from_raw(name: str, datatype: str, shape: Sequence[int], size: int, raw: byt
     return _in_rows(name, shape, size, values)
 
 
-def from_typed(name: str, datatype: str, shape: Sequence[int], size: int, data: Any) -> Values:
+def from_typed(name: str, datatype: str, shape: Sequence[int], max_rows: int, data: Any) -> Values:
     """`data` is a repeated field of gRPC's, whose integers may be wider than the datatype."""
+    size = _size(name, datatype, shape, max_rows)
     try:
         if datatype == "BYTES":
             return _in_rows(name, shape, size, [value.decode() for value in data])
