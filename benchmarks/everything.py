@@ -1,6 +1,7 @@
 """Runs the benchmarks behind the manual's figures, one after another, and draws the README's chart.
 
 It takes about an hour on 2 cores, and needs 20 GiB of memory and a machine that is otherwise idle.
+The group "serving" adds a quarter of an hour, and needs `pip install mlcommons-loadgen`.
 """
 
 import argparse
@@ -39,6 +40,7 @@ def commands(data: Path) -> dict[str, list[list[object]]]:
             ["planner.py", part, tables]
             for part in ("memory", "margins", "speed", "activations", "published")
         ],
+        "serving": [["serving.py", criteo], ["soak.py", criteo]],
     }
 
 
