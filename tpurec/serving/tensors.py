@@ -18,8 +18,10 @@ DTYPES: dict[str, np.dtype] = {
     "BYTES": np.dtype(object),
 }
 
-_KINDS = {"b": [bool], "i": [int], "u": [int], "f": [int, float], "O": [str]}
+_KINDS: dict[str, list[type]] = {"b": [bool], "i": [int], "u": [int], "f": [int, float], "O": [str]}
 _JSON_TYPES = {name: {type(None), *_KINDS[dtype.kind]} for name, dtype in DTYPES.items()}
+_MANY = 128
+"""Below this many texts, a loop reads them sooner than NumPy does."""
 _read_length = struct.Struct("<I").unpack_from
 
 
@@ -112,6 +114,8 @@ def _in_rows(name: str, shape: Sequence[int], size: int, flat: Values) -> Values
 def _texts(name: str, size: int, raw: bytes) -> list[str]:
     texts, end = [], 0
     try:
+        if size >= _MANY and (quick := _short_texts(size, raw)):
+            return quick
         for _ in range(size):
             start = end + 4
             end = start + _read_length(raw, end)[0]
@@ -127,6 +131,21 @@ def _texts(name: str, size: int, raw: bytes) -> list[str]:
             "each one after its length, as 4 little-endian bytes."
         )
     return texts
+
+
+def _short_texts(size: int, raw: bytes) -> list[str] | None:
+    """Where no text has a NUL or 256 bytes, the zeros show where each one starts, with no loop."""
+    marked = np.frombuffer(bytearray(raw.replace(b"\0\0\0\0", b"\1\0\0\0")), np.uint8)
+    if len(marked) - np.count_nonzero(marked) != 3 * size:
+        return None
+    zeros = np.flatnonzero(marked == 0)
+    starts = zeros[::3] - 1
+    ends = starts + 4 + np.frombuffer(raw, np.uint8)[starts]
+    is_chain = starts[0] == 0 and ends[-1] == len(raw) and (ends[:-1] == starts[1:]).all()
+    if not is_chain or (zeros[2::3] != starts + 3).any():
+        return None
+    marked[starts] = 0
+    return marked.tobytes().decode().split("\0\0\0\0")[1:]
 
 
 def _not_text(name: str) -> BadRequest:
