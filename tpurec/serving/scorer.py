@@ -12,13 +12,13 @@ from tpurec.embeddings.runtime import processes
 from tpurec.embeddings.runtime.mesh import make_mesh
 from tpurec.embeddings.runtime.targets import target_of
 from tpurec.serving.columns import RawColumns, RefusedCell
+from tpurec.serving.limits import MAX_IDS, MAX_ROWS
 from tpurec.serving.programs import Programs, Size
 from tpurec.serving.requests import BadRequest, Request, Values
 from tpurec.serving.saved import open_saved
 from tpurec.training.inputs.columns.encodings import Encoding
 from tpurec.training.settings import check_precision
 
-MAX_ROWS, MAX_IDS = 4096, 2**18
 ROWS_LIMIT, IDS_LIMIT = 2**20, 2**26
 
 Result = dict[str, np.ndarray] | BadRequest
