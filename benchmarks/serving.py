@@ -31,6 +31,7 @@ from serving_load import (
 from turns import milliseconds, print_header, print_row
 
 CLIENTS = 32
+CONNECTIONS = 256
 CANDIDATES = 500
 TURNS = 5
 HALVINGS = 4
@@ -139,7 +140,9 @@ async def loadgen_run(
     settings.server_target_latency_ns = int(latency_ms * 1e6)
     settings.server_target_latency_percentile = 0.99
     settings.min_query_count = FEWEST_QUERIES
-    settings.server_max_async_queries = 256  # ends a hopeless run before the server sheds load
+    settings.server_max_async_queries = (
+        CONNECTIONS  # ends a hopeless run before the server sheds load
+    )
     system = lg.ConstructSUT(issue, lambda: None)
     library = lg.ConstructQSL(len(cases), len(cases), lambda _: None, lambda _: None)
     with tempfile.TemporaryDirectory() as folder:
@@ -160,6 +163,7 @@ async def loadgen(
     """Bisects between no load and each server's rate under saturation."""
     print_header(f"LoadGen, p99 within {latency_ms:g} ms", "Rate", "p99", "Result")
     for name, contender in both.items():
+        await contender.client.connect(CONNECTIONS)
         requests, took, _ = await contender.saturate(itertools.cycle(cases), 1)
         low, high = 0, round(requests / took)
         for _ in range(HALVINGS):
@@ -197,8 +201,8 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--turn-seconds", type=float, default=2, help="with single rows")
     parser.add_argument("--requests", type=int, default=1000, help="of candidates, to each server")
-    parser.add_argument("--latency-ms", type=float, default=25, help="LoadGen's bound on p99")
-    parser.add_argument("--loadgen-seconds", type=float, default=6, help="of each of its runs")
+    parser.add_argument("--latency-ms", type=float, default=50, help="LoadGen's bound on p99")
+    parser.add_argument("--loadgen-seconds", type=float, default=8, help="of each of its runs")
     parser.add_argument("--torch-threads", type=int, default=1, help="of stock TorchRec")
     parser.add_argument("--models", type=Path, help="a folder that keeps them for the next run")
     given = parser.parse_args()

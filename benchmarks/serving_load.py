@@ -81,6 +81,11 @@ class Client:
         self._port = port
         self._idle: list[tuple[asyncio.StreamReader, asyncio.StreamWriter]] = []
 
+    async def connect(self, count: int) -> None:
+        """Opens connections beforehand, as a gateway keeps them."""
+        while len(self._idle) < count:
+            self._idle.append(await asyncio.open_connection(HOST, self._port))
+
     async def send(self, request: bytes) -> tuple[int, bytes]:
         """The reply's status and body."""
         while self._idle and self._idle[-1][0].at_eof():
