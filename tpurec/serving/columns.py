@@ -4,26 +4,37 @@ import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from tpurec.serving.requests import BadRequest, Input, Request, TooLarge, Values
-from tpurec.training.inputs.columns.categories import EXACT_BELOW, rounded, split_lists
+from tpurec.serving.requests import BadRequest, Float32s, Input, Request, TooLarge, Values
+from tpurec.training.inputs.columns.categories import EXACT_BELOW, split_lists
 from tpurec.training.inputs.columns.encodings import Encoding
-from tpurec.training.inputs.files.sources import BadCell, Cells, DataSource, Piece, as_text
+from tpurec.training.inputs.columns.numbers import as_lists, with_point
+from tpurec.training.inputs.files.sources import BadCell, Cells, DataSource, Piece
 from tpurec.training.inputs.names import spellings
 from tpurec.training.inputs.rows import Rows
 
 _NONE = type(None)
 _TEXT, _NUMBERS, _LISTS = {str, _NONE}, {int, float, _NONE}, {list, _NONE}
+_FLOATS, _PYTHON_LISTS = {float, _NONE}, {list, Float32s}
 _joined = itertools.chain.from_iterable
 
 _BYTES_AN_ID = 64
 """A shared value is repeated for each row, so a long one counts as several ids."""
+_BYTES_A_NUMBER = 32
+"""So much of each number in a shared list of numbers is not counted."""
+
+_NARROW: dict[str, Any] = {
+    **dict.fromkeys(["float32", "torch.float32", "float"], np.float32),
+    **dict.fromkeys(["float16", "torch.float16", "halffloat"], np.float16),
+}
+"""The floats that have fewer digits than Python's, as NumPy, torch and Arrow name them."""
+_EXACT_BELOW = {np.float32: 2**24, np.float16: 2**11}
 
 
 class RefusedCell(BadRequest):
@@ -34,6 +45,8 @@ class RefusedCell(BadRequest):
 
 class _Requests(DataSource):
     """A batch of requests, as the source of its cells."""
+
+    names_first_error = False
 
     def read(self, places: Sequence[int], start: int, stop: int) -> Iterator[Piece]:
         raise NotImplementedError("Requests bring their cells with them.")
@@ -54,6 +67,10 @@ class RawColumns:
         )
         self._sparse = {column.name: column for column in columns.sparse}
         lengths = {column.name: column.length for column in columns.dense}
+        self._dense = lengths.keys()
+        self._ids = self._sparse.keys() - self._dense if columns.refuses_floats else set()
+        self._hexadecimal = {own.name for own in columns.sparse if own.spelling == "hexadecimal"}
+        self._with_commas = set(self._dense if columns.decimal_commas else ())
         self.inputs = [
             Input(name, "BYTES" if name in self._sparse else "FP32", lengths.get(name))
             for name in columns.names
@@ -76,7 +93,8 @@ class RawColumns:
         order: list[str | None] = [None] * len(self.inputs)
         for name in given:
             if self._source.has(name):
-                if (other := order[place := self._source.place(name)]) is not None:
+                place = self._source.place(spellings(name)[0])  # it keeps each name that it gets
+                if (other := order[place]) is not None:
                     raise BadRequest(f"The inputs {other!r} and {name!r} are one column; keep one.")
                 order[place] = name
             elif self._unused.isdisjoint(spellings(name)):
@@ -92,10 +110,10 @@ class RawColumns:
     def admit(self, given: Mapping[str, Values]) -> Request:
         order = self._order(tuple(given))
         columns: list[Any] = [[None] if name is None else given[name] for name in order]
-        are_lists = set(map(type, columns)) == {list}
+        are_lists = set(map(type, columns)) <= _PYTHON_LISTS
         for name, values in () if are_lists else zip(order, columns, strict=True):
             is_sized = getattr(values, "ndim", hasattr(values, "__len__"))
-            if isinstance(values, str | bytes | Mapping) or not is_sized:
+            if isinstance(values, str | bytes | Mapping | Set) or not is_sized:
                 raise BadRequest(f"The input {name!r} must be a list, even of one value.")
         rows = max(lengths := list(map(len, columns)))
         if rows > self._max_rows:
@@ -105,7 +123,7 @@ class RawColumns:
             )
         unchecked, ids = list(self._lists), 0
         # Most requests are plain, and checking them column by column would cost more than scoring.
-        is_plain = are_lists and min(lengths) == rows > 0
+        is_plain = are_lists and min(lengths) == rows > 0 and not self._with_commas
         for places, kinds in ((self._texts, _TEXT), (self._numbers, _TEXT | _NUMBERS)):
             if is_plain and set(map(type, _joined(map(columns.__getitem__, places)))) <= kinds:
                 ids += rows * len(places) * (places is self._texts)
@@ -131,31 +149,78 @@ class RawColumns:
     def _cells(self, own: Input, values: Any) -> list[Any]:
         """Text or `None`, or in a dense column numbers, or in a column of lists a list of those."""
         sparse = self._sparse.get(own.name)
-        if type(values) is not list:
-            if sparse and getattr(values, "dtype", None) in (np.float32, np.float16):
-                values = self._narrow_floats(own.name, np.asarray(values))
+        narrow = _narrow(values) if sparse else None
+        if not isinstance(values, list):
+            self._check_items(own, len(values), math.prod(getattr(values, "shape", ())))
             values = values.tolist() if hasattr(values, "tolist") else values
             values = values.to_pylist() if hasattr(values, "to_pylist") else list(values)
-        kinds = set(map(type, values))
-        if kinds <= _TEXT or (not sparse and not own.length and kinds <= _NUMBERS):
+        if self._is_ready(own, values, not sparse and not own.length):
             return values
         if not (own.length or (sparse and sparse.separator)):
-            return [_text(own.name, cell) for cell in values]
-        lists = (cell.tolist() if isinstance(cell, np.ndarray) else cell for cell in values)
-        return [
-            _items(own, cell) if isinstance(cell, list | tuple) else _text(own.name, cell)
-            for cell in lists
-        ]
+            return [self._text(own.name, cell, narrow) for cell in values]
+        self._check_items(own, len(values), sum(map(_size, values)))
+        return [self._list(own, cell, narrow) for cell in values]
 
-    def _narrow_floats(self, name: str, values: np.ndarray) -> np.ndarray:
-        """As Python's floats they would no longer show that they are rounded."""
-        flat, columns = pa.array(values.astype(np.float32).ravel()), self._encoding.columns
-        is_id = columns.refuses_floats and all(own.name != name for own in columns.dense)
-        if is_id and rounded(pa.array(values.ravel())).any():
+    def _check_items(self, own: Input, rows: int, items: int) -> None:
+        """Before each of them is converted, which would hold up other requests."""
+        if items > (most := max(self._max_ids, rows * (own.length or 1))):
+            raise TooLarge(
+                f"The input {own.name!r} has {items:,} values, and the limit is {most:,}."
+            )
+
+    def _is_ready(self, own: Input, cells: Sequence[Any], takes_numbers: bool) -> bool:
+        kinds = set(map(type, cells))
+        is_text = kinds <= _TEXT and own.name not in self._with_commas
+        return is_text or (takes_numbers and kinds <= _NUMBERS)
+
+    def _list(self, own: Input, cell: Any, narrow: Any) -> list[Any] | str | None:
+        if isinstance(cell, np.ndarray):
+            cell, narrow = cell.tolist(), None if own.length else _narrow(cell)
+        if not isinstance(cell, list | tuple):
+            return self._text(own.name, cell, narrow)
+        if self._is_ready(own, cell, bool(own.length)):
+            return list(cell)
+        return [self._text(own.name, item, narrow) for item in cell]
+
+    def _text(self, name: str, cell: Any, narrow: Any) -> str | None:
+        """As in a text file. A float that may have lost digits keeps the form that shows it.
+
+        Args:
+            narrow: the type that a number had, if that has fewer digits than Python's float.
+        """
+        if isinstance(cell, np.generic):
+            cell, narrow = cell.item(), type(cell) if type(cell) in _EXACT_BELOW else None
+        if isinstance(cell, int | float):
+            return None if cell != cell else self._number(name, cell, narrow)
+        if cell is None:
+            return None
+        if isinstance(cell, bytes):
+            cell = cell.decode(errors="backslashreplace")
+        if not isinstance(cell, str):
+            raise BadRequest(f"The input {name!r} has {cell!r:.40} where a single value belongs.")
+        if (text := with_point(cell) if name in self._with_commas else str(cell)) is None:
+            raise BadRequest(
+                f"The input {name!r} has {cell!r}, whose point may mark decimals or thousands. "
+                "Send a number, or text with a decimal comma as in training."
+            )
+        return text
+
+    def _number(self, name: str, cell: float, narrow: Any) -> str:
+        if name in self._hexadecimal:
+            raise BadRequest(
+                f"The input {name!r} is hexadecimal, so the number {cell!r:.40} could mean two "
+                "values. Send its digits as BYTES."
+            )
+        if narrow and name in self._ids and abs(cell) >= _EXACT_BELOW[narrow]:
             raise BadRequest(
                 f"The input {name!r} has ids that have lost digits as floats. Send INT64 or BYTES."
             )
-        return as_text(flat).to_numpy(zero_copy_only=False).reshape(values.shape)
+        if isinstance(cell, int):
+            return str(cell).lower()
+        if cell.is_integer():
+            return str(int(cell) if abs(cell) < EXACT_BELOW else cell)
+        is_widened = narrow and abs(cell) < _EXACT_BELOW[narrow] and float(narrow(cell)) == cell
+        return str(float(str(narrow(cell))) if is_widened else cell)  # 0.1, not 0.10000000149
 
     def _count_ids(self, own: Input, cells: list[Any], rows: int) -> int:
         sparse = self._sparse.get(own.name)
@@ -163,12 +228,16 @@ class RawColumns:
         if sparse and sparse.separator:
             count = sum(_most_items(cell, sparse.separator) for cell in cells)
         if len(cells) < rows:
-            is_vector = own.length and type(cells[0]) is list and len(cells[0]) == own.length
-            return rows * (count + (0 if is_vector else len(str(cells[0])) // _BYTES_AN_ID))
+            if own.length and type(cells[0]) is list and set(map(type, cells[0])) <= _FLOATS:
+                size = _BYTES_A_NUMBER * len(cells[0])
+            else:
+                size = len(str(cells[0]))
+            size = max(0, size - _BYTES_A_NUMBER * (own.length or 0))
+            return rows * (count + size // _BYTES_AN_ID)
         return count
 
     def encode(self, requests: Sequence[Request]) -> Rows:
-        """Raises `RefusedCell` for the first request that has a bad one."""
+        """Raises `RefusedCell` for a request that has a bad one."""
         starts = [0, *itertools.accumulate(request.rows for request in requests)]
         try:
             parts = list(zip(*(request.columns for request in requests), strict=True))
@@ -193,28 +262,19 @@ class RawColumns:
 
     def _array(self, own: Input, place: int, cells: list[Any]) -> pa.Array:
         sparse, kinds = self._sparse.get(own.name), set(map(type, cells))
+        if not sparse and kinds <= (_LISTS if own.length else _NUMBERS):
+            # It fails for text in a list, and for a whole number past 2**53.
+            with contextlib.suppress(pa.ArrowException, OverflowError, UnicodeError):
+                return pa.array(cells, pa.list_(pa.float64()) if own.length else pa.float64())
         try:
-            if sparse and list in kinds:
-                text = pa.array(
-                    [None if type(cell) is list else cell for cell in cells], pa.string()
-                )
-                each = zip(cells, split_lists(text, sparse.separator).to_pylist(), strict=True)
-                lists = [cell if type(cell) is list else items for cell, items in each]
-                return pa.array(lists, pa.list_(pa.string()))
-            if sparse:
-                return pa.array(cells, pa.string())
-            if own.length and kinds <= _LISTS:
-                return pa.array(cells, pa.list_(pa.float64()))
-            if kinds <= _NUMBERS:
-                return pa.array(cells, pa.float64())
-        except UnicodeError:
-            raise _not_unicode(place, cells) from None
-        except (pa.ArrowException, OverflowError):  # such as a whole number past 2**53
-            pass
-        try:  # Arrow reads numbers quickly only if no cell is empty text
-            return pa.array(
-                [None if cell in ("", None) else str(cell) for cell in cells], pa.string()
-            )
+            if list not in kinds:
+                return pa.array(cells if sparse else _as_texts(cells), pa.string())
+            text = pa.array([None if type(cell) is list else cell for cell in cells], pa.string())
+            split = split_lists(text, sparse.separator) if sparse else as_lists(text)
+            each = zip(cells, split.to_pylist(), strict=True)
+            lists = [cell if type(cell) is list else items for cell, items in each]
+            lists = lists if sparse else [items and _as_texts(items) for items in lists]
+            return pa.array(lists, pa.list_(pa.string()))
         except UnicodeError:
             raise _not_unicode(place, cells) from None
 
@@ -223,37 +283,29 @@ class RawColumns:
         for rows, cell in itertools.product((1, 3), (None, "1", " 1 ", "1e+05", "é")):
             example: dict[str, Values] = {}
             for own in self.inputs:
-                sparse = self._sparse.get(own.name)
-                is_free = sparse and sparse.spelling != "hexadecimal" and not self._is_dense(own)
-                fits = (
-                    is_free or cell in (None, "1", " 1 ") or (cell != "é" and self._is_dense(own))
-                )
+                is_number = cell != "é" and own.name in self._dense
+                is_free = own.name not in self._hexadecimal and own.name not in self._dense
+                fits = is_free or is_number or cell in (None, "1", " 1 ")
                 example[own.name] = [None if own.length or not fits else cell] * rows
             yield self.admit(example)
 
-    def _is_dense(self, own: Input) -> bool:
-        return any(column.name == own.name for column in self._encoding.columns.dense)
+
+def _narrow(values: object) -> Any:
+    """NumPy's type for the floats of a column, if they have fewer digits than Python's."""
+    if isinstance(values, list):
+        return np.float32 if type(values) is Float32s else None
+    if isinstance(values, np.ndarray):
+        return values.dtype.type if values.dtype.type in _EXACT_BELOW else None
+    return _NARROW.get(str(getattr(values, "dtype", getattr(values, "type", ""))).lower())
 
 
-def _text(name: str, cell: object) -> str | None:
-    """As in a text file. A float that may have lost digits keeps the form by which that is seen."""
-    cell = cell.item() if isinstance(cell, np.generic) else cell
-    if cell is None or isinstance(cell, str):
-        return None if cell is None else str(cell)
-    if isinstance(cell, float):
-        is_whole = cell.is_integer() and abs(cell) < EXACT_BELOW
-        return None if math.isnan(cell) else str(int(cell) if is_whole else cell)
-    if isinstance(cell, int):
-        return str(cell).lower()
-    if isinstance(cell, bytes):
-        return cell.decode(errors="backslashreplace")
-    raise BadRequest(f"The input {name!r} has {cell!r:.40} where a single value belongs.")
+def _size(cell: object) -> int:
+    return len(cell) if type(cell) is list else cell.size if type(cell) is np.ndarray else 0
 
 
-def _items(own: Input, items: Sequence[Any]) -> list[Any]:
-    if set(map(type, items)) <= (_NUMBERS if own.length else _TEXT):
-        return list(items)
-    return [_text(own.name, item) for item in items]
+def _as_texts(numbers: list[Any]) -> list[str | None]:
+    """Arrow reads numbers quickly only if no cell is empty text."""
+    return [None if cell in ("", None) else str(cell) for cell in numbers]
 
 
 def _most_items(cell: Any, separator: str) -> int:

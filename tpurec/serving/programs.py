@@ -65,12 +65,14 @@ class Programs:
         self, saved: SavedModel, encoding: Encoding, mesh: Mesh, largest: Size, precision: str
     ) -> None:
         self._encoding, self._mesh, self._precision = encoding, mesh, precision
+        if encoding.table_sizes != [table["num_embeddings"] for table in saved.config["tables"]]:
+            raise ValueError("its vocabularies and its tables differ in size")
         collection = _Collection(table_configs(saved.config), device=torch.device("meta"))
         with torch.random.fork_rng([]):  # the caller's draws do not depend on loading a model
             self._model = build_network(saved.config, collection).eval()
         state = self._model.state_dict(keep_vars=True)
         if unlike := state.keys() ^ saved.weights.keys():
-            raise ValueError(f"its weights and its model differ in {min(unlike)}")
+            raise ValueError(f"its weights and its model differ in {min(unlike)!r}")
         keys = {id(value): key for key, value in state.items()}
         self._rows = [
             saved.weights[keys[id(bag.weight)]] for bag in collection.embedding_bags.values()
@@ -103,6 +105,24 @@ class Programs:
         self._held, self._rows = (dense, self.tables.load(self._rows)), []
         for size in self.sizes:
             self._run(self._encoding.blank(1), size)
+        self._check_rows_are_independent(self.sizes[0])
+
+    def _check_rows_are_independent(self, size: Size) -> None:
+        """The even rows must score the same when the odd ones change."""
+        dense, ids = self._padded(self._encoding.blank(1), size)
+        before = np.array(self._compiled[size](*self._held, dense, ids)[0])
+        dense[1::2] = np.random.default_rng(0).normal(size=dense[1::2].shape)
+        ids.single[1::2] = np.array(self._encoding.table_sizes[: ids.single.shape[1]]) - 1
+        # Each list of the second row gets an id.
+        lists = sum(bool(column.separator) for column in self._encoding.columns.sparse)
+        count = min(lists * (size.rows > 1), size.ids)
+        ids.bags[:count], ids.weights[:count] = lists + np.arange(count), 1
+        after = np.array(self._compiled[size](*self._held, dense, ids)[0])
+        if not np.allclose(before[::2], after[::2], rtol=1e-5, atol=0, equal_nan=True):
+            raise ValueError(
+                "a row's score depends on the other rows of its batch, which may be other "
+                "requests. Look for statistics of the batch that are used in eval mode"
+            )
 
     def lower(self, size: Size) -> jax.stages.Lowered:
         graph = self._capture(size.rows)

@@ -9,6 +9,12 @@ Values = Sequence[Any] | np.ndarray
 """A column: a value for each row, or one for all. A list of numbers may be a row of a 2-D array."""
 
 
+class Float32s(list):
+    """Numbers that JSON declares as FP32, and so may have been rounded by their sender."""
+
+    __slots__ = ()
+
+
 class BadRequest(ValueError):
     """The error of a request that cannot be scored. It names the input."""
 

@@ -8,6 +8,7 @@ from tpurec.checkpoints.loading import open_checkpoint
 from tpurec.export.outputs import CONFIG
 from tpurec.export.reading import open_export
 from tpurec.export.runs import MODEL_TYPE
+from tpurec.training.notes import say
 from tpurec.training.run_folder.folder import RunFolder
 from tpurec.training.settings import MODELS
 
@@ -24,7 +25,11 @@ def open_saved(path: str | os.PathLike[str] | AnyPath, trust_code: bool) -> Save
     folder = RunFolder(as_path(path, "The model"))
     if folder.has_run():
         config = folder.read_run()["config"]
-        weights = open_checkpoint(folder.checkpoint(folder.model_step())).weights
+        weights = open_checkpoint(folder.checkpoint(step := folder.model_step())).weights
+        if folder.read_result() is None:
+            say(
+                f"The run in {folder.path} has not finished; this is its model after step {step:,}."
+            )
     elif (folder.path / CONFIG).exists():
         config, weights = open_export(folder.path)
         if config.get("model_type") != MODEL_TYPE:

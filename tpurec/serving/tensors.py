@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tpurec.serving.requests import BadRequest, TooLarge, Values
+from tpurec.serving.requests import BadRequest, Float32s, TooLarge, Values
 
 DTYPES: dict[str, np.dtype] = {
     "BOOL": np.dtype(bool),
@@ -47,7 +47,7 @@ def _size(name: str, datatype: str, shape: Sequence[int], max_rows: int) -> int:
 def from_json(name: str, datatype: str, shape: Sequence[int], max_rows: int, data: list) -> Values:
     """`data` is flat, or nested as its shape is."""
     if len(data) == 1 and shape == [1] and type(data[0]) in _JSON_TYPES.get(datatype, ()):
-        return data  # requests of one row have dozens of these
+        return Float32s(data) if datatype == "FP32" else data  # a single row has dozens of these
     size, allowed = _size(name, datatype, shape, max_rows), _JSON_TYPES[datatype]
     if not allowed.issuperset(map(type, data)):
         if len(shape) == 2 and all(type(row) is list for row in data):
@@ -63,7 +63,8 @@ def from_json(name: str, datatype: str, shape: Sequence[int], max_rows: int, dat
                     f"Input {name!r} is {datatype} of shape {list(shape)}, but holds "
                     f"{value!r:.60}. Change the value, the datatype or the shape."
                 )
-    return _in_rows(name, shape, size, data)
+    values = _in_rows(name, shape, size, data)
+    return Float32s(values) if datatype == "FP32" else values
 
 
 def from_raw(name: str, datatype: str, shape: Sequence[int], max_rows: int, raw: bytes) -> Values:

@@ -4,6 +4,7 @@ import copy
 import gc
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import jax
@@ -120,6 +121,10 @@ def test_one_users_columns_serve_many_candidates(scorer):
         ({"vector": [[1, 2], [3]]}, "'vector', at index 1: expected a list of 2 numbers"),
         ({"vector": [["x", 2]]}, "'vector', at index 0"),
         ({"country": "Peru"}, "'country' must be a list"),
+        ({"country": {"Peru", "Chad"}}, "'country' must be a list"),
+        ({"user_id": ["1" * 10**6 + "1.0"]}, "'user_id'"),
+        ({"tags": np.zeros((1, 2**24), np.int8)}, "'tags' has 16,777,216 values"),
+        ({"vector": [[0] * 801]}, "'vector' has 801 values"),
         ({"country": []}, "'country' has 0 rows"),
         ({"city": [1]}, "no input 'city'"),
         ({"Price": [1]}, "'price' and 'Price' are one column"),
@@ -136,7 +141,12 @@ def test_a_bad_request_is_named_and_spares_its_neighbours(scorer, expected, chan
 
 
 def test_the_limits_hold_for_shared_values_too(scorer):
-    for change in ({"price": [1] * 61}, {"tags": ["a|" * 20]}, {"country": ["x" * 1000]}):
+    for change in (
+        {"price": [1] * 61},
+        {"tags": ["a|" * 20]},
+        {"country": ["x" * 1000]},
+        {"vector": [["1" * 1000, "2"]]},
+    ):
         with pytest.raises(TooLarge):
             scorer.admit(
                 {name: cells[:1] for name, cells in FEATURES.items()} | {"price": [1] * 60} | change
@@ -206,12 +216,18 @@ def test_a_damaged_model_is_named(folder, tmp_path):
     def forget(path):
         path.write_text(json.dumps(json.loads(path.read_text()) | {"encoding": {}}))
 
+    def mix(path):
+        config = json.loads(path.read_text())
+        config["encoding"]["vocabularies"].reverse()
+        path.write_text(json.dumps(config))
+
     for n, (name, file, damage) in enumerate(
         [
             ("run", "checkpoints/*/*/model*t_shop*/c/0/0", cut),
             ("export", "model.safetensors", cut),
             ("export", "model.safetensors", poison),
             ("export", "config.json", forget),
+            ("export", "config.json", mix),
             ("export", "config.json", Path.unlink),
         ]
     ):
@@ -230,3 +246,62 @@ def test_a_models_own_code_is_imported_only_if_trusted(cli, tmp_path, quick_xla)
         tpurec.Scorer("run")
     found = tpurec.Scorer("run", trust_code=True, max_rows=8).score(part(slice(8), log))
     np.testing.assert_allclose(found["probability"], np.loadtxt("p.csv", skiprows=1)[:8], atol=1e-6)
+
+
+OWN = """
+import torch
+from shift import SHIFT
+
+class Model(torch.nn.Module):
+    def __init__(self, tables, num_dense):
+        super().__init__()
+        self.tables, self.layer = tables, torch.nn.Linear(num_dense, 1)
+
+    def forward(self, dense, sparse):
+        pooled = self.tables(sparse).values().sum(1, keepdim=True)
+        return self.layer(dense) + pooled + SHIFT + {more}
+"""
+
+
+def test_each_version_is_built_by_its_own_code(cli, tmp_path, quick_xla, monkeypatch, capsys):
+    def write(folder, shift, more="0"):
+        (tmp_path / folder).mkdir(exist_ok=True)
+        (tmp_path / folder / "shift.py").write_text(f"SHIFT = {shift}")
+        (tmp_path / folder / "served_ranker.py").write_text(OWN.format(more=more))
+
+    def logit(folder):
+        run["config"]["model"] = f"{tmp_path / folder}/served_ranker.py:Model"
+        Path("run/run.json").write_text(json.dumps(run))
+        found = tpurec.Scorer("run", trust_code=True, max_rows=8).score(part(slice(1), log))
+        return torch.tensor(found["probability"]).logit().item()
+
+    monkeypatch.setattr("sys.path", list(sys.path))
+    log = {"clicked": [0, 1] * 10, "price": [n / 3 for n in range(20)], "tags": ["a|b", "c"] * 10}
+    write_csv(tmp_path / "a.csv", log)
+    write("a", 0)
+    write("b", 1)
+    cli(
+        "train",
+        "--data",
+        "a.csv",
+        "--model",
+        "a/served_ranker.py:Model",
+        "--out",
+        "run",
+        "--devices",
+        1,
+    )
+    run = json.loads(Path("run/run.json").read_text())
+    first = logit("a")
+    assert logit("b") == pytest.approx(first + 1, abs=1e-4)
+    write("a", -1.5)
+    Path("run/result.json").unlink()
+    assert logit("a") == pytest.approx(first - 1.5, abs=1e-4)
+    assert "has not finished" in capsys.readouterr().err
+    for more in ("dense.mean()", "pooled.mean(0)"):
+        write("a", 0, more)
+        with pytest.raises(ValueError, match="depends on the other rows of its batch"):
+            logit("a")
+    with pytest.raises(ValueError, match="another module is named json"):
+        Path("json.py").touch()
+        build_network(run["config"] | {"model": "json.py:loads"}, None)

@@ -3,10 +3,7 @@
 It is one of TorchRec's own models, MMoE or the user's, around our tables.
 """
 
-import importlib
-import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -23,6 +20,7 @@ from tpurec.models import MMoE
 from tpurec.modules.bags import EmbeddingBagCollection
 from tpurec.planners.spec.plans import Plan
 from tpurec.training.inputs.rows import Rows
+from tpurec.training.model.own_code import own_function
 from tpurec.training.settings import DENSE_LEARNING_RATE, TABLE_LEARNING_RATE
 
 INIT_RANGE = 0.05
@@ -55,7 +53,8 @@ def build_network(config: dict[str, Any], tables: nn.Module) -> nn.Module:
             model.over_arch.model[0] = nn.Linear(last.in_features, 1 + len(others))
         return model
     try:
-        model = _find_function(name)(tables, num_dense)
+        with own_function(name) as function:
+            model = function(tables, num_dense)
         if not isinstance(model, nn.Module) or not any(part is tables for part in model.modules()):
             raise TypeError(f"it returned a {type(model).__name__} that does not hold the tables")
     except Exception as error:
@@ -64,16 +63,6 @@ def build_network(config: dict[str, Any], tables: nn.Module) -> nn.Module:
             "EmbeddingBagCollection and the number of dense features, and return a module."
         ) from error
     return model
-
-
-def _find_function(name: str) -> Callable[[nn.Module, int], object]:
-    module, function = name.rsplit(":", 1)
-    folder = Path.cwd()
-    if module.endswith(".py"):
-        folder, module = Path(module).resolve(strict=True).parent, Path(module).stem
-    if str(folder) not in sys.path:
-        sys.path.insert(0, str(folder))
-    return getattr(importlib.import_module(module), function)
 
 
 def build_trainable(

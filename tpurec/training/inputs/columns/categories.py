@@ -77,14 +77,14 @@ def bag_keys(cells: Cells, column: Sparse, among: Columns) -> pa.LargeListArray:
 def split_lists(text: pa.Array, separator: str | None) -> pa.Array:
     """Cells such as `a|b`, or lists as Python, NumPy and JSON write them."""
     in_brackets = pc.match_substring_regex(text, r"(?s)^\s*\[.*\]\s*$")
-    if pc.any(in_brackets).as_py():
-        inner, mark = pc.utf8_trim(text, "[]'\" \n"), "\x1f"
-        quoted = pc.replace_substring_regex(inner, r"""['"][,\s]+['"]""", mark)
-        bare = pc.replace_substring_regex(inner, r"[,\s]+", mark)
-        listed = pc.if_else(pc.match_substring_regex(text, r"""^\s*\[\s*['"]"""), quoted, bare)
-        text = pc.if_else(in_brackets, listed, pc.replace_substring(text, separator, mark))
-        separator = mark
-    return pc.split_pattern(text, separator)
+    lists = pc.split_pattern(text, separator)
+    if not pc.any(in_brackets).as_py():
+        return lists
+    inner, mark = pc.utf8_trim(text, "[]'\" \n"), "\x1f"
+    quoted = pc.replace_substring_regex(inner, r"""['"][,\s]+['"]""", mark)
+    bare = pc.replace_substring_regex(inner, r"[,\s]+", mark)
+    listed = pc.if_else(pc.match_substring_regex(text, r"""^\s*\[\s*['"]"""), quoted, bare)
+    return pc.if_else(in_brackets, pc.split_pattern(listed, mark), lists)
 
 
 def _keys(
@@ -117,7 +117,7 @@ def _rounded_floats(column: pa.Array) -> np.ndarray:
 
 def _rounded_text(text: pa.Array, in_any_form: bool) -> np.ndarray:
     def is_rounded(cell: str) -> bool:
-        number = abs(Decimal(cell.replace(",", ".")))
+        number = Decimal(cell.replace(",", ".")).copy_abs()  # abs() may overflow
         is_cut = "+" in cell and int(Decimal(cell).as_tuple().exponent) > 0
         return number >= _ROUNDED_FROM if is_cut else in_any_form and number >= EXACT_BELOW
 

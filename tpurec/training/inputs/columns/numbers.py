@@ -12,7 +12,7 @@ from tpurec.training.inputs.columns.digits import read_integers
 from tpurec.training.inputs.columns.roles import COMPARISONS, Dense, Label
 from tpurec.training.inputs.files.sources import Cells, as_text, is_list, plain
 
-NO_NUMBER = ["", "na", "n/a", "#n/a", "nan", "null", "none", "\\n"]
+NO_NUMBER = ["", "na", "n/a", "#n/a", "nan", "-nan", "+nan", "null", "none", "\\n"]
 TRUTHS = {"true": "1", "false": "0", "yes": "1", "no": "0"}
 NUMBER = r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?"
 BETWEEN_ITEMS = r"[\s,;|^]+"
@@ -165,6 +165,13 @@ def with_points(columns: Mapping[str, pa.Array], expects_commas: bool) -> dict[s
         for name, text in columns.items()
         if (shown[name] or usual) == {","}
     }
+
+
+def with_point(cell: str) -> str | None:
+    """As `with_points` where commas are expected, for a lone cell. `None` if it is like 1.234."""
+    if re.search(_MAY_BE_THOUSANDS.format("."), cell):
+        return None
+    return cell.replace(".", "").replace(",", ".") if re.search(_WITH_COMMAS, cell) else cell
 
 
 def check_points(cells: Cells, columns: Sequence[Dense], values: np.ndarray) -> None:

@@ -45,6 +45,8 @@ def parse(cells: Cells, columns: Columns) -> Rows:
     try:
         rows = _parse(cells, columns)
     except BadCell as error:
+        if not cells.source.names_first_error:
+            raise
         errors = [_first_error(cells, alone) for alone in _one_by_one(columns)]
         raise min(filter(None, [*errors, error]), key=lambda bad: (bad.row, bad.place)) from None
     if not columns.decimals:

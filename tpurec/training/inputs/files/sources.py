@@ -124,6 +124,8 @@ class DataSource(abc.ABC):
     """
 
     is_text = False
+    names_first_error = True
+    """Of several bad cells. Finding the first costs far more than reading the rows."""
     separator: str | None = None
     rows: int
     fingerprint: int
