@@ -22,6 +22,7 @@ from tpurec.training.inputs.rows import Rows
 _NONE = type(None)
 _TEXT, _NUMBERS, _LISTS = {str, _NONE}, {int, float, _NONE}, {list, _NONE}
 _FLOATS, _PYTHON_LISTS = {float, _NONE}, {list, Float32s}
+_PLAIN_NUMBERS = np.typecodes["AllInteger"] + "efd"
 _joined = itertools.chain.from_iterable
 
 _BYTES_AN_ID = 64
@@ -149,6 +150,11 @@ class RawColumns:
     def _cells(self, own: Input, values: Any) -> list[Any]:
         """Text or `None`, or in a dense column numbers, or in a column of lists a list of those."""
         sparse = self._sparse.get(own.name)
+        if type(values) is np.ndarray and values.ndim == 1 and not own.length:
+            if not sparse and values.dtype.char in _PLAIN_NUMBERS:
+                return values.tolist()
+            if values.dtype.kind in "iu" and own.name not in self._hexadecimal:
+                return list(map(str, values.tolist()))
         narrow = _narrow(values) if sparse else None
         if not isinstance(values, list):
             self._check_items(own, len(values), math.prod(getattr(values, "shape", ())))
@@ -188,6 +194,8 @@ class RawColumns:
         Args:
             narrow: the type that a number had, if that has fewer digits than Python's float.
         """
+        if type(cell) is int and not narrow and name not in self._hexadecimal:
+            return str(cell)
         if isinstance(cell, np.generic):
             cell, narrow = cell.item(), type(cell) if type(cell) in _EXACT_BELOW else None
         if isinstance(cell, int | float):
