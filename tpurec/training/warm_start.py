@@ -36,11 +36,8 @@ class EarlierRun:
     @classmethod
     def open(cls, settings: JobSettings) -> "EarlierRun":
         folder = RunFolder(settings.init_from or "")
-        saved, result = folder.read_run(), folder.read_result()
-        if not (steps := folder.saved_steps()):
-            raise ValueError(f"The run in {folder.path} has saved no checkpoint yet; resume it.")
-        run = cls(folder, saved, result["model_step"] if result else steps[-1])
-        note = "" if result else ", which has not finished"
+        run = cls(folder, folder.read_run(), folder.model_step())
+        note = "" if folder.read_result() else ", which has not finished"
         say(f"Starting from step {run.step:,} of the run in {folder.path}{note}.")
         return run
 

@@ -60,7 +60,7 @@ def _joined_keys(
 def bag_keys(cells: Cells, column: Sparse, among: Columns) -> pa.LargeListArray:
     lists = cells[column.name]
     if not is_list(lists.type) or pa.types.is_nested(lists.type.value_type):
-        lists = _split(as_text(cells.flat(column.name, "a list of values")), column.separator)
+        lists = split_lists(as_text(cells.flat(column.name, "a list of values")), column.separator)
     owners = np.repeat(np.arange(len(lists)), pc.list_value_length(lists).fill_null(0).to_numpy())
 
     def error_at(at: int, *words: str) -> BadCell:
@@ -74,17 +74,17 @@ def bag_keys(cells: Cells, column: Sparse, among: Columns) -> pa.LargeListArray:
     return as_bags(np.bincount(owners[present], minlength=len(lists)), keys[present])
 
 
-def _split(text: pa.Array, separator: str | None) -> pa.Array:
+def split_lists(text: pa.Array, separator: str | None) -> pa.Array:
     """Cells such as `a|b`, or lists as Python, NumPy and JSON write them."""
     in_brackets = pc.match_substring_regex(text, r"(?s)^\s*\[.*\]\s*$")
-    if pc.any(in_brackets).as_py():
-        inner, mark = pc.utf8_trim(text, "[]'\" \n"), "\x1f"
-        quoted = pc.replace_substring_regex(inner, r"""['"][,\s]+['"]""", mark)
-        bare = pc.replace_substring_regex(inner, r"[,\s]+", mark)
-        listed = pc.if_else(pc.match_substring_regex(text, r"""^\s*\[\s*['"]"""), quoted, bare)
-        text = pc.if_else(in_brackets, listed, pc.replace_substring(text, separator, mark))
-        separator = mark
-    return pc.split_pattern(text, separator)
+    lists = pc.split_pattern(text, separator)
+    if not pc.any(in_brackets).as_py():
+        return lists
+    inner, mark = pc.utf8_trim(text, "[]'\" \n"), "\x1f"
+    quoted = pc.replace_substring_regex(inner, r"""['"][,\s]+['"]""", mark)
+    bare = pc.replace_substring_regex(inner, r"[,\s]+", mark)
+    listed = pc.if_else(pc.match_substring_regex(text, r"""^\s*\[\s*['"]"""), quoted, bare)
+    return pc.if_else(in_brackets, pc.split_pattern(listed, mark), lists)
 
 
 def _keys(
@@ -117,7 +117,7 @@ def _rounded_floats(column: pa.Array) -> np.ndarray:
 
 def _rounded_text(text: pa.Array, in_any_form: bool) -> np.ndarray:
     def is_rounded(cell: str) -> bool:
-        number = abs(Decimal(cell.replace(",", ".")))
+        number = Decimal(cell.replace(",", ".")).copy_abs()  # abs() may overflow
         is_cut = "+" in cell and int(Decimal(cell).as_tuple().exponent) > 0
         return number >= _ROUNDED_FROM if is_cut else in_any_form and number >= EXACT_BELOW
 
