@@ -85,7 +85,9 @@ def _identity(file: Location) -> tuple[str, str]:
 def _once(files: list[Location], patterns: Sequence[str]) -> list[Location]:
     """A file whose very path is given again is wanted again."""
     first: dict[tuple[str, str], str] = {}
-    times, kept, again = Counter(patterns), [], []
+    kept: list[Location] = []
+    again: list[Location] = []
+    times = Counter(patterns)
     for file in files:
         is_new = (key := _identity(file)) not in first
         is_wanted = first.setdefault(key, file.name) == file.name and times[file.name] > 0
