@@ -27,12 +27,13 @@ Saved = SavedArray | torch.Tensor
 class MovedRows(NamedTuple):
     """For each row of a table, the saved row whose weights it takes.
 
-    Rows that are new take saved row 0, and start with fresh optimizer state. Loading reads each
-    chunk about once if the sources of the other rows ascend.
+    Rows that are new are filled with `initial` or take saved row 0, and start with fresh optimizer
+    state. Loading reads each chunk about once if the sources of the other rows ascend.
     """
 
     sources: np.ndarray
     is_new: np.ndarray
+    initial: float | None = None
 
 
 def tables_in(model: nn.Module) -> dict[str, torch.Tensor]:
@@ -122,7 +123,7 @@ class _Moved(SavedArray):
         return torch.tensor(self.initial, dtype=self.dtype, device="cpu")
 
     def __getitem__(self, rows: RowIndex) -> torch.Tensor:
-        sources, is_new = (array[rows] for array in self.moved)
+        sources, is_new = self.moved.sources[rows], self.moved.is_new[rows]
         values = torch.empty((len(sources), *self.shape[1:]), dtype=self.dtype, device="cpu")
         if is_new.any():
             values[torch.from_numpy(np.flatnonzero(is_new))] = self._new_row
@@ -145,7 +146,7 @@ def _resize(
     key: str,
     optimizers: Optimizers,
     view: Callable[[Saved, Any], SavedArray],
-    fresh: torch.Tensor | None = None,
+    fresh: torch.Tensor | float | None,
 ) -> None:
     """`view` is given the weights with `fresh`, and the rows' state with its initial value."""
     known = contents.weights[key].shape[0]
@@ -188,12 +189,12 @@ def move_rows(
         if moved is not None and isinstance(saved, Saved) and saved.shape:
             _check(key, moved, saved.shape[0], len(table))
             view = functools.partial(_Moved, moved=moved, read=read)
-            _resize(contents, key, optimizers, view)
+            _resize(contents, key, optimizers, view, moved.initial)
 
 
 def _check(key: str, moved: MovedRows, saved_rows: int, rows: int) -> None:
-    sources, is_new = moved
-    if [(x.dtype, x.shape) for x in moved] != [(np.int64, (rows,)), (np.bool_, (rows,))]:
+    sources, is_new, _ = moved
+    if [(x.dtype, x.shape) for x in moved[:2]] != [(np.int64, (rows,)), (np.bool_, (rows,))]:
         raise ValueError(f"{key} has {rows} rows. Give each an int64 source and a bool is_new.")
     if not 0 <= sources.min() <= sources.max() < saved_rows or sources[is_new].any():
         raise ValueError(

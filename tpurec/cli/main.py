@@ -9,11 +9,11 @@ from tpurec.cli.export import export
 from tpurec.cli.flags import FileLists
 from tpurec.cli.planning import plan, size
 from tpurec.cli.serve import serve
-from tpurec.cli.train import predict, train
+from tpurec.cli.train import predict, recommend, train
 from tpurec.training.notes import escaped
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (plan, size, train, predict, export, serve, selftest, calibrate):
+for command in (plan, size, train, predict, recommend, export, serve, selftest, calibrate):
     app.command(cls=FileLists if command is train else None)(command)
 
 

@@ -1,4 +1,4 @@
-"""`tpurec train` and `tpurec predict`."""
+"""`tpurec train`, `tpurec predict` and `tpurec recommend`."""
 
 import json
 import signal
@@ -47,6 +47,7 @@ def _in(panel: str) -> Callable[..., OptionInfo]:
 
 
 _data, _columns, _loop, _run = map(_in, ("Data", "Columns", "Training", "The run's folder"))
+_events = _in("The next item")
 _Files = list[str] | None
 _Text = str | None
 _Count = int | None
@@ -59,11 +60,12 @@ def train(
         _Files, _data("Files, folders, globs or URIs. Default: a generated log.", "FILE...")
     ] = None,
     model: Annotated[
-        _Text, _loop("dlrm, the default, or dcn, deepfm, mmoe or your own module:function.")
+        _Text,
+        _loop("dlrm (default), dcn, deepfm, mmoe or module:function; sasrec (default) or hstu."),
     ] = None,
-    epochs: Annotated[int, _loop("Passes over the training rows.")] = 1,
+    epochs: Annotated[_Count, _loop("Passes over the data. Default: 1; next item: 200.")] = None,
     max_steps: Annotated[_Count, _loop("Stop after this step of the run.")] = None,
-    batch_size: Annotated[int, _loop("Rows a step, over all devices and processes.")] = 128,
+    batch_size: Annotated[int, _loop("Rows or histories a step, over all devices.")] = 128,
     test: Annotated[_Files, _data("Score on these.", "FILE...")] = None,
     test_fraction: Annotated[_Number, _data("Or on this last share of rows. Default: 0.2.")] = None,
     devices: Devices = None,
@@ -86,7 +88,7 @@ def train(
     hash_buckets: Annotated[_Count, _columns("Hash values into tables of so many rows.")] = None,
     min_count: Annotated[_Count, _columns("Rarer values share a row. Default: 5.")] = None,
     columns: Annotated[Path | None, _columns("These settings in JSON or YAML.", "FILE")] = None,
-    embedding_dim: Annotated[_Count, _loop("The tables' width. Default: 16.")] = None,
+    embedding_dim: Annotated[_Count, _loop("The tables' width. Default: 16; 64.")] = None,
     learning_rate: Annotated[_Number, _loop("Of the dense layers. Default: 0.002.")] = None,
     table_learning_rate: Annotated[_Number, _loop("Of the tables. Default: 0.05.")] = None,
     warmup_steps: Annotated[int, _loop("The learning rates rise for so long.")] = 0,
@@ -107,16 +109,27 @@ def train(
     precision: Precision = None,
     separator: Separator = None,
     header: Header = None,
+    task: Annotated[str, _loop("ranking, on clicks, or next-item, on events.")] = "ranking",
+    user: Annotated[_Text, _events("The users' ids.", "COL")] = None,
+    item: Annotated[_Text, _events("The items' ids.", "COL")] = None,
+    time: Annotated[_Text, _events("The events' times. Default: the files' order.", "COL")] = None,
+    max_history: Annotated[_Count, _events("Events that the model reads. Default: 50.")] = None,
+    layers: Annotated[_Count, _events("Blocks of attention. Default: 2.")] = None,
+    dropout: Annotated[_Number, _events("Default: 0.5.")] = None,
+    negatives: Annotated[
+        _Count, _events("Items sampled for the softmax, or 0 for all. Default: by their number.")
+    ] = None,
 ) -> None:
-    """Train a click model in one compiled step, and report its metrics on held-out rows."""
+    """Train a model in one compiled step, and report its metrics on held-out data."""
     flags = dict(locals())
     request_devices(devices)
     from tpurec.training.inputs.columns.choices import Choices, read_choices
     from tpurec.training.job import run_job
-    from tpurec.training.settings import MODELS, JobSettings
+    from tpurec.training.settings import MODELS, SEQUENTIAL_MODELS, JobSettings
 
     flags |= {
-        "model": model.lower() if model and model.lower() in MODELS else model,
+        "model": model.lower() if model and model.lower() in MODELS + SEQUENTIAL_MODELS else model,
+        "task": task.lower().replace("_", "-"),
         "columns": read_choices(columns, **_given(flags, Choices)),
         "plan": Plan.load(plan) if plan else None,
         "data": data_files(data, more_data),
@@ -146,20 +159,37 @@ def _given(flags: dict[str, object], settings: type) -> dict[str, Any]:
 
 
 def _format(result: dict[str, Any]) -> str:
+    is_ranking = "train_rows" in result
+    data = f"{result['train_rows']:,} rows" if is_ranking else f"{result['users']:,} users"
     lines = [
-        f"Trained for {result['steps']:,} steps on {result['train_rows']:,} rows and "
-        f"{result['devices']} device(s), at {result['samples_per_second']:,.0f} samples a second.",
+        f"Trained for {result['steps']:,} steps on {data} and {result['devices']} device(s), at "
+        f"{result['samples_per_second']:,.0f} samples a second.",
     ]
     if result["idle_share"] is not None:
         lines.append(f"The devices waited for the host {result['idle_share']:.0%} of the time.")
-    lines.append(f"On {result['test_rows']:,} test rows:")
+    return "\n".join(lines + (_click_metrics if is_ranking else _next_item_metrics)(result))
+
+
+def _next_item_metrics(result: dict[str, Any]) -> list[str]:
+    lines = [f"On the last item of {result['test_users']:,} users:", f"{'model':>17}  most popular"]
+    lines += [
+        f"  {name.upper():<9}{result[name]:.4f}  {popular:.4f}"
+        for name, popular in result["popular"].items()
+    ]
+    if unseen := result["unseen_test_items"]:
+        lines.append(f"{unseen:,} of those items have no row, and count as misses.")
+    return lines
+
+
+def _click_metrics(result: dict[str, Any]) -> list[str]:
+    lines = [f"On {result['test_rows']:,} test rows:"]
     for label, metrics in result.get("tasks", {"": result}).items():
         lines += [f" {label}"] * bool(label)
         for key in filter(metrics.__contains__, _METRICS):
             alike = "all labels are alike" + " within each group" * (key == "gauc")
             value = f"undefined, as {alike}" if metrics[key] is None else f"{metrics[key]:.4f}"
             lines.append(f"  {_METRICS[key]:<19}{value}")
-    return "\n".join(lines)
+    return lines
 
 
 def predict(
@@ -204,3 +234,46 @@ def predict(
             verbatim,
         )
     show(f"Wrote {rows:,} probabilities to {output}.", err=True)
+
+
+def recommend(
+    directory: Annotated[str, Argument(metavar="RUN", help="A run of --task next-item.")],
+    data: Annotated[
+        list[str], Option(metavar="FILE...", help="Files, folders, globs or URIs of events.")
+    ],
+    output: Annotated[str, Option("--output", "-o", metavar="OUT.csv")],
+    more_data: MoreData = None,
+    k: Annotated[int, Option("-k", help="Items for each user.")] = 10,
+    user: Annotated[_Text, Option(metavar="COL", help="Default: as in training.")] = None,
+    item: Annotated[_Text, Option(metavar="COL", help="Default: as in training.")] = None,
+    time: Annotated[_Text, Option(metavar="COL", help="Default: as in training.")] = None,
+    devices: Devices = None,
+    precision: Precision = None,
+    separator: Separator = None,
+    header: Header = None,
+    verbatim: Annotated[
+        bool, Option("--verbatim", help="Put no ' before ids that look like formulas.")
+    ] = False,
+) -> None:
+    """Write each user's best next items, leaving out those in the history."""
+    request_devices(devices)
+    from tpurec.training.recommendation import recommend_files
+
+    files, precision = data_files(data, more_data), precision and precision.lower()
+    with on_all_hosts():
+        users = recommend_files(
+            directory,
+            files,
+            output,
+            k,
+            track,
+            user=user,
+            item=item,
+            time=time,
+            devices=devices,
+            precision=precision,
+            separator=separator,
+            header=header,
+            verbatim=verbatim,
+        )
+    show(f"Wrote the next items of {users:,} users to {output}.", err=True)

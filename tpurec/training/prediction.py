@@ -4,26 +4,24 @@ import os
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from scipy.special import expit
 
-from tpurec.buckets import AnyPath, BucketPath, as_path
+from tpurec.buckets import as_path
 from tpurec.compat.loggers import quiet_torchrec
 from tpurec.embeddings.runtime import processes
 from tpurec.files import replacing
 from tpurec.training.inputs.columns.encodings import Encoding, check_sources, warn_of_absent
 from tpurec.training.inputs.files.datasets import check_flags_apply, open_dataset
-from tpurec.training.inputs.files.locations import locate
 from tpurec.training.inputs.files.readings import Reading
 from tpurec.training.inputs.rows import Rows
 from tpurec.training.kept_columns import KeptColumns
 from tpurec.training.notes import Track, say
+from tpurec.training.results import CsvCells, as_lines, check_output
 from tpurec.training.run_folder.folder import RunFolder
-from tpurec.training.settings import check_precision
+from tpurec.training.settings import RANKING, check_precision, check_task
 
 _ROWS_A_MESSAGE = 2**20
 
@@ -49,8 +47,9 @@ def predict_files(
         check_precision(precision)
         folder, target = RunFolder(directory), as_path(output, "-o")
         if not processes.rank():
-            _check_output(target, folder.path, patterns)
+            check_output(target, folder.path, patterns)
         run = folder.read_run()
+        check_task(run["config"], RANKING, folder.path, "Use tpurec recommend.")
         encoding = Encoding.from_json(run["config"]["encoding"])
     outputs, encoding = encoding.columns.outputs("probability"), encoding.without_labels()
     expected = [*encoding.columns.names, *keep]
@@ -58,7 +57,8 @@ def predict_files(
     check_flags_apply([data], separator, header)
     say(f"Read {data.describe()}.")
     check_sources(data, encoding.columns)
-    kept, unseen = KeptColumns(data, keep, outputs, verbatim), _Unseen(encoding)
+    cells = CsvCells(verbatim)
+    kept, unseen = KeptColumns(data, keep, outputs, cells), _Unseen(encoding)
     warn_of_absent(data, encoding.columns)
 
     quiet_torchrec()
@@ -74,8 +74,8 @@ def predict_files(
         stack.enter_context(commands_precision(precision))
         with processes.together("open the output"):
             if file := None if processes.rank() else stack.enter_context(replacing(target)):
-                titles = kept.as_cells(pa.array([*kept.titles, *outputs]))
-                file.write(_lines([titles[n : n + 1] for n in range(len(titles))]))
+                titles = cells.of(pa.array([*kept.titles, *outputs]))
+                file.write(as_lines([titles[n : n + 1] for n in range(len(titles))]))
         step = compile(open_run(folder.path).model, loss_fn=logits_of(len(outputs)))
         evaluator = Evaluator(step, encoding, min(batch_size, len(data)))
         batches = evaluator.predict(data, track, "Predicting")
@@ -85,21 +85,12 @@ def predict_files(
             with processes.together("write predictions"):
                 if file:
                     chances = [pa.array(own).cast(pa.string()) for own in expit(logits).T]
-                    file.write(_lines([*kept.take(len(logits)), *chances]))
+                    file.write(as_lines([*kept.take(len(logits)), *chances]))
         with processes.together("finish the predictions"):
             stack.close()
     unseen.warn()
-    if kept.escaped:
-        say(
-            f"Put ' before {kept.escaped:,} kept cell(s) that a spreadsheet would run as formulas. "
-            "For a file that only programs read, give --verbatim."
-        )
+    cells.tell("kept cell(s)")
     return len(data)
-
-
-def _lines(columns: list[pa.Array]) -> bytes:
-    rows = pc.binary_join_element_wise(*columns, ",").to_pylist()
-    return "".join(f"{row}\n" for row in rows).encode()
 
 
 class _Unseen:
@@ -139,18 +130,3 @@ def _in_order(local: Iterable[np.ndarray], tasks: int) -> Iterator[np.ndarray]:
             size = 4 * tasks * _ROWS_A_MESSAGE * (turn == processes.rank())
             while block := processes.gather("collect predictions", scratch.read(size))[turn]:
                 yield np.frombuffer(block, np.float32).reshape(-1, tasks)
-
-
-def _check_output(output: AnyPath, directory: AnyPath, patterns: Sequence[str]) -> None:
-    if isinstance(output, Path) and not output.parent.is_dir():
-        raise ValueError(f"Cannot write {output}. Give a path in a folder that exists.")
-    if output.exists() and (not output.is_file() or output.parent == Path("/dev")):
-        raise ValueError(f"Cannot write {output}, which is not a plain file.")
-    inputs: list[AnyPath] = [
-        BucketPath(*file.path.split("/", 1)) if file.is_remote else Path(file.path)
-        for file in locate(patterns)
-    ]
-    beside_the_run = directory.iterdir() if directory.is_dir() else []
-    inputs += [file for file in beside_the_run if file.name.endswith(".json")]
-    if output.resolve() in {path.resolve() for path in inputs}:
-        raise ValueError(f"-o would overwrite {output}, which is read. Choose another name.")

@@ -1,6 +1,8 @@
 """The model that `tpurec train --out` has left in a folder.
 
-Every such model is called as `model(dense_features, sparse_features)`, and returns logits of shape
+A next-item model is one of `tpurec.models`, and its config has the items' ids.
+
+A ranking model is called as `model(dense_features, sparse_features)`, and returns logits of shape
 [rows, labels], or [rows] if the user's own does. The labels' probabilities are their sigmoid.
 
 - `dense_features` is float32 [rows, config["num_dense"]], transformed and standardised.
@@ -25,9 +27,11 @@ from tpurec.checkpoints import DamagedCheckpoint, load
 from tpurec.modules.bags import EmbeddingBagCollection
 from tpurec.training.inputs.columns.encodings import Encoding
 from tpurec.training.model.models import build_network, build_trainable, table_configs
+from tpurec.training.next_item import model as next_item
 from tpurec.training.notes import say
 from tpurec.training.run_folder.checkpointing import load_newest
 from tpurec.training.run_folder.folder import RunFolder
+from tpurec.training.settings import NEXT_ITEM, task_of
 
 
 @dataclass(frozen=True)
@@ -63,7 +67,8 @@ def open_run(directory: str | os.PathLike[str] | AnyPath) -> Run:
     config, result = folder.read_run()["config"], folder.read_result()
     if not folder.saved_steps():
         raise ValueError(f"The run in {folder.path} has saved no checkpoint yet; resume it.")
-    model, optimizer = build_trainable(config, None)
+    build = next_item.build_trainable if task_of(config) == NEXT_ITEM else build_trainable
+    model, optimizer = build(config, None)
     if result is None:
         step = load_newest(folder, model, optimizer)["step"]
         say(f"The run in {folder.path} has not finished; this is its model after step {step:,}.")
@@ -77,4 +82,6 @@ def open_run(directory: str | os.PathLike[str] | AnyPath) -> Run:
 
 def build_from_config(config: dict[str, Any]) -> nn.Module:
     """The model with new weights. A user's `module:function` is imported and called for it."""
+    if task_of(config) == NEXT_ITEM:
+        return next_item.build_network(config)
     return build_network(config, EmbeddingBagCollection(table_configs(config)))

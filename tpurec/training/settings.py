@@ -3,6 +3,7 @@
 import math
 import re
 from dataclasses import asdict, dataclass, field
+from typing import Any
 
 from tpurec.buckets import as_path
 from tpurec.planners.files.dialects import Hints
@@ -11,7 +12,9 @@ from tpurec.training.inputs.columns.choices import Choices
 from tpurec.training.inputs.columns.roles import MIN_COUNT
 from tpurec.training.inputs.shuffling import MAX_STREAMS, SHUFFLE_ROWS, STREAMS
 
+RANKING, NEXT_ITEM = TASKS = ("ranking", "next-item")
 MODELS = ("dlrm", "dcn", "deepfm", "mmoe")
+SEQUENTIAL_MODELS = ("sasrec", "hstu")
 PRECISIONS = ("highest", "high", "medium")
 DECAYS = ("none", "linear", "cosine")
 FUNCTION = re.compile(r"(.+\.py|[\w.]+):(\w+)")
@@ -20,18 +23,35 @@ EMBEDDING_DIM = 16
 TABLE_LEARNING_RATE = 0.05
 DENSE_LEARNING_RATE = 0.002
 
+DEFAULTS: dict[str, dict[str, Any]] = {
+    RANKING: {"model": MODELS[0], "embedding_dim": EMBEDDING_DIM, "epochs": 1}
+    | {"learning_rate": DENSE_LEARNING_RATE, "table_learning_rate": TABLE_LEARNING_RATE},
+    NEXT_ITEM: {"model": SEQUENTIAL_MODELS[0], "embedding_dim": 64, "epochs": 200, "patience": 5}
+    | {"max_history": 50, "layers": 2, "dropout": 0.5}
+    | {"learning_rate": 0.002, "table_learning_rate": 0.05},
+}
+
 MAX_COUNT, MAX_STEPS = 2**31, 2**48
+
+_BY_TASK: Any = None
+_FROM_EARLIER_RUN = ("model", "embedding_dim", "max_history", "layers", "dropout")
+_FOR_NEXT_ITEM = ("user", "item", "time", "max_history", "layers", "dropout", "negatives")
+_FOR_RANKING = (
+    *("test", "test_fraction", "validation", "validation_fraction", "streams", "shuffle_rows"),
+    "group_by",
+)
+_LIMITS = {"max_history": 2**13, "layers": 2**7, "negatives": 2**20}
 
 _STEPS = ("max_steps", "warmup_steps", "decay_steps", "validate_every", "checkpoint_every")
 _COUNTS = (
     *("epochs", "max_steps", "batch_size", "devices", "embedding_dim", "decay_steps", "patience"),
     *("validate_every", "streams", "shuffle_rows", "checkpoint_every", "keep_checkpoints"),
-    "evict_after",
+    *("evict_after", "max_history", "layers"),
 )
 _STEERING = (
     *("model", "batch_size", "seed", "embedding_dim", "learning_rate", "table_learning_rate"),
     *("warmup_steps", "decay", "decay_steps", "validate_every", "patience", "streams"),
-    *("shuffle_rows", "evict_after"),
+    *("shuffle_rows", "evict_after", *_FOR_NEXT_ITEM),
 )
 
 
@@ -40,8 +60,8 @@ class JobSettings:
     """The settings of a job. Each field is the flag of `tpurec train` of the same name.
 
     `devices` is for each process. Without `data`, the job trains on a generated click log.
-    `model` and `embedding_dim` default to "dlrm" and 16, or to those of the run in `init_from`. See
-    docs/training.md.
+    What is `None` gets the default of the `task`, or the model of the run in `init_from`. See
+    docs/training.md and docs/next-item.md.
 
     Example:
         >>> import tpurec
@@ -53,7 +73,7 @@ class JobSettings:
     """
 
     model: str | None = None
-    epochs: int = 1
+    epochs: int = _BY_TASK
     max_steps: int | None = None
     batch_size: int = 128
     seed: int = 0
@@ -70,8 +90,8 @@ class JobSettings:
     shuffle_rows: int = SHUFFLE_ROWS
 
     embedding_dim: int | None = None
-    learning_rate: float = DENSE_LEARNING_RATE
-    table_learning_rate: float = TABLE_LEARNING_RATE
+    learning_rate: float = _BY_TASK
+    table_learning_rate: float = _BY_TASK
     warmup_steps: int = 0
     decay: str = "none"
     decay_steps: int | None = None
@@ -92,18 +112,20 @@ class JobSettings:
     init_from: str | None = None
     evict_after: int | None = None
 
+    task: str = RANKING
+    user: str | None = None
+    item: str | None = None
+    time: str | None = None
+    max_history: int | None = None
+    layers: int | None = None
+    dropout: float | None = None
+    negatives: int | None = None
+
     def __post_init__(self) -> None:
-        for name, default in {"model": MODELS[0], "embedding_dim": EMBEDDING_DIM}.items():
-            if self.init_from is None and getattr(self, name) is None:
+        self._check_task()
+        for name, default in DEFAULTS[self.task].items():
+            if getattr(self, name) is None and not (self.init_from and name in _FROM_EARLIER_RUN):
                 object.__setattr__(self, name, default)
-        if (
-            self.model is not None
-            and self.model not in MODELS
-            and not FUNCTION.fullmatch(self.model)
-        ):
-            raise ValueError(
-                f"--model is {self.model!r}; choose {', '.join(MODELS)}, or give module:function."
-            )
         if self.decay not in DECAYS:
             raise ValueError(f"--decay is {self.decay!r}; choose one of {', '.join(DECAYS)}.")
         check_precision(self.precision)
@@ -114,20 +136,47 @@ class JobSettings:
                 raise ValueError(f"{flag(name)} is {value}; give 1 or more.")
         if self.streams > MAX_STREAMS:
             raise ValueError(f"--streams is {self.streams}, and the limit is {MAX_STREAMS}.")
-        for name in (*_COUNTS, *_STEPS):
-            limit = MAX_STEPS if name in _STEPS else MAX_COUNT
+        for name in (*_COUNTS, *_STEPS, "negatives"):
+            limit = _LIMITS.get(name, MAX_STEPS if name in _STEPS else MAX_COUNT)
             if (value := getattr(self, name) or 0) > limit:
                 raise ValueError(f"{flag(name)} is {value}, and the limit is {limit:,}.")
         Hints.from_flags(self.separator, self.header)
-        for name in ("learning_rate", "table_learning_rate", "warmup_steps"):
-            if not 0 <= (value := getattr(self, name)) < math.inf:
+        for name in ("learning_rate", "table_learning_rate", "warmup_steps", "negatives"):
+            if not 0 <= (value := getattr(self, name) or 0) < math.inf:
                 raise ValueError(f"{flag(name)} is {value}; give 0 or more.")
+        if not 0 <= (self.dropout or 0) < 1:
+            raise ValueError(f"--dropout is {self.dropout}; give 0 or more, and less than 1.")
         for name in ("data", "test", "validation"):
             if isinstance(getattr(self, name), str):
                 raise TypeError(f"{name} must be a tuple of paths, even if there is only one.")
         for name in ("test", "validation"):
             self._check_held_out(name, getattr(self, f"{name}_fraction"))
         self._check_out()
+
+    def _check_task(self) -> None:
+        if self.task not in TASKS:
+            raise ValueError(f"--task is {self.task!r}; choose {' or '.join(TASKS)}.")
+        if self.task == RANKING:
+            if self.model in SEQUENTIAL_MODELS:
+                raise ValueError(f"--model {self.model} needs --task {NEXT_ITEM}.")
+            if self.model not in (None, *MODELS) and not FUNCTION.fullmatch(self.model or ""):
+                raise ValueError(
+                    f"--model is {self.model!r}; choose {', '.join(MODELS)}, or give "
+                    "module:function."
+                )
+            if strays := [name for name in _FOR_NEXT_ITEM if getattr(self, name) is not None]:
+                raise ValueError(f"{flag(strays[0])} needs --task {NEXT_ITEM}.")
+            return
+        if self.model not in (None, *SEQUENTIAL_MODELS):
+            choices = " or ".join(SEQUENTIAL_MODELS)
+            raise ValueError(f"--model is {self.model!r}; for the next item choose {choices}.")
+        if not self.data:
+            raise ValueError(f"--task {NEXT_ITEM} needs --data, a log with an event to a row.")
+        plain = asdict(Choices(min_count=self.columns.min_count))
+        strays = [name for name, value in asdict(self.columns).items() if value != plain[name]]
+        strays += [n for n in _FOR_RANKING if getattr(self, n) != getattr(JobSettings, n)]
+        if strays:
+            raise ValueError(f"{flag(strays[0])} is for --task {RANKING}. Leave it out.")
 
     def _check_held_out(self, name: str, fraction: float | None) -> None:
         if fraction is not None and getattr(self, name):
@@ -155,11 +204,21 @@ class JobSettings:
         """The settings that a resumed run must share with its start, by flag."""
         chosen: dict[str, object] = {"init_from": "given" if self.init_from else None}
         chosen |= {name: getattr(self, name) for name in _STEERING} | asdict(self.columns)
-        for name, default in {"transform": "log", "min_count": MIN_COUNT}.items():
+        least = MIN_COUNT if self.task == RANKING else 1
+        for name, default in {"transform": "log", "min_count": least}.items():
             chosen[name] = chosen[name] or default
         if self.decay != "none" and not self.decay_steps:
             chosen["epochs"] = self.epochs  # the decay ends with them
         return {flag(name): value for name, value in chosen.items()}
+
+
+def task_of(config: dict[str, Any]) -> str:
+    return config.get("task", RANKING)
+
+
+def check_task(config: dict[str, Any], task: str, path: object, advice: str) -> None:
+    if task_of(config) != task:
+        raise ValueError(f"The model in {path} is of --task {task_of(config)}. {advice}")
 
 
 def check_precision(precision: str | None) -> None:

@@ -40,14 +40,12 @@ class Splits(NamedTuple):
     def identity(self) -> dict[str, object]:
         """What tells these rows from others, wherever the files lie."""
         parts = {"training": self.train, "validation": self.validation, "test": self.test}
-        return {
-            role: {
-                "rows": [data.start, data.stop],
-                "files": [[file.name, file.rows, file.fingerprint] for file in data.sources],
-            }
-            for role, data in parts.items()
-            if data is not None
-        }
+        return {role: identity_of(data) for role, data in parts.items() if data is not None}
+
+
+def identity_of(data: Dataset) -> dict[str, object]:
+    files = [[file.name, file.rows, file.fingerprint] for file in data.sources]
+    return {"rows": [data.start, data.stop], "files": files}
 
 
 def open_splits(
@@ -65,7 +63,7 @@ def open_splits(
     if run and settings.init_from:
         named += Columns.of_run(run).names
         how = replace(how, is_lexical=False)
-    data, test, validation = _open_files(settings, named, how)
+    data, test, validation = open_files(settings, named, how)
     if test is None:
         cut = _rows_kept(len(data), settings.test_fraction or TEST_FRACTION, "test")
         data, test = data[:cut], data[cut:]
@@ -77,7 +75,7 @@ def open_splits(
     return Splits(data[:cut], data[cut:], test, len(data))
 
 
-def _open_files(
+def open_files(
     settings: JobSettings, named: list[str], how: Reading
 ) -> tuple[Dataset, Dataset | None, Dataset | None]:
     paths = (

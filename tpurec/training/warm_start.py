@@ -20,7 +20,7 @@ from tpurec.training.inputs.names import spellings
 from tpurec.training.model.configs import model_path, table_entries
 from tpurec.training.notes import say
 from tpurec.training.run_folder.folder import RunFolder
-from tpurec.training.settings import MODELS, JobSettings, flag
+from tpurec.training.settings import MODELS, JobSettings, check_task, flag
 
 _MAY_CHANGE = ("min_count", "dropout")
 
@@ -37,6 +37,7 @@ class EarlierRun:
     def open(cls, settings: JobSettings) -> "EarlierRun":
         folder = RunFolder(settings.init_from or "")
         run = cls(folder, folder.read_run(), folder.model_step())
+        check_task(run.saved["config"], settings.task, folder.path, "Give that --task.")
         note = "" if folder.read_result() else ", which has not finished"
         say(f"Starting from step {run.step:,} of the run in {folder.path}{note}.")
         return run

@@ -1,4 +1,4 @@
 """The training loop.
 
-A model, its rows and the settings come in. Steps, validations, logs and checkpoints go out.
+A task and the settings come in. Steps, validations, logs and checkpoints go out.
 """

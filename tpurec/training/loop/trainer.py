@@ -5,32 +5,64 @@ import math
 import statistics
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from tpurec.checkpoints.loading import load_moved
-from tpurec.checkpoints.resizing import MovedRows
 from tpurec.embeddings.runtime import processes
 from tpurec.embeddings.runtime.processes import Notice
 from tpurec.modules.sharding.shard import fused_optimizer
-from tpurec.step.compiled import compile
-from tpurec.training.inputs.columns.encodings import Encoding
-from tpurec.training.inputs.shuffling import ShuffledBatches
+from tpurec.step.compiled import CompiledStep
 from tpurec.training.loop.watching import Board, announcing_sigterm, profiling
-from tpurec.training.model.configs import table_name
-from tpurec.training.model.models import Tensors, as_tensors, build_trainable, click_loss
 from tpurec.training.notes import Stopped, Track, say
 from tpurec.training.run_folder.checkpointing import Checkpointer, Progress
 from tpurec.training.run_folder.folder import RunFolder
-from tpurec.training.scoring.evaluation import Evaluator
 from tpurec.training.settings import JobSettings
-from tpurec.training.splits import Splits
-from tpurec.training.warm_start import EarlierRun, resized
 
-VALIDATIONS_PER_EPOCH = 5
+
+class Validation(NamedTuple):
+    """A validation's result. The best model has the lowest `cost`."""
+
+    cost: float
+    text: str
+    scalars: Mapping[str, float | None]
+
+
+class Outcome(NamedTuple):
+    """A test's result: the sizes of the data, the metrics, and how to draw curves.png."""
+
+    sizes: dict[str, int]
+    metrics: dict[str, Any]
+    scalars: Mapping[str, float | None]
+    draw: Callable[[], bytes]
+
+
+class Task(Protocol):
+    """A model with its data. `validate_every` is 0 if it has none to validate on."""
+
+    model: Any
+    optimizer: torch.optim.Optimizer
+    step: CompiledStep
+    steps_per_epoch: int
+    validate_every: int
+    loss_name: str
+    best: str
+    """What the best model has."""
+
+    def batches(self, steps: range) -> Iterator[tuple]:
+        """The arguments of `step`, which follow from its number alone."""
+
+    def size_of(self, step: int) -> float:
+        """The samples of the global batch."""
+
+    def check_finite(self) -> None:
+        """A step's loss comes before its update, so it does not vouch for the new weights."""
+
+    def validate(self) -> Validation: ...
+
+    def test(self, progress: Progress, model_step: int, track: Track) -> Outcome: ...
 
 
 @dataclass(frozen=True)
@@ -61,65 +93,29 @@ class Schedule:
 
 
 class Trainer:
-    """A job's model in one compiled step, with the loop that trains, validates and saves it."""
+    """The loop that trains, validates and saves a task's model."""
 
-    def __init__(
-        self,
-        config: dict[str, Any],
-        splits: Splits,
-        settings: JobSettings,
-        folder: RunFolder | None,
-        earlier: EarlierRun | None = None,
-    ) -> None:
-        self._splits, self._settings, self._folder = splits, settings, folder
-        encoding, size = Encoding.from_json(config["encoding"]), settings.batch_size
-        self._batches = ShuffledBatches(
-            splits.train, encoding, size, settings.seed, settings.streams, settings.shuffle_rows
-        )
-        epoch = self._batches.steps_per_epoch
+    def __init__(self, task: Task, settings: JobSettings, folder: RunFolder | None) -> None:
+        self._task, self._settings, self._folder = task, settings, folder
+        epoch = task.steps_per_epoch
         planned = settings.epochs * epoch
         self._last_step = min(planned, settings.max_steps or planned)
         # It does not follow --max-steps, so that a run cut short is the start of a longer one.
         end = settings.decay_steps or planned
         self._schedule = Schedule(settings.warmup_steps, settings.decay, end)
         self._log_every = min(max(1, epoch // 50), 100)
-        self._validate_every = settings.validate_every or math.ceil(epoch / VALIDATIONS_PER_EPOCH)
-
-        torch.manual_seed(settings.seed)
-        plan = settings.plan
-        plan = resized(plan, config) if plan and settings.init_from else plan
-        self.model, self._optimizer = build_trainable(config, plan)
-        if earlier:
-            self._start_from(earlier, encoding)
-        self._step = compile(self.model, self._optimizer, loss_fn=click_loss)
-        most_rows = max(len(splits.train), len(splits.test))
-        self.evaluator = Evaluator(self._step, encoding, min(size, most_rows))
         self.board = Board(folder.logs if folder else None)
         keep, keeps_best = settings.keep_checkpoints, bool(settings.patience)
-        self._saver = folder and Checkpointer(folder, self.model, self._optimizer, keep, keeps_best)
+        self._saver = folder and Checkpointer(folder, task.model, task.optimizer, keep, keeps_best)
         self.progress = self._saver.resume() if self._saver and settings.resume else Progress()
         if self.progress.step > self._last_step:
             raise ValueError(
                 f"The run has made {self.progress.step:,} steps, but --epochs and --max-steps "
                 f"allow {self._last_step:,}. Raise them."
             )
-        self._table_groups = fused_optimizer(self.model).param_groups
+        self._table_groups = fused_optimizer(task.model).param_groups
         self._rates: deque[float] = deque(maxlen=1000)
-        self._last_rows, self._is_stopping = encoding.blank(0), False
-
-    def _start_from(self, earlier: EarlierRun, encoding: Encoding) -> None:
-        sources = earlier.row_sources(encoding)
-        moves = {
-            key: MovedRows(*sources[feature])
-            for key in self.model.state_dict(keep_vars=True)
-            for feature in sources
-            if f".{key}".endswith(f".embedding_bags.{table_name(feature)}.weight")
-        }
-        load_moved(earlier.folder.checkpoint(earlier.step), self.model, self._optimizer, moves)
-
-    @property
-    def idle_share(self) -> float | None:
-        return self._step.idle_share
+        self._is_stopping = False
 
     def train(self, track: Track) -> int:
         """Returns the step whose weights the model is left with."""
@@ -152,25 +148,23 @@ class Trainer:
 
     def _steps(self, steps: range) -> Iterator[None]:
         settings, progress = self._settings, self.progress
-        features, saves = self._batches.encoding.features, settings.checkpoint_every
-        validates = self._splits.validation and self._validate_every
+        validates, saves = self._task.validate_every, settings.checkpoint_every
         periods = [period for period in (validates, saves) if period]
-        batches = self._batches.read(steps)
+        batches = self._task.batches(steps)
 
-        def fed(numbers: range) -> Iterator[Tensors]:
+        def fed(numbers: range) -> Iterator[tuple]:
             """It runs a step ahead of the results, so a step's learning rates are set here."""
             for number in numbers:
                 if is_save_wanted or self._is_stopping:
                     return
-                self._last_rows = next(batches)
                 self._set_learning_rates(number)
-                yield as_tensors(self._last_rows, features)
+                yield next(batches)
 
         while progress.step < steps.stop and not progress.is_stalled(settings.patience):
             count = min([steps.stop - progress.step, *(n - progress.step % n for n in periods)])
             started, is_save_wanted = time.perf_counter(), False
             numbers = range(progress.step, progress.step + count)
-            for loss, _ in self._step.run(fed(numbers), ahead=True):
+            for loss, *_ in self._task.step.run(fed(numbers), ahead=True):
                 self._record(loss.item(), time.perf_counter() - started)
                 started = time.perf_counter()
                 yield
@@ -193,7 +187,7 @@ class Trainer:
 
     def _set_learning_rates(self, done: int) -> None:
         factor, settings = self._schedule.factor(done), self._settings
-        for group in self._optimizer.param_groups:
+        for group in self._task.optimizer.param_groups:
             group["lr"] = factor * settings.learning_rate
         for group in self._table_groups:
             group["lr"] = factor * settings.table_learning_rate
@@ -205,39 +199,39 @@ class Trainer:
                 f"The loss is {loss} at step {progress.step + 1:,}, so the run stops, and no "
                 "checkpoint holds that step. Lower the learning rates, or check the data."
             )
-        self._rates.append(self._batches.size_of(progress.step) / seconds)
+        self._rates.append(self._task.size_of(progress.step) / seconds)
         progress.step += 1
         progress.recent.append(loss)
         if progress.step % self._log_every == 0:
             progress.losses.append((progress.step, statistics.fmean(progress.recent)))
             progress.recent.clear()
-            scalars = {"logloss": progress.losses[-1][1], "samples_per_second": self._rates[-1]}
+            scalars = {self._task.loss_name: progress.losses[-1][1]}
+            scalars["samples_per_second"] = self._rates[-1]
             scalars["learning_rate"] = (
                 self._schedule.factor(progress.step - 1) * self._settings.learning_rate
             )
             self.board.add(progress.step, "train", scalars)
 
     def _validate(self) -> float:
-        assert self._splits.validation is not None
-        evaluation = self.evaluator.score(self._splits.validation)
-        self.board.add(self.progress.step, "validation", evaluation.scalars())
-        say(f"Step {self.progress.step:,}: validation log loss {evaluation.logloss:.4f}")
-        return evaluation.logloss
+        cost, text, scalars = self._task.validate()
+        self.board.add(self.progress.step, "validation", scalars)
+        say(f"Step {self.progress.step:,}: validation {text}")
+        return cost
 
     def _save(self, wait: bool) -> None:
         if self._rates:
             self.progress.rate = statistics.median(self._rates)  # not the steps that compiled
         if self._saver and self._saver.last_step != self.progress.step:
-            self.evaluator.check_finite(self._last_rows)
+            self._task.check_finite()
             self._saver.save(self.progress, wait)
             self.board.flush()
 
     def _keep_best(self) -> int:
         step, (best_step, best_loss) = self.progress.step, self.progress.best
         # A last step between validations is not recorded, since a longer run would not have it.
-        is_between = self._splits.validation is not None and step % self._validate_every != 0
+        is_between = self._task.validate_every and step % self._task.validate_every
         is_better = is_between and self._validate() < best_loss
         if not self._settings.patience or not self._saver or is_better or best_step == step:
             return step
-        say(f"Going back to step {best_step:,}, which had the lowest validation log loss.")
+        say(f"Going back to step {best_step:,}, which had the {self._task.best}.")
         return self._saver.go_back_to(best_step)

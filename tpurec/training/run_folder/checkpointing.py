@@ -22,7 +22,7 @@ class Progress:
     """Where a run stands. With the model and its optimizers, this is all that a checkpoint needs.
 
     The place in the data, the shuffling and the learning rates follow from the step. `losses` and
-    `validations` have pairs of a step and a log loss.
+    `validations` have pairs of a step and a loss, or minus the NDCG.
 
     Args:
         recent: the losses since the last of `losses`.

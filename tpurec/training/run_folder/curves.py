@@ -1,42 +1,64 @@
-"""The learning and calibration curves, as one picture."""
+"""A run's curves, as one picture."""
 
 import io
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from tpurec.buckets import AnyPath
-from tpurec.files import write_whole
 from tpurec.training.run_folder.checkpointing import Progress
 from tpurec.training.scoring.metrics import Scores
 
 
-def draw_curves(
-    path: AnyPath, progress: Progress, model_step: int, test_loss: float, test: Scores
-) -> None:
+def click_curves(progress: Progress, model_step: int, test_loss: float, test: Scores) -> bytes:
     """The losses are means over the labels, and the calibration is that of `test`, the first."""
-    figure = Figure(figsize=(11, 4.5), layout="constrained")
-    learning, calibration = figure.subplots(1, 2)
-    _draw_learning(learning, progress, model_step, test_loss)
+    figure = _figure()
+    learning, calibration = figure.axes
+    _draw_training(learning, progress, "log loss")
+    _draw_held_out(learning, progress.validations, model_step, test_loss)
     _draw_calibration(calibration, test, test.summary()["calibration"])
-    for axes in (learning, calibration):
+    return _as_png(figure)
+
+
+def next_item_curves(progress: Progress, model_step: int, test: float, popular: float) -> bytes:
+    figure = _figure()
+    learning, ranking = figure.axes
+    _draw_training(learning, progress, "cross entropy")
+    _draw_held_out(ranking, [(at, -cost) for at, cost in progress.validations], model_step, test)
+    ranking.axhline(popular, linestyle="--", color="grey", label="test: the most popular items")
+    ranking.set(title="Ranking against all items", xlabel="step", ylabel="NDCG@10", xlim=(0, None))
+    return _as_png(figure)
+
+
+def _figure() -> Figure:
+    figure = Figure(figsize=(11, 4.5), layout="constrained")
+    figure.subplots(1, 2)
+    return figure
+
+
+def _as_png(figure: Figure) -> bytes:
+    for axes in figure.axes:
         axes.grid(alpha=0.3)
         axes.legend()
     figure.savefig(picture := io.BytesIO(), format="png", dpi=110)
-    write_whole(path, picture.getvalue())
+    return picture.getvalue()
 
 
-def _draw_learning(axes: Axes, progress: Progress, model_step: int, test_loss: float) -> None:
+def _draw_training(axes: Axes, progress: Progress, name: str) -> None:
     losses = list(progress.losses)
     if progress.recent:
         losses.append((progress.step, sum(progress.recent) / len(progress.recent)))
     axes.plot(*zip(*losses, strict=True), ".-", markersize=3, linewidth=1, label="training")
-    if progress.validations:
-        axes.plot(*zip(*progress.validations, strict=True), "o-", label="validation")
-    label = f"test: {test_loss:.4f} after step {model_step:,}"
-    axes.plot(model_step, test_loss, "*", color="C3", markersize=13, label=label)
-    axes.set(title="Learning", xlabel="step", ylabel="log loss", xlim=(0, None))
+    axes.set(title="Learning", xlabel="step", ylabel=name, xlim=(0, None))
     axes.locator_params("x", integer=True)
+
+
+def _draw_held_out(
+    axes: Axes, validations: list[tuple[int, float]], model_step: int, test: float
+) -> None:
+    if validations:
+        axes.plot(*zip(*validations, strict=True), "o-", color="C1", label="validation")
+    label = f"test: {test:.4f} after step {model_step:,}"
+    axes.plot(model_step, test, "*", color="C3", markersize=13, label=label)
 
 
 def _draw_calibration(axes: Axes, test: Scores, ratio: float | None) -> None:

@@ -105,7 +105,6 @@ class Evaluator:
         return Evaluation(metrics, joined[0])
 
     def check_finite(self, rows: Rows) -> None:
-        """A step's loss comes before its update, so it does not vouch for the new weights."""
         ((_, logits),) = self.logits([rows[: self._local_size]])
         _refuse_unless(bool(np.isfinite(logits).all()))
 

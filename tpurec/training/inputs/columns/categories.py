@@ -23,7 +23,8 @@ _ROUNDED_FROM = 10**11
 
 _AS_A_FLOAT = r"^-?(\d(\.\d+)?e\+\d{1,3}|\d\.\d+e\d{2,3}|\d{16,}[.,]0+)$"
 _WHOLE = "an id with all its digits"
-_SAVE_WHOLE = "It has been through a float. Save ids as integers or text, or name it in --dense."
+_SAVE_AS_IDS = "It has been through a float. Save ids as integers or text."
+_SAVE_WHOLE = f"{_SAVE_AS_IDS[:-1]}, or name it in --dense."
 _NINE, _POINT, _COMMA, _UPPER_E, _E = b"9.,Ee"
 
 _ErrorAt = Callable[..., BadCell]
@@ -55,6 +56,17 @@ def _joined_keys(
         return cells.error(names[at // rows], at % rows, *words)
 
     return _keys(cells.spans(names), spelling, is_id, refuses_floats, error_at)
+
+
+def exact_ids(cells: Cells, name: str) -> pa.Array:
+    """The ids as text, in their own letter case. 12.0 and 1.2e+01 are 12, and a null is empty."""
+    column = cells.flat(name, "a single id")
+    if (is_rounded := rounded(column)).any():
+        raise cells.error(name, int(is_rounded.argmax()), _WHOLE, _SAVE_AS_IDS)
+    text = pc.utf8_trim_whitespace(as_text(column).fill_null(""))
+    if not Spans.of(text).hold(*b"+."):
+        return text
+    return pc.replace_substring_regex(_without_exponents(text), r"^(-?\d+)\.0+$", r"\1")
 
 
 def bag_keys(cells: Cells, column: Sparse, among: Columns) -> pa.LargeListArray:
