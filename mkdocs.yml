@@ -48,6 +48,7 @@ nav:
       - engines.md
   - Jobs:
       - training.md
+      - next-item.md
       - data.md
       - checkpoints.md
       - export.md

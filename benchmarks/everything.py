@@ -1,7 +1,8 @@
 """Runs the benchmarks behind the manual's figures, one after another, and draws the README's chart.
 
 It takes about an hour on 2 cores, and needs 20 GiB of memory and a machine that is otherwise idle.
-The group "serving" adds a quarter of an hour, and needs `pip install mlcommons-loadgen`.
+The group "serving" adds a quarter of an hour, and needs `pip install mlcommons-loadgen`. The group
+"next-item" adds half an hour.
 """
 
 import argparse
@@ -39,6 +40,9 @@ def commands(data: Path) -> dict[str, list[list[object]]]:
         "planner": [
             ["planner.py", part, tables]
             for part in ("memory", "margins", "speed", "activations", "published")
+        ],
+        "next-item": [
+            ["next_item.py", part, data] for part in ("speed", "items", "memory", "accuracy")
         ],
         "serving": [["serving.py", criteo], ["soak.py", criteo]],
     }

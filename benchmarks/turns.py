@@ -9,18 +9,21 @@ WARM_UP_STEPS = 3
 
 
 def take_turns(
-    contenders: Mapping[str, Callable[[Any], Any]], make_batch: Callable[[int], Any], steps: int
+    contenders: Mapping[str, Callable[[Any], Any]],
+    make_batch: Callable[[int], Any],
+    steps: int,
+    warm_up: int = WARM_UP_STEPS,
 ) -> dict[str, float]:
     """Each one's median, in seconds. A contender's `prepare`, if it has one, is not timed."""
     seconds: dict[str, list[float]] = {name: [] for name in contenders}
-    for seed in range(WARM_UP_STEPS + steps):
+    for seed in range(warm_up + steps):
         for name, step in contenders.items():
             batch = make_batch(seed)  # its own, with nothing cached on it
             batch = step.prepare(batch) if hasattr(step, "prepare") else batch
             started = time.perf_counter()
             step(batch)
             seconds[name].append(time.perf_counter() - started)
-    return {name: statistics.median(own[WARM_UP_STEPS:]) for name, own in seconds.items()}
+    return {name: statistics.median(own[warm_up:]) for name, own in seconds.items()}
 
 
 def print_row(*cells: object) -> None:

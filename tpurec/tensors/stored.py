@@ -72,8 +72,12 @@ class StoredRows(Source):
             self.copy_from(args[0])
         elif op is aten.index_put_.default:
             return self._put_rows(*args)
-        elif self.store.is_small:
-            return None  # run by torch itself, which gives the same random numbers as TorchRec
+        elif self.store.is_small:  # run by torch itself, which gives TorchRec's random numbers
+            if op not in _FILLS:
+                return None
+            # The old values are not read, since that would allocate the table.
+            blank = torch.empty(self.shape, dtype=self.dtype, device="cpu")
+            self.write_rows(self.rows, op(blank, *args, **kwargs))
         elif self._is_whole and op in _FILLS:
             self.store.fill(self.table, self.slot, _FILLS[op](*args, **kwargs))
         elif _changes_each_element(op, (*args, *kwargs.values())):

@@ -319,3 +319,13 @@ def test_unsigned_ids_beyond_int64_and_repeated_sequences_are_refused():
     }
     with pytest.raises(NotImplementedError, match="'f' has inverse_indices"):
         tables(torchrec.KeyedJaggedTensor(["f"], lengths, lengths=lengths, **options))
+
+
+@pytest.mark.lowered
+def test_a_small_table_is_drawn_as_in_torch_without_being_allocated():
+    with tpurec.use_devices(tpurec.describe_tpu("v5p-8", lower_only=True)):
+        table = tpurec.shard(nn.Embedding(10, 4, device="meta"))
+    torch.manual_seed(1)
+    nn.init.normal_(table.weight, std=0.1)
+    torch.manual_seed(1)
+    assert torch.equal(table.weight.detach().clone(), torch.empty(10, 4).normal_(std=0.1))

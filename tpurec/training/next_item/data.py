@@ -78,12 +78,12 @@ class EventData:
         return {"training": identity_of(self._data)}
 
     def resume(self, saved: dict[str, Any]) -> None:
-        self._log = read_log(self._data, self._columns)
+        self.log = read_log(self._data, self._columns)
 
     def begin(self) -> dict[str, object]:
         settings, earlier = self._settings, self._earlier
         model, width, arguments = self._model()
-        self._log = log = read_log(self._data, self._columns)
+        self.log = log = read_log(self._data, self._columns)
         if not log.scored_users:
             raise ValueError(
                 f"No user has {HELD_OUT + 1} different items, so none can be tested. Give an event "
@@ -124,4 +124,4 @@ class EventData:
     def task(self, config: dict[str, Any]) -> "NextItemTask":
         from tpurec.training.next_item.task import NextItemTask
 
-        return NextItemTask(config, self._log, self._settings, self._earlier)
+        return NextItemTask(config, self.log, self._settings, self._earlier)
