@@ -87,11 +87,11 @@ class SequentialModel(nn.Module):
         is_real, targets = targets >= 0, targets.clamp(min=0)
         positive = (queries * self.items(targets)).sum(1)
         if negatives is None or log_q is None:
-            total = (queries @ self.items.weight.T).logsumexp(1)
+            total = _logsumexp(queries @ self.items.weight.T)
         else:
             sampled = queries @ self.items(negatives).T - log_q - math.log(len(negatives))
             sampled = sampled.masked_fill(targets[:, None] == negatives, -1e30)
-            total = torch.logaddexp(positive, sampled.logsumexp(1))
+            total = torch.logaddexp(positive, _logsumexp(sampled))
         return (total - positive).where(is_real, 0).sum() / is_real.sum().clamp(min=1)
 
 
@@ -162,6 +162,12 @@ class HSTU(SequentialModel):
             gaps = (times[:, :, None] - times[:, None]).abs().float()
             buckets = (1.5 * (256 * gaps).log1p()).clamp(max=_TIME_BUCKETS - 1).long()[:, None]
         return is_visible, distances.clamp(0, self.positions.num_embeddings - 1), buckets
+
+
+def _logsumexp(logits: Tensor) -> Tensor:
+    """Compiled, torch's own would pass over the logits three more times for its maximum's sake."""
+    largest = logits.detach().amax(1)
+    return (logits - largest[:, None]).exp().sum(1).log() + largest
 
 
 def _heads(joined: Tensor, num_heads: int) -> Tensor:
