@@ -6,6 +6,7 @@ import json
 from collections import Counter
 from dataclasses import replace
 
+import plays
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -200,6 +201,17 @@ def test_an_export_is_whole_or_the_old_one_stays(cloud):
     cloud.put({"bkt/m/model.safetensors": cloud.get("bkt/m/model.safetensors")[:-1]})
     with pytest.raises(ValueError, match=r"gs://bkt/m/model\.safetensors is damaged"):
         tpurec.from_pretrained("gs://bkt/m", other)
+
+
+def test_item_files_come_and_go_with_their_export(cloud, cli, tmp_path):
+    run = plays.trained(tmp_path, "sasrec")
+    cli("export", run, "-o", "model")
+    cli("export", run, "-o", "gs://bkt/m")
+    files = {file.name: file.read_bytes() for file in (tmp_path / "model").iterdir()}
+    assert {name: cloud.get(f"bkt/m/{name}") for name in cloud.names("bkt/m/")} == files
+    assert len(files) == 4
+    tpurec.save_pretrained(trained()[0], "gs://bkt/m", overwrite=True)
+    assert cloud.names("bkt/m/") == ["config.json", "model.safetensors"]
 
 
 @pytest.fixture

@@ -52,7 +52,10 @@ def export(
     ] = None,
     devices: Devices = None,
 ) -> None:
-    """Write a trained model as safetensors for TorchRec, or as a LiteRT file."""
+    """Write a trained model as safetensors for TorchRec, or as a LiteRT file.
+
+    A next-item model also gets its item vectors as a FAISS index, and their ids.
+    """
     is_litert = file_format == Format.litert or (not file_format and output.endswith(".tflite"))
     if not is_litert and (batch_size or bag_size):
         raise ValueError("--batch-size and --bag-size are for --format litert. Leave them out.")

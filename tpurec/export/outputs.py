@@ -18,6 +18,7 @@ from tpurec.files import draft_of, sync, writing
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+ITEM_VECTORS, ITEM_IDS = "model.items.faiss", "model.items.parquet"
 FORMAT_VERSION = 1
 
 _DRAFT = ".tpurec.partial"
@@ -44,7 +45,7 @@ def _is_in_use(folder: AnyPath) -> bool:
     """Weights beside a draft, with no config, are what a killed export has left."""
     names = {entry.name for entry in folder.iterdir()}
     if _DRAFT in names:
-        return not all(map(_WEIGHT_FILES.fullmatch, names - {_DRAFT}))
+        return not all(map(_WEIGHT_FILES.fullmatch, names - {_DRAFT, ITEM_VECTORS, ITEM_IDS}))
     return bool(names)
 
 
@@ -92,7 +93,8 @@ def _drafting(path: Path) -> Iterator[Path]:
 
 def _replace_files(folder: AnyPath, put_in_place: Mapping[str, Callable[[], object]]) -> None:
     """Other files stay. The config goes first and comes last, so no mixture can be loaded."""
-    (folder / CONFIG).unlink(missing_ok=True)
+    for name in (CONFIG, ITEM_VECTORS, ITEM_IDS):  # the item files are read without the config
+        (folder / name).unlink(missing_ok=True)
     for name in sorted(set(put_in_place) - {CONFIG}):
         put_in_place[name]()
     for old in folder.iterdir():

@@ -25,7 +25,6 @@ from tpurec.export.writing import DTYPE_CODES
 from tpurec.modules.bags import EmbeddingBagCollection
 from tpurec.modules.sequences import EmbeddingCollection
 from tpurec.training.runs import build_from_config
-from tpurec.training.settings import MODELS
 
 _DTYPES = {code: dtype for dtype, code in DTYPE_CODES.items()}
 _LONGEST_HEADER = 10**8  # the format's own limit
@@ -172,11 +171,11 @@ def _open_weights(folder: AnyPath) -> dict[str, SavedArray]:
 def _build(folder: AnyPath, config: dict[str, Any], trust_code: bool) -> nn.Module:
     if config.get("model_type") == runs.MODEL_TYPE:
         with _reading(folder / CONFIG):
-            names_code = config["model"] not in MODELS
-        if names_code and not trust_code:
+            name = config["model"]
+        if runs.names_code(config) and not trust_code:
             raise ValueError(
-                f"{folder / CONFIG} builds its model by importing {config['model']!r}. If you "
-                "trust that, pass trust_code=True. Or build the model yourself, and pass it."
+                f"{folder / CONFIG} builds its model by importing {name!r}. If you trust that, "
+                "pass trust_code=True. Or build the model yourself, and pass it."
             )
         return build_from_config(config)
     if "" in config["tpurec"]["collections"]:

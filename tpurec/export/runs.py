@@ -1,18 +1,27 @@
 """Exports the model that `tpurec train` has left in a folder."""
 
 import os
+from typing import Any
 
 import torch
 from torch import nn
 from torchrec import KeyedJaggedTensor
 
 from tpurec.export import outputs
+from tpurec.export.items import item_files
 from tpurec.export.litert import check_installed, save_litert
-from tpurec.export.writing import save_pretrained
+from tpurec.export.writing import write_folder
+from tpurec.training.next_item.configs import TABLE, catalogue_of
 from tpurec.training.run_folder.folder import RunFolder
 from tpurec.training.runs import Run, open_run
+from tpurec.training.settings import MODELS, NEXT_ITEM, RANKING, check_task, task_of
 
 MODEL_TYPE = "tpurec-run"
+
+
+def names_code(config: dict[str, Any]) -> bool:
+    """Whether building a run's model imports a function of the user's."""
+    return task_of(config) != NEXT_ITEM and config.get("model") not in MODELS
 
 
 def export_safetensors(
@@ -21,9 +30,14 @@ def export_safetensors(
     outputs.check_free(outputs.locate(path), True, overwrite)
     if outputs.locate(path) == RunFolder(directory).path.resolve():
         raise ValueError(f"{path} is the run's own folder. Export to another.")
-    run = open_run(directory)
+    if quantize:
+        _check_ranks(directory, f"--quantize {quantize}")
+    run, beside = open_run(directory), {}
+    if task_of(run.config) == NEXT_ITEM:
+        table = run.model.get_parameter(f"{TABLE}.weight")
+        beside = item_files(table, catalogue_of(run.config).ids)
     config = {"model_type": MODEL_TYPE, **run.config}
-    save_pretrained(run.model, path, config=config, quantize=quantize, overwrite=overwrite)
+    write_folder(run.model, path, config, quantize, overwrite, beside)
 
 
 def export_litert(
@@ -35,6 +49,7 @@ def export_litert(
     bag_size: int,
 ) -> dict[str, list[int]]:
     """Returns the shapes of the file's inputs."""
+    _check_ranks(directory, "--format litert")
     check_installed()
     outputs.check_free(outputs.locate(path), False, overwrite)
     run = open_run(directory)
@@ -42,6 +57,12 @@ def export_litert(
     return save_litert(
         _Scorer(run), path, example, config=run.config, quantize=quantize, overwrite=overwrite
     )
+
+
+def _check_ranks(directory: str | os.PathLike[str], option: str) -> None:
+    folder = RunFolder(directory)
+    advice = f"{option} is only for ranking models. Export it to a folder, without that."
+    check_task(folder.read_run()["config"], RANKING, folder.path, advice)
 
 
 class _Scorer(nn.Module):

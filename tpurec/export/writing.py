@@ -18,10 +18,11 @@ from tpurec.checkpoints.contents import as_numpy, materialise, unwrapped
 from tpurec.embeddings.runtime import processes
 from tpurec.export import outputs, tables
 from tpurec.export.outputs import CONFIG, FORMAT_VERSION, INDEX, WEIGHTS
+from tpurec.tensors.handle import TableTensor
 
 MAX_SHARD_BYTES = 50 * 10**9
 
-_Pieces = Iterator[bytes | memoryview]
+Pieces = Iterator[bytes | memoryview]
 
 DTYPE_CODES = {
     torch.bool: "BOOL",
@@ -83,18 +84,33 @@ def save_pretrained(
         ...     sorted(os.listdir(folder))
         ['config.json', 'model.safetensors']
     """
+    write_folder(model, path, config or {}, quantize, overwrite, {}, max_shard_bytes)
+
+
+def write_folder(
+    model: nn.Module,
+    path: str | os.PathLike[str],
+    config: Mapping[str, object],
+    quantize: str | None,
+    overwrite: bool,
+    beside: Mapping[str, Pieces],
+    max_shard_bytes: int = MAX_SHARD_BYTES,
+) -> None:
+    """As `save_pretrained`. The files `beside` the weights appear with them, or not at all."""
     with contextlib.ExitStack() as stack:
         with processes.together("export a model"):
             tables.check_quantize(quantize)
             model, where, open_file = unwrapped(model), outputs.locate(path), None
             entries = _entries(model, quantize is not None)
-            text = _config(model, entries, config or {})
+            text = _config(model, entries, config)
             files = _shards(entries, max_shard_bytes)
             if not processes.rank():
                 outputs.check_free(where, True, overwrite)
                 open_file = stack.enter_context(outputs.drafting_folder(where))
         for name, own in files.items():
             _write(open_file, name, _pieces(own))
+        for name, pieces in beside.items():
+            _write(open_file, name, pieces)
         with processes.together("finish an export"), stack:
             if open_file:
                 open_file(CONFIG).write(f"{text}\n".encode())
@@ -113,7 +129,8 @@ def _entries(model: nn.Module, in_int8: bool) -> list[_Entry]:
             raise ValueError(
                 f"Cannot export {key}: safetensors holds only plain tensors that have values."
             )
-        entries.append(_Entry(key, value, value in weights, in_int8 and value in weights))
+        is_table = value in weights or (isinstance(value, TableTensor) and value.dim() == 2)
+        entries.append(_Entry(key, value, is_table, in_int8 and value in weights))
     return entries
 
 
@@ -143,7 +160,7 @@ def _shards(entries: list[_Entry], most_bytes: int) -> dict[str, list[_Entry]]:
     return {f"model-{n:05}-of-{len(shards):05}.safetensors": s for n, s in enumerate(shards, 1)}
 
 
-def _pieces(entries: list[_Entry]) -> _Pieces:
+def _pieces(entries: list[_Entry]) -> Pieces:
     """A file's bytes. Wider dtypes come first, so that every tensor is aligned."""
     entries = sorted(entries, key=lambda entry: -entry.dtype.itemsize)
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
@@ -161,7 +178,7 @@ def _pieces(entries: list[_Entry]) -> _Pieces:
             yield as_numpy(values).reshape(-1).view("uint8").data
 
 
-def _write(open_file: Callable[[str], BinaryIO] | None, name: str, pieces: _Pieces) -> None:
+def _write(open_file: Callable[[str], BinaryIO] | None, name: str, pieces: Pieces) -> None:
     """Every process takes part in reading the pieces, so all stop if writing one fails."""
     file = None
     for piece in pieces:
