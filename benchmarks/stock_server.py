@@ -17,7 +17,7 @@ from torchrec.models.dlrm import DLRM
 from tpurec.serving import server
 from tpurec.serving.columns import RawColumns
 from tpurec.serving.limits import MAX_IDS, MAX_ROWS, Limits
-from tpurec.serving.requests import Request
+from tpurec.serving.requests import Extent, Request
 from tpurec.serving.service import Service
 from tpurec.training.inputs.columns.encodings import Encoding
 from tpurec.training.model.models import table_configs
@@ -26,7 +26,7 @@ from tpurec.training.model.models import table_configs
 class StockScorer:
     """TorchRec's own DLRM and tables, with the methods of `tpurec.Scorer` that a server calls."""
 
-    max_rows, max_ids = MAX_ROWS, MAX_IDS
+    max_rows, max_ids, extent = MAX_ROWS, MAX_IDS, Extent(MAX_ROWS)
 
     def __init__(self, export: Path) -> None:
         config = json.loads((export / "config.json").read_text())
@@ -36,6 +36,7 @@ class StockScorer:
         encoding = Encoding.from_json(config["encoding"])
         self._features, self._columns = encoding.features, RawColumns(encoding, MAX_ROWS, MAX_IDS)
         self.inputs, self.outputs = self._columns.inputs, ["probability"]
+        self.datatypes = {"probability": "FP32"}
         self.admit = self._columns.admit
         for example in self._columns.examples():
             self.score_batch([example])

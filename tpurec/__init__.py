@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from tpurec.planners.spec.plans import Plan
     from tpurec.planners.spec.topologies import Topology
     from tpurec.retrieval import top_k
+    from tpurec.serving.recommender import Recommender
     from tpurec.serving.scorer import Scorer
     from tpurec.step.compiled import compile
     from tpurec.step.planning import plan

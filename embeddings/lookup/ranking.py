@@ -27,7 +27,7 @@ _Best = tuple[jax.Array, jax.Array]
 """Scores and their ids, each [query, candidate]."""
 
 
-class _Blocks(NamedTuple):
+class Blocks(NamedTuple):
     """A device's blocks of `size` rows, whose ids are `stride` apart.
 
     `read` takes a block's number, and gives its rows and its first id.
@@ -61,38 +61,51 @@ def top_k(
 ) -> _Best:
     """`exclude` has ids for each query, padded by `NO_ID`, which also marks a missing result."""
     pieces = engine.stack.pieces_by_table[table]
-    most = power_of_two(max(k, BLOCK_SCORES // max(*queries.shape, 1)))
+    most = block_rows(k, queries)
     blocks = _own_blocks if len(pieces) == 1 else _joined_blocks
 
     def on_device(array: jax.Array, queries: jax.Array, exclude: jax.Array) -> _Best:
-        count, size, stride, block_at = blocks(engine, table, num_rows, most, array)
-        members = min(_MEMBERS, size)
-
-        def merge(number: jax.Array, best: _Groups) -> _Groups:
-            rows, first = block_at(number)
-            scores = _scores(queries, rows, first, stride, exclude, num_rows)
-            return _best_groups(
-                best, scores.reshape(len(queries), members, size // members), first, stride
-            )
-
-        shape = len(queries), k
-        none = _Groups(
-            jnp.full(shape, -jnp.inf),
-            jnp.zeros(shape, jnp.int32),
-            jnp.full((*shape, members), -jnp.inf),
-        )
-        best = jax.lax.fori_loop(0, count, merge, none)
-        ids = best.first_ids[..., None] + stride * (size // members) * jnp.arange(members)
-        own = _largest(k, *(x.reshape(len(queries), k * members) for x in (best.scores, ids)))
-        scores, ids = _largest(k, *jax.lax.all_gather(own, AXIS, axis=1, tiled=True))
-        return scores, jnp.where(scores == -jnp.inf, NO_ID, ids)
+        own = blocks(engine, table, num_rows, most, array)
+        return rank_blocks(own, num_rows, k, queries, jnp.arange(len(queries))[:, None], exclude)
 
     specs = {"in_specs": (SHARDED, REPLICATED, REPLICATED), "out_specs": REPLICATED}
     ranking = jax.shard_map(on_device, mesh=engine.mesh, check_vma=False, **specs)  # type: ignore[call-overload]
     return ranking(array, jax.lax.stop_gradient(queries).astype(jnp.float32), exclude)
 
 
-def _own_blocks(engine: Engine, table: str, num_rows: int, most: int, array: jax.Array) -> _Blocks:
+def block_rows(k: int, queries: jax.Array) -> int:
+    """The most rows of a block."""
+    return power_of_two(max(k, BLOCK_SCORES // max(*queries.shape, 1)))
+
+
+def rank_blocks(
+    blocks: Blocks, num_rows: int, k: int, queries: jax.Array, owners: jax.Array, exclude: jax.Array
+) -> _Best:
+    """Each device's part of `top_k`. `owners` has the query of each id in `exclude`."""
+    count, size, stride, block_at = blocks
+    members = min(_MEMBERS, size)
+
+    def merge(number: jax.Array, best: _Groups) -> _Groups:
+        rows, first = block_at(number)
+        scores = _scores(queries, rows, first, stride, owners, exclude, num_rows)
+        return _best_groups(
+            best, scores.reshape(len(queries), members, size // members), first, stride
+        )
+
+    shape = len(queries), k
+    none = _Groups(
+        jnp.full(shape, -jnp.inf),
+        jnp.zeros(shape, jnp.int32),
+        jnp.full((*shape, members), -jnp.inf),
+    )
+    best = jax.lax.fori_loop(0, count, merge, none)
+    ids = best.first_ids[..., None] + stride * (size // members) * jnp.arange(members)
+    own = _largest(k, *(x.reshape(len(queries), k * members) for x in (best.scores, ids)))
+    scores, ids = _largest(k, *jax.lax.all_gather(own, AXIS, axis=1, tiled=True))
+    return scores, jnp.where(scores == -jnp.inf, NO_ID, ids)
+
+
+def _own_blocks(engine: Engine, table: str, num_rows: int, most: int, array: jax.Array) -> Blocks:
     """Replicas share the work."""
     stack = engine.stack
     (piece,) = stack.pieces_by_table[table]
@@ -114,12 +127,12 @@ def _own_blocks(engine: Engine, table: str, num_rows: int, most: int, array: jax
         values = engine.storages["weight"].read(array, rows)[:, : len(piece.columns)]
         return values, first + stride * block * size
 
-    return _Blocks(stack.cores * in_run, size, stride, block_at)
+    return Blocks(stack.cores * in_run, size, stride, block_at)
 
 
 def _joined_blocks(
     engine: Engine, table: str, num_rows: int, most: int, array: jax.Array
-) -> _Blocks:
+) -> Blocks:
     stack, count = engine.stack, engine.stack.num_devices
     size = min(max(1, most // power_of_two(count)), power_of_two(-(-num_rows // count)))
 
@@ -135,7 +148,7 @@ def _joined_blocks(
         values = jax.lax.psum_scatter(jnp.concatenate(shards, 1), AXIS, tiled=True)
         return values, ids[0] + device * size
 
-    return _Blocks(-(-num_rows // (count * size)), size, 1, block_at)
+    return Blocks(-(-num_rows // (count * size)), size, 1, block_at)
 
 
 def _scores(
@@ -143,6 +156,7 @@ def _scores(
     rows: jax.Array,
     first: jax.Array,
     stride: int,
+    owners: jax.Array,
     exclude: jax.Array,
     num_rows: int,
 ) -> jax.Array:
@@ -150,7 +164,7 @@ def _scores(
     if exclude.size:
         places, rest = jnp.divmod(exclude - first, stride)
         places = jnp.where((places >= 0) & (rest == 0), places, len(rows))
-        scores = scores.at[jnp.arange(len(queries))[:, None], places].set(-jnp.inf, mode="drop")
+        scores = scores.at[owners, places].set(-jnp.inf, mode="drop")
     return jnp.where(first + stride * jnp.arange(len(rows)) < num_rows, scores, -jnp.inf)
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from prometheus_client.parser import text_string_to_metric_families
 
 from tpurec.serving import server
-from tpurec.serving.requests import BadRequest, Input, Request, TooLarge
+from tpurec.serving.requests import BadRequest, Extent, Input, Request, TooLarge
 from tpurec.serving.service import Service
 from tpurec.serving.versions import Watcher
 
@@ -24,12 +24,13 @@ BAD_CELL, CRASH = -1, -2
 class Fake:
     """Scores a row as `factor` times its `x`. Clearing `gate` holds its batches."""
 
-    max_rows, max_ids = 8, 20
+    max_rows, max_ids, extent = 8, 20, Extent(8)
 
     def __init__(self, factor=1):
         self.factor, self.batches, self.admitted = factor, [], []
         self.inputs = [Input("x", "FP32"), Input("ids", "BYTES"), Input("vector", "FP32", 2)]
         self.outputs = ["probability", "probability_B"]
+        self.datatypes = dict.fromkeys(self.outputs, "FP32")
         self.gate = threading.Event()
         self.gate.set()
 

@@ -7,11 +7,11 @@ from typer import Argument, Option
 
 from tpurec.cli.flags import MAX_COUNT, Devices, Precision, request_devices
 from tpurec.compat.loggers import quiet_torchrec
-from tpurec.serving.limits import MAX_IDS, MAX_ROWS, Limits
+from tpurec.serving.limits import MAX_HISTORIES, MAX_IDS, MAX_ROWS, Limits
 from tpurec.training.settings import check_precision
 
 if TYPE_CHECKING:
-    from tpurec.serving.scorer import Scorer
+    from tpurec.serving.batching import Model
 
 POLL_SECONDS = 1.0
 
@@ -39,8 +39,16 @@ def serve(
         float | None,
         Option(min=0.01, max=86400, show_default="1", help="Between looks for a new version."),
     ] = None,
-    max_rows: Annotated[int, _limit("Rows in a request, and in a batch.")] = MAX_ROWS,
-    max_ids: Annotated[int, _limit("Sparse values in a request, and in a batch.")] = MAX_IDS,
+    max_rows: Annotated[
+        int | None,
+        _limit(
+            "Rows in a request, and in a batch. A history is one row.",
+            show_default=f"{MAX_ROWS}, or {MAX_HISTORIES} histories",
+        ),
+    ] = None,
+    max_ids: Annotated[
+        int, _limit("Sparse values or events in a request, and in a batch.")
+    ] = MAX_IDS,
     max_body_bytes: Annotated[int, _limit("Of a request, decompressed.")] = Limits.max_body_bytes,
     max_queue: Annotated[int, _limit("Requests that may wait.")] = Limits.max_queue,
     max_queue_rows: Annotated[int, _limit("Rows that may wait.")] = Limits.max_queue_rows,
@@ -68,20 +76,15 @@ def serve(
     # Before the first model only, since an object that is frozen in a cycle is never freed.
     freeze_imports = functools.cache(server.freeze_objects)
 
-    def load(path: str) -> "Scorer":
+    def load(path: str) -> "Model":
         quiet_torchrec()
         from tpurec.embeddings.runtime.mesh import use_devices_of_each
-        from tpurec.serving.scorer import Scorer
+        from tpurec.serving.models import load_model
 
         freeze_imports()
         with use_devices_of_each(devices):
-            return Scorer(
-                path,
-                trust_code=trust_code,
-                max_rows=max_rows,
-                max_ids=max_ids,
-                precision=precision,
-            )
+            sizes = {"max_ids": max_ids} | ({"max_rows": max_rows} if max_rows else {})
+            return load_model(path, trust_code=trust_code, precision=precision, **sizes)
 
     limits = Limits(max_body_bytes, max_queue, max_queue_rows, max_wait_ms, drain_seconds)
     service = Service(name, limits)

@@ -13,7 +13,7 @@ import numpy as np
 from tpurec.serving.limits import Limits
 from tpurec.serving.metrics import Metrics
 from tpurec.serving.refusals import Refusal, as_refusal
-from tpurec.serving.requests import BadRequest, Input, Request, Values
+from tpurec.serving.requests import BadRequest, Extent, Input, Request, Values
 
 Scores = dict[str, np.ndarray]
 
@@ -24,10 +24,12 @@ _TICK_SECONDS, _QUIET_TICKS = 0.001, 2
 
 
 class Model(Protocol):
-    """What a server needs of a `Scorer`."""
+    """What a server needs of a `Scorer` or a `Recommender`. `datatypes` are its outputs'."""
 
     inputs: list[Input]
     outputs: list[str]
+    datatypes: dict[str, str]
+    extent: Extent
     max_rows: int
     max_ids: int
 

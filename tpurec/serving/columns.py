@@ -44,13 +44,27 @@ class RefusedCell(BadRequest):
     index = 0
 
 
-class _Requests(DataSource):
+class RequestSource(DataSource):
     """A batch of requests, as the source of its cells."""
 
     names_first_error = False
 
     def read(self, places: Sequence[int], start: int, stop: int) -> Iterator[Piece]:
         raise NotImplementedError("Requests bring their cells with them.")
+
+    def order_of(self, given: Sequence[str], unused: Set[str]) -> list[str | None]:
+        """The request's name for each column. Of other names, it may have only those `unused`."""
+        order: list[str | None] = [None] * len(self.titles)
+        for name in given:
+            if self.has(name):
+                place = self.place(spellings(name)[0])  # it keeps each name that it gets
+                if (other := order[place]) is not None:
+                    raise BadRequest(f"The inputs {other!r} and {name!r} are one column; keep one.")
+                order[place] = name
+            elif unused.isdisjoint(spellings(name)):
+                names = ", ".join(self.titles)[:400]
+                raise BadRequest(f"The model has no input {name!r:.80}. It has {names}.")
+        return order
 
 
 class RawColumns:
@@ -64,7 +78,7 @@ class RawColumns:
         columns = replace(encoding.without_labels().columns, decimals=True)
         self._encoding, self._source = (
             replace(encoding, columns=columns),
-            _Requests("", columns.names),
+            RequestSource("", columns.names),
         )
         self._sparse = {column.name: column for column in columns.sparse}
         lengths = {column.name: column.length for column in columns.dense}
@@ -91,16 +105,7 @@ class RawColumns:
 
     def _find_order(self, given: tuple[str, ...]) -> list[str | None]:
         """The request's name for each input."""
-        order: list[str | None] = [None] * len(self.inputs)
-        for name in given:
-            if self._source.has(name):
-                place = self._source.place(spellings(name)[0])  # it keeps each name that it gets
-                if (other := order[place]) is not None:
-                    raise BadRequest(f"The inputs {other!r} and {name!r} are one column; keep one.")
-                order[place] = name
-            elif self._unused.isdisjoint(spellings(name)):
-                names = ", ".join(own.name for own in self.inputs)[:400]
-                raise BadRequest(f"The model has no input {name!r:.80}. It has {names}.")
+        order = self._source.order_of(given, self._unused)
         for own, found in zip(self.inputs, order, strict=True):
             if found is None and own.name not in self._encoding.columns.optional:
                 raise BadRequest(
@@ -113,9 +118,7 @@ class RawColumns:
         columns: list[Any] = [[None] if name is None else given[name] for name in order]
         are_lists = set(map(type, columns)) <= _PYTHON_LISTS
         for name, values in () if are_lists else zip(order, columns, strict=True):
-            is_sized = getattr(values, "ndim", hasattr(values, "__len__"))
-            if isinstance(values, str | bytes | Mapping | Set) or not is_sized:
-                raise BadRequest(f"The input {name!r} must be a list, even of one value.")
+            check_list(name, values)
         rows = max(lengths := list(map(len, columns)))
         if rows > self._max_rows:
             raise TooLarge(
@@ -158,8 +161,7 @@ class RawColumns:
         narrow = _narrow(values) if sparse else None
         if not isinstance(values, list):
             self._check_items(own, len(values), math.prod(getattr(values, "shape", ())))
-            values = values.tolist() if hasattr(values, "tolist") else values
-            values = values.to_pylist() if hasattr(values, "to_pylist") else list(values)
+            values = as_list(values)
         if self._is_ready(own, values, not sparse and not own.length):
             return values
         if not (own.length or (sparse and sparse.separator)):
@@ -296,6 +298,23 @@ class RawColumns:
                 fits = is_free or is_number or cell in (None, "1", " 1 ")
                 example[own.name] = [None if own.length or not fits else cell] * rows
             yield self.admit(example)
+
+
+def check_list(name: str | None, values: object) -> None:
+    is_sized = getattr(values, "ndim", hasattr(values, "__len__"))
+    if isinstance(values, str | bytes | Mapping | Set) or not is_sized:
+        raise BadRequest(f"The input {name!r} must be a list, even of one value.")
+
+
+def as_list(values: Any) -> list[Any]:
+    """Of Python's own values, from a column of NumPy, torch, pandas or Arrow."""
+    values = values.tolist() if hasattr(values, "tolist") else values
+    return values.to_pylist() if hasattr(values, "to_pylist") else list(values)
+
+
+def exact_below(values: object) -> float:
+    """The size from which a column's floats are whole units apart, if they are narrow ones."""
+    return _EXACT_BELOW.get(_narrow(values), math.inf)
 
 
 def _narrow(values: object) -> Any:

@@ -10,7 +10,7 @@ from google.protobuf.message import DecodeError
 from tpurec.serving import tensors
 from tpurec.serving.grpc_messages import MESSAGES
 from tpurec.serving.refusals import Refusal, as_refusal
-from tpurec.serving.requests import BadRequest, Values
+from tpurec.serving.requests import BadRequest, Extent, Values
 from tpurec.serving.service import Service, unknown_parameter
 
 _SERVICE = "inference.GRPCInferenceService"
@@ -103,15 +103,17 @@ class GrpcServer:
             if output.parameters:
                 raise unknown_parameter(output.parameters[0].key, f"Output {output.name!r}")
         names = [output.name for output in request.outputs]
-        scores = await self._service.infer(model, _columns(request, model.max_rows), names)
+        scores = await self._service.infer(model, _columns(request, model.extent), names)
         outputs: list[dict[str, Any]] = []
         raws = []
         for name, values in scores.items():
-            outputs.append({"name": name, "datatype": "FP32", "shape": values.shape})
+            datatype = model.datatypes[name]
+            outputs.append({"name": name, "datatype": datatype, "shape": values.shape})
             if request.raw:
-                raws.append(values.astype("<f4", copy=False).tobytes())
+                raws.append(tensors.to_raw(datatype, values))
             else:
-                outputs[-1]["contents"] = {"fp32_contents": values.tolist()}
+                typed = list(map(str.encode, values)) if datatype == "BYTES" else values.tolist()
+                outputs[-1]["contents"] = {_CONTENTS[datatype]: typed}
         head = {"model_name": request.model_name, "model_version": number, "id": request.id}
         return {**head, "tensors": outputs, "raw": raws}
 
@@ -127,7 +129,7 @@ def _parse(call: str, body: bytes) -> Any:
         raise BadRequest(f"The message cannot be read as a {call}Request.") from None
 
 
-def _columns(request: Any, max_rows: int) -> dict[str, Values]:
+def _columns(request: Any, extent: Extent) -> dict[str, Values]:
     raws = list(request.raw)
     if raws and len(raws) != len(request.tensors):
         raise BadRequest(
@@ -143,7 +145,7 @@ def _columns(request: Any, max_rows: int) -> dict[str, Values]:
             raise unknown_parameter(tensor.parameters[0].key, f"Input {name!r}")
         filled = tensor.contents.ListFields() if tensor.HasField("contents") else []
         if raws and not filled:
-            columns[name] = tensors.from_raw(name, datatype, shape, max_rows, raws[place])
+            columns[name] = tensors.from_raw(name, datatype, shape, extent, raws[place])
             continue
         own = None if raws else _CONTENTS.get(datatype)
         is_misplaced = not own or any(field.name != own for field, _ in filled)
@@ -151,5 +153,5 @@ def _columns(request: Any, max_rows: int) -> dict[str, Values]:
             where = own or "raw_input_contents"
             raise BadRequest(f"Input {name!r} is {datatype}. Put its values in {where} alone.")
         data = filled[0][1] if filled else ()
-        columns[name] = tensors.from_typed(name, datatype, shape, max_rows, data)
+        columns[name] = tensors.from_typed(name, datatype, shape, extent, data)
     return columns

@@ -4,6 +4,9 @@ from dataclasses import dataclass
 
 MAX_ROWS = 4096
 MAX_IDS = 2**18
+MAX_HISTORIES = 128
+"""A next-item model's rows in a batch. Each is scored against all items."""
+DEFAULT_K, MAX_K = 10, 1000
 
 
 @dataclass(frozen=True)

@@ -40,7 +40,7 @@ def application(
         replicas: each has a host to itself, with the whole model and a queue of its own.
         actor_options: Ray's `ray_actor_options`, such as `{"resources": {"TPU": 4}}`.
         limits: of each replica.
-        scoring: the keywords of `tpurec.Scorer`.
+        scoring: the keywords of `tpurec.Scorer` or `tpurec.Recommender`.
     """
     limits = limits or Limits()
     deployment = serve.deployment(
@@ -64,11 +64,11 @@ class _Replica:
 
     def __init__(self, model: str, name: str, limits: Limits, scoring: dict[str, Any]) -> None:
         quiet_torchrec()
-        from tpurec.serving.scorer import Scorer
+        from tpurec.serving.models import load_model
 
         freeze_objects()
         self._service = Service(name, limits)
-        self._watcher = Watcher(self._service, model, functools.partial(Scorer, **scoring))
+        self._watcher = Watcher(self._service, model, functools.partial(load_model, **scoring))
         self._watcher.load_first()
         self._polling = threading.Thread(None, self._poll, "tpurec-versions", daemon=True)
         self._polling.start()

@@ -1,6 +1,7 @@
 """A saved model as a few XLA programs of fixed sizes, from rows to probabilities."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
 import jax
@@ -70,33 +71,17 @@ class Programs:
         collection = _Collection(table_configs(saved.config), device=torch.device("meta"))
         with torch.random.fork_rng([]):  # the caller's draws do not depend on loading a model
             self._model = build_network(saved.config, collection).eval()
-        state = self._model.state_dict(keep_vars=True)
-        if unlike := state.keys() ^ saved.weights.keys():
-            raise ValueError(f"its weights and its model differ in {min(unlike)!r}")
-        keys = {id(value): key for key, value in state.items()}
+        self._dense = load_dense(self._model, collection, saved.weights)
+        keys = {id(value): key for key, value in self._model.state_dict(keep_vars=True).items()}
         self._rows = [
             saved.weights[keys[id(bag.weight)]] for bag in collection.embedding_bags.values()
         ]
-        tables = set(map(id, collection.parameters()))
-        self._load_dense({key: saved.weights[key] for key in state if id(state[key]) not in tables})
         lists = sum(bool(column.separator) for column in encoding.columns.sparse)
         in_int8 = self._rows[0].dtype == torch.uint8
         self.tables = ServedTables(saved.config["tables"], lists, in_int8, mesh, largest.rows)
-        self.sizes = _sizes(largest, mesh.size)
+        self.sizes = sizes_up_to(largest, mesh.size)
         self._compiled: dict[Size, Any] = {}
         self._held: tuple[list[jax.Array], list[jax.Array]] = [], []
-
-    def _load_dense(self, saved: dict[str, Any]) -> None:
-        state = {key: own[...] if hasattr(own, "shape") else own for key, own in saved.items()}
-        try:
-            self._model.load_state_dict(state, strict=False)
-        except RuntimeError as error:
-            raise ValueError(str(error)) from None
-        named = [*self._model.named_parameters(), *self._model.named_buffers()]
-        self._dense = {name: value.detach() for name, value in named if not value.is_meta}
-        for name, value in self._model.named_parameters():
-            if not value.is_meta and not value.isfinite().all():
-                raise ValueError(f"{name} has values that are not finite")
 
     def prepare(self) -> None:
         """Compile every size, load the weights, and run each size once."""
@@ -132,16 +117,9 @@ class Programs:
                 (logits,), holds = graph([dense, self.tables.lookup(stacks, ids), *weights], {})
             return jax.nn.sigmoid(logits.astype("float32")), holds
 
-        whole = replicated(self._mesh)
-        weights, inputs = jax.tree.map(
-            lambda own: jax.ShapeDtypeStruct(own.shape, own.dtype, sharding=whole),
-            (
-                list(map(to_numpy, self._dense.values())),
-                self._padded(self._encoding.blank(1), size),
-            ),
-        )
-        program = jax.jit(predict, out_shardings=whole)
-        return lower(program, self._mesh, weights, self.tables.stacks, *inputs)
+        weights = list(map(to_numpy, self._dense.values()))
+        inputs = self._padded(self._encoding.blank(1), size)
+        return lower_for(self._mesh, predict, weights, self.tables.stacks, *inputs)
 
     def _capture(self, rows: int) -> Graph:
         predict = logits_of(len(self._encoding.columns.labels))
@@ -187,7 +165,37 @@ class Programs:
         return np.asarray(probabilities), holds
 
 
-def _sizes(largest: Size, devices: int) -> list[Size]:
+def load_dense(
+    model: torch.nn.Module, tables: torch.nn.Module, weights: dict[str, Any]
+) -> dict[str, torch.Tensor]:
+    """Load and return all of the model's weights but those of `tables`, which are on "meta"."""
+    state, left_out = model.state_dict(keep_vars=True), set(map(id, tables.parameters()))
+    if unlike := state.keys() ^ weights.keys():
+        raise ValueError(f"its weights and its model differ in {min(unlike)!r}")
+    saved = {key: weights[key] for key in state if id(state[key]) not in left_out}
+    dense = {key: own[...] if hasattr(own, "shape") else own for key, own in saved.items()}
+    try:
+        model.load_state_dict(dense, strict=False)
+    except RuntimeError as error:
+        raise ValueError(str(error)) from None
+    for name, value in model.named_parameters():
+        if not value.is_meta and not value.isfinite().all():
+            raise ValueError(f"{name} has values that are not finite")
+    named = [*model.named_parameters(), *model.named_buffers()]
+    return {name: value.detach() for name, value in named if not value.is_meta}
+
+
+def lower_for(mesh: Mesh, function: Callable[..., Any], *examples: Any) -> jax.stages.Lowered:
+    """Its results, and its arguments that have no sharding, are whole on every device."""
+    whole = replicated(mesh)
+
+    def shape_of(own: Any) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(own.shape, own.dtype, sharding=getattr(own, "sharding", whole))
+
+    return lower(jax.jit(function, out_shardings=whole), mesh, *jax.tree.map(shape_of, examples))
+
+
+def sizes_up_to(largest: Size, devices: int) -> list[Size]:
     """Each device gets equally many rows, and the room for ids grows with the rows."""
     steps = max(0, math.ceil(math.log(largest.rows / SMALLEST, GROWTH)))
     counts = [min(SMALLEST * GROWTH**step, largest.rows) for step in range(steps)] + [largest.rows]

@@ -32,12 +32,35 @@ class Input(NamedTuple):
     """Of each row's list of numbers, if it holds one."""
 
 
+class Extent(NamedTuple):
+    """How long an input may be: 1 to `most` rows or, in a history, 0 to `most` events."""
+
+    most: int
+    is_history: bool = False
+
+    def check(self, name: str, length: int) -> None:
+        if length > self.most:
+            unit, advice = "rows", "Split it, or raise --max-rows"
+            if self.is_history:
+                unit, advice = "events", "Send the latest, or raise --max-ids"
+            raise TooLarge(
+                f"Input {name!r} has {length:,} {unit}, and a request may have {self.most:,}. "
+                f"{advice}."
+            )
+
+
 class Request(NamedTuple):
     """A request's columns, in the order of the model's inputs, and its share of a batch.
 
-    `ids` counts its sparse values, or is above their number.
+    `ids` counts its sparse values, or is above their number. A history is one row.
     """
 
     columns: list[Values]
     rows: int
     ids: int
+
+
+def check_batch(requests: Sequence[Request], max_rows: int, max_ids: int) -> None:
+    rows, ids = sum(own.rows for own in requests), sum(own.ids for own in requests)
+    if rows > max_rows or ids > max_ids:
+        raise ValueError(f"A batch of {rows:,} rows and {ids:,} ids is too large; split it.")

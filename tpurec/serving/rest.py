@@ -14,7 +14,7 @@ import prometheus_client
 from tpurec.serving import tensors
 from tpurec.serving.batching import Scores
 from tpurec.serving.refusals import Refusal, as_refusal
-from tpurec.serving.requests import BadRequest, TooLarge, Values
+from tpurec.serving.requests import BadRequest, Extent, TooLarge, Values
 from tpurec.serving.service import Service, unknown_parameter
 
 _JSON_LENGTH = "inference-header-content-length"
@@ -144,12 +144,12 @@ async def _infer(
         output.name: _flag(output.parameters, "binary_data", f"Output {output.name!r}", all_binary)
         for output in request.outputs or ()
     }
-    columns = _columns(request.inputs, raw, model.max_rows)
+    columns = _columns(request.inputs, raw, model.extent)
     scores = await service.infer(model, columns, list(binary))
     head = {"model_name": name, "model_version": number}
     if request.id is not None:
         head["id"] = request.id
-    return _answer(head, scores, binary or dict.fromkeys(scores, all_binary))
+    return _answer(head, scores, model.datatypes, binary or dict.fromkeys(scores, all_binary))
 
 
 def _inflated(body: bytes, encoding: str | None, most: int) -> bytes:
@@ -223,7 +223,7 @@ def _flag(parameters: dict[str, Any] | None, key: str, owner: str, default: bool
     return value
 
 
-def _columns(inputs: list[_Input], raw: bytes, max_rows: int) -> dict[str, Values]:
+def _columns(inputs: list[_Input], raw: bytes, extent: Extent) -> dict[str, Values]:
     columns: dict[str, Values] = {}
     start = 0
     for tensor in inputs:
@@ -231,7 +231,7 @@ def _columns(inputs: list[_Input], raw: bytes, max_rows: int) -> dict[str, Value
         if name in columns:
             raise tensors.repeated(name)
         if tensor.data is not None and not tensor.parameters:
-            columns[name] = tensors.from_json(name, datatype, shape, max_rows, tensor.data)
+            columns[name] = tensors.from_json(name, datatype, shape, extent, tensor.data)
             continue
         length = tensor.parameters and _only(
             tensor.parameters, "binary_data_size", f"Input {name!r}"
@@ -243,9 +243,7 @@ def _columns(inputs: list[_Input], raw: bytes, max_rows: int) -> dict[str, Value
                 f"Input {name!r} has a binary_data_size of {length:,}, but {len(raw) - start:,} "
                 "bytes are left. Check it and Inference-Header-Content-Length."
             )
-        columns[name] = tensors.from_raw(
-            name, datatype, shape, max_rows, raw[start : start + length]
-        )
+        columns[name] = tensors.from_raw(name, datatype, shape, extent, raw[start : start + length])
         start += length
     if start < len(raw):
         raise BadRequest(
@@ -255,12 +253,18 @@ def _columns(inputs: list[_Input], raw: bytes, max_rows: int) -> dict[str, Value
     return columns
 
 
-def _answer(head: dict[str, str], scores: Scores, binary: Mapping[str, bool]) -> Response:
+def _answer(
+    head: dict[str, str], scores: Scores, datatypes: Mapping[str, str], binary: Mapping[str, bool]
+) -> Response:
     outputs, raws = [], []
     for name, values in scores.items():
-        output: dict[str, object] = {"name": name, "datatype": "FP32", "shape": values.shape}
+        output: dict[str, object] = {
+            "name": name,
+            "datatype": datatypes[name],
+            "shape": values.shape,
+        }
         if binary[name]:
-            raws.append(values.astype("<f4", copy=False).tobytes())
+            raws.append(tensors.to_raw(datatypes[name], values))
             output["parameters"] = {"binary_data_size": len(raws[-1])}
         else:
             output["data"] = values.tolist()

@@ -7,10 +7,9 @@ from tpurec.buckets import AnyPath, as_path
 from tpurec.checkpoints.loading import open_checkpoint
 from tpurec.export.outputs import CONFIG
 from tpurec.export.reading import open_export
-from tpurec.export.runs import MODEL_TYPE
+from tpurec.export.runs import MODEL_TYPE, names_code
 from tpurec.training.notes import say
 from tpurec.training.run_folder.folder import RunFolder
-from tpurec.training.settings import MODELS
 
 
 class SavedModel(NamedTuple):
@@ -42,7 +41,7 @@ def open_saved(path: str | os.PathLike[str] | AnyPath, trust_code: bool) -> Save
             f"{folder.path} has neither run.json nor {CONFIG}. Give the --out of tpurec train, or "
             "its export."
         )
-    if config.get("model") not in MODELS and not trust_code:
+    if names_code(config) and not trust_code:
         raise ValueError(
             f"{folder.path} builds its model by importing {config.get('model')!r}. If you trust "
             "that, give --trust-code, or trust_code=True in Python."

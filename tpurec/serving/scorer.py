@@ -1,25 +1,17 @@
 """`tpurec.Scorer`: the scoring that `tpurec serve` does, with no server."""
 
-import os
 import threading
 from collections.abc import Mapping, Sequence
 
 import numpy as np
-import torch
 
-from tpurec.buckets import AnyPath
-from tpurec.embeddings.runtime import processes
-from tpurec.embeddings.runtime.mesh import make_mesh
-from tpurec.embeddings.runtime.targets import target_of
 from tpurec.serving.columns import RawColumns, RefusedCell
 from tpurec.serving.limits import MAX_IDS, MAX_ROWS
+from tpurec.serving.loading import IDS_LIMIT, ROWS_LIMIT, Source, loading
 from tpurec.serving.programs import Programs, Size
-from tpurec.serving.requests import BadRequest, Request, Values
-from tpurec.serving.saved import open_saved
+from tpurec.serving.requests import BadRequest, Extent, Request, Values, check_batch
 from tpurec.training.inputs.columns.encodings import Encoding
-from tpurec.training.settings import check_precision
-
-ROWS_LIMIT, IDS_LIMIT = 2**20, 2**26
+from tpurec.training.settings import RANKING
 
 Result = dict[str, np.ndarray] | BadRequest
 
@@ -49,38 +41,27 @@ class Scorer:
 
     def __init__(
         self,
-        path: str | os.PathLike[str] | AnyPath,
+        path: Source,
         *,
         trust_code: bool = False,
         max_rows: int = MAX_ROWS,
         max_ids: int = MAX_IDS,
         precision: str | None = None,
     ) -> None:
-        check_precision(precision)
-        for name, value, limit in (("rows", max_rows, ROWS_LIMIT), ("ids", max_ids, IDS_LIMIT)):
-            if not 1 <= value <= limit:
-                raise ValueError(f"The most {name} of a batch must be 1 to {limit:,}, not {value}.")
-        if processes.count() > 1:
-            raise ValueError("A model is served by one process. Start a server on each host.")
-        saved, mesh = open_saved(path, trust_code), make_mesh()
-        usual = "medium" if target_of(mesh).tpu_kind else torch.get_float32_matmul_precision()
-        self.max_rows, self.max_ids = max_rows, max_ids
-        try:
+        self.max_rows, self.max_ids, self.extent = max_rows, max_ids, Extent(max_rows)
+        largest = Size(max_rows, max_ids)
+        with loading(path, RANKING, trust_code, largest, precision) as (saved, mesh, precision):
             self._encoding = Encoding.from_json(saved.config["encoding"])
             self._columns = RawColumns(self._encoding, max_rows, max_ids)
-            largest = Size(max_rows, max_ids)
-            self._programs = Programs(saved, self._encoding, mesh, largest, precision or usual)
+            self._programs = Programs(saved, self._encoding, mesh, largest, precision)
             self._programs.prepare()
             for example in RawColumns(self._encoding, ROWS_LIMIT, IDS_LIMIT).examples():
                 self._columns.encode([example])
-        except (LookupError, TypeError, AttributeError) as error:
-            raise ValueError(f"The config in {saved.path} is damaged ({error!r}).") from error
-        except ValueError as error:
-            raise ValueError(f"Cannot serve {saved.path}: {str(error).rstrip('.')}.") from error
         self.inputs, self.outputs = (
             self._columns.inputs,
             self._encoding.columns.outputs("probability"),
         )
+        self.datatypes = dict.fromkeys(self.outputs, "FP32")
         self._counts = np.zeros((len(self._encoding.columns.sparse), 2), np.int64)
         self._lock = threading.Lock()
 
@@ -102,9 +83,7 @@ class Scorer:
 
     def score_batch(self, requests: Sequence[Request]) -> list[Result]:
         """A result or an error for each. Together they must keep to `max_rows` and `max_ids`."""
-        rows, ids = sum(own.rows for own in requests), sum(own.ids for own in requests)
-        if rows > self.max_rows or ids > self.max_ids:
-            raise ValueError(f"A batch of {rows:,} rows and {ids:,} ids is too large; split it.")
+        check_batch(requests, self.max_rows, self.max_ids)
         results: dict[int, Result] = {}
         while left := [index for index in range(len(requests)) if index not in results]:
             try:

@@ -69,12 +69,16 @@ class Service:
             {"name": column, "datatype": datatype, "shape": [-1, length] if length else [-1]}
             for column, datatype, length in model.inputs
         ]
+        outputs = [
+            {"name": output, "datatype": datatype, "shape": [-1]}
+            for output, datatype in model.datatypes.items()
+        ]
         return {
             "name": name,
             "versions": [number],
             "platform": "tpurec",
             "inputs": inputs,
-            "outputs": [{"name": one, "datatype": "FP32", "shape": [-1]} for one in model.outputs],
+            "outputs": outputs,
         }
 
     async def infer(

@@ -14,10 +14,12 @@ import numpy as np
 import torch
 from jax.sharding import Mesh
 
+from tpurec.embeddings.lookup import ranking
 from tpurec.embeddings.runtime.mesh import AXIS, REPLICATED, SHARDED, sharded, topology_of
 from tpurec.embeddings.transfer import even_blocks
 from tpurec.export.tables import SCALE_BYTES, split_int8
 from tpurec.planners.search import Constraint, search
+from tpurec.planners.spec.buffers import power_of_two
 from tpurec.planners.spec.plans import Plan
 from tpurec.planners.spec.tables import Table
 from tpurec.training.inputs.rows import Rows
@@ -27,7 +29,6 @@ MAX_STACK_BYTES = 2**33
 
 MAX_TABLE_ROWS = 2**31 - 1
 
-_ALLOWED = Constraint(("table_wise", "row_wise"), engines=("tensorcore",))
 _ALIGNMENT = 64
 """With it a CPU device takes an array over, and makes no copy."""
 
@@ -51,6 +52,8 @@ class ServedTables:
         entries: the tables of a run's config, of which the last `num_lists` take lists.
         in_int8: rows are kept as they were exported, and widened only once they are looked up.
     """
+
+    _ALLOWED = Constraint(("table_wise", "row_wise"), engines=("tensorcore",))
 
     def __init__(
         self,
@@ -95,7 +98,7 @@ class ServedTables:
             raise ValueError(
                 f"{large[0]} has over {MAX_TABLE_ROWS:,} rows, the most that are served."
             )
-        constraints = {table.path: _ALLOWED for table in tables}
+        constraints = {table.path: self._ALLOWED for table in tables}
         return search(tables, topology_of(self._mesh), constraints, batch_size)
 
     def load(self, weights: Sequence[Any]) -> list[jax.Array]:
@@ -175,6 +178,39 @@ class ServedTables:
         ends = found[..., self.width :].reshape(*ids.shape, 2, 2)
         scales = jax.lax.bitcast_convert_type(ends, jnp.float16).astype(jnp.float32)
         return found[..., : self.width] * scales[..., :1] + scales[..., 1:]
+
+
+class ItemTable(ServedTables):
+    """The one table of a next-item model. It is split by rows, so that all devices help to rank."""
+
+    _ALLOWED = Constraint(("row_wise",), engines=("tensorcore",))
+
+    def __init__(self, entry: dict[str, Any], mesh: Mesh, batch_size: int) -> None:
+        super().__init__([entry], 0, False, mesh, batch_size)
+
+    def top_k(
+        self, k: int, stacks: Sequence[jax.Array], queries: jax.Array, exclude: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        """As `tpurec.top_k`. `exclude` is [2, ids]: each one's query, and the id or `NO_ID`."""
+        num_rows, stride = self._entries[0]["num_embeddings"], self._mesh.size
+
+        def on_device(rows: jax.Array, queries: jax.Array, exclude: jax.Array) -> Any:
+            size = min(ranking.block_rows(k, queries), power_of_two(len(rows)))
+
+            def block_at(number: jax.Array) -> tuple[jax.Array, jax.Array]:
+                block = rows.at[number * size + jnp.arange(size)].get(mode="clip")
+                return block, jax.lax.axis_index(AXIS) + stride * number * size
+
+            blocks = ranking.Blocks(math.ceil(len(rows) / size), size, stride, block_at)
+            return ranking.rank_blocks(blocks, num_rows, k, queries, *exclude)
+
+        return jax.shard_map(
+            on_device,
+            mesh=self._mesh,
+            in_specs=(SHARDED, REPLICATED, REPLICATED),
+            out_specs=REPLICATED,
+            check_vma=False,
+        )(stacks[0], queries, exclude)
 
 
 def _aligned_zeros(shape: tuple[int, int], dtype: np.dtype) -> np.ndarray:

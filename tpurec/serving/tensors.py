@@ -1,4 +1,4 @@
-"""Turns the protocol's tensors into columns, and checks them against their shapes and types."""
+"""Turns the protocol's tensors into checked columns, and results into its tensors."""
 
 import math
 import struct
@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tpurec.serving.requests import BadRequest, Float32s, TooLarge, Values
+from tpurec.serving.requests import BadRequest, Extent, Float32s, Values
 
 DTYPES: dict[str, np.dtype] = {
     "BOOL": np.dtype(bool),
@@ -25,30 +25,32 @@ _MANY = 128
 _read_length = struct.Struct("<I").unpack_from
 
 
-def _size(name: str, datatype: str, shape: Sequence[int], max_rows: int) -> int:
+def _size(name: str, datatype: str, shape: Sequence[int], extent: Extent) -> int:
     """The number of values that a tensor declares. It is checked before any is read."""
     if datatype not in DTYPES:
         raise BadRequest(
             f"Input {name!r} has the datatype {datatype!r}. Use one of {', '.join(DTYPES)}."
         )
-    if not 1 <= len(shape) <= 2 or shape[0] < 1 or shape[-1] < 0:
+    if extent.is_history:
+        if not shape or shape[0] < 0 or list(shape[1:]) not in ([], [1]):
+            raise BadRequest(
+                f"Input {name!r} has the shape {list(shape)}. A request is one history, so give "
+                "[events], or [1] for a single value."
+            )
+    elif not 1 <= len(shape) <= 2 or shape[0] < 1 or shape[-1] < 0:
         raise BadRequest(
             f"Input {name!r} has the shape {list(shape)}. Give [rows], or [rows, n] for lists, "
             "with at least one row."
         )
-    if shape[0] > max_rows:
-        raise TooLarge(
-            f"Input {name!r} has {shape[0]:,} rows, and a request may have {max_rows:,}. Split it, "
-            "or raise --max-rows."
-        )
+    extent.check(name, shape[0])
     return math.prod(shape)
 
 
-def from_json(name: str, datatype: str, shape: Sequence[int], max_rows: int, data: list) -> Values:
+def from_json(name: str, datatype: str, shape: Sequence[int], extent: Extent, data: list) -> Values:
     """`data` is flat, or nested as its shape is."""
     if len(data) == 1 and shape == [1] and type(data[0]) in _JSON_TYPES.get(datatype, ()):
         return Float32s(data) if datatype == "FP32" else data  # a single row has dozens of these
-    size, allowed = _size(name, datatype, shape, max_rows), _JSON_TYPES[datatype]
+    size, allowed = _size(name, datatype, shape, extent), _JSON_TYPES[datatype]
     if not allowed.issuperset(map(type, data)):
         if len(shape) == 2 and all(type(row) is list for row in data):
             if any(len(row) != shape[1] for row in data):
@@ -67,9 +69,9 @@ def from_json(name: str, datatype: str, shape: Sequence[int], max_rows: int, dat
     return Float32s(values) if datatype == "FP32" else values
 
 
-def from_raw(name: str, datatype: str, shape: Sequence[int], max_rows: int, raw: bytes) -> Values:
+def from_raw(name: str, datatype: str, shape: Sequence[int], extent: Extent, raw: bytes) -> Values:
     """Numbers are little-endian. Each element of BYTES follows its length, which takes 4 bytes."""
-    size = _size(name, datatype, shape, max_rows)
+    size = _size(name, datatype, shape, extent)
     if datatype == "BYTES":
         return _in_rows(name, shape, size, _texts(name, size, raw))
     dtype = DTYPES[datatype]
@@ -82,9 +84,9 @@ def from_raw(name: str, datatype: str, shape: Sequence[int], max_rows: int, raw:
     return _in_rows(name, shape, size, values)
 
 
-def from_typed(name: str, datatype: str, shape: Sequence[int], max_rows: int, data: Any) -> Values:
+def from_typed(name: str, datatype: str, shape: Sequence[int], extent: Extent, data: Any) -> Values:
     """`data` is a repeated field of gRPC's, whose integers may be wider than the datatype."""
-    size = _size(name, datatype, shape, max_rows)
+    size = _size(name, datatype, shape, extent)
     try:
         if datatype == "BYTES":
             return _in_rows(name, shape, size, [value.decode() for value in data])
@@ -93,6 +95,13 @@ def from_typed(name: str, datatype: str, shape: Sequence[int], max_rows: int, da
         raise _not_text(name) from None
     except OverflowError:
         raise BadRequest(f"Input {name!r} has a value that {datatype} cannot hold.") from None
+
+
+def to_raw(datatype: str, values: np.ndarray) -> bytes:
+    """As `from_raw` reads it."""
+    if datatype != "BYTES":
+        return values.astype(DTYPES[datatype], copy=False).tobytes()
+    return b"".join(len(text).to_bytes(4, "little") + text for text in map(str.encode, values))
 
 
 def repeated(name: str) -> BadRequest:

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tpurec.serving.columns import RawColumns
-from tpurec.serving.requests import BadRequest
+from tpurec.serving.requests import BadRequest, Extent
 from tpurec.serving.tensors import from_json
 from tpurec.training.inputs.columns.encodings import Encoding
 from tpurec.training.inputs.columns.roles import Columns, Dense, Sparse
@@ -33,8 +33,11 @@ def reader(column, **more):
 def as_float32(value):
     widened = float(np.float32(value))
     yield from (np.float32([value]), [np.float32(value)], torch.tensor([widened]))
-    yield from (pa.array([widened], pa.float32()), from_json("x", "FP32", [1], 8, [widened]))
-    yield from_json("x", "FP32", [1, 1], 8, [[widened]])
+    yield from (
+        pa.array([widened], pa.float32()),
+        from_json("x", "FP32", [1], Extent(8), [widened]),
+    )
+    yield from_json("x", "FP32", [1, 1], Extent(8), [[widened]])
 
 
 @pytest.mark.parametrize("separator", [None, "|"])
@@ -45,7 +48,7 @@ def test_a_float32_is_the_category_that_it_was_written_as(separator):
     for values in as_float32(123456789):
         with pytest.raises(BadRequest, match="'x' has ids that have lost digits"):
             read(values)
-    assert read(from_json("x", "FP64", [1], 8, [123456789.0])) == read(["123456789"])
+    assert read(from_json("x", "FP64", [1], Extent(8), [123456789.0])) == read(["123456789"])
 
 
 def test_a_number_is_no_hexadecimal_value():

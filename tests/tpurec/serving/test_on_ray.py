@@ -18,6 +18,7 @@ import pytest
 
 EXAMPLE = Path(__file__).parents[3] / "examples" / "ray_serving.py"
 ADDRESS = "127.0.0.1:8000"
+SONGS = ["100", "A", "007"]
 ROWS = 200
 COLUMNS = {
     "price": [str(n % 11) for n in range(ROWS)],
@@ -36,16 +37,8 @@ def test_a_replica_on_each_node_batches_refuses_and_swaps(cli, tmp_path, quick_x
     cli("train", "--data", data, "--dense", "price", "--out", "next")
     cli("predict", "next", "--data", data, "-o", "scores.csv")
     shutil.copytree("next", "versions/1")
-    env = {
-        "HOME": str(tmp_path),
-        "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
-        "JAX_NUM_CPU_DEVICES": "1",
-        "RAY_USAGE_STATS_ENABLED": "0",
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # which keeps it on 127.0.0.1
-        "RAY_worker_niceness": "0",  # or the other tests would starve its workers
-    }
     with tempfile.TemporaryDirectory() as short:  # a socket's path has at most 107 bytes
-        run_isolated(__file__, tmp_path / "versions", 2, env=env | {"RAY_TMPDIR": short})
+        run_isolated(__file__, tmp_path / "versions", 2, env=environment(tmp_path, short))
     seen = json.loads((tmp_path / "seen.json").read_text())
 
     assert len(set(seen["nodes"])) == len(seen["nodes"]) == 2
@@ -58,6 +51,31 @@ def test_a_replica_on_each_node_batches_refuses_and_swaps(cli, tmp_path, quick_x
     assert seen["batch_requests_sum"] > seen["batch_requests_count"] > 0
     assert seen["bad"][0] == "400" and "'price'" in seen["bad"][1]
     assert seen["large"][0] == "413" and "body" in seen["large"][1]
+
+
+@pytest.mark.slow
+def test_a_replica_recommends_the_next_items(tmp_path, quick_xla):
+    pytest.importorskip("ray.serve")
+    import plays
+    from cluster import run_isolated
+
+    run = plays.trained(tmp_path, "sasrec")
+    expected = plays.recommended(run, {"u": [(song, 0) for song in SONGS]}, 3)["u"][0]
+    with tempfile.TemporaryDirectory() as short:
+        run_isolated(__file__, run, 1, "next-item", env=environment(tmp_path, short))
+    assert json.loads((tmp_path / "seen.json").read_text()) == expected
+
+
+def environment(home, short):
+    return {
+        "HOME": str(home),
+        "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
+        "JAX_NUM_CPU_DEVICES": "1",
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # which keeps it on 127.0.0.1
+        "RAY_TMPDIR": short,
+        "RAY_worker_niceness": "0",  # or the other tests would starve its workers
+    }
 
 
 def infer(columns):
@@ -109,6 +127,10 @@ def ask(folder):
     return seen | {name: float(value) for name, value in totals}
 
 
+def next_items():
+    return [item.decode() for item in infer({"song": SONGS, "k": ["3"]}).as_numpy("item")]
+
+
 if __name__ == "__main__":
     import ray
     from ray import serve
@@ -125,5 +147,7 @@ if __name__ == "__main__":
         assert example.is_alive()
         time.sleep(0.2)
     folder = Path(sys.argv[1]).parent
-    (folder / "seen.json").write_text(json.dumps(ask(folder)))
+    (folder / "seen.json").write_text(
+        json.dumps(next_items() if "next-item" in sys.argv else ask(folder))
+    )
     os._exit(0)  # which ends the namespace's other processes too

@@ -12,6 +12,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import plays
 import pytest
 import served
 import tritonclient.grpc
@@ -195,3 +196,19 @@ def test_the_command_gives_predict_s_scores_for_lists(cli, tmp_path, quick_xla):
         assert metrics(ports[0])["tpurec_values_total", "country", "2"] > 0
         child.terminate()
         assert child.wait(60) == 0
+
+
+@pytest.mark.slow
+def test_the_command_serves_the_next_item_with_or_without_times(tmp_path, quick_xla):
+    run, history = plays.trained(tmp_path, "sasrec"), plays.drawn(1, 20, 0)["u0"]
+    expected = plays.recommended(run, {"u0": history}, 10)["u0"]
+    songs, times = zip(*history, strict=True)
+    in_order = [song for song, _ in sorted(history, key=lambda event: event[1])]
+    with process("-m", "tpurec", "serve", run, "--port", 0, "--grpc-port", 0) as (_, port, _):
+        wait_until_ready(port)
+        for inputs in (
+            [tensor("song", songs, "BYTES"), tensor("played", times, "INT64")],
+            [tensor("song", in_order, "BYTES")],
+        ):
+            items, scores, _ = (own["data"] for own in infer(port, *inputs)[1]["outputs"])
+            assert items == expected[0] and scores == pytest.approx(expected[1], abs=1e-5)

@@ -7,7 +7,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tpurec.serving import tensors
-from tpurec.serving.requests import BadRequest
+from tpurec.serving.requests import BadRequest, Extent
 
 TEXTS = st.lists(
     st.text("aé\0\1", max_size=5) | st.sampled_from(["b" * 255, "c" * 256]), min_size=1
@@ -21,7 +21,7 @@ def serialized(texts):
 def read(size, raw, many):
     with mock.patch.object(tensors, "_MANY", many):
         try:
-            return tensors.from_raw("x", "BYTES", [size], size, raw)
+            return tensors.from_raw("x", "BYTES", [size], Extent(size), raw)
         except BadRequest:
             return None
 
