@@ -313,7 +313,7 @@ def as_list(values: Any) -> list[Any]:
 
 
 def exact_below(values: object) -> float:
-    """The size from which a column's floats are whole units apart, if they are narrow ones."""
+    """From this size on, a column of narrow floats may have rounded a whole number."""
     return _EXACT_BELOW.get(_narrow(values), math.inf)
 
 

@@ -10,9 +10,16 @@ from tpurec.serving.events import HistoryColumns
 from tpurec.serving.limits import MAX_HISTORIES, MAX_IDS
 from tpurec.serving.loading import Source, loading
 from tpurec.serving.programs import Size
-from tpurec.serving.requests import BadRequest, Extent, Request, Values, check_batch
+from tpurec.serving.requests import (
+    BadRequest,
+    Extent,
+    Request,
+    Result,
+    Values,
+    check_batch,
+    lone_answer,
+)
 from tpurec.serving.retrieval import RetrievalPrograms
-from tpurec.serving.scorer import Result
 from tpurec.training.next_item.catalogue import NO_ITEM
 from tpurec.training.next_item.configs import catalogue_of
 from tpurec.training.next_item.histories import Histories
@@ -83,10 +90,8 @@ class Recommender:
         columns, name = dict(history), self._columns.k_name
         if k is not None and name in columns:
             raise BadRequest(f"The input {name!r} is also given as an argument; keep one.")
-        (result,) = self.score_batch([self.admit(columns if k is None else columns | {name: [k]})])
-        if isinstance(result, BadRequest):
-            raise result
-        return result
+        request = self.admit(columns if k is None else columns | {name: [k]})
+        return lone_answer(self.score_batch([request]))
 
     def admit(self, columns: Mapping[str, Values]) -> Request:
         """Check the names and the size of a request, so that it can join a batch."""

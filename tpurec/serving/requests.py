@@ -60,6 +60,17 @@ class Request(NamedTuple):
     ids: int
 
 
+Result = dict[str, np.ndarray] | BadRequest
+
+
+def lone_answer(results: Sequence[Result]) -> dict[str, np.ndarray]:
+    """The outputs of a batch of one request, whose error is raised."""
+    (result,) = results
+    if isinstance(result, BadRequest):
+        raise result
+    return result
+
+
 def check_batch(requests: Sequence[Request], max_rows: int, max_ids: int) -> None:
     rows, ids = sum(own.rows for own in requests), sum(own.ids for own in requests)
     if rows > max_rows or ids > max_ids:

@@ -9,11 +9,17 @@ from tpurec.serving.columns import RawColumns, RefusedCell
 from tpurec.serving.limits import MAX_IDS, MAX_ROWS
 from tpurec.serving.loading import IDS_LIMIT, ROWS_LIMIT, Source, loading
 from tpurec.serving.programs import Programs, Size
-from tpurec.serving.requests import BadRequest, Extent, Request, Values, check_batch
+from tpurec.serving.requests import (
+    BadRequest,
+    Extent,
+    Request,
+    Result,
+    Values,
+    check_batch,
+    lone_answer,
+)
 from tpurec.training.inputs.columns.encodings import Encoding
 from tpurec.training.settings import RANKING
-
-Result = dict[str, np.ndarray] | BadRequest
 
 
 class Scorer:
@@ -72,10 +78,7 @@ class Scorer:
             columns: for each raw column a value for each row, or one value for all. Text is read as
                 in a file, and `None` is a missing value.
         """
-        (result,) = self.score_batch([self.admit(columns)])
-        if isinstance(result, BadRequest):
-            raise result
-        return result
+        return lone_answer(self.score_batch([self.admit(columns)]))
 
     def admit(self, columns: Mapping[str, Values]) -> Request:
         """Check the names and the size of a request, so that it can join a batch."""

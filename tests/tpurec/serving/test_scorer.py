@@ -174,7 +174,7 @@ def test_exports_under_each_sharding(
     folder, expected, monkeypatch, name, devices, tolerance, sharding
 ):
     allowed = tpurec.serving.tables.Constraint((sharding,), engines=("tensorcore",))
-    monkeypatch.setattr("tpurec.serving.tables._ALLOWED", allowed)
+    monkeypatch.setattr("tpurec.serving.tables.ServedTables._ALLOWED", allowed)
     monkeypatch.setattr("tpurec.serving.tables.MAX_STACK_BYTES", 130)
     monkeypatch.setattr(
         "tpurec.serving.tables.even_blocks", lambda rows, _: [range(1), range(1, rows)]
