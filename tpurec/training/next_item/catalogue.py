@@ -8,7 +8,6 @@ import numpy as np
 import pyarrow as pa
 
 from tpurec.training.inputs.columns.vocabularies import Vocabulary, pack, unpack
-from tpurec.training.next_item.events import id_keys
 from tpurec.training.next_item.histories import MAX_ITEMS, EventLog, Histories, places_in, runs
 
 NO_ITEM = -1
@@ -37,10 +36,6 @@ class Catalogue:
     def from_json(cls, saved: dict[str, str]) -> "Catalogue":
         ids = pa.ipc.open_stream(base64.b64decode(saved["ids"])).read_all()["id"].combine_chunks()
         return cls(unpack(saved["keys"], "<i8"), ids, unpack(saved["counts"], "<u4"))
-
-    def rows_of(self, ids: pa.Array) -> np.ndarray:
-        """`NO_ITEM` for an id that has none."""
-        return places_in(self.keys, id_keys(ids))
 
     def encode(self, histories: Histories) -> Histories:
         """With rows in place of keys, and without the events of items that have none."""

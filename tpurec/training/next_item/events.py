@@ -53,7 +53,7 @@ class Times(NamedTuple):
 
 
 def id_keys(ids: pa.Array) -> np.ndarray:
-    return keys_of(Spans.of(ids), "exact")
+    return keys_of(Spans.of(ids.cast(pa.string())), "exact")
 
 
 def read_ids(cells: Cells, name: str) -> pa.Array:
