@@ -42,7 +42,9 @@ def recommend_files(
     header: bool | None = None,
     verbatim: bool = False,
 ) -> int:
-    """Returns the number of users. `output` appears only once it is whole.
+    """What `tpurec recommend` does. Returns the number of users.
+
+    `output` appears only once it is whole.
 
     Several processes call this together, after `tpurec.init()`. The first writes `output`.
     """

@@ -24,11 +24,9 @@ TABLE_LEARNING_RATE = 0.05
 DENSE_LEARNING_RATE = 0.002
 
 DEFAULTS: dict[str, dict[str, Any]] = {
-    RANKING: {"model": MODELS[0], "embedding_dim": EMBEDDING_DIM, "epochs": 1}
-    | {"learning_rate": DENSE_LEARNING_RATE, "table_learning_rate": TABLE_LEARNING_RATE},
+    RANKING: {"model": MODELS[0], "embedding_dim": EMBEDDING_DIM, "epochs": 1},
     NEXT_ITEM: {"model": SEQUENTIAL_MODELS[0], "embedding_dim": 64, "epochs": 200, "patience": 5}
-    | {"max_history": 50, "layers": 2, "dropout": 0.5}
-    | {"learning_rate": 0.002, "table_learning_rate": 0.05},
+    | {"max_history": 50, "layers": 2, "dropout": 0.5},
 }
 
 MAX_COUNT, MAX_STEPS = 2**31, 2**48
@@ -90,8 +88,8 @@ class JobSettings:
     shuffle_rows: int = SHUFFLE_ROWS
 
     embedding_dim: int | None = None
-    learning_rate: float = _BY_TASK
-    table_learning_rate: float = _BY_TASK
+    learning_rate: float = DENSE_LEARNING_RATE
+    table_learning_rate: float = TABLE_LEARNING_RATE
     warmup_steps: int = 0
     decay: str = "none"
     decay_steps: int | None = None

@@ -12,7 +12,7 @@ from tpurec.models import HSTU, SASRec, SequentialModel
 from tpurec.modules.sharding.shard import shard
 from tpurec.planners.spec.plans import Plan
 from tpurec.training.next_item.configs import TABLE, takes_times
-from tpurec.training.settings import DEFAULTS, NEXT_ITEM
+from tpurec.training.settings import DENSE_LEARNING_RATE, TABLE_LEARNING_RATE
 
 Inputs = tuple[Tensor, Tensor, Tensor | None]
 """The model's items, positions and times."""
@@ -29,14 +29,10 @@ def build_trainable(
     config: dict[str, Any], plan: Plan | None
 ) -> tuple[SequentialModel, torch.optim.Optimizer]:
     """The model, with row-wise Adagrad fused into its table, and Adam for the rest."""
-    model, rates = (
-        shard(build_network(config, "meta"), plan, embeddings=[TABLE]),
-        DEFAULTS[NEXT_ITEM],
-    )
+    model = shard(build_network(config, "meta"), plan, embeddings=[TABLE])
     model.reset_items()
-    settings = {"lr": rates["table_learning_rate"]}
-    apply_optimizer_in_backward(RowWiseAdagrad, [model.items.weight], settings)
-    return model, torch.optim.Adam(model.parameters(), rates["learning_rate"], (0.9, 0.98))
+    apply_optimizer_in_backward(RowWiseAdagrad, [model.items.weight], {"lr": TABLE_LEARNING_RATE})
+    return model, torch.optim.Adam(model.parameters(), DENSE_LEARNING_RATE, (0.9, 0.98))
 
 
 def as_inputs(rows: np.ndarray, config: dict[str, Any]) -> Inputs:
