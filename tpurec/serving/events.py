@@ -34,6 +34,8 @@ class HistoryColumns:
         for name, found in zip(self._names[: 1 + takes_times(self._config)], order, strict=False):
             if found is None:
                 raise BadRequest(f"The input {name!r} is missing. Give it, even if it is empty.")
+        for name in given.keys() - {*order, k_name}:
+            self._check_user(name, given[name])
         names = [name for name in order if name is not None]
         for name in names:
             check_list(name, given[name])
@@ -46,6 +48,15 @@ class HistoryColumns:
             )
         k = DEFAULT_K if k_name is None else _read_k(k_name, given[k_name])
         return Request([[k], *columns], 1, events)
+
+    def _check_user(self, name: str, values: Values) -> None:
+        check_list(name, values)
+        self._extent.check(name, len(values))
+        if (users := len(set(map(str, as_list(values))))) > 1:
+            raise BadRequest(
+                f"The input {name!r} has {users:,} different users, and a request is one history. "
+                "Send one for each user."
+            )
 
     def read(self, request: Request) -> tuple[np.ndarray, np.ndarray]:
         """The keys of its items and their times, in order of time. Ties keep their order."""

@@ -112,7 +112,7 @@ def test_it_is_the_eager_model_on_a_sharded_table(folder, recommender):
 
 def test_every_form_of_ids_and_times_is_read_alike(recommender):
     times = [START + 86400, START, START + 60]
-    found = recommender.recommend({"song": ["100", "101", "102"], "played": times})
+    found = recommender.recommend({"song": ["100", "101", "102"], "played": times, "user": [7] * 3})
     dates = [datetime.datetime.fromtimestamp(time, datetime.UTC) for time in times]
     for songs, played in [
         ([100, np.int64(101), b"102"], list(map(str, times))),
@@ -132,6 +132,7 @@ def test_every_form_of_ids_and_times_is_read_alike(recommender):
         ({"song": None}, "'song' is missing"),
         ({"played": None}, "'played' is missing"),
         ({"rating": [1]}, "no input 'rating'. It has song, played, k"),
+        ({"User": ["me", "you"]}, "'User' has 2 different users.*one for each"),
         ({"song": "AA"}, "'song' must be a list"),
         ({"played": [START]}, "'played' has 1 value.*a time for each"),
         ({"song": ["A"] * (MAX_IDS + 1)}, "'song' has 401 events.*--max-ids"),
