@@ -25,6 +25,7 @@ from tpurec.export.writing import DTYPE_CODES
 from tpurec.modules.bags import EmbeddingBagCollection
 from tpurec.modules.sequences import EmbeddingCollection
 from tpurec.training.runs import build_from_config
+from tpurec.training.settings import NEXT_ITEM, task_of
 
 _DTYPES = {code: dtype for dtype, code in DTYPE_CODES.items()}
 _LONGEST_HEADER = 10**8  # the format's own limit
@@ -172,6 +173,8 @@ def _build(folder: AnyPath, config: dict[str, Any], trust_code: bool) -> nn.Modu
     if config.get("model_type") == runs.MODEL_TYPE:
         with _reading(folder / CONFIG):
             name = config["model"]
+            if task_of(config) == NEXT_ITEM:  # only its config can make this fail
+                return build_from_config(config)
         if runs.names_code(config) and not trust_code:
             raise ValueError(
                 f"{folder / CONFIG} builds its model by importing {name!r}. If you trust that, "

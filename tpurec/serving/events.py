@@ -29,6 +29,12 @@ class HistoryColumns:
         self.inputs = [*(Input(*own) for own in datatypes), Input(self.k_name, "INT64")]
         self._source, self._unused = RequestSource("", [*self._names, self.k_name]), {user}
 
+    def warm_up(self) -> None:
+        """Read a time as in training, so that a damaged config fails the load and no request."""
+        if self._columns.time is not None:
+            latest = min(self._config["encoding"]["latest_time"], 2**62)  # a float may round up
+            self.read(Request([[1], ["1"], [latest]], 1, 1))
+
     def admit(self, given: Mapping[str, Values]) -> Request:
         *order, k_name = self._source.order_of(list(given), self._unused)
         for name, found in zip(self._names[: 1 + takes_times(self._config)], order, strict=False):

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -20,10 +21,13 @@ from tpurec.serving.requests import (
     lone_answer,
 )
 from tpurec.serving.retrieval import RetrievalPrograms
-from tpurec.training.next_item.catalogue import NO_ITEM
+from tpurec.training.next_item.catalogue import NO_ITEM, Catalogue
 from tpurec.training.next_item.configs import catalogue_of
+from tpurec.training.next_item.events import id_keys
 from tpurec.training.next_item.histories import Histories
 from tpurec.training.settings import NEXT_ITEM
+
+_IDS_AT_ONCE = 2**18
 
 
 class Recommender:
@@ -63,10 +67,9 @@ class Recommender:
         largest = Size(max_rows, max_ids)
         # With trust, so that any ranking model is refused for its task. No code is imported.
         with loading(path, NEXT_ITEM, True, largest, precision) as (saved, mesh, precision):
-            self._items = catalogue_of(saved.config)
-            if [len(self._items)] != [table["num_embeddings"] for table in saved.config["tables"]]:
-                raise ValueError("its items and its table differ in size")
+            self._items = _checked_catalogue(saved.config)
             self._columns = HistoryColumns(saved.config, self.extent)
+            self._columns.warm_up()
             self._programs = RetrievalPrograms(saved, mesh, largest, precision)
             self._programs.prepare()
             self._warm_up()
@@ -134,3 +137,14 @@ class Recommender:
             is_popular = known.lengths[user : user + 1] == 0
             results.append({"item": ids, "score": scores[user, : len(ids)], "popular": is_popular})
         return results
+
+
+def _checked_catalogue(config: dict[str, Any]) -> Catalogue:
+    """An export's config has no checksum, and a damaged catalogue would give wrong items."""
+    items, (table,) = catalogue_of(config), config["tables"]
+    if {len(items.keys), len(items.ids), len(items.counts)} != {table["num_embeddings"]}:
+        raise ValueError("its items and its table differ in size")
+    parts = (slice(start, start + _IDS_AT_ONCE) for start in range(0, len(items), _IDS_AT_ONCE))
+    if not all(np.array_equal(id_keys(items.ids[part]), items.keys[part]) for part in parts):
+        raise ValueError("its items' ids and their keys differ")
+    return items

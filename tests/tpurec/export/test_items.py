@@ -1,5 +1,7 @@
 """The export of a next-item run, and FAISS's search in it."""
 
+import json
+
 import faiss
 import numpy as np
 import plays
@@ -69,6 +71,14 @@ def test_the_item_files_come_and_go_with_their_export(run, cli, tmp_path, monkey
     assert contents().keys() - before.keys() == {"model.items.faiss", "model.items.parquet"}
     tpurec.save_pretrained(torch.nn.Linear(2, 1), tmp_path / "out", overwrite=True)
     assert contents().keys() == before.keys()
+
+
+def test_a_damaged_config_is_named(run, cli, tmp_path):
+    cli("export", run, "-o", "out")
+    path = tmp_path / "out/config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"model": "other"}))
+    with pytest.raises(ValueError, match=r"config\.json is damaged.*other"):
+        tpurec.from_pretrained("out")
 
 
 @pytest.mark.parametrize("flag", ["--quantize int8", "--format litert"])

@@ -4,6 +4,7 @@ import datetime
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import grpc
 import jax
@@ -32,6 +33,7 @@ from tpurec.serving.retrieval import RetrievalPrograms
 from tpurec.serving.saved import open_saved
 from tpurec.serving.service import Service
 from tpurec.serving.versions import Watcher
+from tpurec.training.next_item.configs import catalogue_of
 
 pytestmark = [pytest.mark.usefixtures("quick_xla"), pytest.mark.xdist_group("recommender")]
 
@@ -246,6 +248,28 @@ def test_versions_swap_and_one_with_nan_is_refused(folder, tmp_path, expected, c
         assert f"{number}: {name}" in (said := capsys.readouterr().err) and "not finite" in said
     publish(4, "items.weight", -1)
     assert list(found()["item"]) != expected["u0"][0][:10]
+
+
+@pytest.mark.parametrize(
+    ("field", "change", "words"),
+    [
+        ("ids", lambda ids: ids[:-1], "differ in size"),
+        ("counts", lambda counts: counts[:-1], "differ in size"),
+        ("ids", lambda ids: ids[::-1], "ids and their keys differ"),
+        ("keys", lambda keys: np.r_[keys[:-1], keys[-1] - 1], "ids and their keys differ"),
+        ("latest_time", None, "damaged.*latest_time"),
+    ],
+)
+def test_a_damaged_config_fails_the_load_and_no_request(folder, monkeypatch, field, change, words):
+    monkeypatch.setattr("tpurec.serving.recommender._IDS_AT_ONCE", 16)
+    saved = open_saved(folder / "export", False)
+    items, encoding = catalogue_of(saved.config), saved.config["encoding"]
+    if change:
+        encoding["catalogue"] = replace(items, **{field: change(getattr(items, field))}).to_json()
+    else:
+        del encoding[field]
+    with pytest.raises(ValueError, match=words):
+        tpurec.Recommender(saved)
 
 
 def test_each_class_names_the_other(folder, tmp_path):
