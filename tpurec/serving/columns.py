@@ -323,7 +323,8 @@ def _narrow(values: object) -> Any:
         return np.float32 if type(values) is Float32s else None
     if isinstance(values, np.ndarray):
         return values.dtype.type if values.dtype.type in _EXACT_BELOW else None
-    return _NARROW.get(str(getattr(values, "dtype", getattr(values, "type", ""))).lower())
+    name = str(getattr(values, "dtype", getattr(values, "type", ""))).lower()
+    return _NARROW.get(name.removesuffix("[pyarrow]"))  # as pandas names Arrow's types
 
 
 def _size(cell: object) -> int:

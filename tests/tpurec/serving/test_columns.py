@@ -1,6 +1,7 @@
 """A value means the same in every form in which it can be sent, and beside any neighbour."""
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pytest
 import torch
@@ -37,6 +38,7 @@ def as_float32(value):
         pa.array([widened], pa.float32()),
         from_json("x", "FP32", [1], Extent(8), [widened]),
     )
+    yield pd.Series([widened], dtype="float32[pyarrow]")
     yield from_json("x", "FP32", [1, 1], Extent(8), [[widened]])
 
 
