@@ -1,6 +1,8 @@
 """Checks a request that is one history, and reads it with the code that reads an event log."""
 
 import datetime
+import decimal
+import uuid
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,8 +16,8 @@ from tpurec.training.inputs.files.sources import BadCell, Cells
 from tpurec.training.next_item.configs import check_time_unit, columns_of, takes_times
 from tpurec.training.next_item.events import id_keys, read_ids, read_times
 
-_IDS = str | int | np.integer
-_TIMES = _IDS | float | datetime.date | np.datetime64
+_IDS = str | int | np.integer | uuid.UUID
+_TIMES = str | int | np.integer | float | decimal.Decimal | datetime.date | np.datetime64
 
 
 class HistoryColumns:
@@ -112,7 +114,7 @@ def _as_text(name: str, values: Values, kinds: Any) -> pa.Array:
     texts: list[bytes | None] = []
     for index, cell in enumerate(list(values) if is_dates else as_list(values)):
         if type(cell) is bool or not (cell is None or isinstance(cell, kinds | bytes)):
-            forms = "text or an integer" if kinds is _IDS else "text or a number"
+            forms = "text or an integer" if kinds is _IDS else "text, an int, a float64 or a date"
             raise BadRequest(f"The input {name!r} has {cell!r:.40} at index {index}. Send {forms}.")
         is_ready = cell is None or isinstance(cell, bytes)
         texts.append(cell if is_ready else str(cell).encode(errors="surrogatepass"))

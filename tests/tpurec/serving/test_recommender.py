@@ -1,8 +1,10 @@
 """A next-item model in Python and behind the server, against `tpurec recommend` and PyTorch."""
 
 import datetime
+import decimal
 import json
 import shutil
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -120,10 +122,14 @@ def test_every_form_of_ids_and_times_is_read_alike(recommender):
         ([100, np.int64(101), b"102"], list(map(str, times))),
         (np.array([100, 101, 102], np.uint8), np.array(times, np.float64)),
         (torch.tensor([100, 101, 102]), np.array(times, "M8[s]").astype("M8[ns]")),
+        (["100", "101", "102"], pa.array(map(decimal.Decimal, times))),
         (pa.array([" 100", "101.0", "102"]), dates),
     ]:
         own = recommender.recommend({"Song": songs, "played": played, "user": [None], "k": ["10"]})
         assert_found(own, (list(found["item"]), found["score"]), 10)
+    own = uuid.UUID(int=7)  # as a Parquet column of UUIDs gives it
+    requests = (recommender.admit({"song": [song], "played": [START]}) for song in (own, str(own)))
+    assert len({recommender._columns.read(request)[0].item() for request in requests}) == 1
     hurried = recommender.recommend({"song": [101, 102, 100], "played": [START] * 3})
     assert not np.array_equal(hurried["score"], found["score"])
 
