@@ -19,7 +19,16 @@ from tpurec.files import writing
 from tpurec.training.inputs.columns.keys import table_rows
 from tpurec.training.inputs.files.datasets import Dataset
 from tpurec.training.inputs.files.sources import Piece
-from tpurec.training.next_item.events import EventColumns, id_keys, read_ids, read_times
+from tpurec.training.next_item.events import (
+    EventColumns,
+    Times,
+    check_one_unit,
+    check_order_is_kept,
+    first_of_each_size,
+    id_keys,
+    read_ids,
+    read_times,
+)
 
 PART_EVENTS = 2**20
 MAX_EVENTS, MAX_ITEMS = 2**32, 50_000_000
@@ -129,24 +138,30 @@ class EventLog:
         return map(self._sorted.get, self._starts)
 
     def _chunks(self, data: Dataset) -> Iterator[pa.RecordBatch]:
-        held, size = [], 0
-        for events in mapped(self._parse, data.pieces(self._columns.names)):
+        held, size, time_sizes = [], 0, dict[int, str]()
+        for events, own in mapped(self._parse, data.pieces(self._columns.names)):
             held.append(events)
+            time_sizes = own | time_sizes
             if (size := size + len(events)) >= PART_EVENTS:
                 yield pa.concat_batches(held)
                 held, size = [], 0
+        check_one_unit(time_sizes)
         if held:
             yield pa.concat_batches(held)
 
-    def _parse(self, piece: Piece) -> pa.RecordBatch:
+    def _parse(self, piece: Piece) -> tuple[pa.RecordBatch, dict[int, str]]:
         cells, (user, item, time) = piece(), self._columns
         users, items = read_ids(cells, user), read_ids(cells, item)
-        whole, fraction = np.zeros((2, len(users))) if time is None else read_times(cells, time)
+        times, sizes = Times(*np.zeros((2, len(users)))), {}
+        if time is not None:
+            times = read_times(cells, time)
+            check_order_is_kept(cells, time)
+            sizes = first_of_each_size(cells, time, times)
         # Mixed, so that the first users are a random sample.
         user_keys = table_rows(id_keys(users)[None], [2**63 - 1], [np.empty(0)]).ravel()
         ids = {"user": users.cast(pa.large_string()), "item": items.cast(pa.large_string())}
         keys = {"user_key": user_keys, "item_key": id_keys(items)}
-        return pa.record_batch(ids | keys | {"whole": whole, "fraction": fraction})
+        return pa.record_batch(ids | keys | times._asdict()), sizes
 
     def _deal(self, chunk: pa.RecordBatch, count: int, dealt: Scratch) -> np.ndarray:
         """Returns where the chunk's events of each part begin."""

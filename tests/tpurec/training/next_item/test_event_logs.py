@@ -76,6 +76,12 @@ NOON = 1709294400
         ("01.03.2024 12:00", "2.3.2024", 12 * 3600),
         ("2024/3/1 12:00", "2024/03/02 9:00:00", 21 * 3600),
         (f"{NOON}.0", f"{NOON}.25", 0.25),
+        (f"{NOON}", f"{NOON},25", 0.25),
+        ("2024-03-01T12:00:00Z", "2024-03-01 13:00:01+01", 1),
+        ("2024-03-01 12:00:00 PM", "2024-03-02 12:30 am", 12.5 * 3600),
+        ("2024/3/1 11:00 AM -0100", "2024/3/1 2:30:00\u202fPM", 2.5 * 3600),
+        ("1 Mar 2024 12:00", "December 1, 2024, 1:00 PM", (275 * 24 + 1) * 3600),
+        ("01-MAR-2024 12:00:00", "2024-03-01 12:00:00,125", 0.125),
     ],
 )
 def test_times_in_their_usual_spellings(path, first, second, gap):
@@ -103,13 +109,62 @@ def test_parquet_s_dates(path):
         ((1, "1.23457E+15", "2024-03-02"), "line 3, column 2: expected an id with all its digits"),
         ((1, "b", ""), "line 3, column 3: expected a number, or a time"),
         ((1, "b", "3/1/2024"), "line 3.*its day or its month may come first"),
+        ((1, "b", "01-03-2024"), "line 3.*its day or its month may come first"),
         ((1, "b", "2024-02-30"), "line 3.*2024-02-30"),
+        ((1, "b", "2024-03-02 14:00 PM"), "line 3.*14:00 PM"),
+        ((1, "b", NOON), "line 3.*Give numbers or dates alone"),
     ],
 )
 def test_a_bad_cell_is_named(path, row, message):
     write_events(path, [(1, "a", "2024-03-01"), row, (1, "c", "2024-03-03")])
     with pytest.raises(ValueError, match=message):
         log_of(path)
+
+
+@pytest.mark.parametrize(
+    ("times", "message"),
+    [
+        (["999", "1.500"], "line 3.*may mark decimals or thousands"),
+        (["1.70929E+12", "1.7093E+12"], "line 2.*A spreadsheet has cut it"),
+        ([0, NOON + 1, 1000 * NOON], f"two units: .*line 3 has {NOON + 1}, and .*line 4 has"),
+    ],
+)
+def test_times_that_would_sort_wrongly_are_refused(path, times, message):
+    with pytest.raises(ValueError, match=message):
+        log_of(write_events(path, [(1, item, at) for item, at in enumerate(times)]))
+
+
+@pytest.mark.parametrize(
+    "times", [["1.500", "12.000"], ["0.5", "1.500", "2"], [0, NOON, "1.8e+09"]]
+)
+def test_times_that_only_look_like_those_are_read(path, times):
+    log = log_of(write_events(path, [(1, item, at) for item, at in enumerate(times)]))
+    assert [at for _, at in listed(log)["1"]] == list(map(float, times))
+
+
+@pytest.mark.parametrize("other", [1000 * NOON, 45352.5, 20240301])
+def test_files_may_spell_times_in_their_own_ways_but_not_in_their_own_units(tmp_path, other):
+    write_events(tmp_path / "a.csv", [(1, "a", "2024-03-01 12:00:01")])
+    write_events(tmp_path / "b.csv", [(1, "b", NOON)])
+    assert listed(log_of(tmp_path)) == {"1": [["b", NOON], ["a", NOON + 1]]}
+    write_events(tmp_path / "c.csv", [(1, "c", other)])
+    with pytest.raises(ValueError, match=f"two units.*c.csv, line 2 has {other}"):
+        log_of(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "column",
+    [{"at": pa.array([1.7e9], pa.float32())}, {"item": pa.array(["1.2E+15"], pa.large_string())}],
+)
+def test_parquet_that_has_lost_digits_is_refused(path, column):
+    pq.write_table(pa.table({"user": [1], "item": [1], "at": [1]} | column), path)
+    with pytest.raises(ValueError, match="with all its digits"):
+        log_of(path)
+
+
+def test_an_accent_is_the_same_however_it_is_composed(path):
+    write_events(path, [(1, "Caf\u00e9", 1), (2, "Cafe\u0301", 2), (2, "Cafe", 3)])
+    assert listed(log_of(path)) == {"1": [["Café", 1]], "2": [["Café", 2], ["Cafe", 3]]}
 
 
 def test_popularity_counts_training_events_and_leaves_out_a_user_s_own(path):

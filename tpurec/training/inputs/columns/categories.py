@@ -61,6 +61,7 @@ def _joined_keys(
 def exact_ids(cells: Cells, name: str) -> pa.Array:
     """The ids as text, in their own letter case. 12.0 and 1.2e+01 are 12, and a null is empty."""
     column = cells.flat(name, "a single id")
+    column = column.cast(pa.string()) if pa.types.is_large_string(column.type) else column
     if (is_rounded := rounded(column)).any():
         raise cells.error(name, int(is_rounded.argmax()), _WHOLE, _SAVE_AS_IDS)
     text = pc.utf8_trim_whitespace(as_text(column).fill_null(""))

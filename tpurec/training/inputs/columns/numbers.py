@@ -128,13 +128,17 @@ def _refuse(is_bad: np.ndarray, cells: Cells, name: str, expected: str, advice: 
         raise cells.error(name, int(is_bad.argmax()), expected, advice)
 
 
+def may_be_thousands(text: pa.Array, mark: str = ".") -> pa.Array:
+    """Which cells are like 4.382."""
+    return pc.match_substring_regex(text, _MAY_BE_THOUSANDS.format(mark))
+
+
 def shows_decimals(text: pa.Array, mark: str = ".") -> bool:
     """Whether any cell has `mark` where it cannot be a thousands separator."""
     has_mark = pc.match_substring(text, mark)
     if not pc.any(has_mark).as_py():
         return False
-    is_unclear = pc.match_substring_regex(text, _MAY_BE_THOUSANDS.format(mark))
-    return bool(pc.any(pc.and_not(has_mark, is_unclear)).as_py())
+    return bool(pc.any(pc.and_not(has_mark, may_be_thousands(text, mark))).as_py())
 
 
 def decimal_marks(columns: Iterable[pa.Array]) -> set[str]:
@@ -182,8 +186,7 @@ def check_points(cells: Cells, columns: Sequence[Dense], values: np.ndarray) -> 
         return
     errors = []
     for name in (column.name for column in columns):
-        is_unclear = pc.match_substring_regex(cells[name], _MAY_BE_THOUSANDS.format("."))
-        if (row := pc.index(is_unclear, True).as_py()) >= 0:
+        if (row := pc.index(may_be_thousands(cells[name]), True).as_py()) >= 0:
             errors.append((row, name))
     if errors:
         row, name = min(errors)
