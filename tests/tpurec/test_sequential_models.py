@@ -102,3 +102,19 @@ def test_what_a_model_cannot_use_is_refused():
         HSTU(10, 9)
     with pytest.raises(ValueError, match="both negatives and their log_q"):
         build(HSTU).loss(torch.ones(2, 6, 8), TARGETS, torch.tensor([1]))
+    with pytest.raises(ValueError, match="one log_q for each"):
+        build(HSTU).loss(torch.ones(2, 6, 8), TARGETS, torch.tensor([1, 2]), torch.zeros(1))
+    with pytest.raises(ValueError, match=r"a target for each query: \(2, 6\), not \(6, 2\)"):
+        build(HSTU).loss(torch.ones(2, 6, 8), TARGETS.T)
+    for inputs in [(ITEMS[0],), (ITEMS, POSITIONS[:, :1]), (ITEMS, POSITIONS, TIMES[:1])]:
+        with pytest.raises(ValueError, match="one shape"):
+            build(HSTU)(*inputs)
+
+
+@pytest.mark.parametrize("kind", [SASRec, HSTU])
+def test_a_row_may_be_longer_than_max_history_if_it_has_positions(kind):
+    model, row = build(kind), ITEMS.view(1, 12)
+    expected = model(ITEMS, POSITIONS).view(1, 12, 8)
+    torch.testing.assert_close(model(row, POSITIONS.view(1, 12)), expected)
+    with pytest.raises(ValueError, match="have 12 items, and max_history is 6"):
+        model(row)

@@ -52,6 +52,7 @@ class SequentialModel(nn.Module):
 
         Without `positions`, each row is one history, with any padding at its end.
         """
+        self._check(items, positions, times)
         places = torch.arange(items.shape[1], device=items.device)
         if positions is None:
             positions = places.expand_as(items)
@@ -63,6 +64,17 @@ class SequentialModel(nn.Module):
         for block in self.blocks:
             states = block(states, *context)
         return self.norm(states)
+
+    def _check(self, items: Tensor, positions: Tensor | None, times: Tensor | None) -> None:
+        """Other shapes would broadcast, and give a wrong result."""
+        shapes = [tuple(own.shape) for own in (items, positions, times) if own is not None]
+        if items.dim() != 2 or any(shape != shapes[0] for shape in shapes):
+            raise ValueError(f"Give all inputs one shape, [rows, length]. They have {shapes}.")
+        if positions is None and items.shape[1] > (most := self.positions.num_embeddings):
+            raise ValueError(
+                f"The rows have {items.shape[1]} items, and max_history is {most}. Keep the "
+                "latest, or give positions if a row holds several histories."
+            )
 
     def _context(self, is_visible: Tensor, distances: Tensor, times: Tensor | None) -> tuple:
         """What each block takes beside the states."""
@@ -83,6 +95,13 @@ class SequentialModel(nn.Module):
         """
         if (negatives is None) != (log_q is None):
             raise ValueError("A sampled softmax needs both negatives and their log_q.")
+        if negatives is not None and log_q is not None and negatives.shape != log_q.shape:
+            raise ValueError("Give one log_q for each of the negatives.")
+        if queries.shape[:-1] != targets.shape:
+            raise ValueError(
+                f"Give a target for each query: {tuple(queries.shape[:-1])}, not "
+                f"{tuple(targets.shape)}."
+            )
         queries, targets = queries.flatten(0, -2), targets.flatten()
         is_real, targets = targets >= 0, targets.clamp(min=0)
         positive = (queries * self.items(targets)).sum(1)
