@@ -65,6 +65,24 @@ def test_ids_keep_their_case_and_zeros_but_not_what_floats_add(path):
     assert [item for item, _ in listed(log_of(path))["u"]] == expected
 
 
+def test_a_point_that_may_mark_thousands_joins_no_ids_and_quotes_part_none(path):
+    path.write_text('user,item,at\nu,1,1\nu,1.000,2\nu, "a b",3\nu,"a b",4\nu,2.00,5\n')
+    assert [item for item, _ in listed(log_of(path))["u"]] == ["1", "1.000", "a b", "2"]
+
+
+@pytest.mark.parametrize(
+    ("items", "expected"),
+    [
+        (pa.array([b" \xff", b"\xff ", b"ab"], pa.binary(2)), ["20ff", "ff20", "6162"]),
+        (pa.array([b" \xff", b"\xff ", b"ab"]), ["20ff", "ff20", "ab"]),
+        (pa.array(["1", "2", "3"]).cast(pa.decimal128(9, 3)), ["1", "2", "3"]),
+    ],
+)
+def test_parquet_s_bytes_and_decimals_as_ids(path, items, expected):
+    pq.write_table(pa.table({"user": [1, 1, 1], "item": items, "at": [1, 2, 3]}), path)
+    assert [item for item, _ in listed(log_of(path))["1"]] == expected
+
+
 NOON = 1709294400
 
 

@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 
 from tpurec.embeddings.runtime.kernel_cache import cached_njit
 from tpurec.training.inputs.columns.keys import MISSING, NOT_HEXADECIMAL, keys_of
+from tpurec.training.inputs.columns.numbers import may_be_thousands
 from tpurec.training.inputs.columns.roles import Columns, Sparse
 from tpurec.training.inputs.files.sources import BadCell, Cells, as_text, is_list, plain
 from tpurec.training.inputs.files.spans import Spans
@@ -64,10 +65,34 @@ def exact_ids(cells: Cells, name: str) -> pa.Array:
     column = column.cast(pa.string()) if pa.types.is_large_string(column.type) else column
     if (is_rounded := rounded(column)).any():
         raise cells.error(name, int(is_rounded.argmax()), _WHOLE, _SAVE_AS_IDS)
-    text = pc.utf8_trim_whitespace(as_text(column).fill_null(""))
-    if not Spans.of(text).hold(*b"+."):
-        return text
-    return pc.replace_substring_regex(_without_exponents(text), r"^(-?\d+)\.0+$", r"\1")
+    text = _id_text(column).fill_null("")
+    if not Spans.of(text).hold(*b'".'):
+        return pc.utf8_trim_whitespace(text)
+    # The quotes that follow a separator and a space are still there.
+    text = pc.utf8_trim_whitespace(pc.replace_substring_regex(text, r'^ +"(.*)" *$', r"\1"))
+    whole = pc.replace_substring_regex(_without_exponents(text), r"^(-?\d+)\.0+$", r"\1")
+    if pa.types.is_decimal(column.type):
+        return whole
+    return pc.if_else(may_be_thousands(text), text, whole)  # 1.000 must not become the id 1
+
+
+def _id_text(column: pa.Array) -> pa.Array:
+    """Bytes that are no text, such as digests, become hexadecimal digits."""
+    if pa.types.is_fixed_size_binary(column.type):
+        return pa.array([cell and cell.hex() for cell in column.to_pylist()], pa.string())
+    if pa.types.is_binary(column.type) or pa.types.is_large_binary(column.type):
+        try:
+            return column.cast(pa.string())
+        except pa.ArrowInvalid:
+            return pa.array(list(map(_decoded, column.fill_null(b"").to_pylist())), pa.string())
+    return as_text(column)
+
+
+def _decoded(cell: bytes) -> str:
+    try:
+        return cell.decode()
+    except UnicodeDecodeError:
+        return cell.hex()
 
 
 def bag_keys(cells: Cells, column: Sparse, among: Columns) -> pa.LargeListArray:
