@@ -6,6 +6,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tpurec.embeddings.runtime import processes
+from tpurec.training.inputs.columns.numbers import NO_NUMBER
 from tpurec.training.inputs.columns.vocabularies import Vocabulary
 from tpurec.training.inputs.files.datasets import Dataset
 from tpurec.training.inputs.files.readings import Reading
@@ -16,6 +17,7 @@ from tpurec.training.next_item.configs import (
     check_time_unit,
     columns_of,
     make_config,
+    takes_times,
 )
 from tpurec.training.next_item.events import EventColumns
 from tpurec.training.next_item.histories import HELD_OUT, EventLog, places_in
@@ -29,19 +31,21 @@ if TYPE_CHECKING:
 
 _ARGUMENTS = {"max_history": "max_history", "layers": "num_layers", "dropout": "dropout"}
 _TIMES = ("time", "timestamp", "ts", "date", "datetime", "event_time", "created_at")
-_NO_IDS = pa.array(["\\N", "NULL", "null", "NaN", "nan", "NA", "None"], pa.large_string())
+_NO_IDS = pa.array([*NO_NUMBER, "<na>", "undefined"], pa.large_string())
 
 
 def choose_columns(
     user: str | None, item: str | None, time: str | None, config: dict[str, Any] | None
 ) -> EventColumns:
-    """By the flags, and where they are `None` as in the run of `config`."""
+    """By the flags, and where they are `None` as in the run of `config`. An empty time is none."""
     before = columns_of(config) if config else (None, None, None)
     pairs = zip((user, item, time), before, strict=True)
     user, item, time = (old if new is None else column_name(new) for new, old in pairs)
     if user is None or item is None:
         raise ValueError("--task next-item needs --user and --item, the columns of their ids.")
-    return EventColumns(user, item, time)
+    if config and takes_times(config) and not time:
+        raise ValueError("This HSTU has learned from times, so --time must name a column of them.")
+    return EventColumns(user, item, time or None)
 
 
 def read_log(data: Dataset, columns: EventColumns, as_listed: bool = False) -> EventLog:
@@ -51,13 +55,17 @@ def read_log(data: Dataset, columns: EventColumns, as_listed: bool = False) -> E
     say(log.describe())
     if columns.time is None and (found := next(filter(data.sources[0].has, _TIMES), None)):
         say(f"Warning: events count in the order of the files. To sort them, give --time {found}.")
-    users = [part.users.filter(pc.is_in(part.users, _NO_IDS)) for part in log]
+    users = [_doubtful(part.users) for part in log]
     for name, ids in ((columns.user, pa.concat_arrays(users)), (columns.item, log.item_ids)):
-        if odd := ids.filter(pc.is_in(ids, _NO_IDS)).to_pylist():
+        if odd := _doubtful(ids).to_pylist():
             say(
                 f"Warning: {odd[0]} counts as an id in {name}. If it means none, remove its events."
             )
     return log
+
+
+def _doubtful(ids: pa.Array) -> pa.Array:
+    return ids.filter(pc.is_in(pc.ascii_lower(ids), _NO_IDS))
 
 
 class EventData:
@@ -89,19 +97,19 @@ class EventData:
                 f"No user has {HELD_OUT + 1} different items, so none can be tested. Give an event "
                 "to a row, and check --user and --item."
             )
-        before = None
+        before, least = None, settings.columns.min_count
         if earlier:
+            least = least or earlier.saved.get("min_count")
             check_time_unit(earlier.saved["config"], log.latest)
             items = catalogue_of(earlier.saved["config"])
             before = items, Vocabulary.of(items.keys, earlier.saved["histories"][0])
-        least = settings.columns.min_count or 1
-        items, vocabulary = learn_catalogue(log, least, before, settings.evict_after)
+        items, vocabulary = learn_catalogue(log, least or 1, before, settings.evict_after)
         if before:
             new = int((places_in(before[0].keys, items.keys) < 0).sum())
             freed = len(before[0]) + new - len(items)
             say(f"{new:,} new item(s) get rows, and {freed:,} give theirs back.")
         config = make_config(model, width, arguments, self._columns, items, log.latest)
-        return {"warnings": [], "config": config, "histories": [vocabulary.history()]}
+        return {"config": config, "histories": [vocabulary.history()], "min_count": least}
 
     def _model(self) -> tuple[str, int, dict[str, Any]]:
         """Its name, width and arguments. After an earlier run, only the dropout may change."""

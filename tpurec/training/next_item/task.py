@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import torch
 
 from tpurec.checkpoints.loading import load_moved
@@ -14,7 +15,7 @@ from tpurec.step.compiled import compile
 from tpurec.training.loop.trainer import Outcome, Validation
 from tpurec.training.next_item.catalogue import NO_ITEM, Catalogue
 from tpurec.training.next_item.configs import TABLE, catalogue_of
-from tpurec.training.next_item.histories import HELD_OUT, EventLog, places_in
+from tpurec.training.next_item.histories import HELD_OUT, EventLog, Histories, places_in
 from tpurec.training.next_item.model import as_inputs, as_tensor, build_trainable, next_item_loss
 from tpurec.training.next_item.packing import PackedBatches
 from tpurec.training.next_item.retrieval import CUTOFF, Retriever
@@ -83,8 +84,6 @@ class NextItemTask:
             self.model, self.optimizer, loss_fn=next_item_loss, replicated=("negatives", "log_q")
         )
         self._retriever = Retriever(self.model, config, items)
-        self._probe = items.encode(next(iter(log)).for_training())
-        self._probe = self._probe.take(np.argsort(-self._probe.lengths, kind="stable")[-1:])
 
     @staticmethod
     def _choose_negatives(settings: JobSettings, items: int, events: int) -> int:
@@ -117,7 +116,8 @@ class NextItemTask:
         return self._batches.windows / self.steps_per_epoch
 
     def check_finite(self) -> None:
-        self._retriever.recommend(self._probe, 1)
+        one = np.ones(1, np.int64)
+        self._retriever.recommend(Histories(pa.nulls(1), one, one - 1, np.zeros(1)), 1)
 
     def validate(self) -> Validation:
         scores = _metrics(self._retriever.score(self._log, HELD_OUT, VALIDATION_USERS))

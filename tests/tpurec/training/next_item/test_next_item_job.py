@@ -20,12 +20,15 @@ from stablehlo import Program
 
 import tpurec
 from tpurec import checkpoints
+from tpurec.training.inputs.columns.choices import Choices
 from tpurec.training.job import JobSettings, run_job
-from tpurec.training.next_item.configs import catalogue_of
+from tpurec.training.next_item.configs import catalogue_of, columns_of
+from tpurec.training.next_item.data import EventData
 from tpurec.training.next_item.model import as_inputs, build_trainable, next_item_loss
 from tpurec.training.next_item.packing import blank
 from tpurec.training.run_folder.folder import RunFolder
 from tpurec.training.runs import open_run
+from tpurec.training.warm_start import EarlierRun
 
 ROWS = [*browsing(users=120), ("odd", "i1", 1), ("odd", "i2", 2), ("odd", "never trained", 3)]
 TINY = {"model": "hstu", "embedding_dim": 8, "layers": 1, "max_history": 6, "batch_size": 16}
@@ -86,11 +89,12 @@ def test_the_metrics_can_be_counted_again_from_recommend_s_file(trained, cli):
 
 def test_recommendations_are_eager_torch_s_best_new_items(trained, cli):
     long = [("=a,b", f"i{item}", 1_700_000_000 + item**3) for item in range(35)]
-    rows = [*ROWS[:40], *long, ("=a,b", "unknown", 1_800_000_000), ("new", "unknown", 5)]
+    rows = [*ROWS[:40], *long, ("=a,b", "unknown", 1_800_000_000), ("new", "N/A", 5)]
     write_events("past.csv", random.Random(0).sample(rows, len(rows)), ("Who", "ITEM", "at"))
     cli("recommend", trained[0].out, "--data", "past.csv", "-o", "next.csv", "--user", "who")
     for note in ("2 event(s) have an item", "1 user(s) have no item", "1 user(s) get fewer"):
         assert note in cli.stderr
+    assert "N/A counts as an id in item" in cli.stderr
     found, run = read("next.csv"), open_run(trained[0].out)
     found["=a,b"] = found.pop("'=a,b")
     model, items = tpurec.unshard(run.model), catalogue_of(run.config)
@@ -150,6 +154,27 @@ def test_going_on_from_a_run_keeps_old_rows_and_starts_new_ones_at_zero(trained,
         assert torch.equal(row, before.get(item, torch.zeros(8)))
 
 
+def test_later_runs_keep_the_min_count_and_may_do_without_times(trained):
+    def after(run, **changes):
+        earlier = run and EarlierRun(RunFolder("earlier"), run, 1)
+        settings = replace(trained[0], model="sasrec", init_from=run and "earlier", **changes)
+        data = EventData(settings, None, earlier)
+        return data.begin() | {"reading": data.reading.to_json()}
+
+    first = after(None, columns=Choices(min_count=1000))
+    third = after(after(first, time=None), time="")
+    assert (len(catalogue_of(third["config"])), columns_of(third["config"]).time) == (0, None)
+    assert len(catalogue_of(after(third, columns=Choices(min_count=2))["config"])) == 40
+
+
+def test_weights_that_are_not_finite_are_not_saved(trained, tmp_path):
+    data = (write_events(tmp_path / "events.csv", [*ROWS, ("lone", "rare", 1)]),)
+    settings = replace(trained[0], data=data, out=str(tmp_path / "run"), max_steps=1)
+    with pytest.raises(FloatingPointError, match="not finite"):
+        run_job(replace(settings, table_learning_rate=1e38, columns=Choices(min_count=2)))
+    assert not RunFolder(settings.out).saved_steps()
+
+
 def test_a_large_catalogue_gets_a_sampled_softmax_and_training_stops_early(cli, monkeypatch):
     monkeypatch.setattr("tpurec.training.next_item.task.MAX_FULL_SOFTMAX", 39)
     monkeypatch.setattr("tpurec.training.next_item.task.NEGATIVES", 16)
@@ -191,6 +216,7 @@ def test_a_run_is_refused_for_the_other_task_and_for_times_in_another_unit(train
         "train --init-from run": "is of --task next-item",
         "train --out run --resume": "is of --task next-item",
         "recommend run -o out.csv": "Give them in the same unit",
+        "recommend run -o out.csv --time=": "has learned from times",
         "recommend run -o out.csv -k 0": "give 1 to",
         "recommend run -o events.csv": "would overwrite",
     }.items():
@@ -229,7 +255,7 @@ def run(*words):
 
 def killed(items, total, title):
     for done, item in enumerate(items):
-        if done == 30 and os.environ["RANK"] == "1":
+        if done == 13 and os.environ["RANK"] == "1":
             os.kill(os.getpid(), signal.SIGKILL)
         yield item
 
@@ -244,14 +270,15 @@ run(*flags, "--out", f"{folder}/broken", "--checkpoint-every", "5")
 @pytest.mark.parametrize("negatives", [0, 16])
 def test_two_processes_give_the_curve_of_one(cli, tmp_path, negatives):
     data = write_events(tmp_path / "events.csv", ROWS)
-    flags = ["train", *flags_of(TINY), "--negatives", negatives, "--json"]
+    flags = ["train", *flags_of(TINY | {"validate_every": 9}), "--negatives", negatives, "--json"]
+    flags += ["--max-steps", 18]  # rounding grows tenfold in a dozen steps
     with Cluster("-c", PROGRAM, tmp_path, data, *flags, devices=1) as cluster:
         expected = cli(*flags, "--data", data, "--devices", 1, "--out", "one")
         first, second = cluster.wait()
     assert second.returncode == -signal.SIGKILL, first.stderr
     assert json.loads(first.stdout)["ndcg@10"] == pytest.approx(expected["ndcg@10"])
     cli(*flags, "--data", data, "--devices", 2, "--out", "broken", "--resume")
-    assert re.search("Resuming after step (20|25|30)", cli.stderr)
+    assert re.search("Resuming after step (5|9|10)", cli.stderr)
     for out in ("whole", "broken"):
         np.testing.assert_allclose(curve(out), curve("one"), atol=1e-4)
     cli("recommend", "whole", "--data", data, "-o", "one.csv")
