@@ -68,7 +68,7 @@ def recommend_files(
     quiet_torchrec()
     from tpurec.dense.precision import commands_precision
     from tpurec.embeddings.runtime.mesh import use_devices_of_each
-    from tpurec.training.next_item.retrieval import GROUP_USERS, Retriever, in_groups
+    from tpurec.training.next_item.retrieval import Retriever, group_size, in_groups
     from tpurec.training.runs import open_run
 
     unseen = cold = short = 0
@@ -79,8 +79,9 @@ def recommend_files(
             if file := None if processes.rank() else stack.enter_context(replacing(target)):
                 file.write(b"user,rank,item,score\n")
         retriever = Retriever(open_run(folder.path).model, config, items)
-        groups = (group for part in log for group in in_groups(part))
-        for group in track(groups, math.ceil(log.users / GROUP_USERS), "Recommending"):
+        size = group_size(min(k, len(items)))
+        groups = (group for part in log for group in in_groups(part, size))
+        for group in track(groups, math.ceil(log.users / size), "Recommending"):
             known = items.encode(group)
             scores, rows = retriever.recommend(known, min(k, len(items)))
             owners, places = np.nonzero(is_found := rows != NO_ITEM)

@@ -21,7 +21,7 @@ from tpurec.training.notes import Track, untracked
 
 CUTOFF = 10
 
-_EVENTS_A_STEP = 2**12
+_EVENTS_A_STEP, _RESULTS = 2**12, 2**19
 GROUP_USERS, _CELLS = 2**10, 2**22
 """A group has at most so many users, and their padded histories at most so many places."""
 
@@ -110,11 +110,16 @@ def _scored(log: EventLog, count: int) -> Iterator[Histories]:
             return
 
 
-def in_groups(histories: Histories) -> Iterator[Histories]:
+def group_size(k: int) -> int:
+    """So few users that their results take little memory, even as lines of text."""
+    return min(GROUP_USERS, _RESULTS // k)
+
+
+def in_groups(histories: Histories, most: int = GROUP_USERS) -> Iterator[Histories]:
     """In order. `top_k` pads the items to leave out, so a very long history has few neighbours."""
     start = 0
     while start < len(histories):
-        longest = np.maximum.accumulate(histories.lengths[start : start + GROUP_USERS])
+        longest = np.maximum.accumulate(histories.lengths[start : start + most])
         size = max(1, int((longest * np.arange(1, len(longest) + 1) <= _CELLS).sum()))
         yield histories.take(np.arange(start, start + size))
         start += size

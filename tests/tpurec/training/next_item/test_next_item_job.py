@@ -87,7 +87,8 @@ def test_the_metrics_can_be_counted_again_from_recommend_s_file(trained, cli):
     assert counts == [121, 41, len(scored), 1]
 
 
-def test_recommendations_are_eager_torch_s_best_new_items(trained, cli):
+def test_recommendations_are_eager_torch_s_best_new_items(trained, cli, monkeypatch):
+    monkeypatch.setattr("tpurec.training.next_item.retrieval._RESULTS", 40)  # several groups
     long = [("=a,b", f"i{item}", 1_700_000_000 + item**3) for item in range(35)]
     rows = [*ROWS[:40], *long, ("=a,b", "unknown", 1_800_000_000), ("new", "N/A", 5)]
     write_events("past.csv", random.Random(0).sample(rows, len(rows)), ("Who", "ITEM", "at"))
