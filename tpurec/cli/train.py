@@ -86,9 +86,13 @@ def train(
     weight: Annotated[_Text, _columns("The samples' weights.", "COL")] = None,
     transform: Annotated[_Text, _columns("Of dense columns: log, standard or none.")] = None,
     hash_buckets: Annotated[_Count, _columns("Hash values into tables of so many rows.")] = None,
-    min_count: Annotated[_Count, _columns("Rarer values get no row. Default: 5; 1.")] = None,
+    min_count: Annotated[
+        _Count, _columns("Rarer values get no row. Default: 5; next item: 1.")
+    ] = None,
     columns: Annotated[Path | None, _columns("These settings in JSON or YAML.", "FILE")] = None,
-    embedding_dim: Annotated[_Count, _loop("The tables' width. Default: 16; 64.")] = None,
+    embedding_dim: Annotated[
+        _Count, _loop("The tables' width. Default: 16; next item: 64.")
+    ] = None,
     learning_rate: Annotated[_Number, _loop("Of the dense layers. Default: 0.002.")] = None,
     table_learning_rate: Annotated[_Number, _loop("Of the tables. Default: 0.05.")] = None,
     warmup_steps: Annotated[int, _loop("The learning rates rise for so long.")] = 0,
