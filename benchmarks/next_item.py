@@ -5,7 +5,6 @@ DATA has amazon/beauty.csv and movielens/ratings.csv.
 
 import argparse
 import collections
-import resource
 import subprocess
 import sys
 import tempfile
@@ -108,6 +107,7 @@ import sys
 from tpurec.training.job import JobSettings, run_job
 columns = {"user": "user", "item": "item", "time": "at"}
 run_job(JobSettings(task="next-item", data=(sys.argv[1],), max_steps=20, **columns))
+print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
 """
 
 
@@ -122,8 +122,7 @@ def memory(_: Path) -> None:
                 table = pa.table(columns | {"at": random.integers(10**9, size=10**6)})
                 pq.write_table(table, f"{folder}/{part}.parquet")
             started = time.perf_counter()
-            subprocess.run([sys.executable, "-c", JOB, folder], check=True)
-        peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 2**10
+            peak = int(subprocess.check_output([sys.executable, "-c", JOB, folder])) / 2**10
         print_row(f"{count:,}", f"{peak:,.0f} MiB", f"{time.perf_counter() - started:.0f} s")
 
 
