@@ -34,7 +34,7 @@ benchmarks: install
 	$(BIN)/python benchmarks/everything.py $(DATA)
 
 lock: | $(UV)
-	$(UV) pip compile pyproject.toml $(addprefix --extra ,tpu serve ray litert dev) --python-version 3.12 --python-platform x86_64-manylinux_2_35 \
+	$(UV) pip compile pyproject.toml $(addprefix --extra ,tpu serve ray litert generative dev) --python-version 3.12 --python-platform x86_64-manylinux_2_35 \
 		--no-header --no-annotate --quiet -o requirements.lock
 
 .venv/installed: pyproject.toml requirements.lock | $(UV)

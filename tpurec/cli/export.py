@@ -54,7 +54,8 @@ def export(
 ) -> None:
     """Write a trained model as safetensors for TorchRec, or as a LiteRT file.
 
-    A next-item model also gets its item vectors as a FAISS index, and their ids.
+    A next-item model also gets its item vectors as a FAISS index, and their ids. A semantic
+    one becomes a Hugging Face folder for vLLM or SGLang.
     """
     is_litert = file_format == Format.litert or (not file_format and output.endswith(".tflite"))
     if not is_litert and (batch_size or bag_size):

@@ -47,7 +47,7 @@ def _in(panel: str) -> Callable[..., OptionInfo]:
 
 
 _data, _columns, _loop, _run = map(_in, ("Data", "Columns", "Training", "The run's folder"))
-_events = _in("The next item")
+_events, _semantic = map(_in, ("The next item", "Semantic ids"))
 _Files = list[str] | None
 _Text = str | None
 _Count = int | None
@@ -61,7 +61,10 @@ def train(
     ] = None,
     model: Annotated[
         _Text,
-        _loop("dlrm (default), dcn, deepfm, mmoe or module:function; sasrec (default) or hstu."),
+        _loop(
+            "dlrm (default), dcn, deepfm, mmoe or module:function. For the next item: sasrec "
+            "(default), hstu or semantic."
+        ),
     ] = None,
     epochs: Annotated[_Count, _loop("Passes over the data. Default: 1; next item: 200.")] = None,
     max_steps: Annotated[_Count, _loop("Stop after this step of the run.")] = None,
@@ -91,7 +94,7 @@ def train(
     ] = None,
     columns: Annotated[Path | None, _columns("These settings in JSON or YAML.", "FILE")] = None,
     embedding_dim: Annotated[
-        _Count, _loop("The tables' width. Default: 16; next item: 64.")
+        _Count, _loop("The tables' width. Default: 16; next item: 64; semantic: 128.")
     ] = None,
     learning_rate: Annotated[_Number, _loop("Of the dense layers. Default: 0.002.")] = None,
     table_learning_rate: Annotated[_Number, _loop("Of the tables. Default: 0.05.")] = None,
@@ -119,10 +122,15 @@ def train(
     time: Annotated[_Text, _events("The events' times. Default: the files' order.", "COL")] = None,
     max_history: Annotated[_Count, _events("Events that the model reads. Default: 50.")] = None,
     layers: Annotated[_Count, _events("Blocks of attention. Default: 2.")] = None,
-    dropout: Annotated[_Number, _events("Default: 0.5.")] = None,
+    dropout: Annotated[_Number, _events("Default: 0.5; semantic: 0.2.")] = None,
     negatives: Annotated[
         _Count, _events("Items sampled for the softmax, or 0 for all. Default: by their number.")
     ] = None,
+    item_vectors: Annotated[
+        _Text, _semantic("The items' vectors. Default: SASRec learns them first.", "FILE|RUN")
+    ] = None,
+    codebook_size: Annotated[_Count, _semantic("Values of a code. Default: by the items.")] = None,
+    beams: Annotated[_Count, _semantic("The least width of a search. Default: 20.")] = None,
 ) -> None:
     """Train a model in one compiled step, and report its metrics on held-out data."""
     flags = dict(locals())

@@ -14,14 +14,17 @@ from typing import BinaryIO
 
 from tpurec.buckets import AnyPath, BucketPath, as_path, can_rename
 from tpurec.files import draft_of, sync, writing
+from tpurec.generative import TOKENIZER, TOKENIZER_CONFIG, TRIE
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 ITEM_VECTORS, ITEM_IDS = "model.items.faiss", "model.items.parquet"
+RUN_CONFIG = "model.run.json"
 FORMAT_VERSION = 1
 
 _DRAFT = ".tpurec.partial"
+_ITEM_FILES = ITEM_VECTORS, ITEM_IDS, RUN_CONFIG, TRIE
 _WEIGHT_FILES = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
 
@@ -45,7 +48,8 @@ def _is_in_use(folder: AnyPath) -> bool:
     """Weights beside a draft, with no config, are what a killed export has left."""
     names = {entry.name for entry in folder.iterdir()}
     if _DRAFT in names:
-        return not all(map(_WEIGHT_FILES.fullmatch, names - {_DRAFT, ITEM_VECTORS, ITEM_IDS}))
+        others = names - {_DRAFT, *_ITEM_FILES, TOKENIZER, TOKENIZER_CONFIG}
+        return not all(map(_WEIGHT_FILES.fullmatch, others))
     return bool(names)
 
 
@@ -93,7 +97,7 @@ def _drafting(path: Path) -> Iterator[Path]:
 
 def _replace_files(folder: AnyPath, put_in_place: Mapping[str, Callable[[], object]]) -> None:
     """Other files stay. The config goes first and comes last, so no mixture can be loaded."""
-    for name in (CONFIG, ITEM_VECTORS, ITEM_IDS):  # the item files are read without the config
+    for name in (CONFIG, *_ITEM_FILES):  # the item files are read without the config
         (folder / name).unlink(missing_ok=True)
     for name in sorted(set(put_in_place) - {CONFIG}):
         put_in_place[name]()

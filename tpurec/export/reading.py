@@ -20,10 +20,11 @@ from tpurec.checkpoints.loading import restore
 from tpurec.checkpoints.optimizers import Optimizers
 from tpurec.embeddings.runtime import processes
 from tpurec.export import runs, tables
-from tpurec.export.outputs import CONFIG, FORMAT_VERSION, INDEX, WEIGHTS, locate
+from tpurec.export.outputs import CONFIG, FORMAT_VERSION, INDEX, RUN_CONFIG, WEIGHTS, locate
 from tpurec.export.writing import DTYPE_CODES
 from tpurec.modules.bags import EmbeddingBagCollection
 from tpurec.modules.sequences import EmbeddingCollection
+from tpurec.training.next_item.configs import is_semantic
 from tpurec.training.runs import build_from_config
 from tpurec.training.settings import NEXT_ITEM, task_of
 
@@ -60,7 +61,8 @@ def from_pretrained(
         weights |= {key: _Int8(weights[key]) for key in in_int8}
         if model is None:
             model = _build(folder, config, trust_code)
-            vars(model)["config"] = config
+            if not is_semantic(config):  # Hugging Face's model needs its own
+                vars(model)["config"] = config
         inner = unwrapped(model)
         materialise(inner)
     at_once = REQUESTS_AT_ONCE if isinstance(folder, BucketPath) else 1
@@ -94,6 +96,9 @@ def _read_config(folder: AnyPath) -> dict[str, Any]:
             f"{folder / CONFIG} has format version {version}, and this tpurec reads up to "
             f"{FORMAT_VERSION}. Upgrade tpurec."
         )
+    if config.get("tpurec_run"):
+        with _reading(folder / RUN_CONFIG):
+            return json.loads((folder / RUN_CONFIG).read_bytes()) | {"tpurec": config["tpurec"]}
     return config
 
 

@@ -10,8 +10,8 @@ from torchrec import KeyedJaggedTensor
 from tpurec.export import outputs
 from tpurec.export.items import item_files
 from tpurec.export.litert import check_installed, save_litert
-from tpurec.export.writing import write_folder
-from tpurec.training.next_item.configs import TABLE, catalogue_of
+from tpurec.export.writing import Pieces, write_folder
+from tpurec.training.next_item.configs import TABLE, catalogue_of, is_semantic
 from tpurec.training.run_folder.folder import RunFolder
 from tpurec.training.runs import Run, open_run
 from tpurec.training.settings import MODELS, NEXT_ITEM, RANKING, check_task, task_of
@@ -32,11 +32,15 @@ def export_safetensors(
         raise ValueError(f"{path} is the run's own folder. Export to another.")
     if quantize:
         _check_ranks(directory, f"--quantize {quantize}")
-    run, beside = open_run(directory), {}
-    if task_of(run.config) == NEXT_ITEM:
-        table = run.model.get_parameter(f"{TABLE}.weight")
-        beside = item_files(table, catalogue_of(run.config).ids)
+    run, beside = open_run(directory), dict[str, Pieces]()
     config = {"model_type": MODEL_TYPE, **run.config}
+    if is_semantic(config):
+        from tpurec.export.semantic import semantic_files
+
+        config, beside = semantic_files(run.model, config)
+    elif task_of(config) == NEXT_ITEM:
+        table = run.model.get_parameter(f"{TABLE}.weight")
+        beside = item_files(table, catalogue_of(config).ids)
     write_folder(run.model, path, config, quantize, overwrite, beside)
 
 

@@ -114,7 +114,8 @@ def write_folder(
         with processes.together("finish an export"), stack:
             if open_file:
                 open_file(CONFIG).write(f"{text}\n".encode())
-            if open_file and len(files) > 1:
+            # Without an index, engines take every safetensors file for weights.
+            if open_file and sum(name.endswith(".safetensors") for name in (*files, *beside)) > 1:
                 places = {entry.key: name for name, own in files.items() for entry in own}
                 sizes = {"total_size": sum(entry.nbytes for entry in entries)}
                 index = {"metadata": sizes, "weight_map": places}

@@ -2,11 +2,12 @@
 
 import threading
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
 
+from tpurec.generative import check_installed
 from tpurec.serving.events import HistoryColumns
 from tpurec.serving.limits import MAX_HISTORIES, MAX_IDS
 from tpurec.serving.loading import Source, loading
@@ -22,10 +23,13 @@ from tpurec.serving.requests import (
 )
 from tpurec.serving.retrieval import RetrievalPrograms
 from tpurec.training.next_item.catalogue import NO_ITEM, Catalogue
-from tpurec.training.next_item.configs import catalogue_of
+from tpurec.training.next_item.configs import catalogue_of, codes_of, is_semantic
 from tpurec.training.next_item.events import id_keys
 from tpurec.training.next_item.histories import Histories
 from tpurec.training.settings import NEXT_ITEM
+
+if TYPE_CHECKING:
+    from tpurec.serving.semantic import SemanticPrograms
 
 _IDS_AT_ONCE = 2**18
 
@@ -70,7 +74,7 @@ class Recommender:
             self._items = _checked_catalogue(saved.config)
             self._columns = HistoryColumns(saved.config, self.extent)
             self._columns.warm_up()
-            self._programs = RetrievalPrograms(saved, mesh, largest, precision)
+            self._programs = _programs_for(saved.config)(saved, mesh, largest, precision)
             self._programs.prepare()
             self._warm_up()
         self.inputs, self.outputs = self._columns.inputs, list(self.datatypes)
@@ -128,7 +132,8 @@ class Recommender:
         scores, rows = self._items.most_popular(known, most)
         with self._lock:  # two programs with collectives must not overlap
             if len(warm := np.flatnonzero(known.lengths)):
-                scores[warm], rows[warm] = self._programs.best(known.take(warm), most)
+                best = self._programs.best(known.take(warm), np.array(ks)[warm], most)
+                scores[warm], rows[warm] = best
             self._counts += len(histories.items), len(histories.items) - len(known.items)
         results: list[Result] = []
         for user, k in enumerate(ks):
@@ -139,10 +144,20 @@ class Recommender:
         return results
 
 
+def _programs_for(config: dict[str, Any]) -> "type[RetrievalPrograms | SemanticPrograms]":
+    if not is_semantic(config):
+        return RetrievalPrograms
+    check_installed()
+    from tpurec.serving.semantic import SemanticPrograms
+
+    return SemanticPrograms
+
+
 def _checked_catalogue(config: dict[str, Any]) -> Catalogue:
     """An export's config has no checksum, and a damaged catalogue would give wrong items."""
-    items, (table,) = catalogue_of(config), config["tables"]
-    if {len(items.keys), len(items.ids), len(items.counts)} != {table["num_embeddings"]}:
+    items = catalogue_of(config)
+    rows = len(codes_of(config)) if is_semantic(config) else config["tables"][0]["num_embeddings"]
+    if {len(items.keys), len(items.ids), len(items.counts)} != {rows}:
         raise ValueError("its items and its table differ in size")
     parts = (slice(start, start + _IDS_AT_ONCE) for start in range(0, len(items), _IDS_AT_ONCE))
     if not all(np.array_equal(id_keys(items.ids[part]), items.keys[part]) for part in parts):

@@ -108,8 +108,11 @@ class RetrievalPrograms:
             raise ValueError("The model got an index out of range, or a value that torch refuses.")
         return np.asarray(states)
 
-    def best(self, histories: Histories, k: int) -> tuple[np.ndarray, np.ndarray]:
-        """As `top_k`, for encoded histories that are not empty. It leaves out all their items."""
+    def best(self, histories: Histories, ks: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
+        """As `top_k`, for encoded histories that are not empty. It leaves out all their items.
+
+        The ranking is exact, so it is the same for any of the histories' own `ks`.
+        """
         packed, lasts = pack_latest(histories, self._length)
         room = min(rows for rows in self._towers if rows >= len(packed))
         states = self._states(np.concatenate([packed, blank(room - len(packed), self._length)]))

@@ -16,7 +16,8 @@ from tpurec.training.next_item.data import EventData
 from tpurec.training.notes import Track, say, untracked
 from tpurec.training.ranking import ClickData
 from tpurec.training.run_folder.folder import RunFolder, check_same_job
-from tpurec.training.settings import NEXT_ITEM, JobSettings, check_task
+from tpurec.training.semantic.data import SemanticData
+from tpurec.training.settings import RANKING, SEMANTIC, JobSettings, check_task
 from tpurec.training.warm_start import EarlierRun
 
 __all__ = ["JobSettings", "Track", "run_job"]
@@ -55,7 +56,11 @@ def run_job(settings: JobSettings, track: Track = untracked) -> dict[str, Any]:
             earlier = EarlierRun.open(settings) if settings.init_from and not has_model else None
             if saved:
                 check_task(saved["config"], settings.task, settings.out, "Give that --task.")
-        data = (EventData if settings.task == NEXT_ITEM else ClickData)(settings, saved, earlier)
+        data: ClickData | EventData
+        if settings.model == SEMANTIC and folder:  # its patience has called for a folder
+            data = SemanticData(settings, saved, folder, lambda first: run_job(first, track))
+        else:
+            data = (ClickData if settings.task == RANKING else EventData)(settings, saved, earlier)
         job: dict[str, Any] = {"settings": settings.steering() | data.reading.flags()}
         job |= {"data": data.identity(), "reading": data.reading.to_json()}
         check_same_job("Cannot join process 0", processes.from_first("compare jobs", job), job)

@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Sequence
 from contextlib import ExitStack
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
@@ -12,16 +13,20 @@ from tpurec.buckets import as_path
 from tpurec.compat.loggers import quiet_torchrec
 from tpurec.embeddings.runtime import processes
 from tpurec.files import replacing
+from tpurec.generative import MAX_BEAMS
 from tpurec.training.inputs.files.datasets import check_flags_apply, open_dataset
 from tpurec.training.inputs.files.listings import undo_shell_order
 from tpurec.training.inputs.files.readings import Reading
-from tpurec.training.next_item.catalogue import NO_ITEM
-from tpurec.training.next_item.configs import catalogue_of, check_time_unit
+from tpurec.training.next_item.catalogue import NO_ITEM, Catalogue
+from tpurec.training.next_item.configs import catalogue_of, check_time_unit, is_semantic
 from tpurec.training.next_item.data import choose_columns, read_log
 from tpurec.training.notes import Track, say, untracked
 from tpurec.training.results import CsvCells, as_lines, check_output
 from tpurec.training.run_folder.folder import RunFolder
 from tpurec.training.settings import NEXT_ITEM, check_precision, check_task
+
+if TYPE_CHECKING:
+    from tpurec.training.next_item.retrieval import Retriever
 
 MAX_K = 10_000
 
@@ -57,6 +62,8 @@ def recommend_files(
             check_output(target, folder.path, patterns)
         config = (run := folder.read_run())["config"]
         check_task(config, NEXT_ITEM, folder.path, "Use tpurec predict.")
+        if is_semantic(config) and k > MAX_BEAMS:
+            raise ValueError(f"-k is {k}, and a beam search finds at most {MAX_BEAMS:,} items.")
         columns, items = choose_columns(user, item, time, config), catalogue_of(config)
     paths = undo_shell_order(list(map(os.fspath, patterns)))
     data = open_dataset(paths, columns.names, Reading.of(separator, header, run))
@@ -68,8 +75,7 @@ def recommend_files(
     quiet_torchrec()
     from tpurec.dense.precision import commands_precision
     from tpurec.embeddings.runtime.mesh import use_devices_of_each
-    from tpurec.training.next_item.retrieval import Retriever, group_size, in_groups
-    from tpurec.training.runs import open_run
+    from tpurec.training.next_item.retrieval import group_size, in_groups
 
     unseen = cold = short = 0
     with ExitStack() as stack:
@@ -78,7 +84,7 @@ def recommend_files(
         with processes.together("open the output"):
             if file := None if processes.rank() else stack.enter_context(replacing(target)):
                 file.write(b"user,rank,item,score\n")
-        retriever = Retriever(open_run(folder.path).model, config, items)
+        retriever = _open_retriever(folder, items)
         size = group_size(min(k, len(items)))
         groups = (group for part in log for group in in_groups(part, size))
         for group in track(groups, math.ceil(log.users / size), "Recommending"):
@@ -107,3 +113,15 @@ def recommend_files(
         say(f"{short:,} user(s) get fewer than {k:,} items, because no more are left.")
     cells.tell("id(s)")
     return log.users
+
+
+def _open_retriever(folder: RunFolder, items: Catalogue) -> "Retriever":
+    from tpurec.training.next_item.retrieval import TableRetriever
+    from tpurec.training.runs import open_run
+
+    run = open_run(folder.path)
+    if not is_semantic(run.config):
+        return TableRetriever(run.model, run.config, items)
+    from tpurec.training.semantic.task import BeamRetriever
+
+    return BeamRetriever(run.model, run.config, items)

@@ -1,6 +1,7 @@
 """The model that `tpurec train --out` has left in a folder.
 
-A next-item model is one of `tpurec.models`, and its config has the items' ids.
+A next-item model is one of `tpurec.models`, or Hugging Face's `Qwen3ForCausalLM`. Its config has
+the items' ids.
 
 A ranking model is called as `model(dense_features, sparse_features)`, and returns logits of shape
 [rows, labels], or [rows] if the user's own does. The labels' probabilities are their sigmoid.
@@ -21,13 +22,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
+from torch.optim import Optimizer
 
 from tpurec.buckets import AnyPath
 from tpurec.checkpoints import DamagedCheckpoint, load
+from tpurec.generative import check_installed
 from tpurec.modules.bags import EmbeddingBagCollection
 from tpurec.training.inputs.columns.encodings import Encoding
 from tpurec.training.model.models import build_network, build_trainable, table_configs
 from tpurec.training.next_item import model as next_item
+from tpurec.training.next_item.configs import is_semantic
 from tpurec.training.notes import say
 from tpurec.training.run_folder.checkpointing import load_newest
 from tpurec.training.run_folder.folder import RunFolder
@@ -67,8 +71,7 @@ def open_run(directory: str | os.PathLike[str] | AnyPath) -> Run:
     config, result = folder.read_run()["config"], folder.read_result()
     if not folder.saved_steps():
         raise ValueError(f"The run in {folder.path} has saved no checkpoint yet; resume it.")
-    build = next_item.build_trainable if task_of(config) == NEXT_ITEM else build_trainable
-    model, optimizer = build(config, None)
+    model, optimizer = _build_trainable(config)
     if result is None:
         step = load_newest(folder, model, optimizer)["step"]
         say(f"The run in {folder.path} has not finished; this is its model after step {step:,}.")
@@ -80,8 +83,20 @@ def open_run(directory: str | os.PathLike[str] | AnyPath) -> Run:
     return Run(model.eval(), config, step)
 
 
+def _build_trainable(config: dict[str, Any]) -> tuple[nn.Module, Optimizer]:
+    if is_semantic(config):
+        check_installed()
+        from tpurec.training.semantic import task
+
+        return task.build_trainable(config)
+    build = next_item.build_trainable if task_of(config) == NEXT_ITEM else build_trainable
+    return build(config, None)
+
+
 def build_from_config(config: dict[str, Any]) -> nn.Module:
     """The model with new weights. A user's `module:function` is imported and called for it."""
+    if is_semantic(config):
+        return _build_trainable(config)[0]
     if task_of(config) == NEXT_ITEM:
         return next_item.build_network(config)
     return build_network(config, EmbeddingBagCollection(table_configs(config)))

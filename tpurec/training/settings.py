@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from tpurec.buckets import as_path
+from tpurec.generative import MAX_BEAMS, MAX_CODEBOOK_SIZE
 from tpurec.planners.files.dialects import Hints
 from tpurec.planners.spec.plans import Plan
 from tpurec.training.inputs.columns.choices import Choices
@@ -14,7 +15,8 @@ from tpurec.training.inputs.shuffling import MAX_STREAMS, SHUFFLE_ROWS, STREAMS
 
 RANKING, NEXT_ITEM = TASKS = ("ranking", "next-item")
 MODELS = ("dlrm", "dcn", "deepfm", "mmoe")
-SEQUENTIAL_MODELS = ("sasrec", "hstu")
+SEMANTIC = "semantic"
+SEQUENTIAL_MODELS = ("sasrec", "hstu", SEMANTIC)
 PRECISIONS = ("highest", "high", "medium")
 DECAYS = ("none", "linear", "cosine")
 FUNCTION = re.compile(r"(.+\.py|[\w.]+):(\w+)")
@@ -28,23 +30,35 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     NEXT_ITEM: {"model": SEQUENTIAL_MODELS[0], "embedding_dim": 64, "epochs": 200, "patience": 5}
     | {"max_history": 50, "layers": 2, "dropout": 0.5},
 }
+_SEMANTIC_DEFAULTS = {"embedding_dim": 128, "dropout": 0.2, "beams": 20}
+
+NO_SEMANTIC_START = (
+    "--init-from is not for --model semantic, since each run makes its own ids. Leave it out. To "
+    "use the vectors of a run of sasrec or hstu, give that as --item-vectors."
+)
 
 MAX_COUNT, MAX_STEPS = 2**31, 2**48
 
 _BY_TASK: Any = None
 _FROM_EARLIER_RUN = ("model", "embedding_dim", "max_history", "layers", "dropout")
-_FOR_NEXT_ITEM = ("user", "item", "time", "max_history", "layers", "dropout", "negatives")
+_FOR_SEMANTIC = ("item_vectors", "codebook_size", "beams")
+_FOR_NEXT_ITEM = (
+    *("user", "item", "time", "max_history", "layers", "dropout", "negatives"),
+    *_FOR_SEMANTIC,
+)
+_FOR_TABLES = ("plan", "negatives", "table_learning_rate")
 _FOR_RANKING = (
     *("test", "test_fraction", "validation", "validation_fraction", "streams", "shuffle_rows"),
     "group_by",
 )
 _LIMITS = {"max_history": 2**13, "layers": 2**7, "negatives": 2**20}
+_LIMITS |= {"codebook_size": MAX_CODEBOOK_SIZE, "beams": MAX_BEAMS}
 
 _STEPS = ("max_steps", "warmup_steps", "decay_steps", "validate_every", "checkpoint_every")
 _COUNTS = (
     *("epochs", "max_steps", "batch_size", "devices", "embedding_dim", "decay_steps", "patience"),
     *("validate_every", "streams", "shuffle_rows", "checkpoint_every", "keep_checkpoints"),
-    *("evict_after", "max_history", "layers"),
+    *("evict_after", "max_history", "layers", "codebook_size", "beams"),
 )
 _STEERING = (
     *("model", "batch_size", "seed", "embedding_dim", "learning_rate", "table_learning_rate"),
@@ -59,7 +73,7 @@ class JobSettings:
 
     `devices` is for each process. Without `data`, the job trains on a generated click log.
     What is `None` gets the default of the `task`, or the model of the run in `init_from`. See
-    docs/training.md and docs/next-item.md.
+    docs/training.md, docs/next-item.md and docs/generative.md.
 
     Example:
         >>> import tpurec
@@ -119,9 +133,14 @@ class JobSettings:
     dropout: float | None = None
     negatives: int | None = None
 
+    item_vectors: str | None = None
+    codebook_size: int | None = None
+    beams: int | None = None
+
     def __post_init__(self) -> None:
         self._check_task()
-        for name, default in DEFAULTS[self.task].items():
+        defaults = DEFAULTS[self.task] | (_SEMANTIC_DEFAULTS if self.model == SEMANTIC else {})
+        for name, default in defaults.items():
             if getattr(self, name) is None and not (self.init_from and name in _FROM_EARLIER_RUN):
                 object.__setattr__(self, name, default)
         if self.decay not in DECAYS:
@@ -166,7 +185,7 @@ class JobSettings:
                 raise ValueError(f"{flag(strays[0])} needs --task {NEXT_ITEM}.")
             return
         if self.model not in (None, *SEQUENTIAL_MODELS):
-            choices = " or ".join(SEQUENTIAL_MODELS)
+            choices = "{}, {} or {}".format(*SEQUENTIAL_MODELS)
             raise ValueError(f"--model is {self.model!r}; for the next item choose {choices}.")
         if not self.data:
             raise ValueError(f"--task {NEXT_ITEM} needs --data, a log with an event to a row.")
@@ -175,6 +194,24 @@ class JobSettings:
         strays += [n for n in _FOR_RANKING if getattr(self, n) != getattr(JobSettings, n)]
         if strays:
             raise ValueError(f"{flag(strays[0])} is for --task {RANKING}. Leave it out.")
+        self._check_semantic()
+
+    def _check_semantic(self) -> None:
+        if self.model != SEMANTIC:
+            if strays := [name for name in _FOR_SEMANTIC if getattr(self, name) is not None]:
+                raise ValueError(f"{flag(strays[0])} needs --model {SEMANTIC}.")
+            return
+        if self.init_from is not None:
+            raise ValueError(NO_SEMANTIC_START)
+        if self.evict_after is not None:
+            raise ValueError(f"--evict-after is not for --model {SEMANTIC}. Leave it out.")
+        if self.item_vectors is not None:
+            as_path(self.item_vectors, "--item-vectors")
+            if strays := [n for n in _FOR_TABLES if getattr(self, n) != getattr(JobSettings, n)]:
+                raise ValueError(
+                    f"{flag(strays[0])} is for the SASRec that makes item vectors, and with "
+                    "--item-vectors there is none. Leave it out."
+                )
 
     def _check_held_out(self, name: str, fraction: float | None) -> None:
         if fraction is not None and getattr(self, name):
@@ -202,6 +239,7 @@ class JobSettings:
         """The settings that a resumed run must share with its start, by flag."""
         chosen: dict[str, object] = {"init_from": "given" if self.init_from else None}
         chosen |= {name: getattr(self, name) for name in _STEERING} | asdict(self.columns)
+        chosen["item_vectors"] = "given" if self.item_vectors else None  # it may have moved
         least = MIN_COUNT if self.task == RANKING else 1
         for name, default in {"transform": "log", "min_count": least}.items():
             chosen[name] = chosen[name] or default

@@ -28,6 +28,7 @@ class ClickTask:
     """A click model in a compiled step, with its batches and its held-out rows."""
 
     loss_name, best = "logloss", "lowest validation log loss"
+    has_tables = True
 
     def __init__(
         self,

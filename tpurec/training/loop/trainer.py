@@ -43,6 +43,7 @@ class Task(Protocol):
     """A model with its data. `validate_every` is 0 if it has none to validate on."""
 
     model: Any
+    has_tables: bool
     optimizer: torch.optim.Optimizer
     step: CompiledStep
     steps_per_epoch: int
@@ -113,7 +114,7 @@ class Trainer:
                 f"The run has made {self.progress.step:,} steps, but --epochs and --max-steps "
                 f"allow {self._last_step:,}. Raise them."
             )
-        self._table_groups = fused_optimizer(task.model).param_groups
+        self._table_groups = fused_optimizer(task.model).param_groups if task.has_tables else []
         self._rates: deque[float] = deque(maxlen=1000)
         self._is_stopping = False
 

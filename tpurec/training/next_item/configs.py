@@ -2,9 +2,14 @@
 
 from typing import Any
 
+import numpy as np
+
+from tpurec.generative import DEPTH
+from tpurec.generative.trie import Trie
+from tpurec.training.inputs.columns.vocabularies import pack, unpack
 from tpurec.training.next_item.catalogue import Catalogue
 from tpurec.training.next_item.events import EventColumns
-from tpurec.training.settings import NEXT_ITEM
+from tpurec.training.settings import NEXT_ITEM, SEMANTIC
 
 TABLE = "items"
 
@@ -31,6 +36,28 @@ def make_config(
             "catalogue": catalogue.to_json(),
         },
     }
+
+
+def with_semantic_ids(
+    config: dict[str, Any], codes: np.ndarray, codebook_size: int, beams: int | None
+) -> dict[str, object]:
+    """The codes' few embeddings are ordinary weights, so the model has no table."""
+    arguments = {name: own for name, own in config["arguments"].items() if name != "num_heads"}
+    arguments |= {"width": config["tables"][0]["embedding_dim"], "codebook_size": codebook_size}
+    encoding = config["encoding"] | {"codes": pack(codes, "<u2")}
+    return config | {"arguments": arguments, "beams": beams, "tables": [], "encoding": encoding}
+
+
+def is_semantic(config: dict[str, Any]) -> bool:
+    return config.get("model") == SEMANTIC
+
+
+def codes_of(config: dict[str, Any]) -> np.ndarray:
+    return unpack(config["encoding"]["codes"], "<u2").reshape(-1, DEPTH)
+
+
+def trie_of(config: dict[str, Any]) -> Trie:
+    return Trie(codes_of(config).astype(np.int64), config["arguments"]["codebook_size"])
 
 
 def columns_of(config: dict[str, Any]) -> EventColumns:

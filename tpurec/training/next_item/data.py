@@ -16,13 +16,14 @@ from tpurec.training.next_item.configs import (
     catalogue_of,
     check_time_unit,
     columns_of,
+    is_semantic,
     make_config,
     takes_times,
 )
 from tpurec.training.next_item.events import EventColumns
 from tpurec.training.next_item.histories import HELD_OUT, EventLog, places_in
 from tpurec.training.notes import say
-from tpurec.training.settings import JobSettings, flag
+from tpurec.training.settings import NO_SEMANTIC_START, JobSettings, flag
 from tpurec.training.splits import identity_of, open_files
 from tpurec.training.warm_start import EarlierRun
 
@@ -88,7 +89,7 @@ class EventData:
     def resume(self, saved: dict[str, Any]) -> None:
         self.log = read_log(self._data, self._columns)
 
-    def begin(self) -> dict[str, object]:
+    def begin(self) -> dict[str, Any]:
         settings, earlier = self._settings, self._earlier
         model, width, arguments = self._model()
         self.log = log = read_log(self._data, self._columns)
@@ -116,7 +117,8 @@ class EventData:
         names = "model", "embedding_dim", *_ARGUMENTS
         chosen = {name: getattr(self._settings, name) for name in names}
         if self._earlier:
-            config = self._earlier.saved["config"]
+            if is_semantic(config := self._earlier.saved["config"]):
+                raise ValueError(NO_SEMANTIC_START)
             own = {"model": config["model"], "embedding_dim": config["tables"][0]["embedding_dim"]}
             own |= {name: config["arguments"][key] for name, key in _ARGUMENTS.items()}
             for name in names:

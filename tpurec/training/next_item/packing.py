@@ -30,17 +30,21 @@ def pack_latest(histories: Histories, length: int) -> tuple[np.ndarray, np.ndarr
     return rows, places + lengths - 1
 
 
-def pack_pairs(histories: Histories, length: int) -> tuple[np.ndarray, int]:
+def pack_pairs(
+    histories: Histories, length: int, holds_targets: bool = False
+) -> tuple[np.ndarray, int]:
     """Each event with the next as its target, and the number of windows that they make.
 
-    A long history is cut into windows from its end on.
+    A long history is cut into windows from its end on. If one `holds_targets`, it is longer by its
+    last target, and the field of targets stays empty.
     """
     pairs = np.maximum(histories.lengths - 1, 0)
     counts = -(-pairs // length)
     passed = length * runs(np.zeros(len(counts), np.int64), counts)
     lengths = np.minimum(np.repeat(pairs, counts) - passed, length)
     starts = np.repeat(histories.ends - 1, counts) - passed - lengths
-    return _pack(histories, starts, lengths, length, True)[0], len(lengths)
+    sizes = lengths + holds_targets, length + holds_targets
+    return _pack(histories, starts, *sizes, not holds_targets)[0], len(lengths)
 
 
 def _pack(
@@ -80,11 +84,18 @@ class PackedBatches:
     """The training rows, in a scratch file. A batch has about `batch_size` windows, and each epoch
     has every row once. The batches are the same for any number of processes."""
 
-    def __init__(self, parts: Iterable[Histories], length: int, batch_size: int, seed: int) -> None:
-        self._scratch, self._length, self._seed = Scratch(), length, seed
+    def __init__(
+        self,
+        parts: Iterable[Histories],
+        length: int,
+        batch_size: int,
+        seed: int,
+        holds_targets: bool = False,
+    ) -> None:
+        self._scratch, self._length, self._seed = Scratch(), length + holds_targets, seed
         self.count = self.windows = 0
         for part in parts:
-            rows, windows = pack_pairs(part, length)
+            rows, windows = pack_pairs(part, length, holds_targets)
             self._scratch.append(rows[np.random.default_rng(seed).permutation(len(rows))].tobytes())
             self.count, self.windows = self.count + len(rows), self.windows + windows
         wanted = min(self.count, math.ceil(batch_size * self.count / max(self.windows, 1))) or 1

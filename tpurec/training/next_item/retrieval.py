@@ -1,5 +1,6 @@
 """Finds the best next items for histories, and scores those against the held-out ones."""
 
+import abc
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -26,15 +27,15 @@ GROUP_USERS, _CELLS = 2**10, 2**22
 """A group has at most so many users, and their padded histories at most so many places."""
 
 
-class Retriever:
+class Retriever(abc.ABC):
     """A model that recommends. With several processes, all call it with the same histories."""
 
-    def __init__(self, model: Any, config: dict[str, Any], items: Catalogue) -> None:
-        self.catalogue, self._model, self._config = items, model, config
-        self._length = config["arguments"]["max_history"]
-        self._rows = 2 ** math.ceil(math.log2(max(1, _EVENTS_A_STEP / self._length)))
-        self._rows = math.ceil(self._rows / processes.count()) * processes.count()
-        self._step = compile(model, loss_fn=_states)
+    def __init__(self, items: Catalogue) -> None:
+        self.catalogue = items
+
+    @abc.abstractmethod
+    def best(self, histories: Histories, k: int) -> tuple[np.ndarray, np.ndarray]:
+        """As `recommend`, for histories that are not empty."""
 
     def recommend(self, histories: Histories, k: int) -> tuple[np.ndarray, np.ndarray]:
         """The scores and rows of each encoded history's best items, as `top_k` gives them.
@@ -43,35 +44,10 @@ class Retriever:
         """
         scores, rows = self.catalogue.most_popular(histories, k)
         if len(known := np.flatnonzero(histories.lengths)):
-            queries = self._queries(histories.take(known))
-            own = np.arange(*local_range(len(known)))
-            had = histories.take(known[own])
-            exclude = JaggedTensor(as_tensor(had.items), lengths=as_tensor(had.lengths))
-            with torch.no_grad():
-                best = top_k(as_tensor(queries[own]), self._model.items.weight, k, exclude=exclude)
-            scores[known], rows[known] = (_of_all(part.numpy()) for part in best)
+            scores[known], rows[known] = self.best(histories.take(known), k)
         if np.isnan(scores).any():
             raise FloatingPointError("The model's scores are not finite. Lower the learning rates.")
         return scores, rows
-
-    def _queries(self, histories: Histories) -> np.ndarray:
-        rows, lasts = pack_latest(histories, self._length)
-        rows = np.concatenate([rows, blank(-len(rows) % self._rows, self._length)])
-        own = rows.reshape(-1, processes.count(), self._rows // processes.count(), self._length)
-        steps, turns, places = np.unravel_index(lasts, (*own.shape[:2], own[0, 0].size))
-        queries = np.zeros((len(histories), self._model.items.embedding_dim), np.float32)
-        was_training = self._model.training
-        self._model.eval()
-        try:
-            batches = ((as_inputs(batch[processes.rank()], self._config),) for batch in own)
-            for step, (_, states) in enumerate(self._step.run(batches)):
-                is_here = (steps == step) & (turns == processes.rank())
-                queries[is_here] = states.flatten(0, 1).numpy()[places[is_here]]
-        finally:
-            self._model.train(was_training)
-        if not np.isfinite(queries := np.sum(processes.gather("join queries", queries), 0)).all():
-            raise FloatingPointError("The model's scores are not finite. Lower the learning rates.")
-        return queries
 
     def score(
         self, log: EventLog, hidden: int, most: float = math.inf, track: Track = untracked
@@ -93,12 +69,52 @@ class Retriever:
         return model | {"popular": popular, "test_users": users, "unseen_test_items": unseen}
 
 
+class TableRetriever(Retriever):
+    """Ranks all rows of a sequential model's item table."""
+
+    def __init__(self, model: Any, config: dict[str, Any], items: Catalogue) -> None:
+        super().__init__(items)
+        self._model, self._config = model, config
+        self._length = config["arguments"]["max_history"]
+        self._rows = 2 ** math.ceil(math.log2(max(1, _EVENTS_A_STEP / self._length)))
+        self._rows = math.ceil(self._rows / processes.count()) * processes.count()
+        self._step = compile(model, loss_fn=_states)
+
+    def best(self, histories: Histories, k: int) -> tuple[np.ndarray, np.ndarray]:
+        own = np.arange(*local_range(len(histories)))
+        queries, had = self._queries(histories)[own], histories.take(own)
+        exclude = JaggedTensor(as_tensor(had.items), lengths=as_tensor(had.lengths))
+        with torch.no_grad():
+            scores, rows = top_k(as_tensor(queries), self._model.items.weight, k, exclude=exclude)
+        return of_all(scores.numpy()), of_all(rows.numpy())
+
+    def _queries(self, histories: Histories) -> np.ndarray:
+        rows, lasts = pack_latest(histories, self._length)
+        rows = np.concatenate([rows, blank(-len(rows) % self._rows, self._length)])
+        own = rows.reshape(-1, processes.count(), self._rows // processes.count(), self._length)
+        steps, turns, places = np.unravel_index(lasts, (*own.shape[:2], own[0, 0].size))
+        queries = np.zeros((len(histories), self._model.items.embedding_dim), np.float32)
+        was_training = self._model.training
+        self._model.eval()
+        try:
+            batches = ((as_inputs(batch[processes.rank()], self._config),) for batch in own)
+            for step, (_, states) in enumerate(self._step.run(batches)):
+                is_here = (steps == step) & (turns == processes.rank())
+                queries[is_here] = states.flatten(0, 1).numpy()[places[is_here]]
+        finally:
+            self._model.train(was_training)
+        if not np.isfinite(queries := np.sum(processes.gather("join queries", queries), 0)).all():
+            raise FloatingPointError("The model's scores are not finite. Lower the learning rates.")
+        return queries
+
+
 def _states(model: SequentialModel, inputs: Inputs) -> tuple[torch.Tensor, torch.Tensor]:
     states = model(*inputs)
     return states.mean(), states
 
 
-def _of_all(own: np.ndarray) -> np.ndarray:
+def of_all(own: np.ndarray) -> np.ndarray:
+    """The results of all processes' shares of the users."""
     return np.concatenate(processes.gather("join recommendations", own))
 
 

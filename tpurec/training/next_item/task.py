@@ -18,7 +18,7 @@ from tpurec.training.next_item.configs import TABLE, catalogue_of
 from tpurec.training.next_item.histories import HELD_OUT, EventLog, Histories, places_in
 from tpurec.training.next_item.model import as_inputs, as_tensor, build_trainable, next_item_loss
 from tpurec.training.next_item.packing import PackedBatches
-from tpurec.training.next_item.retrieval import CUTOFF, Retriever
+from tpurec.training.next_item.retrieval import CUTOFF, Retriever, TableRetriever
 from tpurec.training.notes import Track, say
 from tpurec.training.run_folder.checkpointing import Progress
 from tpurec.training.settings import JobSettings
@@ -51,6 +51,8 @@ class NextItemTask:
     """A sequential model in a compiled step, with its batches and its held-out items."""
 
     loss_name, best = "loss", f"highest validation NDCG@{CUTOFF}"
+    has_tables, _holds_targets = True, False
+    _retriever: Retriever
 
     def __init__(
         self,
@@ -62,7 +64,8 @@ class NextItemTask:
         self._config, self._log, self._seed = config, log, settings.seed
         items, length = catalogue_of(config), config["arguments"]["max_history"]
         parts = (items.encode(part.for_training()) for part in log)
-        self._batches = PackedBatches(parts, length, settings.batch_size, settings.seed)
+        sizes = length, settings.batch_size
+        self._batches = PackedBatches(parts, *sizes, settings.seed, self._holds_targets)
         if not self._batches.count:
             raise ValueError(
                 "No user has two items to train on, beside the last two, which are held out. Give "
@@ -72,7 +75,13 @@ class NextItemTask:
         self.validate_every = settings.validate_every or int(
             np.clip(self.steps_per_epoch, *_VALIDATE_EVERY)
         )
-        self._negatives = self._choose_negatives(settings, len(items), self._batches.rows * length)
+        self._build(settings, items, earlier)
+
+    def _build(self, settings: JobSettings, items: Catalogue, earlier: EarlierRun | None) -> None:
+        """Make the model, its optimizer, its step and its retriever."""
+        config = self._config
+        events = self._batches.rows * config["arguments"]["max_history"]
+        self._negatives = self._choose_negatives(settings, len(items), events)
         self._sampler = Sampler(items.counts)
 
         plan = settings.plan
@@ -83,7 +92,7 @@ class NextItemTask:
         self.step = compile(
             self.model, self.optimizer, loss_fn=next_item_loss, replicated=("negatives", "log_q")
         )
-        self._retriever = Retriever(self.model, config, items)
+        self._retriever = TableRetriever(self.model, config, items)
 
     @staticmethod
     def _choose_negatives(settings: JobSettings, items: int, events: int) -> int:

@@ -37,6 +37,7 @@ class RunFolder:
         self.checkpoints = self.path / "checkpoints"
         self.logs = self.path / "tensorboard"
         self.curves = self.path / "curves.png"
+        self.item_vectors_run = self.path / "item-vectors-run"
         self._can_rename = can_rename(self.path)
         self._generation = b""  # of run.json in a bucket, as this job has last seen it
 
@@ -58,7 +59,8 @@ class RunFolder:
     def _lock(self, held: contextlib.ExitStack) -> None:
         if self.path.exists() and not self.has_run():
             names = names_in(self.path) if self.path.is_dir() else [self.path.name]
-            if others := set(names) - {_LOCK, draft_name(_RUN), "lost+found"}:
+            own = {_LOCK, draft_name(_RUN), self.item_vectors_run.name, "lost+found"}
+            if others := set(names) - own:
                 raise FileExistsError(
                     f"{self.path} holds {min(others)}, and no run of tpurec. Choose a new or empty "
                     "folder for --out."

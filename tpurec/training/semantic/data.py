@@ -1,0 +1,75 @@
+"""The events of a job with `--model semantic`, and the semantic ids of their items."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from tpurec.embeddings.runtime import processes
+from tpurec.generative import check_installed
+from tpurec.generative.codes import choose_codebook_size, semantic_ids
+from tpurec.training.next_item.configs import catalogue_of, with_semantic_ids
+from tpurec.training.next_item.data import EventData
+from tpurec.training.notes import say
+from tpurec.training.run_folder.folder import RunFolder
+from tpurec.training.semantic.vectors import FileVectors, RunVectors
+from tpurec.training.settings import JobSettings
+
+if TYPE_CHECKING:
+    from tpurec.training.semantic.task import SemanticTask
+
+_SHARED_WITH_SASREC = (
+    *("task", "data", "columns", "user", "item", "time", "separator", "header", "seed", "devices"),
+    *("precision", "batch_size", "max_history", "epochs", "max_steps", "checkpoint_every"),
+    *("keep_checkpoints", "plan", "negatives", "table_learning_rate", "resume"),
+)
+
+
+class SemanticData(EventData):
+    """Without `--item-vectors`, it has `run_job` train SASRec in a folder within `folder`."""
+
+    def __init__(
+        self,
+        settings: JobSettings,
+        saved: dict[str, Any] | None,
+        folder: RunFolder,
+        run_job: Callable[[JobSettings], dict[str, Any]],
+    ) -> None:
+        check_installed()
+        super().__init__(settings, saved, None)
+        self._folder, self._run_job = folder, run_job
+        self._vectors: RunVectors | FileVectors | None = None
+        if (path := settings.item_vectors) and RunFolder(path).has_run():
+            self._vectors = RunVectors(RunFolder(path))
+        elif path:
+            self._vectors = FileVectors(path, self._columns.item)
+
+    def identity(self) -> dict[str, object]:
+        vectors = {"item vector": self._vectors.identity()} if self._vectors else {}
+        return super().identity() | vectors
+
+    def begin(self) -> dict[str, Any]:
+        settings, job = self._settings, super().begin()
+        items = catalogue_of(job["config"])
+        size = choose_codebook_size(len(items), settings.codebook_size)
+        source = self._vectors or self._train_vectors()
+        with processes.together("make semantic ids"):
+            codes = semantic_ids(source.of(items), size, settings.seed)
+        codes = processes.from_first("share semantic ids", codes)
+        say(f"Each of the {len(items):,} items has three codes, of {size:,} values each.")
+        return job | {"config": with_semantic_ids(job["config"], codes, size, settings.beams)}
+
+    def _train_vectors(self) -> RunVectors:
+        settings, path = self._settings, self._folder.item_vectors_run
+        say("Training SASRec first, for its item vectors.")
+        shared = {name: getattr(settings, name) for name in _SHARED_WITH_SASREC}
+        result = self._run_job(JobSettings(**shared, out=str(path), overwrite=not settings.resume))
+        if result["model_step"] == result["steps"]:
+            say(
+                "Warning: --epochs or --max-steps ended SASRec while it still gained. This run "
+                "keeps its ids, even if it is resumed."
+            )
+        return RunVectors(RunFolder(path))
+
+    def task(self, config: dict[str, Any]) -> "SemanticTask":
+        from tpurec.training.semantic.task import SemanticTask
+
+        return SemanticTask(config, self.log, self._settings, None)

@@ -1,0 +1,150 @@
+"""Reads `--item-vectors`: a next-item run's table, or files with an item to a row."""
+
+import re
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tpurec.embeddings.runtime import processes
+from tpurec.embeddings.runtime.threads import mapped
+from tpurec.training.inputs.columns import numbers
+from tpurec.training.inputs.columns.roles import Dense
+from tpurec.training.inputs.files.datasets import open_dataset
+from tpurec.training.inputs.files.sources import Cells, DataSource, Piece
+from tpurec.training.next_item.catalogue import Catalogue
+from tpurec.training.next_item.configs import TABLE, catalogue_of, is_semantic
+from tpurec.training.next_item.events import id_keys, read_ids
+from tpurec.training.next_item.histories import places_in
+from tpurec.training.notes import say
+from tpurec.training.run_folder.folder import RunFolder
+from tpurec.training.settings import NEXT_ITEM, check_task
+from tpurec.training.splits import identity_of
+
+MAX_NUMBERS = 2**32
+
+_ID_NAMES = "item", "item_id", "id"
+_ROW_NUMBERS = re.compile(r"_*(|index|unnamed\W*_0|index_level_0)_*")
+
+
+class RunVectors:
+    """The item table of a run of SASRec or HSTU."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        with processes.together("read the item vectors' run"):
+            self._folder, self._run, self._step = folder, folder.read_run(), folder.model_step()
+        advice = "For --item-vectors give a run of sasrec or hstu, or a file."
+        check_task(self._run["config"], NEXT_ITEM, folder.path, advice)
+        if is_semantic(self._run["config"]):
+            raise ValueError(f"The run in {folder.path} has no item vectors. {advice}")
+
+    def identity(self) -> dict[str, object]:
+        """As that of a file."""
+        own = [str(self._folder.path), self._step, self._run["checksum"]]
+        return {"rows": [0, 0], "files": [own]}
+
+    def of(self, items: Catalogue) -> np.ndarray:
+        from tpurec.checkpoints.loading import open_checkpoint
+
+        rows = places_in(catalogue_of(self._run["config"]).keys, items.keys)
+        _check_all_found(rows >= 0, items, str(self._folder.path))
+        table = open_checkpoint(self._folder.checkpoint(self._step)).weights[f"{TABLE}.weight"]
+        _check_size(*table.shape)
+        note = "" if self._folder.read_result() else ", which has not finished"
+        say(f"The item vectors are of step {self._step:,} of the run in {self._folder.path}{note}.")
+        return table[...].numpy()[rows]
+
+
+class FileVectors:
+    """A column of ids, and either a column of lists or a column for each number."""
+
+    def __init__(self, path: str, item: str) -> None:
+        self._path, self._data = path, open_dataset([path], (item, *_ID_NAMES))
+        source = self._data.sources[0]
+        names = [source.names[0]] if source.is_numbered else [item, *_ID_NAMES]
+        if (found := next(filter(source.has, names), None)) is None:
+            raise ValueError(
+                f"{source.name} has no column of ids. Name it {' or '.join(dict.fromkeys(names))}. "
+                f"{source.describe()}"
+            )
+        self._id, self._columns = found, _vector_columns(source, found)
+
+    def identity(self) -> dict[str, object]:
+        return identity_of(self._data)
+
+    def of(self, items: Catalogue) -> np.ndarray:
+        names = [column.name for column in self._columns]
+        width = self._columns[0].length or len(names)
+        _check_size(len(items), width)
+        shown = names[0] if len(names) == 1 else f"{names[0]} to {names[-1]}"
+        say(f"Reading vectors of {width:,} numbers from {shown}, for the ids in {self._id}.")
+        vectors, counts = np.zeros((len(items), width), np.float32), np.zeros(len(items), np.int64)
+        for cells, keys, own in mapped(self._parse, self._data.pieces([self._id, *names])):
+            known = np.flatnonzero((rows := places_in(items.keys, keys)) >= 0)
+            rows, own = rows[known], own[known]
+            if (is_empty := np.isnan(own)).any():
+                row, place = np.argwhere(is_empty)[0]
+                raise cells.error(names[min(place, len(names) - 1)], known[row], "a whole vector")
+            vectors[rows[counts[rows] == 0]] = own[counts[rows] == 0]
+            if (differs := (vectors[rows] != own).any(1)).any():
+                row = known[differs.argmax()]
+                raise cells.error(self._id, row, "each item once", "Keep one of its vectors.")
+            np.add.at(counts, rows, 1)
+        _check_all_found(counts > 0, items, self._path)
+        if unused := len(self._data) - int(counts.sum()):
+            say(f"{unused:,} vector(s) are of items that training does not have, and get no id.")
+        return vectors
+
+    def _parse(self, piece: Piece) -> tuple[Cells, np.ndarray, np.ndarray]:
+        cells = _with_points(piece(), self._columns)
+        return cells, id_keys(read_ids(cells, self._id)), numbers.dense(cells, self._columns).T
+
+
+def _vector_columns(source: DataSource, ids: str) -> list[Dense]:
+    others = [Dense(own) for own in source.names if not _ROW_NUMBERS.fullmatch(own)]
+    others = [own for own in others if source.place(own.name) != source.place(ids)]
+    if not others:
+        raise ValueError(f"{source.name} has no vectors beside its ids. {source.describe()}")
+    places = [source.place(own.name) for own in others]
+    first = _with_points(next(source.read(places, 0, min(source.rows, 100)))(), others)
+    lists = [replace(own, length=n) for own in others if (n := _list_length(first[own.name])) > 1]
+    if len(lists) > 1:
+        raise ValueError(
+            f"In {source.name}, both {lists[0].name} and {lists[1].name} may be the vectors. "
+            "Keep one."
+        )
+    return lists or others
+
+
+def _list_length(column: pa.Array) -> int:
+    """The most numbers in a cell, or 0 if any holds other things."""
+    lists = numbers.as_lists(column)
+    if pa.types.is_nested(lists.type.value_type) or numbers.as_numbers(lists.flatten())[1].any():
+        return 0
+    return pc.max(pc.list_value_length(lists)).as_py() or 0
+
+
+def _with_points(cells: Cells, columns: list[Dense]) -> Cells:
+    if cells.source.separator != ";":
+        return cells
+    changed = numbers.with_points({own.name: cells[own.name] for own in columns}, False)
+    places = {cells.source.place(name): text for name, text in changed.items()}
+    return replace(cells, columns=cells.columns | places)
+
+
+def _check_size(rows: int, width: int) -> None:
+    if rows * width > MAX_NUMBERS:
+        raise ValueError(
+            f"The item vectors have {rows * width:,} numbers, and the limit is {MAX_NUMBERS:,}. "
+            "Give narrower ones, or raise --min-count."
+        )
+
+
+def _check_all_found(is_found: np.ndarray, items: Catalogue, where: str) -> None:
+    if not is_found.all():
+        raise ValueError(
+            f"{where} has no vector for {(~is_found).sum():,} of the {len(items):,} items, such as "
+            f"{items.ids[int(is_found.argmin())].as_py()!r:.60}. Give one for each, under the id "
+            "that the events have, or remove those events."
+        )
