@@ -23,7 +23,7 @@ from tpurec.tensors.conversion import to_numpy
 NO_ITEM = -1
 
 _WIDE = 100, MAX_BEAMS
-_SHORTENINGS = 8, 3, 1
+_SHORT = 6, 16, 64, 256
 """Most histories are far shorter than the longest."""
 
 
@@ -55,8 +55,8 @@ class BeamSearch:
         self._trie, self._beams, self._mesh, self._users = trie, beams, mesh, users
         self._module, self._precision = _Search(copy.deepcopy(decoder).eval(), trie), precision
         self.shapes = sorted(
-            {Shape(beams, math.ceil(max_history / part)) for part in _SHORTENINGS}
-            | {Shape(min(own, len(trie.items)), max_history) for own in _WIDE if own > beams}
+            {Shape(beams, min(own, max_history)) for own in (*_SHORT, max_history)}
+            | {Shape(max(beams, min(own, len(trie.items))), max_history) for own in _WIDE}
         )
         self._programs: dict[Shape, Any] = {}
 

@@ -2,6 +2,6 @@
 
 `JobSettings` and files of clicks or events come in. Scores and a run's folder go out. Start at
 `job.run_job`. Each of these imports only those before it: `notes`, `inputs/`, `settings`, `splits`,
-`model/`, `scoring/`, `run_folder/`, `loop/`, the tasks `ranking` and `next_item/`, and then the
-entry points `job`, `runs`, `prediction`, `recommendation` and `on_ray`.
+`model/`, `scoring/`, `run_folder/`, `loop/`, the tasks `ranking`, `next_item/` and `semantic/`, and
+then the entry points `job`, `runs`, `prediction`, `recommendation` and `on_ray`.
 """

@@ -12,7 +12,7 @@ from tpurec.generative.decoder import build_decoder, decoder_loss
 from tpurec.generative.search import BeamSearch
 from tpurec.generative.trie import Trie
 
-SIZE, ITEMS, LENGTH, BEAMS = 6, 70, 3, 4
+SIZE, ITEMS, LENGTH, BEAMS = 6, 70, 7, 4
 KEYS = np.random.default_rng(0).choice(SIZE**3, ITEMS, replace=False)
 TRIE = Trie(np.stack(np.unravel_index(KEYS, (SIZE,) * 3), 1), SIZE)
 
@@ -40,7 +40,7 @@ def best(search, histories, ks):
 
 def test_it_finds_the_items_of_transformers_search_whatever_its_neighbours_ask(decoder, search):
     random = np.random.default_rng(1)
-    lengths = [1, 1, 2, 3, 4, 9, 30, 60, 66, 69] * 2
+    lengths = [1, 1, 2, 6, 7, 9, 30, 60, 66, 69] * 2
     histories = [random.permutation(ITEMS)[:length] for length in lengths]
     ks = [2] * 10 + [7, 5] * 5
     theirs = TransformersSearch(decoder, TRIE.item_tokens.tolist(), LENGTH)

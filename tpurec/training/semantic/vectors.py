@@ -98,7 +98,9 @@ class FileVectors:
 
     def _parse(self, piece: Piece) -> tuple[Cells, np.ndarray, np.ndarray]:
         cells = _with_points(piece(), self._columns)
-        return cells, id_keys(read_ids(cells, self._id)), numbers.dense(cells, self._columns).T
+        advice = "Remove the columns that are no part of the vectors."
+        vectors = numbers.dense(cells, self._columns, advice).T
+        return cells, id_keys(read_ids(cells, self._id)), vectors
 
 
 def _vector_columns(source: DataSource, ids: str) -> list[Dense]:

@@ -18,6 +18,7 @@ NUMBER = r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?"
 BETWEEN_ITEMS = r"[\s,;|^]+"
 
 _A_NUMBER = "a plain number such as -1 or 4300.5"
+_NAME_AS_SPARSE = "If the column holds categories, name it in --sparse."
 _MAY_BE_THOUSANDS = r'^[ "]*-?[1-9]\d{{0,2}}[{}]\d{{3}}[ "]*$'
 _IN_THOUSANDS = r"[-+]?[1-9]\d{0,2}(\.\d{3})+(,\d+)?"
 _WITH_A_COMMA = r"[-+]?\d+(,\d+)?([eE][-+]?\d+)?"
@@ -42,23 +43,22 @@ def weights(cells: Cells, name: str) -> np.ndarray:
     return values
 
 
-def dense(cells: Cells, columns: Sequence[Dense]) -> np.ndarray:
+def dense(cells: Cells, columns: Sequence[Dense], advice: str = _NAME_AS_SPARSE) -> np.ndarray:
     """[numbers, rows], with NaN for a missing one."""
     names = [column.name for column in columns if not column.length]
     if (single := _whole_numbers(cells, names)) is None:
-        single = _single_numbers(cells, names)
+        single = _single_numbers(cells, names, advice)
     single = single.reshape(len(names), len(cells.numbers))
     lists = [_lists(cells, column.name, column.length).T for column in columns if column.length]
     return np.concatenate([single, *lists]) if lists else single
 
 
-def _single_numbers(cells: Cells, names: list[str]) -> np.ndarray:
+def _single_numbers(cells: Cells, names: list[str], advice: str) -> np.ndarray:
     """One call for all columns is the quick way, if all are clean and alike."""
     with contextlib.suppress(pa.ArrowException):
         joined = pa.concat_arrays([cells[name] for name in names]).cast(pa.float32(), safe=False)
         if not np.isinf(values := joined.to_numpy(zero_copy_only=False)).any():
             return values
-    advice = "If the column holds categories, name it in --sparse."
     columns = [_numbers(cells, name, f"{_A_NUMBER}, or nothing", advice) for name in names]
     return np.array(columns, np.float32)
 
