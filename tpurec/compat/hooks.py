@@ -10,6 +10,9 @@ GLOBAL_FORWARD_HOOKS = (module._global_forward_pre_hooks, module._global_forward
 GLOBAL_BACKWARD_HOOKS = (module._global_backward_pre_hooks, module._global_backward_hooks)
 GLOBAL_STEP_HOOKS = (optimizer._global_optimizer_pre_hooks, optimizer._global_optimizer_post_hooks)
 
+STATE_DICT_HOOKS = ("_state_dict_pre_hooks", "_load_state_dict_pre_hooks")
+"""A module's attributes that `step.run` changes, and that no forward pass depends on."""
+
 TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 """A tensor's attributes. Each is None until its first hook is registered."""
 

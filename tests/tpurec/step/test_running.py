@@ -313,3 +313,20 @@ def test_the_programs_parts_are_named_for_the_profiler():
     text = step.lower(*batch(0)).as_text(debug_info=True)
     for scope in ("lookup", "jvp(tower)", "clipping", "table_update", "dense_update"):
         assert f"/{scope}/" in text
+
+
+def test_a_model_that_reads_all_its_attributes_is_not_captured_again_for_each_run(caplog):
+    class Reflective(nn.Linear):
+        def forward(self, inputs):
+            return super().forward(inputs).sum() * vars(self)["in_features"]
+
+    model = Reflective(2, 1)
+    step = tpurec.compile(model, adam(model))
+    with caplog.at_level("INFO", "tpurec"):
+        for _ in range(2):
+            list(step.run([(torch.ones(2, 2),)] * 2, ahead=True))
+        step(torch.ones(2, 2))
+        assert "changed" not in caplog.text
+        model.in_features = 3
+        step(torch.ones(2, 2))
+        assert "in_features changed" in caplog.text

@@ -36,7 +36,7 @@ import torch
 from torch import nn
 
 from tpurec.compat.fields import MEMBERS, dict_version, script_attributes, without_torch_function
-from tpurec.compat.hooks import GLOBAL_BACKWARD_HOOKS, GLOBAL_FORWARD_HOOKS
+from tpurec.compat.hooks import GLOBAL_BACKWARD_HOOKS, GLOBAL_FORWARD_HOOKS, STATE_DICT_HOOKS
 from tpurec.dense.capture import calling_line
 from tpurec.dense.gradients import check_no_function_runs
 from tpurec.dense.lowerings.registry import source_line
@@ -409,7 +409,7 @@ class Follower:
             self._snapshot.keep(space)
             known = frozenset(self._snapshot.before(space))
             is_own = id(owner) in self._paths
-            for name in known.difference((*MEMBERS, *CACHES) if is_own else ()):
+            for name in known.difference((*MEMBERS, *CACHES, *STATE_DICT_HOOKS) if is_own else ()):
                 entry = (f"{path}.{name}", space, name)
                 self._when(name, self._watch_entry, *entry)
                 if not str(name).startswith("__"):
