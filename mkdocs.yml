@@ -49,6 +49,7 @@ nav:
   - Jobs:
       - training.md
       - next-item.md
+      - generative.md
       - data.md
       - checkpoints.md
       - export.md

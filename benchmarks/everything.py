@@ -2,7 +2,7 @@
 
 It takes about an hour on 2 cores, and needs 20 GiB of memory and a machine that is otherwise idle.
 The group "serving" adds a quarter of an hour, and needs `pip install mlcommons-loadgen`. The group
-"next-item" adds half an hour.
+"next-item" adds half an hour, and so does "semantic-ids".
 """
 
 import argparse
@@ -21,6 +21,7 @@ def commands(data: Path) -> dict[str, list[list[object]]]:
     """Python's arguments, by group."""
     tables, criteo = data / "tables", data / "criteo" / "criteo.tsv"
     mlperf = tables / "mlperf_dlrm_dcnv2.json"
+    run = HERE.parent / "build" / "semantic-ids"
     flags = ([], ["--seed", 1], ["--seed", 2], ["--model", "dcn"])
     return {
         "chart": [["speed.py"], ["whole_step.py", tables], [*TORCHRUN, "two_processes.py"]],
@@ -44,6 +45,7 @@ def commands(data: Path) -> dict[str, list[list[object]]]:
         "next-item": [
             ["next_item.py", part, data] for part in ("speed", "items", "memory", "accuracy")
         ],
+        "semantic-ids": [["semantic_ids.py", part, data, run] for part in ("accuracy", "speed")],
         "serving": [["serving.py", criteo], ["soak.py", criteo]],
     }
 

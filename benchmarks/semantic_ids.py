@@ -106,7 +106,7 @@ def speed(data: Path, run: str) -> None:
 
 def accuracy(data: Path, run: str) -> None:
     started = time.perf_counter()
-    result = run_job(replace(beauty(data, "semantic"), out=run))
+    result = run_job(replace(beauty(data, "semantic"), out=run, overwrite=True))
     own = (f"{result[metric]:.4f}" for metric in result["popular"])
     print_header("HR@10", "NDCG@10", "MRR@10", "Steps", "Time")
     print_row(*own, result["steps"], f"{(time.perf_counter() - started) / 60:.0f} min")

@@ -18,7 +18,7 @@ _FLAT_INNER_PRODUCT, _UNUSED, _INNER_PRODUCT = b"IxFI", 2**20, 0
 
 def item_files(table: torch.Tensor, ids: pa.Array) -> dict[str, Pieces]:
     """The bytes of each file, which are made only as they are written."""
-    return {ITEM_VECTORS: _flat_index(table), ITEM_IDS: as_parquet(item=ids)}
+    return {ITEM_VECTORS: _flat_index(table), ITEM_IDS: as_parquet(pa.table({"item": ids}))}
 
 
 def _flat_index(table: torch.Tensor) -> Pieces:
@@ -30,8 +30,8 @@ def _flat_index(table: torch.Tensor) -> Pieces:
         yield block.numpy().astype("<f4", copy=False).tobytes()
 
 
-def as_parquet(**columns: object) -> Pieces:
+def as_parquet(table: pa.Table) -> Pieces:
     """Not as text, since an id may hold any character."""
     sink = pa.BufferOutputStream()
-    pq.write_table(pa.table(columns), sink, use_dictionary=False)
+    pq.write_table(table, sink, use_dictionary=False)
     yield memoryview(sink.getvalue())

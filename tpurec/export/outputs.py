@@ -14,12 +14,12 @@ from typing import BinaryIO
 
 from tpurec.buckets import AnyPath, BucketPath, as_path, can_rename
 from tpurec.files import draft_of, sync, writing
-from tpurec.generative import TOKENIZER, TOKENIZER_CONFIG, TRIE
+from tpurec.generative import ITEM_IDS, TOKENIZER, TOKENIZER_CONFIG, TRIE
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
-ITEM_VECTORS, ITEM_IDS = "model.items.faiss", "model.items.parquet"
+ITEM_VECTORS = "model.items.faiss"
 RUN_CONFIG = "model.run.json"
 FORMAT_VERSION = 1
 

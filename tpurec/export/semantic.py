@@ -8,7 +8,7 @@ from torch import nn
 from tpurec.export.items import as_parquet
 from tpurec.export.outputs import ITEM_IDS, RUN_CONFIG
 from tpurec.export.writing import Pieces
-from tpurec.generative.pretrained import engine_config, engine_files, token_lists
+from tpurec.generative.pretrained import engine_config, engine_files, item_table
 from tpurec.training.next_item.configs import catalogue_of, trie_of
 
 
@@ -21,5 +21,5 @@ def semantic_files(decoder: nn.Module, run: dict[str, Any]) -> tuple[dict, dict[
     config = engine_config(decoder, trie, run["arguments"]["max_history"], run["beams"])
     whole = engine_files(trie) | {RUN_CONFIG: json.dumps(run).encode()}
     files: dict[str, Pieces] = {name: iter([content]) for name, content in whole.items()}
-    files[ITEM_IDS] = as_parquet(item=items.ids, tokens=token_lists(trie), count=items.counts)
+    files[ITEM_IDS] = as_parquet(item_table(decoder, items.ids, trie.item_tokens, items.counts))
     return config | {"tpurec_run": True}, files

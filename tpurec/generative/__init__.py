@@ -9,10 +9,11 @@ import importlib.util
 
 DEPTH, MAX_BEAMS = 3, 1000
 MAX_CODEBOOK_SIZE = 1024
-"""vLLM takes at most so many allowed tokens."""
 
 TOKENIZER, TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
-TRIE = "trie_output_head.safetensors"
+TRIE, ITEM_IDS = "trie_output_head.safetensors", "model.items.parquet"
+PROBE = b"logprobs_after_token_0"
+"""In the metadata of `ITEM_IDS`, so that a client can tell whether a server has the same model."""
 
 
 def check_installed() -> None:

@@ -15,13 +15,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
-import safetensors.numpy
 
 from tpurec.buckets import as_path
-from tpurec.generative import DEPTH
+from tpurec.generative import DEPTH, ITEM_IDS, PROBE
 
 _TOKENS_AT_ONCE, _PROMPTS_AT_ONCE = 128, 1023  # vLLM's limits, less one prompt for the probe
 _PROBE_TOLERANCE = 0.25  # the mean error of log-probabilities, well above that of bfloat16
+_SESSION = "x-session-token"
+_ZERO_DECIMALS = re.compile(r"^(?!-?[1-9]\d{0,2}\.000$)(-?\d+)\.0+$")  # 1.000 may be a thousand
 _SAME_EXPORT = "Give the server and the client the same export"
 _Prompts = list[list[int]]
 
@@ -69,10 +70,11 @@ class Client:
         self._url, self._engine = url.rstrip("/").removesuffix("/v1"), engine
         self._model, self._api_key, self._timeout = model, api_key, timeout
         folder = as_path(export_path, "The export")
-        if not (file := folder / "model.items.parquet").is_file():
-            raise ValueError(f"{file} is missing. Give the export of a `--model semantic` run.")
-        config = json.loads((folder / "config.json").read_bytes())
-        items, sizes = pq.read_table(pa.BufferReader(file.read_bytes())), config["semantic_ids"]
+        file = folder / "config.json"
+        config = json.loads(file.read_bytes()) if file.is_file() else {}
+        if not (sizes := config.get("semantic_ids")):
+            raise ValueError(f"{folder} is not the export of a `--model semantic` run. Give that.")
+        items = pq.read_table(pa.BufferReader((folder / ITEM_IDS).read_bytes()))
         self._size, self._window = sizes["codebook_size"], sizes["max_history"]
         self._beams, self._vocabulary = sizes["beams"], config["vocab_size"]
         self._ids = items["item"].cast(pa.large_string()).combine_chunks()
@@ -87,8 +89,7 @@ class Client:
         self._keys = keys[self._by_key]
         self._pairs = len(np.unique(self._keys // self._size))
         self._asks_for_all = True  # until vLLM refuses; on TPU it has no `logprob_token_ids`
-        if engine == "vllm":
-            self._probe = _after_token_zero(config, (folder / "model.safetensors").read_bytes())
+        self._probe = np.array(json.loads(items.schema.metadata[PROBE]))
 
     def recommend(self, history: Sequence[str | int], k: int = 10) -> dict[str, np.ndarray]:
         """The best `item`s, their `score`s, and whether they are only the most `popular` ones.
@@ -129,19 +130,21 @@ class Client:
 
     def _walk_trie(self, prompt: list[int], had: np.ndarray, k: int) -> tuple[np.ndarray, ...]:
         size, had_keys = self._size, np.sort(self._keys_of(self._tokens[had]))
-        paths, scores = np.zeros((1, 0), np.int64), np.zeros(1)
+        paths, scores, session = np.zeros((1, 0), np.int64), np.zeros(1), dict[str, str]()
         for depth in range(DEPTH):
             nodes = self._keys_of(paths)[:, None] * size + np.arange(size + 1)
             edges = nodes * size ** (DEPTH - 1 - depth)
             left = np.diff(np.searchsorted(self._keys, edges) - np.searchsorted(had_keys, edges))
             beams, codes = np.nonzero(left)
             prompts, tokens = [prompt + path for path in paths.tolist()], depth * size + codes
-            scores = scores[beams] + self._logprobs(prompts, beams, tokens)
+            scores = scores[beams] + self._logprobs(prompts, beams, tokens, session)
             best = np.argsort(-scores, kind="stable")[: max(self._beams, k)]
             paths, scores = np.column_stack([paths[beams[best]], tokens[best]]), scores[best]
         return self._rows_of(paths), scores
 
-    def _logprobs(self, prompts: _Prompts, beams: np.ndarray, tokens: np.ndarray) -> np.ndarray:
+    def _logprobs(
+        self, prompts: _Prompts, beams: np.ndarray, tokens: np.ndarray, session: dict
+    ) -> np.ndarray:
         """Of each token after the prompt of its beam."""
         found, asks_for_all = np.empty(len(tokens)), self._asks_for_all
         places = np.unique(tokens, return_inverse=True)[1]
@@ -152,23 +155,27 @@ class Client:
             asked, rows = np.unique(beams[own], return_inverse=True)
             wanted, columns = np.unique(tokens[own], return_inverse=True)
             try:
-                table = self._complete([prompts[b] for b in asked], wanted.tolist(), asks_for_all)
+                chosen = [prompts[beam] for beam in asked]
+                table = self._complete(chosen, wanted.tolist(), asks_for_all, session)
             except EngineError as error:
                 if not (asks_for_all and "greater than max allowed" in str(error)):
                     raise
                 self._asks_for_all = False
-                return self._logprobs(prompts, beams, tokens)
+                return self._logprobs(prompts, beams, tokens, session)
             found[own] = table[rows, columns]
         return found
 
-    def _complete(self, prompts: _Prompts, tokens: list[int], asks_for_all: bool) -> np.ndarray:
+    def _complete(
+        self, prompts: _Prompts, tokens: list[int], asks_for_all: bool, session: dict
+    ) -> np.ndarray:
         # The same size and the same tokens do not show the same model, so each request has a probe.
         body: dict[str, Any] = {"prompt": [[0], *prompts], "max_tokens": 1, "temperature": 0}
         body |= {"logprobs": self._vocabulary, "return_tokens_as_token_ids": True}
         body |= {} if asks_for_all else {"logprobs": 1, "logprob_token_ids": tokens}
         body |= {"model": self._model} if self._model else {}
         flag = f"On TPU, start vLLM with --max-logprobs {self._vocabulary}."
-        reply = self._post("/v1/completions", body, f"{_SAME_EXPORT}, and check `model`. {flag}")
+        advice = f"{_SAME_EXPORT}, and check `model`. {flag}"
+        reply = self._post("/v1/completions", body, advice, session)
         try:
             tops = {each["index"]: each["logprobs"]["top_logprobs"][0] for each in reply["choices"]}
             keys = [f"token_id:{token}" for token in tokens]
@@ -188,7 +195,8 @@ class Client:
         width = min(max(self._beams, k) + len(had), self._pairs)
         options = {"beam_width": width, "n": width, "max_new_tokens": DEPTH}
         advice = f"{_SAME_EXPORT}, with --page-size 1 and --max-running-requests {width} or more."
-        reply = self._post("/generate", {"input_ids": prompt, "sampling_params": options}, advice)
+        body = {"input_ids": prompt, "sampling_params": options}
+        reply = self._post("/generate", body, advice, {})
         try:
             beams = reply["meta_info"]["beam_results"]
             paths = np.array([beam["output_ids"] for beam in beams], int).reshape(width, DEPTH)
@@ -205,14 +213,17 @@ class Client:
             raise EngineError(f"{cause}. Ask for no more than that, or use vLLM.")
         return rows[is_new], means[is_new] * DEPTH  # SGLang divides a score by its length
 
-    def _post(self, route: str, body: dict[str, Any], advice: str) -> Any:
-        url, headers = self._url + route, {"Content-Type": "application/json"}
+    def _post(self, route: str, body: dict[str, Any], advice: str, session: dict) -> Any:
+        """`session` keeps the header by which llm-d finds the replica that has read the history."""
+        url, headers = self._url + route, {"Content-Type": "application/json", **session}
         request = urllib.request.Request(url, json.dumps(body).encode(), headers)
         if self._api_key:
             request.add_unredirected_header("Authorization", f"Bearer {self._api_key}")
         try:
             try:
                 with urllib.request.urlopen(request, timeout=self._timeout) as response:
+                    if replica := response.headers[_SESSION]:
+                        session[_SESSION] = replica
                     return json.load(response)
             except urllib.error.HTTPError as error:
                 cause = f"answered {error.code}, {error.read(400).decode(errors='replace')!r}"
@@ -231,7 +242,7 @@ def _is_integer(value: object) -> bool:
 
 
 def _names_in(history: Iterable[str | int]) -> list[str]:
-    """Without repeats. As in training, an accent may be part of its letter or follow it."""
+    """Without repeats. As in training, 12.0 is 12, and an accent may follow its letter."""
     if isinstance(history, str | bytes | Mapping | Set) or not isinstance(history, Iterable):
         kind = type(history).__name__
         raise TypeError(f"A history must be a list of ids, such as ['a', 'b'], not a {kind}.")
@@ -239,27 +250,5 @@ def _names_in(history: Iterable[str | int]) -> list[str]:
     for each in ids:
         if not (isinstance(each, str) or _is_integer(each)):
             raise TypeError(f"An id must be text or an integer, not {each!r}.")
-    return list(dict.fromkeys(unicodedata.normalize("NFD", str(each).strip()) for each in ids))
-
-
-def _after_token_zero(config: dict[str, Any], file: bytes) -> np.ndarray:
-    """Qwen3's log-probabilities. A lone token attends only to itself, so it needs no keys."""
-    weights = safetensors.numpy.load(file)
-
-    def linear(name: str, x: np.ndarray) -> np.ndarray:
-        return weights[f"{name}.weight"] @ x
-
-    def norm(name: str, x: np.ndarray) -> np.ndarray:
-        return weights[f"{name}.weight"] * x / np.sqrt(np.mean(x * x) + config["rms_norm_eps"])
-
-    x = weights["model.embed_tokens.weight"][0]
-    sharing = config["num_attention_heads"] // config["num_key_value_heads"]
-    for layer in (f"model.layers.{index}" for index in range(config["num_hidden_layers"])):
-        values = linear(f"{layer}.self_attn.v_proj", norm(f"{layer}.input_layernorm", x))
-        heads = values.reshape(-1, config["head_dim"]).repeat(sharing, 0)
-        x = x + linear(f"{layer}.self_attn.o_proj", heads.ravel())
-        normed = norm(f"{layer}.post_attention_layernorm", x)
-        gate, up = (linear(f"{layer}.mlp.{name}_proj", normed) for name in ("gate", "up"))
-        x = x + linear(f"{layer}.mlp.down_proj", gate * (1 + np.tanh(gate / 2)) / 2 * up)
-    logits = linear("lm_head", norm("model.norm", x))
-    return logits - np.logaddexp.reduce(logits)
+    names = (_ZERO_DECIMALS.sub(r"\1", str(each).strip()) for each in ids)
+    return list(dict.fromkeys(unicodedata.normalize("NFD", name) for name in names))

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import safetensors.numpy
+import torch
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
-from tpurec.generative import DEPTH, TOKENIZER, TOKENIZER_CONFIG, TRIE
+from tpurec.generative import DEPTH, PROBE, TOKENIZER, TOKENIZER_CONFIG, TRIE
 from tpurec.generative.trie import Trie
 
 _END = "<end>"
@@ -31,8 +32,11 @@ def engine_files(trie: Trie) -> dict[str, bytes]:
     }
 
 
-def token_lists(trie: Trie) -> pa.Array:
-    return pa.FixedSizeListArray.from_arrays(trie.item_tokens.ravel(), DEPTH)
+def item_table(decoder: Any, ids: pa.Array, tokens: np.ndarray, counts: np.ndarray) -> pa.Table:
+    probe = decoder(torch.zeros(1, 1, dtype=torch.long)).logits.flatten().log_softmax(0)
+    lists = pa.FixedSizeListArray.from_arrays(tokens.ravel(), DEPTH)
+    columns = {"item": ids, "tokens": lists, "count": counts}
+    return pa.table(columns, metadata={PROBE: json.dumps(probe.tolist())})
 
 
 def _tokenizer(codebook_size: int) -> Tokenizer:

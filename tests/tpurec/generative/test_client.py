@@ -1,21 +1,19 @@
-"""The stand-ins keep the limits and replies of vLLM 0.32, its TPU back end, and SGLang 1.0.1."""
+"""The client, against stand-ins for the engines that answer from a real model."""
 
-import contextlib
-import json
 import socket
 import subprocess
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
+from engine_servers import serving, sglang, vllm
 from transformers import Qwen3Config, Qwen3ForCausalLM
 
 from tpurec.generative.client import Client, EngineError
+from tpurec.generative.pretrained import item_table
 
 HISTORY = ["7", "3", "21", "12", "5"]
 
@@ -47,8 +45,7 @@ class Export:
                 if "norm" in name:
                     weight.uniform_(0.5, 1.5)
         self.model.save_pretrained(folder)
-        lists = pa.array(tokens, pa.list_(pa.int32()))
-        table = pa.table({"item": self.ids, "tokens": lists, "count": self.counts})
+        table = item_table(self.model, pa.array(self.ids), np.array(tokens), self.counts)
         pq.write_table(table, folder / "model.items.parquet")
 
     def logprobs(self, prompts):
@@ -78,87 +75,6 @@ class Export:
             return_dict_in_generate=True,
         )
         return found.sequences[:, len(prompt) :].tolist(), found.sequences_scores.tolist()
-
-
-def refusal(message, status=400):
-    return status, {"error": {"message": message}}
-
-
-def vllm(export, max_logprobs=20, on_tpu=False):
-    def answer(route, body):
-        prompts, wanted = body.get("prompt"), body.get("logprob_token_ids")
-        if route != "/v1/completions":
-            return 404, {"detail": "Not Found"}
-        if body.get("model", "items") != "items":
-            return refusal(f"The model `{body['model']}` does not exist.", 404)
-        if len(prompts) > 1024:
-            return refusal("prompt list length exceeds the maximum allowed count of 1024.")
-        if (count := len(wanted or ()) or body["logprobs"]) > (128 if wanted else max_logprobs):
-            return refusal(f"Requested logprobs of {count}, which is greater than max allowed")
-        if max(*map(max, prompts), *(wanted or [0])) >= export.model.config.vocab_size:
-            return refusal("Token id is out of vocabulary")
-        if wanted and on_tpu:
-            return refusal("list index out of range", 500)
-        assert body["max_tokens"] == 1 and body["return_tokens_as_token_ids"]
-        choices = []
-        for length in set(map(len, prompts)):
-            indices = [index for index, prompt in enumerate(prompts) if len(prompt) == length]
-            rows = export.logprobs([prompts[index] for index in indices]).numpy()
-            for index, row in zip(indices, rows, strict=True):
-                tokens = [row.argmax(), *(wanted or np.argsort(-row)[:count])]
-                top = {f"token_id:{token}": float(row[token]) for token in tokens}
-                choices.append({"index": index, "logprobs": {"top_logprobs": [top]}})
-        return 200, {"choices": choices}
-
-    return answer
-
-
-def sglang(export, max_running_requests=4096):
-    def answer(route, body):
-        if route != "/generate":
-            return 404, {"detail": "Not Found"}
-        options = body["sampling_params"]
-        width, count = options["beam_width"], options.get("n", 1)
-        assert options["max_new_tokens"] == 3 and count <= width
-        if width > max_running_requests:
-            return refusal(f"beam_width ({width}) needs {width} req-to-token slots")
-        if width > len({path[:2] for path in export.tokens.values()}):
-            return refusal(f"beam_width ({width}) exceeds the trie frontier capacity")
-        beams = [
-            {"output_ids": path, "meta_info": {"sequence_score": score / 3}}
-            for path, score in zip(*export.generate(body["input_ids"], width), strict=True)
-        ]
-        return 200, {"meta_info": {"beam_results": beams[:count]}}
-
-    return answer
-
-
-@contextlib.contextmanager
-def serving(answer, api_key=None):
-    """A server with its `url`, the `bodies` that it got, and an `answer` that can be replaced."""
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            server.bodies.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-            if api_key and self.headers["Authorization"] != f"Bearer {api_key}":
-                status, reply = 401, {"error": "Unauthorized"}
-            else:
-                status, reply = server.answer(self.path, server.bodies[-1])
-            self.send_response(status)
-            self.end_headers()
-            self.wfile.write(reply if isinstance(reply, bytes) else json.dumps(reply).encode())
-
-        def log_message(self, *_):
-            pass
-
-    with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.url, server.bodies = f"http://127.0.0.1:{server.server_port}", []
-        server.answer = answer
-        threading.Thread(target=server.serve_forever, args=[0.005], daemon=True).start()
-        try:
-            yield server
-        finally:
-            server.shutdown()
 
 
 @pytest.fixture(scope="module")
@@ -281,7 +197,7 @@ def test_a_bad_k_is_refused(small, k):
 def test_bad_arguments_are_refused(small, tmp_path):
     with serving(None) as server:
         for arguments, message in [
-            ((tmp_path, server.url), "model.items.parquet is missing"),
+            ((tmp_path, server.url), "is not the export of"),
             ((small.folder, server.url.removeprefix("http://")), "must be like http://"),
             ((small.folder, server.url, "tgi"), "'vllm' or 'sglang'"),
             ((small.folder, server.url, "vllm", None, "secret\n"), "line break"),
@@ -346,3 +262,11 @@ def test_the_client_imports_no_framework():
     code = "import sys, tpurec.generative.client; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"torch", "jax", "transformers", "tpurec.training"} & set(loaded)
+
+
+def test_a_walk_returns_to_the_replica_that_llm_d_chose_and_the_next_starts_afresh(small):
+    with serving(vllm(small, max_logprobs=25)) as server:
+        client = Client(small.folder, server.url)
+        first, second = client.recommend(["12"]), client.recommend(["12.0", "12.000"])
+    assert server.sessions == [None, "replica 2", "replica 2"] * 2
+    assert first["item"].tolist() == second["item"].tolist() and second["unseen"] == 1

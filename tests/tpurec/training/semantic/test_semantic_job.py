@@ -5,6 +5,7 @@ import json
 import shutil
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -12,6 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 from cluster import Cluster
+from engine_servers import serving, vllm
 from events import browsing, by_user, write_events
 from safetensors import safe_open
 from semantic_ids import TransformersSearch
@@ -20,6 +22,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import tpurec
 from tpurec import checkpoints
 from tpurec.export.runs import export_safetensors
+from tpurec.generative.client import Client
 from tpurec.training.job import JobSettings, run_job
 from tpurec.training.next_item.configs import codes_of
 from tpurec.training.recommendation import recommend_files
@@ -130,6 +133,17 @@ def test_the_export_is_served(export, recommended):
         assert_same(list(zip(own["item"], own["score"], strict=True)), recommended[user])
     assert sorted(wide["item"]) == sorted(f"i{item}" for item in range(40) if item != 1)
     assert cold["popular"] and len(cold["item"]) == 10
+
+
+def test_the_client_finds_the_same_items_with_the_export(export, recommended):
+    model = AutoModelForCausalLM.from_pretrained(export).requires_grad_(False)
+    held = SimpleNamespace(model=model)
+    held.logprobs = lambda prompts: model(torch.tensor(prompts)).logits[:, -1].log_softmax(-1)
+    with serving(vllm(held)) as server:
+        client = Client(export, server.url)
+        for user in list(SCORED)[:10]:
+            own = client.recommend(SCORED[user][:-1])
+            assert_same(list(zip(own["item"], own["score"], strict=True)), recommended[user])
 
 
 def test_another_model_exported_over_it_leaves_no_trie(trained, export, cli):
