@@ -69,12 +69,16 @@ def seeded_on_two_devices():
         yield
 
 
-@pytest.fixture
-def quick_xla():
+def _quick_xla():
     """For tiny programs, where compiling is most of the time."""
     jax.config.update("jax_disable_most_optimizations", True)
     yield
     jax.config.update("jax_disable_most_optimizations", False)
+
+
+quick_xla = pytest.fixture(_quick_xla, name="quick_xla")
+# For a module's shared run too, with which its tests' runs must agree exactly.
+quick_xla_throughout = pytest.fixture(_quick_xla, scope="module", name="quick_xla_throughout")
 
 
 @pytest.fixture

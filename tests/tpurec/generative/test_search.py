@@ -16,6 +16,8 @@ SIZE, ITEMS, LENGTH, BEAMS = 6, 70, 7, 4
 KEYS = np.random.default_rng(0).choice(SIZE**3, ITEMS, replace=False)
 TRIE = Trie(np.stack(np.unravel_index(KEYS, (SIZE,) * 3), 1), SIZE)
 
+pytestmark = pytest.mark.usefixtures("quick_xla_throughout")
+
 
 @pytest.fixture(scope="module")
 def decoder():

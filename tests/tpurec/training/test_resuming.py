@@ -10,7 +10,6 @@ from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
-import jax
 import pytest
 import torch
 from logs import impressions, write_csv
@@ -23,13 +22,7 @@ from tpurec.training.notes import Stopped
 from tpurec.training.run_folder.folder import RunFolder
 from tpurec.training.runs import open_run
 
-
-@pytest.fixture(scope="module", autouse=True)
-def quick_xla():
-    """As conftest's, but for the module's run too, with which others must agree exactly."""
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", False)
+pytestmark = pytest.mark.usefixtures("quick_xla_throughout")
 
 
 @pytest.fixture(scope="module")

@@ -10,7 +10,6 @@ import signal
 from dataclasses import replace
 from pathlib import Path
 
-import jax
 import numpy as np
 import pytest
 import torch
@@ -35,12 +34,7 @@ TINY = {"model": "hstu", "embedding_dim": 8, "layers": 1, "max_history": 6, "bat
 TINY |= {"task": "next-item", "user": "user", "item": "item", "time": "at", "epochs": 8}
 TINY |= {"validate_every": 20, "learning_rate": 0.02, "table_learning_rate": 0.1}
 
-
-@pytest.fixture(scope="module", autouse=True)
-def quick_xla():
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", False)
+pytestmark = pytest.mark.usefixtures("quick_xla_throughout")
 
 
 @pytest.fixture(scope="module")

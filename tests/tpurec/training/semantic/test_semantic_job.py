@@ -7,7 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
-import jax
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
@@ -35,14 +34,7 @@ TINY = {"model": "semantic", "embedding_dim": 16, "layers": 1, "max_history": 2,
 TINY |= {"task": "next-item", "user": "user", "item": "item", "max_steps": 60, "beams": 10}
 TINY |= {"validate_every": 30, "learning_rate": 0.02, "dropout": 0.05}
 
-pytestmark = pytest.mark.xdist_group("semantic")
-
-
-@pytest.fixture(scope="module", autouse=True)
-def quick_xla():
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", False)
+pytestmark = [pytest.mark.xdist_group("semantic"), pytest.mark.usefixtures("quick_xla_throughout")]
 
 
 @pytest.fixture(scope="module")
