@@ -97,7 +97,8 @@ def _drafting(path: Path) -> Iterator[Path]:
 
 def _replace_files(folder: AnyPath, put_in_place: Mapping[str, Callable[[], object]]) -> None:
     """Other files stay. The config goes first and comes last, so no mixture can be loaded."""
-    for name in (CONFIG, *_ITEM_FILES):  # the item files are read without the config
+    tokenizer = [TOKENIZER, TOKENIZER_CONFIG] * (folder / RUN_CONFIG).exists()  # or it is not ours
+    for name in (CONFIG, *tokenizer, *_ITEM_FILES):  # the item files are read without the config
         (folder / name).unlink(missing_ok=True)
     for name in sorted(set(put_in_place) - {CONFIG}):
         put_in_place[name]()

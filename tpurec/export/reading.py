@@ -4,6 +4,7 @@ import contextlib
 import json
 import math
 import os
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from types import EllipsisType
@@ -42,7 +43,8 @@ def from_pretrained(
     Args:
         path: a local path, or a gs:// URI.
         model: the module to load into. Without it, a lone collection or a model of `tpurec train`
-            is rebuilt on the devices present, with all of config.json as its `config`.
+            is rebuilt on the devices present, with all of config.json as its `config`. A decoder
+            of semantic ids is Hugging Face's, and keeps its own.
         trust_code: allow importing the `module:function` that a run's config names.
 
     Example:
@@ -96,9 +98,11 @@ def _read_config(folder: AnyPath) -> dict[str, Any]:
             f"{folder / CONFIG} has format version {version}, and this tpurec reads up to "
             f"{FORMAT_VERSION}. Upgrade tpurec."
         )
-    if config.get("tpurec_run"):
+    if (checksum := config.get("tpurec_run_checksum")) is not None:
         with _reading(folder / RUN_CONFIG):
-            return json.loads((folder / RUN_CONFIG).read_bytes()) | {"tpurec": config["tpurec"]}
+            if zlib.crc32(content := (folder / RUN_CONFIG).read_bytes()) != checksum:
+                raise ValueError(f"it does not belong to its {CONFIG}")
+            return json.loads(content) | {"tpurec": config["tpurec"]}
     return config
 
 

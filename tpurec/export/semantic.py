@@ -1,6 +1,7 @@
 """A decoder of semantic ids as a folder that transformers, vLLM and SGLang load."""
 
 import json
+import zlib
 from typing import Any
 
 from torch import nn
@@ -22,4 +23,4 @@ def semantic_files(decoder: nn.Module, run: dict[str, Any]) -> tuple[dict, dict[
     whole = engine_files(trie) | {RUN_CONFIG: json.dumps(run).encode()}
     files: dict[str, Pieces] = {name: iter([content]) for name, content in whole.items()}
     files[ITEM_IDS] = as_parquet(item_table(decoder, items.ids, trie.item_tokens, items.counts))
-    return config | {"tpurec_run": True}, files
+    return config | {"tpurec_run_checksum": zlib.crc32(whole[RUN_CONFIG])}, files

@@ -2,7 +2,7 @@
 
 Item vectors come in, and become `codes`. A `decoder` learns to write the next item's, and `search`
 holds it to the real items of a `trie`. The files of `pretrained` go out to vLLM or SGLang, which
-`client` asks. This folder knows nothing of the job, which `training.next_item.semantic` ties it to.
+`client` asks. This folder knows nothing of the job, which `training.semantic` ties it to.
 """
 
 import importlib.util

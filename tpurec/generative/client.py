@@ -8,6 +8,7 @@ import re
 import unicodedata
 import urllib.error
 import urllib.request
+import warnings
 from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any, Literal
 
@@ -16,11 +17,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from tpurec.buckets import as_path
-from tpurec.generative import DEPTH, ITEM_IDS, PROBE
+from tpurec.buckets import AnyPath, as_path
+from tpurec.generative import DEPTH, ITEM_IDS, PROBE, TRIE
 
 _TOKENS_AT_ONCE, _PROMPTS_AT_ONCE = 128, 1023  # vLLM's limits, less one prompt for the probe
 _PROBE_TOLERANCE = 0.25  # the mean error of log-probabilities, well above that of bfloat16
+_FLOAT32_TOLERANCE = 1e-3
 _SESSION = "x-session-token"
 _ZERO_DECIMALS = re.compile(r"^(?!-?[1-9]\d{0,2}\.000$)(-?\d+)\.0+$")  # 1.000 may be a thousand
 _SAME_EXPORT = "Give the server and the client the same export"
@@ -70,11 +72,21 @@ class Client:
         self._url, self._engine = url.rstrip("/").removesuffix("/v1"), engine
         self._model, self._api_key, self._timeout = model, api_key, timeout
         folder = as_path(export_path, "The export")
-        file = folder / "config.json"
-        config = json.loads(file.read_bytes()) if file.is_file() else {}
-        if not (sizes := config.get("semantic_ids")):
+        if not all((folder / name).is_file() for name in ("config.json", ITEM_IDS, TRIE)):
             raise ValueError(f"{folder} is not the export of a `--model semantic` run. Give that.")
+        try:
+            self._load(folder)
+        except (ValueError, LookupError, TypeError) as error:
+            raise ValueError(
+                f"config.json or {ITEM_IDS} in {folder} is damaged or changed ({error!r}). Export "
+                "the run again."
+            ) from None
+        self._asks_for_all = True  # until vLLM refuses; on TPU it has no `logprob_token_ids`
+
+    def _load(self, folder: AnyPath) -> None:
+        config = json.loads((folder / "config.json").read_bytes())
         items = pq.read_table(pa.BufferReader((folder / ITEM_IDS).read_bytes()))
+        sizes = config["semantic_ids"]
         self._size, self._window = sizes["codebook_size"], sizes["max_history"]
         self._beams, self._vocabulary = sizes["beams"], config["vocab_size"]
         self._ids = items["item"].cast(pa.large_string()).combine_chunks()
@@ -88,7 +100,6 @@ class Client:
         self._by_key = np.argsort(keys := self._keys_of(self._tokens))
         self._keys = keys[self._by_key]
         self._pairs = len(np.unique(self._keys // self._size))
-        self._asks_for_all = True  # until vLLM refuses; on TPU it has no `logprob_token_ids`
         self._probe = np.array(json.loads(items.schema.metadata[PROBE]))
 
     def recommend(self, history: Sequence[str | int], k: int = 10) -> dict[str, np.ndarray]:
@@ -188,6 +199,12 @@ class Client:
             raise EngineError(
                 f"{self._url} holds another model: its log-probabilities are off by {error:.2f}. "
                 f"{_SAME_EXPORT}, with --dtype float32 and the default --logprobs-mode."
+            )
+        if error > _FLOAT32_TOLERANCE:
+            warnings.warn(
+                f"{self._url} has another checkpoint than the export, or computes with less than "
+                "float32, so its items may differ from those of tpurec recommend.",
+                stacklevel=1,
             )
         return table[1:]
 

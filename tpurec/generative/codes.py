@@ -9,6 +9,7 @@ from scipy.cluster.vq import kmeans2, vq
 from tpurec.generative import DEPTH, MAX_CODEBOOK_SIZE
 
 _ITERATIONS, _SAMPLES_A_CODE, _BLOCK = 20, 256, 2**14
+_LEAST_SPREAD = 1e-3
 
 
 def choose_codebook_size(items: int, asked: int | None) -> int:
@@ -34,6 +35,12 @@ def semantic_ids(vectors: np.ndarray, size: int, seed: int) -> np.ndarray:
         residuals -= centres[codes[:, depth]]
         prefixes = prefixes * size + codes[:, depth]
     return codes
+
+
+def are_alike(vectors: np.ndarray) -> bool:
+    """Whether they have next to one direction, as when one of their numbers dwarfs the others."""
+    sample = _unit_length(vectors[:: math.ceil(len(vectors) / _BLOCK)])
+    return bool(np.median(((sample - np.median(sample, 0)) ** 2).sum(1)) < _LEAST_SPREAD)
 
 
 def _unit_length(vectors: np.ndarray) -> np.ndarray:

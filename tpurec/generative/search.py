@@ -52,7 +52,7 @@ class BeamSearch:
         users: int,
         precision: str,
     ) -> None:
-        self._trie, self._beams, self._mesh, self._users = trie, beams, mesh, users
+        self.trie, self._beams, self._mesh, self._users = trie, beams, mesh, users
         self._module, self._precision = _Search(copy.deepcopy(decoder).eval(), trie), precision
         self.shapes = sorted(
             {Shape(beams, min(own, max_history)) for own in (*_SHORT, max_history)}
@@ -66,7 +66,7 @@ class BeamSearch:
 
     @property
     def _nodes(self) -> list[np.ndarray]:
-        return [self._trie.offsets, self._trie.tokens]
+        return [self.trie.offsets, self.trie.tokens]
 
     def prepare(self) -> None:
         """Compile and run every shape, so that no search has to."""
@@ -85,7 +85,7 @@ class BeamSearch:
         """
         scores = np.full((len(ks), k), -np.inf, np.float32)
         found, ends = np.full(scores.shape, NO_ITEM), np.cumsum(lengths)
-        widths = np.minimum(np.maximum(ks, self._beams), len(self._trie.items))
+        widths = np.minimum(np.maximum(ks, self._beams), len(self.trie.items))
         beams, room = np.array(self.shapes).T
         fits = (widths[:, None] <= beams) & (lengths.clip(max=room.max())[:, None] <= room)
         for place, shape in enumerate(self.shapes):
@@ -100,7 +100,7 @@ class BeamSearch:
     def _search(
         self, shape: Shape, histories: list[np.ndarray], widths: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        trie, count = self._trie, len(histories)
+        trie, count = self.trie, len(histories)
         tokens, lengths, beams, _ = self._blank(shape)
         for user, history in enumerate(histories):
             prompt = trie.item_tokens[history[-shape.length :]].ravel()
@@ -119,7 +119,7 @@ class BeamSearch:
     def _blank(self, shape: Shape) -> list[np.ndarray]:
         users, none = self._size(shape), np.empty(0, np.int64)
         tokens = np.zeros((users, DEPTH * shape.length), np.int32)
-        return [tokens, *np.ones((2, users), np.int32), self._trie.exhausted(users, none, none)]
+        return [tokens, *np.ones((2, users), np.int32), self.trie.exhausted(users, none, none)]
 
     def _program(self, shape: Shape) -> Any:
         if shape not in self._programs:

@@ -5,11 +5,10 @@ import torch
 from jax.sharding import Mesh
 
 from tpurec.generative.decoder import build_decoder
-from tpurec.generative.search import BeamSearch
 from tpurec.serving.programs import SMALLEST, Size, load_dense
 from tpurec.serving.saved import SavedModel
-from tpurec.training.next_item.configs import trie_of
 from tpurec.training.next_item.histories import Histories
+from tpurec.training.semantic.task import build_search
 
 
 class SemanticPrograms:
@@ -20,9 +19,7 @@ class SemanticPrograms:
         with torch.random.fork_rng([]):  # the caller's draws do not depend on loading a model
             decoder = build_decoder(**config["arguments"])
         self._weights = load_dense(decoder, torch.nn.Module(), saved.weights)
-        sizes = config["arguments"]["max_history"], config["beams"]
-        users = min(SMALLEST, largest.rows)
-        self.search = BeamSearch(decoder, trie_of(config), *sizes, mesh, users, precision)
+        self.search = build_search(decoder, config, mesh, min(SMALLEST, largest.rows), precision)
 
     def prepare(self) -> None:
         self.search.load(self._weights)

@@ -41,10 +41,16 @@ def run_job(settings: JobSettings, track: Track = untracked) -> dict[str, Any]:
         >>> result["train_rows"], result["test_rows"], result["steps"]
         (16, 4, 2)
     """
+    return _run(settings, track, None)
+
+
+def _run(settings: JobSettings, track: Track, outer: RunFolder | None) -> dict[str, Any]:
+    """`outer` is the folder of the job that this one learns item vectors for."""
     # Where a step fails because a peer has died, telling the peers of it gives the real cause.
     with processes.before_exchange(), _folder_of(settings) as folder:
-        is_taken = processes.from_first("look for a run", folder is not None and folder.has_run())
-        if is_taken and not (settings.resume or settings.overwrite):
+        found = (folder.has_run(), folder.has_item_vectors_run()) if folder else (False, False)
+        is_taken, is_begun = processes.from_first("look for a run", found)
+        if (is_taken or is_begun) and not (settings.resume or settings.overwrite):
             raise FileExistsError(
                 f"{settings.out} holds a run already. Go on with it by --resume, replace it by "
                 "--overwrite, or choose another --out."
@@ -58,7 +64,7 @@ def run_job(settings: JobSettings, track: Track = untracked) -> dict[str, Any]:
                 check_task(saved["config"], settings.task, settings.out, "Give that --task.")
         data: ClickData | EventData
         if settings.model == SEMANTIC and folder:  # its patience has called for a folder
-            data = SemanticData(settings, saved, folder, lambda first: run_job(first, track))
+            data = SemanticData(settings, saved, folder, lambda first: _run(first, track, folder))
         else:
             data = (ClickData if settings.task == RANKING else EventData)(settings, saved, earlier)
         job: dict[str, Any] = {"settings": settings.steering() | data.reading.flags()}
@@ -80,7 +86,7 @@ def run_job(settings: JobSettings, track: Track = untracked) -> dict[str, Any]:
             data.resume(saved)
         for warning in job.get("warnings", ()):
             say(f"Warning: {warning}")
-        return _train(job, is_new, data, settings, folder, track)
+        return _train(job, is_new, data, settings, folder, outer, track)
 
 
 def _train(
@@ -89,6 +95,7 @@ def _train(
     data: ClickData | EventData,
     settings: JobSettings,
     folder: RunFolder | None,
+    outer: RunFolder | None,
     track: Track,
 ) -> dict[str, Any]:
     quiet_torchrec()
@@ -107,7 +114,7 @@ def _train(
             if folder is not None and not processes.rank():
                 folder.take_over()
                 if is_new:  # only now, so that a job that cannot start replaces nothing
-                    folder.begin(job)
+                    _begin(job, settings, folder, outer)
         model_step, progress = trainer.train(track), trainer.progress
         tested = task.test(progress, model_step, track)
     trainer.board.add(progress.step, "test", tested.scalars)
@@ -126,6 +133,20 @@ def _train(
             folder.write_result(result)
             write_whole(folder.curves, tested.draw())
     return processes.from_first("share the result", result)
+
+
+def _begin(
+    job: dict[str, Any], settings: JobSettings, folder: RunFolder, outer: RunFolder | None
+) -> None:
+    if outer:
+        outer.retire()
+    folder.begin(job)
+    read = [
+        RunFolder(own).path.resolve() for own in (settings.item_vectors, settings.init_from) if own
+    ]
+    is_own = settings.model == SEMANTIC and not settings.item_vectors
+    if settings.overwrite and not is_own and folder.item_vectors_run.resolve() not in read:
+        folder.remove_item_vectors_run()
 
 
 @contextlib.contextmanager

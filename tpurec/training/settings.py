@@ -31,6 +31,7 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     | {"max_history": 50, "layers": 2, "dropout": 0.5},
 }
 _SEMANTIC_DEFAULTS = {"embedding_dim": 128, "dropout": 0.2, "beams": 20}
+_MAX_SEMANTIC_HISTORY = 2**10
 
 NO_SEMANTIC_START = (
     "--init-from is not for --model semantic, since each run makes its own ids. Leave it out. To "
@@ -169,6 +170,21 @@ class JobSettings:
         for name in ("test", "validation"):
             self._check_held_out(name, getattr(self, f"{name}_fraction"))
         self._check_out()
+        if self.model == SEMANTIC:
+            self._check_decoder(self.max_history or 0, self.layers or 0, self.embedding_dim or 0)
+
+    @staticmethod
+    def _check_decoder(length: int, layers: int, width: int) -> None:
+        if length > _MAX_SEMANTIC_HISTORY:
+            raise ValueError(
+                f"--max-history is {length}, and for --model {SEMANTIC} the limit is "
+                f"{_MAX_SEMANTIC_HISTORY:,}."
+            )
+        if (weights := 10 * layers * width**2) > MAX_COUNT:
+            raise ValueError(
+                f"The decoder would have about {weights:,} weights, and the limit is "
+                f"{MAX_COUNT:,}. Lower --embedding-dim or --layers."
+            )
 
     def _check_task(self) -> None:
         if self.task not in TASKS:

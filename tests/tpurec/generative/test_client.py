@@ -47,6 +47,7 @@ class Export:
         self.model.save_pretrained(folder)
         table = item_table(self.model, pa.array(self.ids), np.array(tokens), self.counts)
         pq.write_table(table, folder / "model.items.parquet")
+        (folder / "trie_output_head.safetensors").touch()
 
     def logprobs(self, prompts):
         return self.model(torch.tensor(prompts)).logits[:, -1].log_softmax(-1)
@@ -270,3 +271,14 @@ def test_a_walk_returns_to_the_replica_that_llm_d_chose_and_the_next_starts_afre
         first, second = client.recommend(["12"]), client.recommend(["12.0", "12.000"])
     assert server.sessions == [None, "replica 2", "replica 2"] * 2
     assert first["item"].tolist() == second["item"].tolist() and second["unseen"] == 1
+
+
+def test_a_nearby_checkpoint_gets_a_warning_and_a_changed_export_an_error(tmp_path):
+    export = Export(tmp_path, size=8, items=40)
+    export.model.lm_head.weight *= 1.02
+    with serving(vllm(export)) as server, pytest.warns(UserWarning, match="another checkpoint"):
+        Client(tmp_path, server.url).recommend(HISTORY)
+    file = tmp_path / "model.items.parquet"
+    pq.write_table(pq.read_table(file).replace_schema_metadata(), file)
+    with pytest.raises(ValueError, match="damaged or changed"):
+        Client(tmp_path, server.url)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tpurec.generative.codes import choose_codebook_size, semantic_ids
+from tpurec.generative.codes import are_alike, choose_codebook_size, semantic_ids
 
 RANDOM = np.random.default_rng(0)
 
@@ -48,3 +48,9 @@ def test_the_codebooks_grow_with_the_items():
     assert sizes == [2, 128, 1024]
     with pytest.raises(ValueError, match="--codebook-size of 6 or more"):
         choose_codebook_size(126, 5)
+
+
+def test_vectors_that_one_number_dwarfs_are_noticed():
+    vectors = RANDOM.normal(size=(1000, 8)) / 3
+    assert are_alike(np.c_[np.arange(1000), vectors]) and are_alike(0 * vectors)
+    assert not are_alike(vectors + 2)  # a text encoder's have much in common too

@@ -99,11 +99,9 @@ class NextItemTask:
         negatives = settings.negatives
         if negatives is None:
             negatives = NEGATIVES if items > MAX_FULL_SOFTMAX else 0
-        if events * (negatives or items) > MAX_LOGITS:
-            raise ValueError(
-                f"A step would have {events * (negatives or items):,} logits, and the limit is "
-                f"{MAX_LOGITS:,}. Lower --batch-size, or give fewer --negatives."
-            )
+        check_logits(
+            events * (negatives or items), "Lower --batch-size, or give fewer --negatives."
+        )
         kind = f"{negatives:,} sampled items of" if negatives else "all"
         say(f"The softmax is over {kind} the {items:,} items that training has.")
         return negatives
@@ -148,6 +146,13 @@ class NextItemTask:
 
         sizes = {"users": self._log.users, "items": len(self._log.item_keys)}
         return Outcome(sizes, scores, _metrics(scores), draw)
+
+
+def check_logits(count: int, advice: str) -> None:
+    if count > MAX_LOGITS:
+        raise ValueError(
+            f"A step would have {count:,} logits, and the limit is {MAX_LOGITS:,}. {advice}"
+        )
 
 
 _NDCG = f"ndcg@{CUTOFF}"

@@ -133,6 +133,20 @@ class RunFolder:
 
     def begin(self, run: dict[str, Any]) -> None:
         """In place of any earlier run."""
+        self._clear()
+        head = {"format_version": FORMAT_VERSION, "checksum": _checksum(run)}
+        self._write_run(_as_json(head | run))
+
+    def retire(self) -> None:
+        """Remove any earlier run, so that `--resume` goes on with its successor's first stage."""
+        if self.has_run():
+            self.check_ownership()
+            self._clear()
+            (self.path / _RUN).unlink()
+        if isinstance(self.path, BucketPath):
+            self._generation = (self.path / _RUN).generation()
+
+    def _clear(self) -> None:
         if self.has_run():
             self.read_run()  # another program's run.json is no licence to delete
             self.forget_result()
@@ -141,8 +155,13 @@ class RunFolder:
                 (self.checkpoint(step) / _MANIFEST).unlink()
             self._remove(self.checkpoints)
             self._remove(self.logs)
-        head = {"format_version": FORMAT_VERSION, "checksum": _checksum(run)}
-        self._write_run(_as_json(head | run))
+
+    def has_item_vectors_run(self) -> bool:
+        return (self.item_vectors_run / _RUN).exists()
+
+    def remove_item_vectors_run(self) -> None:
+        if self.has_item_vectors_run():
+            self._remove(self.item_vectors_run)
 
     def read_result(self) -> dict[str, Any] | None:
         """That of a finished run. `model_step` is the checkpoint that it scored."""

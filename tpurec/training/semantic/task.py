@@ -5,9 +5,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from jax.sharding import Mesh
 
 from tpurec.embeddings.runtime import processes
 from tpurec.embeddings.runtime.mesh import make_mesh, own_mesh
+from tpurec.generative import DEPTH
 from tpurec.generative.decoder import build_decoder, decoder_loss
 from tpurec.generative.search import BeamSearch
 from tpurec.step.compiled import compile
@@ -17,7 +19,7 @@ from tpurec.training.next_item.configs import trie_of
 from tpurec.training.next_item.histories import Histories
 from tpurec.training.next_item.model import as_tensor
 from tpurec.training.next_item.retrieval import Retriever, of_all
-from tpurec.training.next_item.task import NextItemTask
+from tpurec.training.next_item.task import NextItemTask, check_logits
 from tpurec.training.settings import DENSE_LEARNING_RATE, JobSettings
 from tpurec.training.warm_start import EarlierRun
 
@@ -30,21 +32,27 @@ def build_trainable(config: dict[str, Any]) -> tuple[Any, torch.optim.Optimizer]
     return decoder, torch.optim.AdamW(decoder.parameters(), *rates, weight_decay=_WEIGHT_DECAY)
 
 
+def build_search(
+    decoder: Any, config: dict[str, Any], mesh: Mesh, users: int, precision: str
+) -> BeamSearch:
+    sizes = config["arguments"]["max_history"], config["beams"]
+    return BeamSearch(decoder, trie_of(config), *sizes, mesh, users, precision)
+
+
 class BeamRetriever(Retriever):
     """Each process searches for its share of the users, on its own devices."""
 
     def __init__(self, decoder: Any, config: dict[str, Any], items: Catalogue) -> None:
         super().__init__(items)
-        self.trie, self._decoder, mesh = trie_of(config), decoder, own_mesh(make_mesh())
-        sizes = config["arguments"]["max_history"], config["beams"]
+        self._decoder, mesh = decoder, own_mesh(make_mesh())
         users, precision = _USERS_A_DEVICE * mesh.size, torch.get_float32_matmul_precision()
-        self._search = BeamSearch(decoder, self.trie, *sizes, mesh, users, precision)
+        self.search = build_search(decoder, config, mesh, users, precision)
 
     def best(self, histories: Histories, k: int) -> tuple[np.ndarray, np.ndarray]:
-        self._search.load(self._decoder.state_dict())
+        self.search.load(self._decoder.state_dict())
         own = histories.take(np.arange(*local_range(len(histories))))
         with processes.together("search for the next items"):
-            scores, rows = self._search.best(own.lengths, own.items, np.full(len(own), k), k)
+            scores, rows = self.search.best(own.lengths, own.items, np.full(len(own), k), k)
         return of_all(scores), of_all(rows)
 
 
@@ -54,9 +62,12 @@ class SemanticTask(NextItemTask):
     has_tables, _holds_targets = False, True
 
     def _build(self, settings: JobSettings, items: Catalogue, earlier: EarlierRun | None) -> None:
+        sizes = self._config["arguments"]
+        logits = DEPTH**2 * self._batches.rows * sizes["max_history"] * sizes["codebook_size"]
+        check_logits(logits, "Lower --batch-size or --codebook-size.")
         self.model, self.optimizer = build_trainable(self._config)
         self._retriever = retriever = BeamRetriever(self.model, self._config, items)
-        self._tokens = retriever.trie.item_tokens
+        self._tokens = retriever.search.trie.item_tokens
         self.step = compile(self.model, self.optimizer, loss_fn=decoder_loss)
 
     def batches(self, steps: range) -> Iterator[tuple]:

@@ -2,20 +2,24 @@
 
 import re
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tpurec.buckets import as_path
 from tpurec.embeddings.runtime import processes
 from tpurec.embeddings.runtime.threads import mapped
 from tpurec.training.inputs.columns import numbers
+from tpurec.training.inputs.columns.categories import exact_ids
 from tpurec.training.inputs.columns.roles import Dense
 from tpurec.training.inputs.files.datasets import open_dataset
+from tpurec.training.inputs.files.readings import INFERRED, Reading
 from tpurec.training.inputs.files.sources import Cells, DataSource, Piece
 from tpurec.training.next_item.catalogue import Catalogue
-from tpurec.training.next_item.configs import TABLE, catalogue_of, is_semantic
-from tpurec.training.next_item.events import id_keys, read_ids
+from tpurec.training.next_item.configs import TABLE, catalogue_of, columns_of, is_semantic
+from tpurec.training.next_item.events import EventColumns, id_keys
 from tpurec.training.next_item.histories import places_in
 from tpurec.training.notes import say
 from tpurec.training.run_folder.folder import RunFolder
@@ -25,7 +29,9 @@ from tpurec.training.splits import identity_of
 MAX_NUMBERS = 2**32
 
 _ID_NAMES = "item", "item_id", "id"
-_ROW_NUMBERS = re.compile(r"_*(|index|unnamed\W*_0|index_level_0)_*")
+_ROW_NUMBERS = re.compile(r"_*(|index|unnamed[\W_]*0([\W_]\d+)?|(index_)?level_\d+)_*")
+_A_LIST = re.compile(r"\s*\[\s*(np\.|[-+]?\d*\.\d*[\s,e])")
+_OTHER_FORMATS = ".npy", ".npz", ".pt", ".pkl", ".json", ".jsonl", ".safetensors", ".faiss"
 
 
 class RunVectors:
@@ -44,6 +50,12 @@ class RunVectors:
         own = [str(self._folder.path), self._step, self._run["checksum"]]
         return {"rows": [0, 0], "files": [own]}
 
+    def is_of(self, data: dict[str, Any], columns: EventColumns) -> bool:
+        """Whether the run had the same events, and so held out the same ones."""
+        ours, theirs = (own["files"] for own in (data, self._run["data"]["training"]))
+        is_same = [file[1:] for file in ours] == [file[1:] for file in theirs]
+        return is_same and columns_of(self._run["config"]) == columns
+
     def of(self, items: Catalogue) -> np.ndarray:
         from tpurec.checkpoints.loading import open_checkpoint
 
@@ -59,8 +71,16 @@ class RunVectors:
 class FileVectors:
     """A column of ids, and either a column of lists or a column for each number."""
 
-    def __init__(self, path: str, item: str) -> None:
-        self._path, self._data = path, open_dataset([path], (item, *_ID_NAMES))
+    def __init__(self, path: str, item: str, how: Reading = INFERRED) -> None:
+        if (
+            path.lower().endswith(_OTHER_FORMATS)
+            or (as_path(path, "--item-vectors") / "config.json").is_file()
+        ):
+            raise ValueError(
+                f"--item-vectors cannot read {path}. Give a table in CSV or Parquet with an item "
+                "to a row, or the --out folder of a run of sasrec or hstu."
+            )
+        self._path, self._data = path, open_dataset([path], (item, *_ID_NAMES), how)
         source = self._data.sources[0]
         names = [source.names[0]] if source.is_numbered else [item, *_ID_NAMES]
         if (found := next(filter(source.has, names), None)) is None:
@@ -69,6 +89,12 @@ class FileVectors:
                 f"{source.describe()}"
             )
         self._id, self._columns = found, _vector_columns(source, found)
+        for other in self._data.sources[1:] * (not self._columns[0].length):
+            if unlike := set(_not_ids(other, found)) ^ set(_not_ids(source, found)):
+                raise ValueError(
+                    f"Only one of {source.name} and {other.name} has the column {min(unlike)}. "
+                    "Give all files the same ones."
+                )
 
     def identity(self) -> dict[str, object]:
         return identity_of(self._data)
@@ -98,33 +124,49 @@ class FileVectors:
 
     def _parse(self, piece: Piece) -> tuple[Cells, np.ndarray, np.ndarray]:
         cells = _with_points(piece(), self._columns)
+        if (row := pc.index(ids := exact_ids(cells, self._id), "").as_py()) >= 0:
+            advice = "If that is the header, name the column of ids item."
+            raise cells.error(self._id, row, "an id", advice)
         advice = "Remove the columns that are no part of the vectors."
-        vectors = numbers.dense(cells, self._columns, advice).T
-        return cells, id_keys(read_ids(cells, self._id)), vectors
+        return cells, id_keys(ids), numbers.dense(cells, self._columns, advice).T
+
+
+def _not_ids(source: DataSource, ids: str) -> list[str]:
+    places = {source.place(name) for name in (ids, *_ID_NAMES) if source.has(name)}
+    names = (name for place, name in enumerate(source.names) if place not in places)
+    return [name for name in names if not _ROW_NUMBERS.fullmatch(name)]
 
 
 def _vector_columns(source: DataSource, ids: str) -> list[Dense]:
-    others = [Dense(own) for own in source.names if not _ROW_NUMBERS.fullmatch(own)]
-    others = [own for own in others if source.place(own.name) != source.place(ids)]
-    if not others:
-        raise ValueError(f"{source.name} has no vectors beside its ids. {source.describe()}")
-    places = [source.place(own.name) for own in others]
+    others = list(map(Dense, _not_ids(source, ids)))
+    places = [source.place(own.name) for own in others] or [0]
     first = _with_points(next(source.read(places, 0, min(source.rows, 100)))(), others)
-    lists = [replace(own, length=n) for own in others if (n := _list_length(first[own.name])) > 1]
-    if len(lists) > 1:
+    lengths = [_list_length(first, own.name) for own in others]
+    lists = [replace(own, length=n) for own, n in zip(others, lengths, strict=True) if n > 1]
+    rivals = [own.name for own in lists]
+    if lists and lengths.count(1) >= max(lengths):  # as with thousands separators in one column
+        rivals.append("the columns of single numbers")
+    if len(rivals) > 1:
         raise ValueError(
-            f"In {source.name}, both {lists[0].name} and {lists[1].name} may be the vectors. "
-            "Keep one."
+            f"In {source.name}, both {rivals[0]} and {rivals[1]} may be the vectors. Keep one."
         )
+    if not lists and len(others) < 2:
+        raise ValueError(f"{source.name} has no vectors of 2 or more numbers. {source.describe()}")
     return lists or others
 
 
-def _list_length(column: pa.Array) -> int:
+def _list_length(cells: Cells, name: str) -> int:
     """The most numbers in a cell, or 0 if any holds other things."""
-    lists = numbers.as_lists(column)
-    if pa.types.is_nested(lists.type.value_type) or numbers.as_numbers(lists.flatten())[1].any():
+    lists = numbers.as_lists(column := cells[name])
+    if pa.types.is_nested(lists.type.value_type):
         return 0
-    return pc.max(pc.list_value_length(lists)).as_py() or 0
+    if not (is_bad := numbers.as_numbers(lists.flatten())[1]).any():
+        return pc.max(pc.list_value_length(lists)).as_py() or 0
+    row = pc.list_parent_indices(lists)[int(is_bad.argmax())].as_py()
+    if _A_LIST.match(str(column[row].as_py())):
+        advice = "Save the vectors in Parquet, since NumPy cuts long ones short in text."
+        raise cells.error(name, row, "a list of finite numbers", advice)
+    return 0
 
 
 def _with_points(cells: Cells, columns: list[Dense]) -> Cells:

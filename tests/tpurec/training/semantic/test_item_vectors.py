@@ -32,6 +32,7 @@ def read(path):
         ROWS.replace(",", " "),
         f"ID,0,1\n{ROWS}".replace(",", ";").replace(".", ","),
         ",x,y,song\n0,0.5,-1.25,12.0\n1,2,0.75,b\n2,0,3.5,é\n",
+        "Unnamed: 0.1,level_0,id,song,x,y\n" + "".join(f"7,8,9,{x}\n" for x in ROWS.split()),
         'song,title,price,vector\n12,A b,9,"[0.5, -1.25]"\nb,C,8,[2. 0.75]\né,D e,7,0|3.5\n',
     ],
 )
@@ -58,6 +59,10 @@ def test_parquet_may_have_lists_or_columns(tmp_path):
         (f"song,x,y\n{ROWS}".replace("0.75", "inf"), "line 3, column 3"),
         ("song,v\n12,1 2\nb,1 2 3\né,1 2 3\n", "line 2.*a list of 3 numbers"),
         ("song,v,w\n12,1 2,3 4\n", "both v and w may be the vectors"),
+        ('song,x,y,plays\n12,1,2,"101,200"\n', "both plays and the columns of single numbers"),
+        ("song,v,size\n12,[0.1 ... 0.2],10 20\n", "NumPy cuts long ones short"),
+        ("song,price\n12,1\n", "no vectors of 2 or more numbers"),
+        (f",0,1\n{ROWS}", "name the column of ids item"),
         ("song,title,x\n12,Help,1\n", "line 2, column 2.*Remove"),
     ],
 )
@@ -65,3 +70,12 @@ def test_a_file_that_leaves_doubt_is_refused(tmp_path, text, message):
     Path(path := tmp_path / "vectors.csv").write_text(text)
     with pytest.raises(ValueError, match=message):
         read(path)
+
+
+def test_unlike_files_and_other_formats_are_refused(tmp_path):
+    (tmp_path / "a.csv").write_text(f"song,x,y\n{ROWS}")
+    (tmp_path / "b.csv").write_text("song,x,y,z\nc,1,2,3\n")
+    with pytest.raises(ValueError, match="has the column z"):
+        read(tmp_path)
+    with pytest.raises(ValueError, match="CSV or Parquet"):
+        read(tmp_path / "vectors.npy")

@@ -142,6 +142,7 @@ def test_another_model_exported_over_it_leaves_no_trie(trained, export, cli):
     shutil.copytree(export, "export")
     cli("export", RunFolder(trained[0].out).item_vectors_run, "-o", "export", "--overwrite")
     assert {path.name for path in Path("export").glob("*.safetensors*")} == {"model.safetensors"}
+    assert not list(Path("export").glob("tokenizer*"))
     assert type(tpurec.from_pretrained("export")).__name__ == "SASRec"
 
 
@@ -171,6 +172,8 @@ def test_a_run_with_given_vectors_resumes_exactly_and_only_with_them(trained, tm
     [
         ("--beams 5", "--beams needs --model semantic"),
         ("--model semantic --beams 1001", "the limit is 1,000"),
+        ("--model semantic --max-history 1025", "the limit is 1,024"),
+        ("--model semantic --embedding-dim 100000", "Lower --embedding-dim"),
         ("--model semantic --codebook-size 3", "--codebook-size of 4 or more"),
         ("--model semantic --item-vectors RUN --negatives 5", "--negatives is for the SASRec"),
         ("--model semantic --item-vectors RUN", "has no item vectors"),
@@ -183,6 +186,42 @@ def test_a_job_that_cannot_work_is_refused(trained, cli, flags, message):
     words = [trained[0].out if word == "RUN" else word for word in f"{columns} {flags}".split()]
     with pytest.raises(SystemExit, match=message):
         cli("train", "--data", *trained[0].data, *words)
+
+
+def test_a_stop_while_sasrec_trains_leaves_a_run_that_only_flags_go_on_with_or_replace(
+    trained, tmp_path, monkeypatch, capsys
+):
+    shutil.copytree(trained[0].out, tmp_path / "run")
+    settings, folder = replace(trained[0], out=str(tmp_path / "run")), RunFolder(tmp_path / "run")
+
+    def stop(self, track):
+        raise KeyboardInterrupt
+
+    def stopped(**changes):
+        with pytest.raises(KeyboardInterrupt):
+            run_job(replace(settings, **changes))
+
+    monkeypatch.setattr("tpurec.training.loop.trainer.Trainer.train", stop)
+    data = (write_events(tmp_path / "fewer.csv", ROWS[:-1]),)
+    stopped(overwrite=True, data=data, item_vectors=str(folder.item_vectors_run))
+    assert "had other files or columns" in capsys.readouterr().err
+    assert folder.has_run() and folder.has_item_vectors_run()
+    stopped(overwrite=True, seed=1)
+    assert not folder.has_run()
+    with pytest.raises(FileExistsError, match="holds a run already"):
+        run_job(settings)
+    with pytest.raises(ValueError, match="--seed was 1"):
+        run_job(replace(settings, resume=True))
+    stopped(resume=True, seed=1)
+    stopped(overwrite=True, model="sasrec", beams=None)
+    assert folder.has_run() and not folder.item_vectors_run.exists()
+
+
+def test_an_export_with_another_s_ids_is_refused(export, tmp_path):
+    file = shutil.copytree(export, tmp_path / "copy") / "model.run.json"
+    file.write_text(file.read_text().replace('"beams": 10', '"beams": 0'))
+    with pytest.raises(ValueError, match="does not belong to its config"):
+        tpurec.Recommender(file.parent)
 
 
 def test_without_the_extra_the_message_names_it(trained, monkeypatch):
