@@ -299,3 +299,18 @@ def test_a_save_under_way_stops_once_the_folder_is_taken(stage, cloud, settings,
 def test_a_litert_file_is_uploaded(cloud):
     tpurec.save_litert(Ranker(), "gs://bkt/m.tflite", batches(1))
     assert cloud.get("bkt/m.tflite")[4:8] == b"TFL3"
+
+
+def test_a_run_gives_way_to_the_first_stage_of_its_successor_and_then_to_that(cloud):
+    folder = RunFolder("gs://bkt/run")
+    first = RunFolder(folder.item_vectors_run)
+    with folder.locked():
+        folder.begin({"config": {"encoding": 1}})
+        folder.retire()
+        with first.locked():
+            first.begin({"config": {}})
+        assert folder.has_item_vectors_run() and not folder.has_run()
+        folder.begin({"config": {"encoding": 2}})
+        folder.remove_item_vectors_run()
+    assert cloud.names("bkt/run/") == ["run.json"]
+    assert folder.read_run()["config"] == {"encoding": 2}
