@@ -2,7 +2,7 @@
 
 It takes about an hour on 2 cores, and needs 20 GiB of memory and a machine that is otherwise idle.
 The group "serving" adds a quarter of an hour, and needs `pip install mlcommons-loadgen`. The group
-"next-item" adds half an hour, and so does "semantic-ids".
+"next-item" adds half an hour, and "semantic-ids" an hour.
 """
 
 import argparse
