@@ -64,7 +64,7 @@ def test_the_item_files_come_and_go_with_their_export(run, cli, tmp_path, monkey
     (tmp_path / "out/items.parquet").write_text("the user's")
     before = contents()
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match="disk is full"):
-        patch.setattr(items, "_ids_by_row", cut_short)
+        patch.setattr(items, "as_parquet", cut_short)
         cli("export", run, "-o", "out", "--overwrite")
     assert contents() == before
     cli("export", run, "-o", "out", "--overwrite")
