@@ -302,9 +302,11 @@ def test_names_are_said_escaped(capsys):
 
 def test_every_count_has_a_limit():
     counts = [own.name for own in fields(JobSettings) if own.type in (int, int | None)]
+    semantic = {"task": "next-item", "model": "semantic", "data": ("events.csv",)}
     for name in set(counts) - {"seed"}:
+        task = {} if name in ("streams", "shuffle_rows", "evict_after") else semantic
         with pytest.raises(ValueError, match="and the limit is"):
-            JobSettings(decay="linear", out="run", **{name: 10**20})
+            JobSettings(decay="linear", out="run", **task, **{name: 10**20})
 
 
 def test_any_text_is_read_within_its_bounds_or_refused():
