@@ -16,7 +16,6 @@ from tpurec.training.next_item.data import EventData
 from tpurec.training.notes import Track, say, untracked
 from tpurec.training.ranking import ClickData
 from tpurec.training.run_folder.folder import RunFolder, check_same_job
-from tpurec.training.semantic.data import SemanticData
 from tpurec.training.settings import RANKING, SEMANTIC, JobSettings, check_task
 from tpurec.training.warm_start import EarlierRun
 
@@ -64,6 +63,8 @@ def _run(settings: JobSettings, track: Track, outer: RunFolder | None) -> dict[s
                 check_task(saved["config"], settings.task, settings.out, "Give that --task.")
         data: ClickData | EventData
         if settings.model == SEMANTIC and folder:  # its patience has called for a folder
+            from tpurec.training.semantic.data import SemanticData  # SciPy's k-means loads slowly
+
             data = SemanticData(settings, saved, folder, lambda first: _run(first, track, folder))
         else:
             data = (ClickData if settings.task == RANKING else EventData)(settings, saved, earlier)
