@@ -1,8 +1,9 @@
 """Beam search for the next item, held to a trie. A prompt and all three steps are one program."""
 
 import copy
+import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -15,12 +16,11 @@ from transformers import DynamicCache
 from tpurec.dense.capture import capture
 from tpurec.dense.graph import Graph
 from tpurec.dense.precision import matmul_precision
+from tpurec.embeddings.lookup.ranking import NO_ID
 from tpurec.embeddings.runtime.mesh import lower, replicated, sharded
 from tpurec.generative import DEPTH, MAX_BEAMS
 from tpurec.generative.trie import Trie
 from tpurec.tensors.conversion import to_numpy
-
-NO_ITEM = -1
 
 _WIDE = 100, MAX_BEAMS
 _SHORT = 6, 16, 64, 256
@@ -62,16 +62,22 @@ class BeamSearch:
 
     def load(self, weights: Mapping[str, Tensor]) -> None:
         own = [to_numpy(weights[name]) for name, _ in self._module.decoder.named_parameters()]
-        self._held = jax.device_put([*own, *self._nodes], replicated(self._mesh), may_alias=False)
+        placed = jax.device_put(own, replicated(self._mesh), may_alias=False)
+        self._held = [*placed, *self._placed_nodes]
 
     @property
     def _nodes(self) -> list[np.ndarray]:
         return [self.trie.offsets, self.trie.tokens]
 
+    @functools.cached_property
+    def _placed_nodes(self) -> list[jax.Array]:
+        """Unlike the weights, they never change."""
+        return jax.device_put(self._nodes, replicated(self._mesh))
+
     def prepare(self) -> None:
         """Compile and run every shape, so that no search has to."""
         for shape in self.shapes:
-            jax.block_until_ready(self._program(shape)(self._held, self._blank(shape)))
+            jax.block_until_ready(self._program(shape)(self._held, self._batch(shape)))
 
     def best(
         self, lengths: np.ndarray, items: np.ndarray, ks: np.ndarray, k: int
@@ -84,29 +90,24 @@ class BeamSearch:
             ks: how many items each history wants, which sets the width of its search.
         """
         scores = np.full((len(ks), k), -np.inf, np.float32)
-        found, ends = np.full(scores.shape, NO_ITEM), np.cumsum(lengths)
+        found, ends = np.full(scores.shape, NO_ID), np.cumsum(lengths)
         widths = np.minimum(np.maximum(ks, self._beams), len(self.trie.items))
         beams, room = np.array(self.shapes).T
         fits = (widths[:, None] <= beams) & (lengths.clip(max=room.max())[:, None] <= room)
+        smallest = fits.argmax(1)
         for place, shape in enumerate(self.shapes):
-            chosen, size = np.flatnonzero(fits.argmax(1) == place), self._size(shape)
+            chosen, size = np.flatnonzero(smallest == place), self._size(shape)
             for users in (chosen[at : at + size] for at in range(0, len(chosen), size)):
                 histories = [items[ends[user] - lengths[user] : ends[user]] for user in users]
                 best, leaves = self._search(shape, histories, widths[users])
                 kept = slice(min(best.shape[1], k))
                 scores[users, kept], found[users, kept] = best[:, kept], leaves[:, kept]
-        return scores, np.where(scores == -np.inf, NO_ITEM, found)
+        return scores, np.where(scores == -np.inf, NO_ID, found)
 
     def _search(
         self, shape: Shape, histories: list[np.ndarray], widths: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        trie, count = self.trie, len(histories)
-        tokens, lengths, beams, _ = self._blank(shape)
-        for user, history in enumerate(histories):
-            prompt = trie.item_tokens[history[-shape.length :]].ravel()
-            tokens[user, : len(prompt)], lengths[user] = prompt, len(prompt)
-        beams[:count], owners = widths, np.repeat(np.arange(count), list(map(len, histories)))
-        batch = [tokens, lengths, beams, trie.exhausted(len(tokens), owners, np.hstack(histories))]
+        trie, count, batch = self.trie, len(histories), self._batch(shape, histories, widths)
         scores, nodes, is_finite = map(np.asarray, self._program(shape)(self._held, batch))
         if not is_finite[:count].all():
             raise FloatingPointError("The model's scores are not finite.")
@@ -116,10 +117,19 @@ class BeamSearch:
         wanted = self._users * min(1, self._beams / shape.beams)
         return math.ceil(wanted / self._mesh.size) * self._mesh.size
 
-    def _blank(self, shape: Shape) -> list[np.ndarray]:
-        users, none = self._size(shape), np.empty(0, np.int64)
+    def _batch(
+        self, shape: Shape, histories: Sequence[np.ndarray] = (), widths: np.ndarray | int = 1
+    ) -> list[np.ndarray]:
+        """The prompts, their lengths, the widths and the exhausted nodes, filled up with users."""
+        users, count = self._size(shape), len(histories)
         tokens = np.zeros((users, DEPTH * shape.length), np.int32)
-        return [tokens, *np.ones((2, users), np.int32), self.trie.exhausted(users, none, none)]
+        lengths, beams = np.ones((2, users), np.int32)
+        for user, history in enumerate(histories):
+            prompt = self.trie.item_tokens[history[-shape.length :]].ravel()
+            tokens[user, : len(prompt)], lengths[user] = prompt, len(prompt)
+        beams[:count], owners = widths, np.repeat(np.arange(count), list(map(len, histories)))
+        items = np.concatenate([np.empty(0, np.int64), *histories])
+        return [tokens, lengths, beams, self.trie.exhausted(users, owners, items)]
 
     def _program(self, shape: Shape) -> Any:
         if shape not in self._programs:
@@ -128,7 +138,7 @@ class BeamSearch:
 
     def lower(self, shape: Shape) -> jax.stages.Lowered:
         weights = dict(self._module.named_parameters())
-        held, batch = [*map(to_numpy, weights.values()), *self._nodes], self._blank(shape)
+        held, batch = [*map(to_numpy, weights.values()), *self._nodes], self._batch(shape)
 
         def search(*operands: Tensor) -> tuple[Tensor, ...]:
             state = dict(zip(weights, operands, strict=False))
