@@ -1,17 +1,20 @@
-"""A job's training, done again in stock TorchRec."""
+"""A job's training, done again in stock TorchRec, or broken off."""
 
 import json
 from pathlib import Path
 
+import pytest
 import torch
 from torch.nn.functional import binary_cross_entropy_with_logits
 from torchrec import EmbeddingBagCollection
 from torchrec.optim import RowWiseAdagrad
 
+from tpurec.checkpoints.saving import finish_pending
 from tpurec.training.inputs.columns.encodings import Encoding
 from tpurec.training.inputs.files.datasets import open_dataset
 from tpurec.training.inputs.rows import Rows
 from tpurec.training.inputs.shuffling import ShuffledBatches
+from tpurec.training.job import run_job
 from tpurec.training.model.models import as_tensors, build_network, table_configs
 
 
@@ -36,3 +39,17 @@ def train_in_torchrec(run, path, train_rows, batch_size, factors):
             optimizer.step()
     rows = Rows.join(list(encoding.read(data[train_rows:])))
     return model(*as_tensors(rows, encoding.features)[:2]).detach().reshape(rows.labels.shape), rows
+
+
+def run_until_interrupted(settings, step):
+    """As if Ctrl-C came after so many steps, and any save under way had then finished."""
+
+    def track(items, total, title):
+        for done, item in enumerate(items):
+            if done == step:
+                raise KeyboardInterrupt
+            yield item
+
+    with pytest.raises(KeyboardInterrupt):
+        run_job(settings, track)
+    finish_pending()

@@ -86,10 +86,12 @@ def id_keys(ids: pa.Array) -> np.ndarray:
     )
 
 
-def read_ids(cells: Cells, name: str) -> pa.Array:
+def read_ids(
+    cells: Cells, name: str, advice: str = "Remove the events that have none."
+) -> pa.Array:
     ids = exact_ids(cells, name)
     if (row := pc.index(ids, "").as_py()) >= 0:
-        raise cells.error(name, row, "an id", "Remove the events that have none.")
+        raise cells.error(name, row, "an id", advice)
     return ids
 
 

@@ -12,14 +12,13 @@ from tpurec.buckets import as_path
 from tpurec.embeddings.runtime import processes
 from tpurec.embeddings.runtime.threads import mapped
 from tpurec.training.inputs.columns import numbers
-from tpurec.training.inputs.columns.categories import exact_ids
 from tpurec.training.inputs.columns.roles import Dense
 from tpurec.training.inputs.files.datasets import open_dataset
 from tpurec.training.inputs.files.readings import INFERRED, Reading
 from tpurec.training.inputs.files.sources import Cells, DataSource, Piece
 from tpurec.training.next_item.catalogue import Catalogue
 from tpurec.training.next_item.configs import TABLE, catalogue_of, columns_of, is_semantic
-from tpurec.training.next_item.events import EventColumns, id_keys
+from tpurec.training.next_item.events import EventColumns, id_keys, read_ids
 from tpurec.training.next_item.histories import places_in
 from tpurec.training.notes import say
 from tpurec.training.run_folder.folder import RunFolder
@@ -89,7 +88,7 @@ class FileVectors:
                 f"{source.describe()}"
             )
         self._id, self._columns = found, _vector_columns(source, found)
-        for other in self._data.sources[1:] * (not self._columns[0].length):
+        for other in () if self._columns[0].length else self._data.sources[1:]:
             if unlike := set(_not_ids(other, found)) ^ set(_not_ids(source, found)):
                 raise ValueError(
                     f"Only one of {source.name} and {other.name} has the column {min(unlike)}. "
@@ -124,9 +123,7 @@ class FileVectors:
 
     def _parse(self, piece: Piece) -> tuple[Cells, np.ndarray, np.ndarray]:
         cells = _with_points(piece(), self._columns)
-        if (row := pc.index(ids := exact_ids(cells, self._id), "").as_py()) >= 0:
-            advice = "If that is the header, name the column of ids item."
-            raise cells.error(self._id, row, "an id", advice)
+        ids = read_ids(cells, self._id, "If that is the header, name the column of ids item.")
         advice = "Remove the columns that are no part of the vectors."
         return cells, id_keys(ids), numbers.dense(cells, self._columns, advice).T
 

@@ -15,6 +15,7 @@ import pytest
 import torch
 from cluster import Cluster
 from events import browsing, by_user, write_events
+from jobs import run_until_interrupted
 from stablehlo import Program
 
 import tpurec
@@ -115,16 +116,7 @@ def test_a_run_knows_neither_its_test_items_nor_the_order_of_its_file_nor_that_i
         rows += [(user, *event) for event in own[:-1] + last]
     data = (write_events(tmp_path / "other.csv", random.Random(0).sample(rows, len(rows))),)
     settings = replace(trained[0], data=data, out=str(tmp_path / "run"), checkpoint_every=25)
-
-    def killed(items, total, title):
-        for done, item in enumerate(items):
-            if done == 30:
-                raise KeyboardInterrupt
-            yield item
-
-    with pytest.raises(KeyboardInterrupt):
-        run_job(settings, killed)
-    checkpoints.saving.finish_pending()
+    run_until_interrupted(settings, 30)
     result = run_job(replace(settings, resume=True))
     assert (result["hr@10"], result["unseen_test_items"]) == (0, result["test_users"])
     assert curve(settings.out) == curve(trained[0].out)

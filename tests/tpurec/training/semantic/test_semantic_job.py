@@ -14,12 +14,12 @@ import torch
 from cluster import Cluster
 from engine_servers import serving, vllm
 from events import browsing, by_user, write_events
+from jobs import run_until_interrupted
 from safetensors import safe_open
 from semantic_ids import TransformersSearch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tpurec
-from tpurec import checkpoints
 from tpurec.export.runs import export_safetensors
 from tpurec.generative.client import Client
 from tpurec.training.job import JobSettings, run_job
@@ -149,16 +149,7 @@ def test_another_model_exported_over_it_leaves_no_trie(trained, export, cli):
 def test_a_run_with_given_vectors_resumes_exactly_and_only_with_them(trained, tmp_path):
     vectors = str(RunFolder(trained[0].out).item_vectors_run)
     settings = replace(trained[0], out=str(tmp_path / "run"), item_vectors=vectors)
-
-    def killed(items, total, title):
-        for done, item in enumerate(items):
-            if done == 40:
-                raise KeyboardInterrupt
-            yield item
-
-    with pytest.raises(KeyboardInterrupt):
-        run_job(settings, killed)
-    checkpoints.saving.finish_pending()
+    run_until_interrupted(settings, 40)
     (other := tmp_path / "other.csv").write_text("item,x,y\ni1,1,2\n")
     with pytest.raises(ValueError, match=r"the data in .*other\.csv is not what it read"):
         run_job(replace(settings, resume=True, item_vectors=str(other)))
