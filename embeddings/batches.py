@@ -97,9 +97,13 @@ class IdBatch:
     weights: np.ndarray | None = None
     is_global: bool = False
 
-    def copy(self) -> "IdBatch":
-        weights = None if self.weights is None else self.weights.copy()
-        return IdBatch(self.ids.copy(), self.offsets.copy(), self.spans, weights, self.is_global)
+    def owning(self) -> "IdBatch":
+        """With a copy of each array that is a view, and so may be on the caller's memory."""
+        ids, offsets, weights = (
+            own if own is None or own.base is None else own.copy()
+            for own in (self.ids, self.offsets, self.weights)
+        )
+        return IdBatch(ids, offsets, self.spans, weights, self.is_global)  # type: ignore[arg-type]
 
     @property
     def id_spans(self) -> np.ndarray:
@@ -213,13 +217,18 @@ def check_ids(query: Query, batch: IdBatch) -> dict[FeatureSpec, int]:
     return found
 
 
-@cached_njit()
 def offsets_of(lengths: np.ndarray) -> np.ndarray:
-    offsets, total = np.empty(len(lengths) + 1, np.int64), 0
+    offsets = np.empty(len(lengths) + 1, np.int64)
+    _accumulate(lengths, offsets)
+    return offsets
+
+
+@cached_njit()
+def _accumulate(lengths: np.ndarray, offsets: np.ndarray) -> None:
+    total = 0
     for bag in range(len(lengths)):
         offsets[bag], total = total, total + lengths[bag]
     offsets[-1] = total
-    return offsets
 
 
 @cached_njit()

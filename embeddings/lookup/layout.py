@@ -12,7 +12,7 @@ from tpurec.compat.interrupts import uninterrupted
 from tpurec.embeddings.batches import IdBatch, Query
 from tpurec.embeddings.engines.base import Buffers, Engine, StackUpdate
 from tpurec.embeddings.engines.tensorcore.engine import TensorCoreEngine
-from tpurec.embeddings.kernels.operands import PADDING, Arrays, Buffer, aligned_array
+from tpurec.embeddings.kernels.operands import PADDING, Arrays, Buffer
 from tpurec.embeddings.lookup import inline
 from tpurec.embeddings.lookup.router import ByStack, PackedBatch, Router
 from tpurec.embeddings.lookup.table_wise import Gathered, TableWiseLookup, owners_of
@@ -113,8 +113,9 @@ class TableLayout:
         if lookup.gathered:
             return lookup.gathered[0].look_up(arrays, lookup.gathered[1])
         query, batch, *_ = lookup
-        result = aligned_array((batch.num_results(query), query.width), np.float32)
-        self._inline(query).look_up(arrays, batch, result)
+        tables = self._inline(query)
+        result = tables.results.empty((batch.num_results(query), query.width))
+        tables.look_up(arrays, batch, result)
         return result
 
     def update_inline(

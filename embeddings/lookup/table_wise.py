@@ -15,8 +15,9 @@ from tpurec.embeddings.batches import IdBatch, Query, offsets_of
 from tpurec.embeddings.engines.base import Engine
 from tpurec.embeddings.kernels.cpu.scalars import address_of, kernel, prefetch_bytes
 from tpurec.embeddings.kernels.cpu.threads import thread_scratch
-from tpurec.embeddings.kernels.operands import Arrays, aligned_array
+from tpurec.embeddings.kernels.operands import Arrays
 from tpurec.embeddings.lookup.inline import InlineLookup
+from tpurec.embeddings.lookup.results import ResultMemory
 from tpurec.embeddings.runtime import processes
 
 _ROWS_AHEAD, _BYTES_AHEAD = 4, 8192
@@ -54,6 +55,7 @@ class TableWiseLookup:
         self._widths = [int(widths[own].sum()) for own in self._features]
         own = tuple(query.features[index] for index in self._features[processes.rank()])
         self._inline = InlineLookup(replace(query, features=own), engines) if own else None
+        self._results = ResultMemory()
 
     def input_dist(self, batch: IdBatch) -> Gathered:
         """Bring checked ids to their owners."""
@@ -109,7 +111,7 @@ class TableWiseLookup:
         sent = _split(pooled, samples)
         rooms = _rooms([samples[rank] * own for own in self._widths], np.float32)
         rooms[rank] = sent[rank].ravel()
-        result = aligned_array((samples[rank], self._query.width), np.float32)
+        result = self._results.empty((samples[rank], self._query.width))
         for columns, block in zip(self._columns, channel.all_to_all(sent, rooms), strict=True):
             _scatter_columns(block, columns, result)
         return result

@@ -22,6 +22,7 @@ from twins import (
 
 import tpurec
 from tpurec.embeddings.kernels.cpu import threads
+from tpurec.embeddings.lookup import results
 from tpurec.embeddings.lookup.router import Router
 
 
@@ -105,6 +106,37 @@ def test_the_batch_s_memory_may_be_reused_before_backward(lookups):
             part.numpy()[:] = 12
         loss.backward()
     assert_same_weights(ours, stock)
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_the_memory_of_lengths_and_of_narrow_ids_may_be_reused_too(dtype):
+    stock, ours = twins([table(rows=9)], "row_wise")
+    fuse(torch.optim.SGD, stock, ours, lr=1.0)
+    for module in (stock, ours):
+        ids, lengths = torch.tensor([1, 2, 3], dtype=dtype), torch.tensor([2, 1], dtype=dtype)
+        loss = module(KeyedJaggedTensor(["f"], ids, lengths=lengths)).values().sin().sum()
+        if module is ours:
+            ids.numpy()[:] = lengths.numpy()[:] = 12
+        loss.backward()
+    assert_same_weights(ours, stock)
+
+
+@pytest.mark.parametrize(
+    "hold", [lambda x: x, lambda x: x[1:], lambda x: x.numpy()[1:], torch.from_dlpack]
+)
+def test_a_large_result_s_memory_is_used_again_only_when_nothing_is_on_it(hold, monkeypatch):
+    monkeypatch.setattr(results, "LARGE_RESULT", 1)
+    stock, ours = twins([table(rows=9)], "row_wise")
+    batches = [bags(f=[[row], [row, 8], []]) for row in range(6)]
+    with torch.no_grad():
+        held = [hold(ours(batch).values()) for batch in batches]
+        for batch, own in zip(batches, held, strict=True):
+            assert_close(torch.as_tensor(own), torch.as_tensor(hold(stock(batch).values())))
+        del held, own
+        with mock.patch.object(results, "aligned_array", side_effect=AssertionError("Not reused.")):
+            for batch in batches:
+                last = ours(batch).values()  # which lives on during the next lookup
+                assert_close(last, stock(batch).values())
 
 
 def test_inline_steps_and_programs_take_turns_on_the_same_rows():

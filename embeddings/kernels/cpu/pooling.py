@@ -10,7 +10,7 @@ from tpurec.embeddings.kernels.cpu.row_sums import sum_rows
 from tpurec.embeddings.kernels.cpu.scalars import address_of, prefetch_bytes
 from tpurec.embeddings.kernels.operands import PADDING
 
-BYTES_AHEAD = 24_576  # more than in an update, as most of these rows are repeats
+BYTES_AHEAD = 12_288  # more than in an update, as most of these rows are repeats
 _BAGS_AHEAD = 8
 
 

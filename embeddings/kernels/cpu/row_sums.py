@@ -66,12 +66,20 @@ class _Loop:
 
     def emit(self, column: ir.Value, lanes: int) -> ir.Value:
         """The sum of so many columns, as a vector."""
+        builder, weights = self._builder, self._source[3]
+        total = cgutils.alloca_once_value(builder, ir.VectorType(ir.FloatType(), lanes)(None))
+        has_weights = builder.icmp_signed(">", weights.nitems, weights.nitems.type(0))
+        # Two loops, since 128 columns fill all of AVX2's registers and leave none for a weight.
+        with builder.if_else(has_weights) as branches:
+            for branch, is_weighted in zip(branches, (True, False), strict=True):
+                with branch:
+                    self._add_rows(total, column, lanes, is_weighted)
+        return builder.load(total)
+
+    def _add_rows(self, total: ir.Value, column: ir.Value, lanes: int, is_weighted: bool) -> None:
         builder, (*_, rows, weights), (start, stop) = self._builder, self._source, self._run
         index, floats = start.type, ir.VectorType(ir.FloatType(), lanes)
         itemsize = 4 if self._dtype == "float32" else 2
-        total = cgutils.alloca_once_value(builder, floats(None))
-        has_weights = builder.icmp_signed(">", weights.nitems, index(0))
-        one = cgutils.alloca_once_value(builder, ir.FloatType()(1))
         with cgutils.for_range(builder, stop, start) as loop:
             if self._ahead:
                 ahead = builder.add(loop.index, index(self._ahead))
@@ -83,16 +91,13 @@ class _Loop:
                 self._address(loop.index, column), ir.VectorType(self._element, lanes).as_pointer()
             )
             values = self._widen(builder.load(pointer, align=itemsize))
-            weight = builder.load(
-                builder.select(has_weights, builder.gep(weights.data, [loop.index]), one)
-            )
-            first = builder.insert_element(floats(None), weight, index(0))
-            spread = builder.shuffle_vector(
-                first, first, ir.VectorType(ir.IntType(32), lanes)(None)
-            )
-            scaled = builder.fmul(values, spread, flags=["contract"])
-            builder.store(builder.fadd(builder.load(total), scaled, flags=["contract"]), total)
-        return builder.load(total)
+            if is_weighted:
+                weight = builder.load(builder.gep(weights.data, [loop.index]))
+                first = builder.insert_element(floats(None), weight, index(0))
+                everywhere = ir.VectorType(ir.IntType(32), lanes)(None)
+                spread = builder.shuffle_vector(first, first, everywhere)
+                values = builder.fmul(values, spread, flags=["contract"])
+            builder.store(builder.fadd(builder.load(total), values, flags=["contract"]), total)
 
     def _address(self, entry: ir.Value, column: ir.Value) -> ir.Value:
         builder, (address, stride, rows, _) = self._builder, self._source

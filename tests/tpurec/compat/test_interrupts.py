@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from tpurec.compat.interrupts import keeping_ctrl_c, uninterrupted
-from tpurec.embeddings.batches import offsets_of
+from tpurec.embeddings.runtime.kernel_cache import cached_njit
 
 
 def test_all_signals_come_after_the_outermost_block_and_the_handlers_are_back():
@@ -29,12 +29,12 @@ def test_all_signals_come_after_the_outermost_block_and_the_handlers_are_back():
 
 
 def test_ctrl_c_in_a_kernel_that_returns_an_array_is_a_keyboard_interrupt():
-    lengths = np.ones(2**24, np.int8)
-    offsets_of(lengths[:1])
+    lengths, summed = np.ones(2**24, np.int8), cached_njit()(lambda values: values.cumsum())
+    summed(lengths[:1])
     with pytest.raises(KeyboardInterrupt):
         threading.Timer(0.005, os.kill, (os.getpid(), signal.SIGINT)).start()
         while True:
-            offsets_of(lengths)
+            summed(lengths)
 
 
 def test_ctrl_c_in_a_collector_s_callback_is_kept():

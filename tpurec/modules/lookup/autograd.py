@@ -73,7 +73,7 @@ def look_up(
     device = next(iter(tables.values())).device
     if is_recorded and (fused or in_graph or learns_weights):
         # Backward reads it again, by when a loader or Inductor may have reused its memory.
-        batch = batch.copy()
+        batch = batch.owning()
     lookup = layout.prepare_inline(query, batch) if device.type == "cpu" else None
     if lookup is None:
         if not is_checked:

@@ -33,7 +33,9 @@ def read_features(
             "inverse_indices that map the full batch to each feature's own."
         )
     weights = _weights(features, len(ids))[picked] if weighted else None
-    return IdBatch(ids[picked], offsets, spans, weights), picked
+    return IdBatch(
+        ids[picked], offsets, spans, weights
+    ), picked
 
 
 def check_features(features: KeyedJaggedTensor) -> None:
@@ -53,7 +55,9 @@ def _check_count(count: int, name: str) -> None:
         )
 
 
-def _integers(tensor: torch.Tensor, name: str, dimensions: int = 1) -> np.ndarray:
+def _integers(
+    tensor: torch.Tensor, name: str, dimensions: int = 1, dtype: type = np.int64
+) -> np.ndarray:
     is_integer = not tensor.is_floating_point() and tensor.dtype != torch.bool
     if tensor.dim() != dimensions or (tensor.numel() and not is_integer):
         raise TypeError(
@@ -66,14 +70,15 @@ def _integers(tensor: torch.Tensor, name: str, dimensions: int = 1) -> np.ndarra
             f"The KeyedJaggedTensor is on {tensor.device}. Leave it on the CPU: tpurec checks ids "
             "there and sends them to their devices itself."
         )
-    return np.ascontiguousarray(tensor.numpy(force=True), np.int64)
+    return np.ascontiguousarray(tensor.numpy(force=True), dtype)
 
 
 def _offsets(features: KeyedJaggedTensor, num_ids: int) -> np.ndarray:
     given = features.offsets_or_none()
     offsets = None if given is None else _integers(given, "offsets")
-    if features.lengths_or_none() is not None:
-        summed = offsets_of(_integers(features.lengths(), "lengths"))
+    if (own := features.lengths_or_none()) is not None:
+        dtype = np.int32 if own.dtype == torch.int32 else np.int64  # to spare a copy
+        summed = offsets_of(_integers(own, "lengths", dtype=dtype))
         if offsets is not None and not np.array_equal(offsets, summed):
             raise ValueError("The KeyedJaggedTensor's lengths and offsets disagree; give only one.")
         offsets = summed
