@@ -59,14 +59,15 @@ class TensorCoreEngine(Engine[DistStrategy]):
 
     def input_dist(self, buffers: DistStrategy) -> DistStrategy:
         def on_device(buffers: DistStrategy) -> DistStrategy:
-            return jax.tree.map(lambda x: x[None], local_block(buffers).input_dist(self.comm))
+            strategy = local_block(buffers)
+            return jax.tree.map(lambda x: x[None], strategy.input_dist(self._comm_for(strategy)))
 
         return on_each_device(on_device, self.mesh)(buffers)
 
     def lookup(self, weight: jax.Array, buffers: DistStrategy, rows_per_device: int) -> jax.Array:
         def on_device(weight: jax.Array, buffers: DistStrategy) -> jax.Array:
             strategy, storage = local_block(buffers), self.storages["weight"]
-            if isinstance(strategy, PartialSums) and self._swaps_large_blocks_on_cpu(strategy):
+            if isinstance(strategy, PartialSums) and self._comm_for(strategy).by_blocks:
                 size = strategy.targets.shape[1]
                 sums = cpu.pool_by_source(storage.dtype, weight, strategy.entries, size)
                 return cpu.add_up(exchange.swap(sums), strategy.targets, rows_per_device)
@@ -75,12 +76,14 @@ class TensorCoreEngine(Engine[DistStrategy]):
 
         return on_each_device(on_device, self.mesh)(weight, buffers)
 
-    def _swaps_large_blocks_on_cpu(self, strategy: PartialSums) -> bool:
-        return (
-            isinstance(self.storages["weight"], NativeStorage)
+    def _comm_for(self, strategy: DistStrategy) -> exchange.AllToAll:
+        by_blocks = (
+            isinstance(strategy, PartialSums)
+            and isinstance(self.storages["weight"], NativeStorage)
             and (self.comm.ragged, self.comm.dtype) == (False, "float32")
             and strategy.targets.shape[1] * self.stack.kind.width >= cpu.LARGE_BLOCK
         )
+        return self.comm._replace(by_blocks=by_blocks)
 
     def per_sample_weight_grads(
         self, weight: jax.Array, buffers: DistStrategy, gradients: jax.Array
@@ -131,4 +134,4 @@ class TensorCoreEngine(Engine[DistStrategy]):
         entries, _ = strategy.at_owner(len(gradients))
         if self.stack.kind.replicated:
             return exchange.share_with_replicas(entries, gradients, self.stack.rows_per_device)
-        return entries, strategy.output_dist_backward(self.comm, gradients)
+        return entries, strategy.output_dist_backward(self._comm_for(strategy), gradients)

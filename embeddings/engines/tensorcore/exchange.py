@@ -15,12 +15,14 @@ from tpurec.planners.spec.buffers import EXCHANGE_UNIT
 class AllToAll(NamedTuple):
     """An all-to-all. If `ragged`, padding stays at home. Rows and gradients travel as `dtype`.
 
-    The `counts` of the methods are [sent or received, peer], as the ids travel.
+    The `counts` of the methods are [sent or received, peer], as the ids travel. On CPU it takes a
+    buffer for each peer. `by_blocks` asks for large ones to be made apart, which spares copies.
     """
 
     ragged: bool
     dtype: str = "float32"
     emulated: bool = False
+    by_blocks: bool = False
 
     def both_ways(self, *sent: Buffer) -> list[jax.Array]:
         """`counts` from the numbers sent. A source's host does not know what others send."""
@@ -57,6 +59,9 @@ class AllToAll(NamedTuple):
 
     def send_entries(self, entries: Entries, counts: Buffer) -> Entries:
         """One all-to-all for rows, bags and weights. `column_groups` describe the source."""
+        if self.by_blocks:
+            sent = jax.tree.map(swap, entries._replace(column_groups=None))
+            return sent._replace(column_groups=entries.column_groups)
         fields, (peers, size) = [entries.rows, entries.bags], entries.rows.shape
         if entries.per_sample_weights is not None:
             fields.append(jax.lax.bitcast_convert_type(entries.per_sample_weights, jnp.int32))

@@ -6,7 +6,8 @@ The operands of `kernels.xla` come in, and the same results go out.
 import ctypes
 import functools
 import mmap
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from itertools import repeat
 from types import SimpleNamespace
 from typing import Any
 
@@ -36,6 +37,9 @@ LARGE_BLOCK = 2**18
 
 ROW_COST = 64
 """Reaching a row takes about as long as working on so many elements."""
+
+_TURNS = 4
+"""Sources take turns, table by table at best, so that each finds the other's rows in the cache."""
 
 SLOTS: tuple[Slot, ...] = ("weight", "momentum1", "momentum2")
 NO_WEIGHTS = np.frombuffer(b"", np.float32)
@@ -68,7 +72,7 @@ def pool(dtype: str, weight: jax.Array, entries: Entries, num_bags: int) -> jax.
     team = share_of_cores(_mesh_size())
 
     def call(_: object, out: object, weight: object, entries: Entries) -> None:
-        _pool_into(np.asarray(out), dtype, np.asarray(weight), entries, team)
+        _pool_into([np.asarray(out)], dtype, np.asarray(weight), [entries], team)
 
     result = jax.ShapeDtypeStruct((num_bags, weight.shape[1]), np.float32)
     return buffer_callback(call, result)(weight, entries)
@@ -83,9 +87,9 @@ def pool_by_source(dtype: str, weight: jax.Array, entries: Entries, num_bags: in
     team = share_of_cores(_mesh_size())
 
     def call(_: object, outs: list[object], weight: object, entries: Entries) -> None:
-        for source, out in enumerate(outs):
-            own = (None if field is None else np.asarray(field)[source] for field in entries)
-            _pool_into(np.asarray(out)[0], dtype, np.asarray(weight), Entries(*own), team)  # type: ignore[arg-type]
+        fields = (repeat(None) if field is None else np.asarray(field) for field in entries)
+        sums = [np.asarray(out)[0] for out in outs]
+        _pool_into(sums, dtype, np.asarray(weight), list(map(Entries, *fields)), team)
 
     block = jax.ShapeDtypeStruct((1, num_bags, weight.shape[1]), np.float32)
     return jnp.concatenate(buffer_callback(call, [block] * len(entries.rows))(weight, entries))
@@ -125,13 +129,24 @@ def update(
 
 
 def _pool_into(
-    out: np.ndarray, dtype: str, weight: np.ndarray, entries: Entries, team: ThreadTeam
+    outs: Sequence[np.ndarray],
+    dtype: str,
+    weight: np.ndarray,
+    by_source: Sequence[Entries],
+    team: ThreadTeam,
 ) -> None:
-    rows, bags, weights = _entry_views(entries)
-    clear_empty_bags(out, bags)
-    kernel = pooling_kernel(dtype, fixed_width(weight.shape))
+    kernel, sources = pooling_kernel(dtype, fixed_width(weight.shape)), []
+    for out, entries in zip(outs, by_source, strict=True):
+        rows, bags, weights = _entry_views(entries)
+        clear_empty_bags(out, bags)
+        sources.append(functools.partial(kernel, out, frozen(weight), rows, bags, weights))
     parts = count_parts((len(rows) + len(out)) * (weight.shape[1] + ROW_COST), team)
-    work = functools.partial(kernel, out, frozen(weight), rows, bags, weights, parts)
+    parts *= _TURNS if len(sources) > 1 else 1
+
+    def work(part: int) -> None:
+        for source in sources:
+            source(parts, part)
+
     run_in_parts(work, parts, team)
 
 
