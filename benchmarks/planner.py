@@ -135,13 +135,7 @@ def ranking(folder):
         allowed = draw.sample(["row_wise", "table_wise", "column_wise", "data_parallel"], 2)
         constraints = {table.path: Constraint((draw.choice(allowed),)) for table in tables}
         plans.append(search(tables, topology_of(make_mesh()), constraints, 2048))
-    # Only half fit in memory together. Two are timed with both halves, to put those on one scale.
-    trials = [(plan, [256, 1]) for plan in plans]
-    first, second = time_steps(trials[:13], 3), time_steps(trials[11:], 3)
-    again = zip(first[11:], second[:2], strict=True)
-    drift = statistics.geometric_mean(a.whole_ms / b.whole_ms for a, b in again)
-    scaled = [own._replace(whole_ms=own.whole_ms * drift) for own in second[2:]]
-    _ranked("plans of one model", first + scaled)
+    _ranked("plans of one model", time_steps([(plan, [256, 1]) for plan in plans], 6))
 
 
 def models(folder):
