@@ -175,8 +175,9 @@ class TableLayout:
                     "step, which would bring the whole table into HBM. Attach the optimizer with "
                     "apply_optimizer_in_backward, which moves touched rows only."
                 )
+        inactive = Settings()
         by_stack = {
-            number: [settings.get(p.table, Settings()) for p in self.engines[number].stack.pieces]
+            number: [settings.get(p.table, inactive) for p in self.engines[number].stack.pieces]
             for number in stacks
         }
         updates = tuple(self.engines[n].plan_update(own) for n, own in by_stack.items())

@@ -85,8 +85,8 @@ class Binding:
 
     def commit(self) -> None:
         """Record that the step was taken."""
-        if "step" in self.optimizer.state.get(self.parameter, {}):
-            rules.count_step(self.optimizer.state[self.parameter])
+        if "step" in (state := self.optimizer.state.get(self.parameter, {})):
+            rules.count_step(state)
         mark_stepped(self.optimizer)
         torch.autograd.graph.increment_version(self.parameter)
 

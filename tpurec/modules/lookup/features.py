@@ -33,9 +33,7 @@ def read_features(
             "inverse_indices that map the full batch to each feature's own."
         )
     weights = _weights(features, len(ids))[picked] if weighted else None
-    return IdBatch(
-        ids[picked], offsets, spans, weights
-    ), picked
+    return IdBatch(ids[picked], offsets, spans, weights), picked
 
 
 def check_features(features: KeyedJaggedTensor) -> None:
