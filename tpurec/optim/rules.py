@@ -1,10 +1,11 @@
 """Translates an optimizer's class and options into one of our formulas and its settings."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torchrec import optim as torchrec_optim
 
@@ -12,7 +13,7 @@ from tpurec.embeddings.optimizers import Settings
 
 Options = Mapping[str, Any]
 
-_PLAIN = frozenset({float, int, bool, str, type(None)})
+_PLAIN: frozenset[type] = frozenset({float, int, bool, str, type(None)})
 """Types of options that cannot change in place, as a tensor can."""
 
 
@@ -168,14 +169,23 @@ def start_counting(state: dict[str, torch.Tensor]) -> None:
 
 def next_rule(optimizer_class: type, options: Options, state: Mapping[str, torch.Tensor]) -> Rule:
     """The rule for the step that follows `state`."""
-    step, named = steps_taken(state) + 1, {**options, "params": None}
-    betas = named.get("betas")
-    values = (
-        (*{**named, "betas": None}.values(), *betas) if type(betas) is tuple else named.values()
+    step, fixed = steps_taken(state) + 1, fixed_options(options)
+    if fixed is None:
+        return _rule(optimizer_class, options, step)
+    return _shared_rule(optimizer_class, fixed, step)
+
+
+def fixed_options(options: Options) -> tuple[tuple[str, Any], ...] | None:
+    """A group's options as a key, unless one can change in place, as a tensor can."""
+    named = {**options, "params": None}
+    return tuple(named.items()) if _are_fixed(named.values()) else None
+
+
+def _are_fixed(values: Collection[object]) -> bool:
+    return _PLAIN.issuperset(map(type, values)) or all(
+        _are_fixed(own) if isinstance(own, tuple) else isinstance(own, (*_PLAIN, np.number))
+        for own in values
     )
-    if _PLAIN.issuperset(map(type, values)):
-        return _shared_rule(optimizer_class, tuple(named.items()), step)
-    return _rule(optimizer_class, options, step)
 
 
 @functools.lru_cache(maxsize=64)

@@ -76,6 +76,19 @@ def test_groups_and_a_schedule_compile_once(kind, for_tables, for_dense, log):
     assert len(log) == 1
 
 
+@pytest.mark.parametrize("kind", [torch.Tensor.clone, lambda x: nn.Parameter(x, False)])
+def test_a_learning_rate_that_changes_in_place_is_followed(kind):
+    stock, ours = pair(with_sequence=False)
+    rate = kind(torch.tensor(0.01))
+    theirs, optimizer = (torch.optim.SGD(own.parameters(), rate) for own in (stock, ours))
+    step = tpurec.compile(ours, optimizer)
+    for _ in range(3):
+        features = random_bags("fg")
+        assert_close(step(features), eager_step(stock, theirs, features))
+        rate.mul_(0.5)
+    assert_trained_alike(ours, stock)
+
+
 @pytest.mark.parametrize(
     ("clipping", "options"),
     [("norm", {"norm_type": "inf"}), ("value", {"track_grad_norm": True})],

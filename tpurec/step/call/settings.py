@@ -114,7 +114,7 @@ class SettingsReader:
             member = self._members[at]
             if (rule := member.rule()).formula != self._formulas[at]:
                 return None
-            is_constant &= rule.is_constant and not isinstance(_options(member.group), int)
+            is_constant &= rule.is_constant and rules.fixed_options(member.group) is not None
             is_ordinary_table = bool(member.table) and not member.fused
             by_kind.append(
                 rule.settings._replace(
@@ -140,24 +140,13 @@ class SettingsReader:
         self._group_ids = [id(member.group) for member in self._members]
 
     def _sort_by_options(self, versions: list[int]) -> None:
-        options = _numbered(list(map(_options, self._groups)))
+        # A group whose options can change unseen is like no other.
+        options = _numbered([rules.fixed_options(group) or id(group) for group in self._groups])
         by_group = dict(zip(map(id, self._groups), options, strict=True))
         kinds = _numbered(list(zip(self._sorts, map(by_group.get, self._group_ids), strict=True)))
         self._first_of_kind = [kinds.index(kind) for kind in range(max(kinds, default=-1) + 1)]
         self._kinds = np.array([*kinds, len(self._first_of_kind)])
         self._kinds_key, self._sorted_at = self._kinds.tobytes(), versions
-
-
-def _options(group: dict[str, Any]) -> Hashable:
-    """A group with an option that can change in place, such as a tensor, is like no other."""
-    options = group.copy()
-    options["params"] = None
-    values = tuple(options.values())
-    try:
-        hash(values)
-    except TypeError:
-        return id(group)
-    return id(group) if torch.Tensor in map(type, values) else (tuple(options), values)
 
 
 def _numbered(keys: Sequence[Any]) -> list[int]:
