@@ -1,5 +1,6 @@
 """Adds the tower's time and the host's to that of the tables, and says what bounds the step."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -8,6 +9,8 @@ from tpurec.planners.estimates import Problem, costs, work_by_device
 from tpurec.planners.estimates.costs import HostWork, TowerWork, Work
 from tpurec.planners.estimates.memory import id_bytes, loaded_stacks
 from tpurec.planners.sizing import traffic
+from tpurec.planners.sizing.loads import Load
+from tpurec.planners.sizing.stacks import Stack
 from tpurec.planners.spec.plans import Plan
 from tpurec.planners.spec.steps import StepEstimate, TowerCost, TowerEstimate, device_parts
 
@@ -32,12 +35,14 @@ def tower_work(tower: TowerCost, problem: Problem) -> TowerWork:
     )
 
 
-def host_work(plan: Plan, tower: TowerCost | None, problem: Problem) -> HostWork:
+def host_work(
+    plan: Plan, tower: TowerCost | None, problem: Problem, stacks: Sequence[tuple[Stack, Load]] = ()
+) -> HostWork:
     """Of one host, in the time of one core. A thread packs for one device, or one SparseCore."""
     topology, samples = plan.topology, problem.samples
     devices = min(topology.devices_per_host, topology.num_devices)
     work = np.array(HostWork(steps=1.0))
-    for stack, load in loaded_stacks(plan.tables, topology, samples):
+    for stack, load in stacks or loaded_stacks(plan.tables, topology, samples):
         work += HostWork(packed_stacks=load.passes, upload_bytes=devices * id_bytes(stack, load))
     ids = 0.0
     for placement in plan.tables:
@@ -67,7 +72,7 @@ def with_whole_step(plan: Plan, tower: TowerCost | None, problem: Problem) -> Pl
     )
     by_device = 1e3 * work_by_device(plan.tables, problem, stacks) * problem.prices
     exchange_ms = float(by_device[by_device.sum(axis=1).argmax()] @ _EXCHANGE)
-    host = host_work(plan, tower, problem)
+    host = host_work(plan, tower, problem, stacks)
     host_ms = HostWork(*1e3 * np.array(host) * costs.host_prices(topology, problem.factors))
     estimate = _tower_estimate(tower, problem) if tower else None
     parts = device_parts(plan.step_ms, exchange_ms, estimate)
