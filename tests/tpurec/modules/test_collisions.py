@@ -1,5 +1,7 @@
 import copy
 import functools
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -253,3 +255,18 @@ def test_what_would_go_wrong_is_refused_by_name(library):
         tpurec.shard(torch.nn.Sequential(managed(), collisions(tables)))
     with pytest.raises(ValueError, match="on_eviction is 'zero'"):
         tpurec.shard(managed(), on_eviction="zero")
+
+
+def test_threads_take_turns_at_the_mappings():
+    def slow_hash(ids, size):
+        time.sleep(0.002)  # so that the others catch up
+        return ids % size
+
+    stock = Model(input_hash_func=slow_hash, input_hash_size=1009)
+    ours, (batch,), seed = sharded_copy(stock, on_eviction="keep"), stream(1), torch.initial_seed()
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(ours, [batch] * 30))
+    for _ in range(30):
+        stock(batch)
+    assert_same_state(ours, stock)
+    assert torch.initial_seed() == seed

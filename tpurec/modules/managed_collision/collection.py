@@ -15,6 +15,7 @@ from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
 from tpurec.compat import managed_collision as mch
 from tpurec.embeddings.runtime import processes
+from tpurec.embeddings.runtime.turns import one_at_a_time
 from tpurec.modules.collection import Collection
 from tpurec.modules.managed_collision import eviction, index
 from tpurec.modules.managed_collision.remap import Remapping
@@ -49,6 +50,7 @@ class ManagedCollisions(ManagedCollisionCollection):
         return modules
 
     @torch.compiler.disable
+    @one_at_a_time
     def forward(
         self, features: KeyedJaggedTensor, mutate_miss_lengths: bool = True
     ) -> KeyedJaggedTensor:
