@@ -24,7 +24,6 @@ from tpurec.embeddings.kernels.cpu.threads import (
 )
 from tpurec.embeddings.kernels.cpu.updating import update_kernel
 from tpurec.embeddings.kernels.operands import Arrays
-from tpurec.embeddings.lookup.results import ResultMemory
 from tpurec.embeddings.runtime import processes, targets
 from tpurec.embeddings.storage import NativeStorage
 from tpurec.planners.sizing.stacks import MAX_ROWS, Stack
@@ -55,7 +54,6 @@ class InlineLookup:
 
     def __init__(self, query: Query, engines: Sequence[Engine]) -> None:
         self._query, self._no_rows = query, np.zeros(len(query.features), np.int64)
-        self.results = ResultMemory()
         self._stacks = {
             number: _StackRoutes(query, engine.stack)
             for number, engine in enumerate(engines)

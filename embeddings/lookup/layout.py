@@ -1,6 +1,7 @@
 """A collection's stacks on a mesh, and the programs that look them up and update them."""
 
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from tpurec.embeddings.engines.base import Buffers, Engine, StackUpdate
 from tpurec.embeddings.engines.tensorcore.engine import TensorCoreEngine
 from tpurec.embeddings.kernels.operands import PADDING, Arrays, Buffer
 from tpurec.embeddings.lookup import inline
+from tpurec.embeddings.lookup.results import ResultMemory
 from tpurec.embeddings.lookup.router import ByStack, PackedBatch, Router
 from tpurec.embeddings.lookup.table_wise import Gathered, TableWiseLookup, owners_of
 from tpurec.embeddings.optimizers import Settings
@@ -84,6 +86,7 @@ class TableLayout:
         self.runs_inline = inline.suits(self.engines, plan.exchange_dtype)
         self._inline = functools.cache(functools.partial(inline.InlineLookup, engines=self.engines))
         self._table_wise = functools.cache(self._make_table_wise)
+        self._results: dict[Query, ResultMemory] = defaultdict(ResultMemory)
         self.router = functools.cache(self._router)
         # Jitted for each layout, so that its programs are freed with it.
         jit = functools.partial(jax.jit, out_shardings=sharded(mesh))
@@ -110,12 +113,12 @@ class TableLayout:
         return Lookup(query, batch, None, (tables, tables.input_dist(batch))) if tables else None
 
     def look_up_inline(self, arrays: Sequence[Arrays], lookup: Lookup) -> np.ndarray:
-        if lookup.gathered:
-            return lookup.gathered[0].look_up(arrays, lookup.gathered[1])
-        query, batch, *_ = lookup
-        tables = self._inline(query)
-        result = tables.results.empty((batch.num_results(query), query.width))
-        tables.look_up(arrays, batch, result)
+        query, batch, gathered = lookup.query, lookup.batch, lookup.gathered
+        result = self._results[query].empty((batch.num_results(query), query.width))
+        if gathered:
+            gathered[0].look_up(arrays, gathered[1], result)
+        else:
+            self._inline(query).look_up(arrays, batch, result)
         return result
 
     def update_inline(

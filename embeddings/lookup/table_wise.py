@@ -17,7 +17,6 @@ from tpurec.embeddings.kernels.cpu.scalars import address_of, kernel, prefetch_b
 from tpurec.embeddings.kernels.cpu.threads import thread_scratch
 from tpurec.embeddings.kernels.operands import Arrays
 from tpurec.embeddings.lookup.inline import InlineLookup
-from tpurec.embeddings.lookup.results import ResultMemory
 from tpurec.embeddings.runtime import processes
 
 _ROWS_AHEAD, _BYTES_AHEAD = 4, 8192
@@ -55,7 +54,6 @@ class TableWiseLookup:
         self._widths = [int(widths[own].sum()) for own in self._features]
         own = tuple(query.features[index] for index in self._features[processes.rank()])
         self._inline = InlineLookup(replace(query, features=own), engines) if own else None
-        self._results = ResultMemory()
 
     def input_dist(self, batch: IdBatch) -> Gathered:
         """Bring checked ids to their owners."""
@@ -102,7 +100,7 @@ class TableWiseLookup:
         each = len(in_order) // len(fields)
         return [np.concatenate([nothing, *in_order[n * each :][:each]]) for n in range(len(fields))]
 
-    def look_up(self, arrays: Sequence[Arrays], gathered: Gathered) -> np.ndarray:
+    def look_up(self, arrays: Sequence[Arrays], gathered: Gathered, out: np.ndarray) -> None:
         rank, channel, samples = processes.rank(), processes.channel(), gathered.samples
         width = self._widths[rank]
         pooled = channel.outbox(sum(samples) * width, np.float32).reshape(sum(samples), width)
@@ -111,10 +109,8 @@ class TableWiseLookup:
         sent = _split(pooled, samples)
         rooms = _rooms([samples[rank] * own for own in self._widths], np.float32)
         rooms[rank] = sent[rank].ravel()
-        result = self._results.empty((samples[rank], self._query.width))
         for columns, block in zip(self._columns, channel.all_to_all(sent, rooms), strict=True):
-            _scatter_columns(block, columns, result)
-        return result
+            _scatter_columns(block, columns, out)
 
     def update(
         self,

@@ -140,7 +140,8 @@ def _pool_into(
         rows, bags, weights = _entry_views(entries)
         clear_empty_bags(out, bags)
         sources.append(functools.partial(kernel, out, frozen(weight), rows, bags, weights))
-    parts = count_parts((len(rows) + len(out)) * (weight.shape[1] + ROW_COST), team)
+    size = by_source[0].rows.shape[0] + len(outs[0])  # the same for all sources
+    parts = count_parts(size * (weight.shape[1] + ROW_COST), team)
     parts *= _TURNS if len(sources) > 1 else 1
 
     def work(part: int) -> None:
