@@ -1,7 +1,7 @@
 """Translates an optimizer's class and options into one of our formulas and its settings."""
 
 import functools
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,7 +13,7 @@ from tpurec.embeddings.optimizers import Settings
 
 Options = Mapping[str, Any]
 
-_PLAIN: frozenset[type] = frozenset({float, int, bool, str, type(None)})
+_PLAIN = (int, float, type(None), str, np.number)
 """Types of options that cannot change in place, as a tensor can."""
 
 
@@ -181,11 +181,11 @@ def fixed_options(options: Options) -> tuple[tuple[str, Any], ...] | None:
     return tuple(named.items()) if _are_fixed(named.values()) else None
 
 
-def _are_fixed(values: Collection[object]) -> bool:
-    return _PLAIN.issuperset(map(type, values)) or all(
-        _are_fixed(own) if isinstance(own, tuple) else isinstance(own, (*_PLAIN, np.number))
-        for own in values
-    )
+def _are_fixed(values: Iterable[object]) -> bool:
+    for own in values:
+        if not (isinstance(own, _PLAIN) or (isinstance(own, tuple) and _are_fixed(own))):
+            return False
+    return True
 
 
 @functools.lru_cache(maxsize=64)

@@ -58,7 +58,7 @@ class AllToAll(NamedTuple):
         return self.rows_to_owners(rows, counts[::-1])
 
     def send_entries(self, entries: Entries, counts: Buffer) -> Entries:
-        """One all-to-all for rows, bags and weights. `column_groups` describe the source."""
+        """Rows, bags and weights, together unless `by_blocks`. `column_groups` are the source's."""
         if self.by_blocks:
             sent = jax.tree.map(swap, entries._replace(column_groups=None))
             return sent._replace(column_groups=entries.column_groups)
