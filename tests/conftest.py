@@ -4,6 +4,7 @@ import os
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # workers share a GPU
 os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"  # it would write to the home folder
 os.environ["TPUREC_CALIBRATION"] = "/nonexistent/calibration.json"  # not the developer's own
 os.environ["HF_HUB_OFFLINE"] = os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -11,6 +12,7 @@ os.environ["HF_HUB_OFFLINE"] = os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 import collections
 import json
 import logging
+import re
 import signal
 import sys
 from pathlib import Path
@@ -41,6 +43,17 @@ def pytest_runtest_setup(item):
         pytest.importorskip("libtpu")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    """A host may have fewer GPUs than a test asks for."""
+    is_short = call.excinfo and re.match(r"Asked for \d+ devices", str(call.excinfo.value))
+    if is_short and jax.default_backend() != "cpu":
+        call.excinfo = pytest.CallInfo.from_call(
+            lambda: pytest.skip("needs more GPUs"), "call"
+        ).excinfo
+    return (yield)
+
+
 def pytest_unconfigure(config):
     """The last line of a run says how far the TPU programs got, since skips are easy to miss."""
     if not _tpu_tests or hasattr(config, "workerinput"):
@@ -65,7 +78,7 @@ def without_lightning_s_cuda_check():
 @pytest.fixture(autouse=True)
 def seeded_on_two_devices():
     torch.manual_seed(0)
-    with tpurec.use_devices(2):
+    with tpurec.use_devices(min(2, jax.device_count())):
         yield
 
 

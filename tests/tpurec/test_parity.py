@@ -5,6 +5,7 @@
 
 import os
 
+import jax
 import pytest
 import torch
 from hypothesis import HealthCheck, Phase, given, seed, settings
@@ -40,7 +41,7 @@ def placements(draw, config, devices, engines, optimizer_class):
 @st.composite
 def cases(draw):
     devices, pooled = (
-        draw(st.sampled_from([4, 2, 3, 1])),
+        draw(st.sampled_from([n for n in (4, 2, 3, 1) if n <= jax.device_count()])),
         draw(st.sampled_from([True, True, False])),
     )
     weighted = pooled and draw(st.booleans())
