@@ -22,9 +22,9 @@ from twins import (
 )
 
 import tpurec
+from tpurec.embeddings.engines.tensorcore import blocks
 from tpurec.embeddings.engines.tensorcore.bucketize import Bucketizer
 from tpurec.embeddings.engines.tensorcore.strategies import DistinctRows, PartialSums
-from tpurec.embeddings.kernels import cpu
 from tpurec.embeddings.kernels.operands import PADDING
 
 pytestmark = pytest.mark.usefixtures("quick_xla")
@@ -71,7 +71,7 @@ def test_sums_that_are_bucketized_in_one_pass_match_torchrec_as_their_buffers_gr
 
 @pytest.mark.parametrize("weighted", [False, True])
 def test_sums_that_the_cpu_kernels_add_up_match_torchrec(monkeypatch, weighted):
-    monkeypatch.setattr(cpu, "LARGE_BLOCK", 0)
+    monkeypatch.setattr(blocks, "LARGE_BLOCK", 0)
     monkeypatch.setattr(PartialSums, "output_dist", None)
     configs = [table("a", 5000, 6, "ab"), table("b", 5000, 6, "c")]
     placed = [

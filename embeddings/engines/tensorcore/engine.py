@@ -15,6 +15,7 @@ from jax.sharding import Mesh
 from tpurec.embeddings.batches import Query
 from tpurec.embeddings.engines.base import Engine, StackUpdate, local_block
 from tpurec.embeddings.engines.tensorcore import exchange
+from tpurec.embeddings.engines.tensorcore.blocks import BlockSums
 from tpurec.embeddings.engines.tensorcore.bucketize import Bucketizer
 from tpurec.embeddings.engines.tensorcore.strategies import (
     DistinctRows,
@@ -59,31 +60,26 @@ class TensorCoreEngine(Engine[DistStrategy]):
 
     def input_dist(self, buffers: DistStrategy) -> DistStrategy:
         def on_device(buffers: DistStrategy) -> DistStrategy:
-            strategy = local_block(buffers)
-            return jax.tree.map(lambda x: x[None], strategy.input_dist(self._comm_for(strategy)))
+            return jax.tree.map(lambda x: x[None], self._strategy(buffers).input_dist(self.comm))
 
         return on_each_device(on_device, self.mesh)(buffers)
 
     def lookup(self, weight: jax.Array, buffers: DistStrategy, rows_per_device: int) -> jax.Array:
         def on_device(weight: jax.Array, buffers: DistStrategy) -> jax.Array:
-            strategy, storage = local_block(buffers), self.storages["weight"]
-            if isinstance(strategy, PartialSums) and self._comm_for(strategy).by_blocks:
-                size = strategy.targets.shape[1]
-                sums = cpu.pool_by_source(storage.dtype, weight, strategy.entries, size)
-                return cpu.add_up(exchange.swap(sums), strategy.targets, rows_per_device)
+            strategy, storage = self._strategy(buffers), self.storages["weight"]
+            if isinstance(strategy, BlockSums):
+                return strategy.look_up(storage.dtype, weight, rows_per_device)
             sums = storage.pool(weight, *strategy.at_owner(rows_per_device))
             return strategy.output_dist(self.comm, sums, rows_per_device)
 
         return on_each_device(on_device, self.mesh)(weight, buffers)
 
-    def _comm_for(self, strategy: DistStrategy) -> exchange.AllToAll:
-        by_blocks = (
-            isinstance(strategy, PartialSums)
-            and isinstance(self.storages["weight"], NativeStorage)
-            and (self.comm.ragged, self.comm.dtype) == (False, "float32")
-            and strategy.targets.shape[1] * self.stack.kind.width >= cpu.LARGE_BLOCK
-        )
-        return self.comm._replace(by_blocks=by_blocks)
+    def _strategy(self, buffers: DistStrategy) -> DistStrategy:
+        """This device's share."""
+        own, storage = local_block(buffers), self.storages["weight"]
+        if isinstance(own, PartialSums) and BlockSums.suits(own, self.comm, storage):
+            return BlockSums(*own)
+        return own
 
     def per_sample_weight_grads(
         self, weight: jax.Array, buffers: DistStrategy, gradients: jax.Array
@@ -105,7 +101,7 @@ class TensorCoreEngine(Engine[DistStrategy]):
         kind, storages = self.stack.kind, self.storages
 
         def on_device(arrays: Arrays, lookups: Any, pieces: PieceSettings, after: object) -> Arrays:
-            strategies = [local_block(buffers) for buffers, _ in lookups]
+            strategies = [self._strategy(buffers) for buffers, _ in lookups]
             parts = list(map(self._at_owner, strategies, (gradients for _, gradients in lookups)))
             entries, gradients = exchange.merge_lookups(parts)
             pieces = local_block(pieces)
@@ -134,4 +130,4 @@ class TensorCoreEngine(Engine[DistStrategy]):
         entries, _ = strategy.at_owner(len(gradients))
         if self.stack.kind.replicated:
             return exchange.share_with_replicas(entries, gradients, self.stack.rows_per_device)
-        return entries, strategy.output_dist_backward(self._comm_for(strategy), gradients)
+        return entries, strategy.output_dist_backward(self.comm, gradients)

@@ -15,14 +15,12 @@ from tpurec.planners.spec.buffers import EXCHANGE_UNIT
 class AllToAll(NamedTuple):
     """An all-to-all. If `ragged`, padding stays at home. Rows and gradients travel as `dtype`.
 
-    The `counts` of the methods are [sent or received, peer], as the ids travel. On CPU it takes a
-    buffer for each peer. `by_blocks` asks for large ones to be made apart, which spares copies.
+    The `counts` of the methods are [sent or received, peer], as the ids travel.
     """
 
     ragged: bool
     dtype: str = "float32"
     emulated: bool = False
-    by_blocks: bool = False
 
     def both_ways(self, *sent: Buffer) -> list[jax.Array]:
         """`counts` from the numbers sent. A source's host does not know what others send."""
@@ -58,10 +56,7 @@ class AllToAll(NamedTuple):
         return self.rows_to_owners(rows, counts[::-1])
 
     def send_entries(self, entries: Entries, counts: Buffer) -> Entries:
-        """Rows, bags and weights, together unless `by_blocks`. `column_groups` are the source's."""
-        if self.by_blocks:
-            sent = jax.tree.map(swap, entries._replace(column_groups=None))
-            return sent._replace(column_groups=entries.column_groups)
+        """Rows, bags and weights, together. `column_groups` are the source's."""
         fields, (peers, size) = [entries.rows, entries.bags], entries.rows.shape
         if entries.per_sample_weights is not None:
             fields.append(jax.lax.bitcast_convert_type(entries.per_sample_weights, jnp.int32))

@@ -73,9 +73,6 @@ class PartialSums(NamedTuple):
         return jax.ops.segment_sum(received, self.targets.ravel(), num_pooled)
 
     def output_dist_backward(self, comm: AllToAll, gradients: jax.Array) -> jax.Array:
-        if comm.by_blocks:
-            blocks = [take(gradients, own[None]) for own in self.targets]
-            return exchange.swap(jnp.concatenate(blocks)).reshape(self.targets.size, -1)
         return comm.rows_to_owners(take(gradients, self.targets.ravel()), self.sum_counts)
 
     def per_sample_weight_grads(

@@ -32,9 +32,6 @@ from tpurec.planners.spec.tables import Slot
 
 LARGE_ELEMENTS = 2**20
 
-LARGE_BLOCK = 2**18
-"""Copying so many elements takes longer than a kernel's call."""
-
 ROW_COST = 64
 """Reaching a row takes about as long as working on so many elements."""
 
