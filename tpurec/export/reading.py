@@ -180,9 +180,10 @@ def _open_weights(folder: AnyPath) -> dict[str, SavedArray]:
 
 def _build(folder: AnyPath, config: dict[str, Any], trust_code: bool) -> nn.Module:
     if config.get("model_type") == runs.MODEL_TYPE:
+        task = task_of(config)
         with _reading(folder / CONFIG):
             name = config["model"]
-            if task_of(config) == NEXT_ITEM:  # only its config can make this fail
+            if task == NEXT_ITEM:  # only its config can make this fail
                 return build_from_config(config)
         if runs.names_code(config) and not trust_code:
             raise ValueError(

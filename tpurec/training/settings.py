@@ -265,7 +265,12 @@ class JobSettings:
 
 
 def task_of(config: dict[str, Any]) -> str:
-    return config.get("task", RANKING)
+    if (task := config.get("task", RANKING)) not in TASKS:
+        raise ValueError(
+            f"The model's task is {task!r}, and this tpurec knows {' and '.join(TASKS)}. If a "
+            "later release made it, upgrade tpurec."
+        )
+    return task
 
 
 def check_task(config: dict[str, Any], task: str, path: object, advice: str) -> None:

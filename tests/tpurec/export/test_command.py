@@ -125,3 +125,12 @@ def test_an_export_keeps_off_a_pod_s_chips(platforms, run, tmp_path, monkeypatch
     monkeypatch.setattr("tpurec.embeddings.runtime.mesh.host_memory_bytes", lambda: 64)
     with pytest.raises(ValueError, match=r"this host's memory.* JAX_PLATFORMS=tpu"):
         command("export", run, "-o", tmp_path / "other")
+
+
+def test_an_unknown_task_is_named_and_not_taken_for_the_users_code(run, tmp_path):
+    command("export", run, "-o", tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"task": "rerank", "model": "new"}))
+    for load in (tpurec.from_pretrained, tpurec.Scorer):
+        with pytest.raises(ValueError, match=r"task is 'rerank'.*upgrade tpurec"):
+            load(tmp_path)
