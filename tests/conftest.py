@@ -1,15 +1,22 @@
 import os
+import tempfile
 
 # Before anything imports jax: libtpu would otherwise ask a cloud metadata server where it is.
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # workers share a GPU
-os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"  # it would write to the home folder
 os.environ["TPUREC_CALIBRATION"] = "/nonexistent/calibration.json"  # not the developer's own
 os.environ["HF_HUB_OFFLINE"] = os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
+# Many tests compile the same programs, so all processes of a run share a cache. It starts empty.
+if not os.environ.get("JAX_COMPILATION_CACHE_DIR"):
+    _programs = tempfile.TemporaryDirectory(prefix="tpurec-programs-")
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = _programs.name
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+
 import collections
+import gc
 import json
 import logging
 import re
@@ -30,6 +37,7 @@ SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
 _tpu_tests = collections.Counter()
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # which a background job would ignore
+gc.set_threshold(100_000)  # at the default, collecting takes a tenth of importing and tracing
 
 
 def pytest_runtest_logreport(report):

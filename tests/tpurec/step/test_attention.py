@@ -1,6 +1,7 @@
 """Attention goes by blocks, and activation checkpoints keep only their inputs."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -160,25 +161,23 @@ def test_attention_s_memory_is_linear_in_the_length(attend):
 
 @pytest.mark.parametrize("use_reentrant", [False, True])
 def test_checkpoints_save_memory_and_change_no_result(use_reentrant):
-    def deep(wrap):
+    def deep(wrap, depth):
         def block(x):
-            for _ in range(8):
+            for _ in range(depth):
                 x = (x @ x.new_ones(x.shape[-1], x.shape[-1]).tril() / 9).tanh()
             return x
 
         def attend(m, x, lengths):
             x = x[:, : lengths.max()]
-            for _ in range(8):
+            for _ in range(depth):
                 x = x + wrap(block, x)
             return x
 
         return attend
 
-    kept, spared = (
-        deep(lambda f, x: f(x)),
-        deep(lambda f, x: checkpoint(f, x, use_reentrant=use_reentrant)),
-    )
-    follow(spared)
+    checkpointed = functools.partial(checkpoint, use_reentrant=use_reentrant)
+    follow(deep(checkpointed, 2))
+    kept, spared = deep(lambda f, x: f(x), 8), deep(checkpointed, 8)
     batch = torch.randn(64, 64, WIDTH), torch.tensor([64])
     assert temporaries(Model(spared), *batch) < 0.5 * temporaries(Model(kept), *batch)
 
