@@ -41,6 +41,7 @@ def test_a_read_only_install_and_home_cost_a_compile(tmp_path):
     if subprocess.run("unshare -rm true", shell=True).returncode:
         pytest.skip("needs a mount namespace of its own, from `unshare`")
     unset = ("NUMBA_CACHE_DIR", "XDG_CACHE_HOME", "JAX_COMPILATION_CACHE_DIR")
+    unset += ("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS",)
     env = {name: value for name, value in os.environ.items() if name not in unset}
     done = subprocess.run(
         ["unshare", "-rm", "sh", "-c", READ_ONLY, "sh", ROOT, sys.executable, TRAINING],

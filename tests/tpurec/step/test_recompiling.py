@@ -127,8 +127,11 @@ def test_the_log_names_shapes_and_modes_and_many_compilations_warn(monkeypatch, 
 def cache_events(monkeypatch, tmp_path):
     """Undoes the suite's own setting, so that the cache is as a user finds it."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.delenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS")
+    monkeypatch.setattr(cache, "_MIN_COMPILE_SECONDS", 0.0)
     before = {name: value for name, value in jax.config.values.items() if "_cache" in name}
     jax.config.update("jax_compilation_cache_dir", None)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 1.0)  # JAX's default
     cache.use_persistent_cache.cache_clear()
     events = []
 
