@@ -23,7 +23,7 @@ class Work(NamedTuple):
     """What one device does for its tables in one step.
 
     A row or an id is counted each time that it is handled. `split_row_bytes` are the gradients
-    for an optimizer that sums across column shards, which a CPU's own kernels cannot apply.
+    for an optimizer that sums across column shards, which passes over them once more.
     `source_bytes` are what XLA gathers and sums on the device that sent the ids.
     """
 
@@ -77,7 +77,7 @@ def prices(topology: Topology, factors: Factors | None = None) -> np.ndarray:
         sparsecore_ids=_SPARSECORE_ROW_SECONDS / cores if cores else 100e-9,
         host_rows=50e-9,
         host_bytes=1 / 16e9,
-        split_row_bytes=_byte_seconds(topology) if is_tpu else 2e-9,
+        split_row_bytes=_byte_seconds(topology) if is_tpu else 2e-10,
         source_bytes=_byte_seconds(topology),
     )
     return _corrected(assumed, factors)

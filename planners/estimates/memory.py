@@ -122,8 +122,6 @@ def _main_core_bytes(stack: Stack, load: Load, topology: Topology) -> float:
     elif kind.replicated:
         exchanged, at_owner = stack.num_devices * load.bags, stack.num_devices * load.entries
     exchange = 4 * exchanged + (2 * load.entries + load.bags) * (stack.num_devices > 1)
-    has_native_kernel = topology.generation == "cpu" and not kind.sums_across_shards
+    has_native_kernel = topology.generation == "cpu" and kind.engine != "host"
     copies = 3.2 + sum(not kind.is_per_row(slot) for slot in stack.slots)
-    return vector * max(
-        exchange, 0 if has_native_kernel and kind.engine != "host" else copies * at_owner
-    )
+    return vector * max(exchange, 0 if has_native_kernel else copies * at_owner)

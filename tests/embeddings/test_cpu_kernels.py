@@ -31,6 +31,17 @@ def test_bags_in_two_stacks_match_torchrec(weighted, compiled):
     check(on_one_device(configs, weighted=weighted), compiled)
 
 
+@pytest.mark.parametrize(
+    ("kind", "fields"),
+    [(optim.RowWiseAdagrad, {}), (optim.PartialRowWiseLAMB, {"weighted": True, "lookups": 2})],
+)
+def test_column_shards_share_their_rows_sums(kind, fields):
+    configs = [table(name, rows, 8, name) for name, rows in zip("abc", (5000, 7, 90), strict=True)]
+    placed = [placement(one, "column_wise", 4, [range(1), range(1, 2)]) for one in configs]
+    optimizers = [("fused", kind, ADAPTIVE)] * 2 + [("frozen", None, None)]
+    check(Case(2, configs, placed, optimizers, batch_size=30, longest=40, **fields), compiled=False)
+
+
 def test_sequences_match_torchrec():
     configs = [table(name, 5000, 8, name, EmbeddingConfig) for name in "ab"]
     check(on_one_device(configs, longest=5), compiled=False)

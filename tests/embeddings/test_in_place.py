@@ -39,6 +39,15 @@ def test_no_temporary_is_table_sized(kind, fused, sharding, data_type, kernels, 
     assert memory.temp_size_in_bytes < smallest_array / 4
 
 
+def test_column_shards_on_cpu_keep_no_row_for_each_id():
+    configs, ids = [table(rows=1000, width=256)], torch.randint(1000, (64, 100))
+    ours = tpurec.EmbeddingBagCollection(configs, plan=plan_as(configs, "column_wise"))
+    fuse(RowWiseAdagrad, ours)
+    step = tpurec.compile(ours, loss_fn=linear_loss)
+    memory = step.lower(bags(f=ids.tolist())).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < ids.numel() * 128 * 4 / 2
+
+
 @pytest.mark.parametrize("exchange", ["auto", "padded"])
 def test_eager_steps_keep_the_same_buffers(exchange, monkeypatch):
     monkeypatch.setenv("TPUREC_EXCHANGE", exchange)

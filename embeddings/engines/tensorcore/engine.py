@@ -113,12 +113,11 @@ class TensorCoreEngine(Engine[DistStrategy]):
                     [d.sum_column_shards(own) for d, own in zip(strategies, split, strict=True)]
                 )
 
-            if kind.sums_across_shards:  # a collective in mid-update, which Numba cannot make
-                arrays = xla.update(kind, storages, *operands, sum_column_shards)
-            elif isinstance(storages["weight"], NativeStorage):
-                arrays = cpu.update(kind, *operands)
+            across = sum_column_shards if kind.sums_across_shards else None
+            if isinstance(storages["weight"], NativeStorage):
+                arrays = cpu.update(kind, *operands, across)
             else:
-                arrays = xla.update(kind, storages, *operands)
+                arrays = xla.update(kind, storages, *operands, across)
             if plan.every_row:
                 return xla.update_untouched(kind, storages, arrays, entries.rows, pieces)
             return arrays

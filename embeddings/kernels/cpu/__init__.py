@@ -6,7 +6,7 @@ The operands of `kernels.xla` come in, and the same results go out.
 import ctypes
 import functools
 import mmap
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import repeat
 from types import SimpleNamespace
 from typing import Any
@@ -25,8 +25,9 @@ from tpurec.embeddings.kernels.cpu.threads import (
     run_with_scratch,
     share_of_cores,
 )
-from tpurec.embeddings.kernels.cpu.updating import update_kernel
+from tpurec.embeddings.kernels.cpu.updating import WHOLE_ROWS, update_kernel
 from tpurec.embeddings.kernels.operands import Arrays, Buffer, Entries, PieceSettings, aligned_array
+from tpurec.embeddings.optimizers import FORMULAS
 from tpurec.planners.sizing.stacks import StackKind
 from tpurec.planners.spec.tables import Slot
 
@@ -112,17 +113,31 @@ def update(
     gradients: jax.Array,
     pieces: PieceSettings,
     after: object = None,
+    sum_column_shards: Callable[[jax.Array], jax.Array] | None = None,
 ) -> Arrays:
+    """A kernel cannot make a collective, so with `sum_column_shards` it runs before and after."""
     slots, team = list(arrays), share_of_cores(_mesh_size())
+    state, operands, sums = list(arrays.values()), (entries, gradients, pieces), None
 
-    def call(_: object, outs: list[object], *inputs: Any) -> None:
-        entries, gradients, pieces, _after = inputs[len(slots) :]
-        views = dict(zip(slots, map(np.asarray, outs), strict=True))
-        _update_in_place(kind, views, entries, gradients, pieces, team)
+    def run(state: Sequence[object], operands: Any, sums: object, only_sums: bool) -> None:
+        views = dict(zip(slots, map(np.asarray, state), strict=True))
+        (entries, gradients, pieces), own = operands, None if sums is None else np.asarray(sums)
+        _update_in_place(kind, views, entries, gradients, pieces, team, own, only_sums)
 
-    state = list(arrays.values())
-    in_place = buffer_callback(call, state, input_output_aliases={i: i for i in range(len(state))})
-    return dict(zip(slots, in_place(*state, entries, gradients, pieces, after), strict=True))
+    def sum_terms(_: object, out: object, state: list[object], operands: object) -> None:
+        np.asarray(out).fill(0)
+        run(state, operands, out, only_sums=True)
+
+    def step(_: object, outs: list[object], *inputs: object) -> None:
+        operands, sums, _after = inputs[len(slots) :]
+        run(outs, operands, sums, only_sums=False)
+
+    if sum_column_shards:
+        shape = len(entries.rows), FORMULAS[kind.optimizer].num_terms
+        own = buffer_callback(sum_terms, jax.ShapeDtypeStruct(shape, np.float32))(state, operands)
+        sums = sum_column_shards(own)
+    in_place = buffer_callback(step, state, input_output_aliases={i: i for i in range(len(state))})
+    return dict(zip(slots, in_place(*state, operands, sums, after), strict=True))
 
 
 def _pool_into(
@@ -155,7 +170,10 @@ def _update_in_place(
     gradients: Buffer,
     pieces: PieceSettings,
     team: ThreadTeam,
+    sums: np.ndarray | None,
+    only_sums: bool,
 ) -> None:
+    """`sums` [entry, term] are `update_kernel`'s `split_rows`, but for each entry."""
     weight, (rows, bags, weights) = arrays["weight"], _entry_views(entries)
     starts, gradients = frozen(pieces.starts), frozen(gradients)
     addresses = np.array([[arrays[s].ctypes.data if s in arrays else 0 for s in SLOTS]])
@@ -164,11 +182,33 @@ def _update_in_place(
     parts = count_parts(len(rows) * (kind.width + ROW_COST), team)
     bounds = cut_rows(rows, starts, len(weight), parts)
 
+    # The sort's payload: with `sums`, each entry's number.
+    payload = (
+        (bags, weights)
+        if sums is None
+        else (frozen(np.arange(len(rows), dtype=np.int32)), NO_WEIGHTS)
+    )
+
     def work(part: int, scratch: np.ndarray) -> None:
         # Backwards, since the rows that were looked up last are still in the cache.
         first, stop = bounds[-part - 2], bounds[-part - 1]
-        grouped = group_by_row(rows, bags, weights, starts, first, stop, scratch)
-        step(*grouped, aligned_array((1, kind.width), np.float32))
+        segments, groups = group_by_row(rows, *payload, starts, first, stop, scratch)
+        summed = aligned_array((1, kind.width), np.float32)
+        if sums is None:
+            return step(segments, groups, summed, WHOLE_ROWS)
+        touched, runs, order, no_weights = groups
+        groups = (
+            touched,
+            runs,
+            bags.take(order),
+            weights.take(order) if len(weights) else no_weights,
+        )
+        row_sums, terms = np.zeros((len(touched), 4), np.float32), slice(sums.shape[1])
+        if not only_sums:
+            row_sums[:, terms] = sums.take(order.take(runs[:-1]), 0)
+        step(segments, groups, summed, (row_sums, only_sums))
+        if only_sums:
+            sums[order] = row_sums[:, terms].repeat(np.diff(runs), 0)
 
     run_with_scratch(work, parts, team, scratch_size(len(rows)))
 

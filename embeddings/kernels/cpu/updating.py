@@ -18,6 +18,9 @@ _NUM_SETTINGS = len(Settings._fields)
 _BYTES_AHEAD = 8192
 _GRADIENTS_AHEAD = 32
 
+WHOLE_ROWS = np.empty((0, 4), np.float32), False
+"""The `split_rows` of a stack whose formula needs nothing from other column shards."""
+
 
 @scalars.inlined
 def _copy_columns(gradients: np.ndarray, column: int, copy: np.ndarray, count: int) -> None:
@@ -37,7 +40,9 @@ def update_kernel(optimizer: str, dtype: str, fixed_width: int) -> Callable[...,
     - `addresses` [device, slot] are those of the weights and of both moments;
     - `segments` and `groups` are as `grouping` defines them;
     - bag b's gradient starts `b * stride` bytes into `gradients`;
-    - `scratch` has a row for each copied gradient, and one more.
+    - `scratch` has a row for each copied gradient, and one more;
+    - `split_rows` are the sums [group, 4] of the formula's terms over all column shards, and False.
+      With True, it writes this shard's sums there, and steps nothing.
     """
     ahead = scalars.rows_ahead(_BYTES_AHEAD, fixed_width)
     step, terms, num_terms = FORMULAS[optimizer]
@@ -57,8 +62,10 @@ def update_kernel(optimizer: str, dtype: str, fixed_width: int) -> Callable[...,
         segments: np.ndarray,
         groups: Groups,
         scratch: np.ndarray,
+        split_rows: tuple[np.ndarray, bool],
     ) -> None:
-        touched, runs, bags, per_sample_weights = groups
+        (touched, runs, bags, per_sample_weights), (row_sums, only_sums) = groups, split_rows
+        is_split = num_terms > 0 and len(row_sums) > 0
         # Not the fixed width: LLVM would unroll the loops below, and then not vectorise them.
         width, summed, copied = scratch.shape[1], scratch[-1], -1
         target, known = (address_of(summed), width), fixed_width or width
@@ -76,8 +83,10 @@ def update_kernel(optimizer: str, dtype: str, fixed_width: int) -> Callable[...,
                 copied = segment["piece"]
             w_address, m_address, v_address = to_fixed_tuple(addresses[segment["device"]], 3)
             is_plain = s.sign == ONE and s.l2 == ZERO and s.max_gradient == np.inf
+            # A formula's only term is the squared gradient.
+            reads_rows = not (is_split and only_sums and is_plain and num_terms == 1)
             for at in range(segment["start"] - ahead, stop):
-                if at + ahead < stop:
+                if reads_rows and at + ahead < stop:
                     row = touched[np.uintp(at + ahead)] + shift
                     prefetch_bytes(w_address + row * w_bytes, w_bytes)
                     if has_m:
@@ -100,12 +109,19 @@ def update_kernel(optimizer: str, dtype: str, fixed_width: int) -> Callable[...,
                     summed[column] = effective_gradient(load(weight[column]), summed[column], s)
                 row_v = second[0] if v_per_row else ZERO
                 sum0 = sum1 = sum2 = sum3 = next_v = ZERO
-                for column in range(width if num_terms else 0):
+                is_summed = is_split and not only_sums
+                if is_summed:
+                    sum0, sum1, sum2, sum3 = to_fixed_tuple(row_sums[at], 4)
+                for column in range(width if num_terms and not is_summed else 0):
                     m = first[column] if has_m else ZERO
                     v = second[column] if v_per_element else row_v
                     term = terms(load(weight[column]), summed[column], m, v, s)
                     sum0, sum1 = sum0 + term[0], sum1 + term[1]
                     sum2, sum3 = sum2 + term[2], sum3 + term[3]
+                if is_split and only_sums:
+                    own = row_sums[at]
+                    own[0], own[1], own[2], own[3] = sum0, sum1, sum2, sum3
+                    continue
                 for column in range(width):
                     w = load(weight[column])
                     m = first[column] if has_m else ZERO
