@@ -224,7 +224,9 @@ class TableLayout:
         """The gradient of each id's weight, over the samples on this process's devices."""
         packed, total = self.pack(lookup, with_positions=True), np.zeros(len(lookup.batch.ids))
         operands = packed.router, arrays, packed.buffers, _pad(gradient, packed)
-        for number, array in self._run_weight_gradients(*operands).items():
+        with scratch_on_the_heap(self.mesh):
+            by_stack = self._run_weight_gradients(*operands)
+        for number, array in by_stack.items():
             used, by_entry = packed.id_positions[number] != PADDING, global_arrays.local_part(array)
             total += np.bincount(packed.id_positions[number][used], by_entry[used], len(total))
         return total

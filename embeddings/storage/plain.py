@@ -80,6 +80,12 @@ class Storage:
         by_entry = scaled(self.read(array, entries.rows), entries.per_sample_weights)
         return jax.ops.segment_sum(by_entry, entries.bags, num_bags)
 
+    def weight_gradients(
+        self, array: jax.Array, entries: Entries, gradients: jax.Array
+    ) -> jax.Array:
+        """The gradient of each entry's weight, from those of the bags of `pool`."""
+        return (self.read(array, entries.rows) * take(gradients, entries.bags)).sum(-1)
+
 
 class NativeStorage(Storage):
     """The same matrix on CPU, where the Numba kernels serve it."""
@@ -89,6 +95,11 @@ class NativeStorage(Storage):
 
     def pool(self, array: jax.Array, entries: Entries, num_bags: int) -> jax.Array:
         return cpu.pool(self.dtype, array, entries, num_bags)
+
+    def weight_gradients(
+        self, array: jax.Array, entries: Entries, gradients: jax.Array
+    ) -> jax.Array:
+        return cpu.weight_gradients(self.dtype, array, entries, gradients)
 
     def read_directly(self, array: jax.Array, rows: np.ndarray) -> np.ndarray:
         """Rows [device, position] of the whole array, with no program. Padding gives any row."""

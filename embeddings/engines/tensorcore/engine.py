@@ -3,7 +3,6 @@
 The two differ only in their storage, which is device memory or the host's.
 """
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -85,8 +84,8 @@ class TensorCoreEngine(Engine[DistStrategy]):
         self, weight: jax.Array, buffers: DistStrategy, gradients: jax.Array
     ) -> jax.Array:
         def on_device(weight: jax.Array, buffers: DistStrategy, gradients: jax.Array) -> jax.Array:
-            read = functools.partial(self.storages["weight"].read, weight)
-            return local_block(buffers).per_sample_weight_grads(self.comm, read, gradients)[None]
+            strategy, storage = local_block(buffers), self.storages["weight"]
+            return strategy.per_sample_weight_grads(self.comm, storage, weight, gradients)[None]
 
         return on_each_device(on_device, self.mesh)(weight, buffers, gradients)
 

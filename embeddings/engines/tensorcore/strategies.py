@@ -9,7 +9,6 @@ Each is the buffers of a batch, with methods that one device runs on its own sha
 - `sum_column_shards` sums a value for each of the owner's entries across column shards.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -18,8 +17,7 @@ import jax.numpy as jnp
 from tpurec.embeddings.engines.tensorcore import exchange
 from tpurec.embeddings.engines.tensorcore.exchange import AllToAll
 from tpurec.embeddings.kernels.operands import PADDING, Buffer, Entries, scaled, take
-
-ReadRows = Callable[[Buffer], jax.Array]
+from tpurec.embeddings.storage import Storage
 
 
 class OwnRows(NamedTuple):
@@ -40,9 +38,9 @@ class OwnRows(NamedTuple):
         return gradients
 
     def per_sample_weight_grads(
-        self, comm: AllToAll, read: ReadRows, gradients: jax.Array
+        self, comm: AllToAll, storage: Storage, weight: jax.Array, gradients: jax.Array
     ) -> jax.Array:
-        return (read(self.entries.rows) * take(gradients, self.entries.bags)).sum(-1)
+        return storage.weight_gradients(weight, self.entries, gradients)
 
     def sum_column_shards(self, values: jax.Array) -> jax.Array:
         return exchange.sum_column_shards(
@@ -76,12 +74,10 @@ class PartialSums(NamedTuple):
         return comm.rows_to_owners(take(gradients, self.targets.ravel()), self.sum_counts)
 
     def per_sample_weight_grads(
-        self, comm: AllToAll, read: ReadRows, gradients: jax.Array
+        self, comm: AllToAll, storage: Storage, weight: jax.Array, gradients: jax.Array
     ) -> jax.Array:
-        at_owner = OwnRows(self.at_owner(0)[0])
-        by_entry = at_owner.per_sample_weight_grads(
-            comm, read, self.output_dist_backward(comm, gradients)
-        )
+        by_sum = self.output_dist_backward(comm, gradients)
+        by_entry = storage.weight_gradients(weight, self.at_owner(0)[0], by_sum)
         return exchange.swap(by_entry.reshape(self.entries.rows.shape))
 
     def sum_column_shards(self, values: jax.Array) -> jax.Array:
@@ -116,12 +112,10 @@ class DistinctRows(NamedTuple):
         return comm.rows_to_owners(by_row, self.counts)
 
     def per_sample_weight_grads(
-        self, comm: AllToAll, read: ReadRows, gradients: jax.Array
+        self, comm: AllToAll, storage: Storage, weight: jax.Array, gradients: jax.Array
     ) -> jax.Array:
-        received = comm.rows_to_sources(read(self.wanted.ravel()), self.counts)
-        return OwnRows(self.entries).per_sample_weight_grads(
-            comm, lambda at: take(received, at), gradients
-        )
+        received = comm.rows_to_sources(storage.read(weight, self.wanted.ravel()), self.counts)
+        return (take(received, self.entries.rows) * take(gradients, self.entries.bags)).sum(-1)
 
     def sum_column_shards(self, values: jax.Array) -> jax.Array:
         return exchange.sum_column_shards(values, self.column_groups, len(self.entries.rows))

@@ -17,7 +17,12 @@ import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
 from tpurec.embeddings.kernels.cpu.grouping import cut_rows, group_by_row, scratch_size
-from tpurec.embeddings.kernels.cpu.pooling import add_rows, clear_empty_bags, pooling_kernel
+from tpurec.embeddings.kernels.cpu.pooling import (
+    add_rows,
+    clear_empty_bags,
+    pooling_kernel,
+    weight_gradient_kernel,
+)
 from tpurec.embeddings.kernels.cpu.threads import (
     ThreadTeam,
     count_parts,
@@ -104,6 +109,21 @@ def add_up(sums: jax.Array, targets: Buffer, num_bags: int) -> jax.Array:
 
     result = jax.ShapeDtypeStruct((num_bags, sums.shape[2]), np.float32)
     return buffer_callback(call, result)(targets, [sums[n : n + 1] for n in range(len(sums))])
+
+
+def weight_gradients(
+    dtype: str, weight: jax.Array, entries: Entries, gradients: jax.Array
+) -> jax.Array:
+    team, count = share_of_cores(_mesh_size()), len(entries.rows)
+    parts = count_parts(count * (weight.shape[1] + ROW_COST), team)
+
+    def call(_: object, out: object, *operands: object) -> None:
+        kernel, views = weight_gradient_kernel(dtype), (np.asarray(out), *map(frozen, operands))
+        bounds = [count * part // parts for part in range(parts + 1)]
+        run_in_parts(lambda part: kernel(*views, *bounds[part : part + 2]), parts, team)
+
+    result = jax.ShapeDtypeStruct((count,), np.float32)
+    return buffer_callback(call, result)(weight, entries.rows, entries.bags, gradients)
 
 
 def update(

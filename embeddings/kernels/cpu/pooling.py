@@ -1,4 +1,4 @@
-"""Gathers rows and sums them into bags."""
+"""Gathers rows and sums them into bags, or multiplies them by their bags' gradients."""
 
 import functools
 from collections.abc import Callable
@@ -7,7 +7,7 @@ import numpy as np
 
 from tpurec.embeddings.kernels.cpu import scalars
 from tpurec.embeddings.kernels.cpu.row_sums import sum_rows
-from tpurec.embeddings.kernels.cpu.scalars import address_of, prefetch_bytes
+from tpurec.embeddings.kernels.cpu.scalars import address_of, prefetch_bytes, vector_at
 from tpurec.embeddings.kernels.operands import PADDING
 
 BYTES_AHEAD = 12_288  # more than in an update, as most of these rows are repeats
@@ -78,3 +78,33 @@ def pooling_kernel(dtype: str, fixed_width: int) -> Callable[..., None]:
             start = stop
 
     return pool
+
+
+@functools.cache
+def weight_gradient_kernel(dtype: str) -> Callable[..., None]:
+    """For the entries `start:stop`, the gradient of each one's weight."""
+    load, ahead = scalars.CODECS[dtype][0], scalars.rows_ahead(BYTES_AHEAD, 0)
+    stored = np.float32 if dtype == "float32" else np.uint16
+
+    @scalars.specialised_kernel(dtype)
+    def weight_gradients(
+        out: np.ndarray,
+        weight: np.ndarray,
+        rows: np.ndarray,
+        bags: np.ndarray,
+        gradients: np.ndarray,
+        start: int,
+        stop: int,
+    ) -> None:
+        address, stride, width = address_of(weight), weight.strides[0], gradients.shape[1]
+        for at in range(start, stop):
+            prefetch_bytes(address + rows[min(at + ahead, stop - 1)] * stride, stride)
+            total = np.float32(0)
+            if bags[at] != PADDING:
+                row = vector_at(address + rows[at] * stride, width, stored)
+                gradient = gradients[bags[at]]
+                for column in range(width):
+                    total += load(row[column]) * gradient[column]
+            out[at] = total
+
+    return weight_gradients
