@@ -198,6 +198,12 @@ def terms_of(
     return results, rows[is_kept], weights
 
 
+def sort_by_row(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The order that sorts some terms' `rows`, and the offsets of the distinct rows in it."""
+    order = np.argsort(rows)
+    return order, np.flatnonzero(np.diff(rows[order], prepend=-1, append=-2))
+
+
 def check_ids(query: Query, batch: IdBatch) -> dict[FeatureSpec, int]:
     """Refuse an id out of range or, where the query allows those, count them by feature."""
     id_spans = batch.id_spans

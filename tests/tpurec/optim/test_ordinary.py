@@ -196,3 +196,12 @@ def test_four_ids_change_four_rows_of_a_large_table(fused, monkeypatch):
         optimizer = torch.optim.Adagrad(ours.parameters(), lr=0.1)
         accumulated(ours, optimizer, [bags(f=[[0, 5], [70_000, 2**20]])])
     assert weight_of(ours).any(dim=1).nonzero().ravel().tolist() == [0, 5, 70_000, 2**20]
+
+
+@pytest.mark.parametrize("g", [[[], [], []], [[], [2, 2], []], [[7], [], [0]]], ids=str)
+def test_gradients_of_features_with_few_ids_or_none(g):
+    stock, ours = twins([table(features="gf"), table("u", features="g")])
+    for module in (stock, ours):
+        loss_of(module, bags(f=[[], [], [2, 1]], g=g)).backward()
+    for name in "tu":
+        assert_close(weight_of(ours, name).grad, weight_of(stock, name).grad)

@@ -1,6 +1,6 @@
 """An eager lookup, as one node of torch's autograd graph."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch.autograd.function import once_differentiable
 
 from tpurec.compat.autograd import will_run
 from tpurec.compat.fields import has_hooks
-from tpurec.embeddings.batches import IdBatch, Query, check_ids, terms_of
+from tpurec.embeddings.batches import IdBatch, Query, check_ids, sort_by_row, terms_of
 from tpurec.embeddings.lookup.layout import Lookup
 from tpurec.embeddings.runtime import global_arrays, processes
 from tpurec.embeddings.runtime.mesh import make_mesh
@@ -144,22 +144,28 @@ class _Lookup(torch.autograd.Function):
 
 def _row_gradient(call: _Call, table: TableParameter, gradient: np.ndarray) -> RowGradient:
     """Sum a table's gradient by row on the host, over all processes."""
-    query, batch, parts = call.lookup.query, call.lookup.batch, []
+    query, batch, blocks, terms, used = call.lookup.query, call.lookup.batch, [], [], 0
     for index in query.features_by_table[table.table]:
-        results, ids, per_sample_weights = terms_of(query, batch, index)
+        results, ids, weights = terms_of(query, batch, index)
+        start, stop = (results[0], results[-1] + 1) if len(results) else (0, 0)
         first = query.first_columns[index]
-        values = gradient[results, first : first + table.shape[1]]
-        values /= processes.count()  # tables take the mean, as in TorchRec
-        if per_sample_weights is not None:
-            values = values * per_sample_weights[:, None]
-        parts.append((ids, values))
-    local = _summed(table, parts)
+        blocks.append(gradient[start:stop, first : first + table.shape[1]])
+        weights = np.ones(len(ids), np.float32) if weights is None else weights
+        terms.append((results + (used - start), ids, weights))
+        used += stop - start
+    sources, ids, weights = map(np.concatenate, zip(*terms, strict=True))
+    order, offsets = sort_by_row(ids)
+    sums = torch.nn.functional.embedding_bag(  # each row's gradient is a bag of the result's
+        torch.from_numpy(sources[order]),
+        torch.from_numpy(np.concatenate(blocks)),
+        torch.from_numpy(offsets[:-1]),
+        mode="sum",
+        # Tables take the processes' mean, as in TorchRec.
+        per_sample_weights=torch.from_numpy(weights[order] / processes.count()),
+    )
+    distinct = ids[order[offsets[:-1]]]
     if processes.count() == 1:
-        return local
-    purpose = f"sum the gradient of table {table.table!r}"
-    return _summed(table, processes.gather(purpose, (local.ids.numpy(), local.values.numpy())))
-
-
-def _summed(table: TableParameter, parts: Sequence[tuple[np.ndarray, np.ndarray]]) -> RowGradient:
-    ids, values = (torch.from_numpy(np.concatenate(field)) for field in zip(*parts, strict=True))
-    return RowGradient.summed(table, ids, values)
+        return RowGradient(table.shape, table.dtype, torch.from_numpy(distinct), sums)
+    parts = processes.gather(f"sum the gradient of table {table.table!r}", (distinct, sums.numpy()))
+    joined = (torch.from_numpy(np.concatenate(field)) for field in zip(*parts, strict=True))
+    return RowGradient.summed(table, *joined)
