@@ -5,8 +5,10 @@ import torch
 import torchrec
 from torch import nn
 from torchrec import PoolingType, optim
+from torchrec.modules.feature_processor_ import PositionWeightedModuleCollection
+from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
 from towers import assert_trained_alike, sequences
-from twins import assert_close, eager_step, fuse, random_bags, sharded_copy, table
+from twins import assert_close, bags, eager_step, fuse, loss_of, random_bags, sharded_copy, table
 
 import tpurec
 
@@ -134,6 +136,53 @@ def test_accumulated_batches_make_one_clipped_update_in_fused_tables_too():
         assert nn.utils.clip_grad_norm_(stock.parameters(), 2.0) > 2
         theirs.step()
     assert_trained_alike(ours, stock)
+
+
+@pytest.mark.parametrize(("devices", "kernels"), [(3, "auto"), (2, "xla")])
+def test_the_norm_of_weighted_tables_however_few_rows_the_devices_share(
+    devices, kernels, monkeypatch
+):
+    def loss(both, features):
+        return loss_of(both[0], features) + loss_of(both[1], features)
+
+    monkeypatch.setenv("TPUREC_KERNELS", kernels)
+    plain, weighted = (torchrec.EmbeddingBagCollection([table(features="fg")], True) for _ in "ab")
+    positions = PositionWeightedModuleCollection({"f": 3, "g": 3})
+    stock = nn.ModuleList([plain, FeatureProcessedEmbeddingBagCollection(weighted, positions)])
+    with tpurec.use_devices(devices):
+        ours = sharded_copy(stock)
+        theirs = sgd(stock.parameters())
+        step = tpurec.compile(ours, sgd(ours.parameters()), loss_fn=loss, max_grad_norm=1.0)
+        for features in (
+            random_bags("fg", weighted=True),
+            bags(torch.rand(15), f=[[5, 5]] * 5, g=[[5]] * 5),
+            bags(torch.rand(0), f=[[]] * 5, g=[[]] * 5),
+        ):
+            step(features)
+            theirs.zero_grad()
+            loss(stock, features).backward()
+            assert_close(step.grad_norm, nn.utils.clip_grad_norm_(stock.parameters(), 1.0))
+            theirs.step()
+    assert_trained_alike(ours, stock)
+
+
+def test_each_device_sums_only_its_share_of_the_rows_for_the_norm():
+    ids, width = torch.randint(1000, (64, 100)), 256
+    with tpurec.use_devices(4):
+        ours = sharded_copy(torchrec.EmbeddingBagCollection([table(rows=1000, width=width)]))
+        step = tpurec.compile(ours, sgd(ours.parameters()), loss_fn=loss_of, max_grad_norm=1.0)
+        memory = step.lower(bags(f=ids.tolist())).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < ids.numel() * width * 4 * 3 / 4
+
+
+@pytest.mark.lowered
+def test_a_step_that_clips_its_tables_lowers_for_tpu():
+    with tpurec.use_devices(tpurec.describe_tpu("v5p-16", lower_only=True)):
+        ours = sharded_copy(Model())
+        step = tpurec.compile(ours, sgd(ours.parameters()), max_grad_norm=1.0)
+        text = step.lower(random_bags("fg", size=16)).as_text(debug_info=True)
+    assert "clipping/shard_map" in text
+    assert "buffer_python_cpu_callback" not in text
 
 
 def test_run_accumulates_as_a_loop_does():

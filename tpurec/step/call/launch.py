@@ -153,7 +153,8 @@ class Launch:
             )
             if clipper.order is not None and (dense or any(reads)):
                 norm = Norm(clipper.order, dense, reads)
-                inputs = norm_inputs(norm, clipper.max_norm, lookups, tower.clip_sizes, compile_key)
+                sizes = self.batch.mesh.size, tower.clip_sizes, compile_key
+                inputs = norm_inputs(norm, clipper.max_norm, lookups, *sizes)
                 planned.append((clipper, norm, inputs))
         return planned
 

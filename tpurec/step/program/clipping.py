@@ -1,7 +1,7 @@
 """Clips gradients inside the compiled program, those of ordinarily optimized tables included.
 
 A table's gradient is the sum, for each row, of the gradients of its lookups. The host works out
-which ids share a row, and the program adds them up to take the norm.
+which ids share a row, and each device adds up its share of the rows to take their norm.
 """
 
 from collections import defaultdict
@@ -11,12 +11,20 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
-from tpurec.embeddings.batches import IdBatch, Query, terms_of
-from tpurec.embeddings.engines.base import Buffers
-from tpurec.embeddings.lookup.router import ByStack
+from tpurec.embeddings.batches import IdBatch, Query, sort_by_row, terms_of
+from tpurec.embeddings.engines.base import Buffers, local_block
+from tpurec.embeddings.kernels.operands import PADDING, Entries
+from tpurec.embeddings.lookup.router import ByStack, ColumnSelection
 from tpurec.embeddings.packing.capacities import Capacities
+from tpurec.embeddings.runtime.mesh import REPLICATED, SHARDED
+from tpurec.embeddings.runtime.targets import choose_backend
+from tpurec.embeddings.storage import NativeStorage, Storage
+
+_Gradients = dict[int, tuple[jax.Array, jax.Array | None]]
+"""For some lookups, the rows of their gradients, and their position weights if any."""
 
 
 class Norm(NamedTuple):
@@ -28,18 +36,22 @@ class Norm(NamedTuple):
 
 
 class Terms(NamedTuple):
-    """The terms of rows' gradients: `weights[i]` times `sources[i]` goes to sum `targets[i]`."""
+    """The terms of rows' gradients, as [device, place]. Those of one sum are adjacent.
 
+    `weights[i]` times row `sources[i]` of the gradient of `lookups[i]` goes to sum `targets[i]`.
+    """
+
+    lookups: np.ndarray
     sources: np.ndarray
     targets: np.ndarray
     weights: np.ndarray
 
 
 class NormInputs(NamedTuple):
-    """A norm's operands: `terms` by width and lookup, and where each lookup's features end."""
+    """A norm's operands: `terms` by width, and where each lookup's features end."""
 
     limit: np.float32
-    terms: dict[int, dict[int, Terms]]
+    terms: dict[int, Terms]
     ends: list[np.ndarray]
 
 
@@ -55,11 +67,12 @@ def norm_inputs(
     norm: Norm,
     limit: float,
     lookups: Sequence[tuple[int, Query, IdBatch]],
+    devices: int,
     capacities: Capacities,
     compile_key: Hashable,
 ) -> NormInputs:
     """`lookups` give the number of their collection, their query and their ids."""
-    found: dict[tuple[int, int], list[Terms]] = defaultdict(list)
+    found: dict[int, list[Terms]] = defaultdict(list)
     first_rows: dict[tuple[int, str], int] = {}
     num_rows = 0
     for number, ((collection, query, batch), own) in enumerate(
@@ -71,23 +84,17 @@ def norm_inputs(
                 first = first_rows.setdefault((collection, read.table), num_rows)
                 num_rows = max(num_rows, first + read.num_embeddings)
                 sources, ids, weights = terms_of(query, batch, index)
-                weights = np.ones(len(ids)) if weights is None else weights
+                weights = np.ones(len(ids), np.float32) if weights is None else weights
                 sources = sources * len(reads) + place if query.pooled else sources
-                found[width, number].append(Terms(sources, first + ids, weights))
-    joined = {
-        key: Terms(*map(np.concatenate, zip(*own, strict=True))) for key, own in found.items()
+                numbers = np.full(len(ids), number, np.int32)
+                found[width].append(Terms(numbers, sources, first + ids, weights))
+    shares = {
+        width: _shares(Terms(*map(np.concatenate, zip(*own, strict=True))), devices)
+        for width, own in found.items()
     }
-    sizes = capacities.fit_all(
-        {(norm, *key): len(own.weights) for key, own in joined.items()}, compile_key
-    )
-    terms: dict[int, dict[int, Terms]] = {}
-    for width in {width for width, _ in joined}:
-        group = {number: own for (other, number), own in joined.items() if other == width}
-        rows = np.unique(np.concatenate([own.targets for own in group.values()]))
-        terms[width] = {
-            number: pad_terms(own, np.searchsorted(rows, own.targets), sizes[norm, width, number])
-            for number, own in group.items()
-        }
+    needs = {(norm, width): int(counts.max()) for width, (_, counts) in shares.items()}
+    sizes = capacities.fit_all(needs, compile_key)
+    terms = {width: _spread(*own, sizes[norm, width]) for width, own in shares.items()}
     ends = [np.cumsum(batch.id_counts, dtype=np.int32) for _, _, batch in lookups]
     return NormInputs(np.float32(limit), terms, ends)
 
@@ -98,20 +105,20 @@ def clip(
     queries: Sequence[Query],
     dense: dict[Any, jax.Array],
     learned: Sequence[Learned],
+    mesh: Mesh,
 ) -> tuple[jax.Array, dict[Any, jax.Array], list[Learned]]:
     """The norm, and the gradients after `clip_grad_norm_`."""
     parts = [dense[position] for position in norm.dense]
-    for width, by_lookup in inputs.terms.items():
-        sums = jnp.zeros((sum(len(terms.weights) for terms in by_lookup.values()), width))
-        for number, (sources, targets, weights) in by_lookup.items():
-            query, (_, gradient, position_weights) = queries[number], learned[number]
-            if query.pooled:
-                firsts = query.first_columns[_by_width(query, norm.reads[number])[width]]
-                gradient = gradient[:, firsts[:, None] + np.arange(width)].reshape(-1, width)
-            if position_weights is not None:
-                weights = position_weights[weights.astype(jnp.int32)]  # type: ignore[assignment]
-            sums = sums.at[targets].add(gradient[sources] * weights[:, None], mode="drop")
-        parts.append(sums)
+    for width, terms in inputs.terms.items():
+        by_lookup = {}
+        for number, (query, reads) in enumerate(zip(queries, norm.reads, strict=True)):
+            _, gradient, position_weights = learned[number]
+            if own := _by_width(query, reads).get(width):
+                if query.pooled:
+                    columns = query.first_columns[own][:, None] + np.arange(width)
+                    gradient = ColumnSelection(columns.ravel()).of(gradient).reshape(-1, width)
+                by_lookup[number] = gradient, position_weights
+        parts.append(_norms_by_device(terms, by_lookup, norm.order, mesh))
     norms = [jnp.linalg.norm(x.astype(jnp.float32).ravel(), norm.order) for x in parts if x.size]
     total = jnp.linalg.norm(jnp.array(norms), norm.order)
     factor = jnp.where(inputs.limit < jnp.inf, jnp.minimum(inputs.limit / (total + 1e-6), 1), 1)
@@ -135,10 +142,42 @@ def _by_width(query: Query, reads: Sequence[int]) -> dict[int, list[int]]:
     return groups
 
 
-def pad_terms(terms: Terms, targets: np.ndarray, size: int) -> Terms:
-    spare = (0, size - len(targets))
-    return Terms(
-        np.pad(terms.sources, spare).astype(np.int32),
-        np.pad(targets, spare, constant_values=np.iinfo(np.int32).max).astype(np.int32),
-        np.pad(terms.weights, spare).astype(np.float32),
-    )
+def _shares(terms: Terms, devices: int) -> tuple[Terms, np.ndarray]:
+    """The terms in order of their targets, and how many each device takes, about equally.
+
+    Each device numbers its own sums from 0.
+    """
+    order, offsets = sort_by_row(terms.targets)
+    first_sums = np.searchsorted(offsets, np.arange(devices + 1) * len(order) // devices)
+    sums = np.arange(len(offsets) - 1) - np.repeat(first_sums[:-1], np.diff(first_sums))
+    targets = np.repeat(sums, np.diff(offsets))
+    in_order = Terms(terms.lookups[order], terms.sources[order], targets, terms.weights[order])
+    return in_order, np.diff(offsets[first_sums])
+
+
+def _spread(terms: Terms, counts: np.ndarray, size: int) -> Terms:
+    is_used, zero = np.arange(size) < counts[:, None], np.int32(0)
+    spread = Terms(*(np.full(is_used.shape, own) for own in (zero, zero, PADDING, np.float32(0))))
+    for field, values in zip(spread, terms, strict=True):
+        field[is_used] = values
+    return spread
+
+
+def _norms_by_device(terms: Terms, by_lookup: _Gradients, order: float, mesh: Mesh) -> jax.Array:
+    """The norm of each device's sums, for which it gathers the whole gradients."""
+    kind = NativeStorage if choose_backend(mesh).kernels == "numba" else Storage
+
+    def on_device(terms: Any, by_lookup: _Gradients) -> jax.Array:
+        lookups, sources, targets, given = local_block(terms)
+        first_rows, weights, num_rows = np.zeros(max(by_lookup) + 1, np.int32), given, 0
+        for number, (gradient, vector) in by_lookup.items():
+            first_rows[number], num_rows = num_rows, num_rows + len(gradient)
+            if vector is not None:
+                weights = jnp.where(lookups == number, vector[given.astype(jnp.int32)], weights)
+        gradients = jnp.concatenate([gradient for gradient, _ in by_lookup.values()])
+        entries = Entries(sources + jnp.asarray(first_rows)[lookups], targets, weights)
+        storage = kind(mesh, num_rows, gradients.shape[1:], "float32")
+        return jnp.linalg.norm(storage.pool(gradients, entries, len(targets)).ravel(), order)[None]
+
+    specs: Any = {"in_specs": (SHARDED, REPLICATED), "out_specs": SHARDED}
+    return jax.shard_map(on_device, mesh=mesh, check_vma=False, **specs)(terms, by_lookup)

@@ -207,7 +207,7 @@ class Program:
         with jax.named_scope("clipping"):
             for norm, own in zip(self.norms, inputs.norms, strict=True):
                 queries = [lookup.router.query for lookup in learners]
-                total, gradients, learned = clip(norm, own, queries, gradients, learned)
+                total, gradients, learned = clip(norm, own, queries, gradients, learned, self.mesh)
                 outputs.norms.append(total)
 
         # After a failed check the step raises, so nothing may change.

@@ -12,11 +12,11 @@ import numpy as np
 
 from tpurec.dense.padding.arrays import Extent, Padded, joined
 from tpurec.embeddings.batches import IdBatch, Query, terms_of
-from tpurec.embeddings.kernels.operands import Arrays
+from tpurec.embeddings.kernels.operands import PADDING, Arrays
 from tpurec.embeddings.lookup.layout import TableLayout
 from tpurec.embeddings.lookup.whole import WholeTable
 from tpurec.embeddings.packing.capacities import Capacities
-from tpurec.step.program.clipping import Learned, Terms, pad_terms
+from tpurec.step.program.clipping import Learned
 
 MAX_EXCHANGED_ELEMENTS = 2**28
 """Unless a table stays where it is, a device may hold a copy of it, and of its gradient."""
@@ -63,8 +63,8 @@ class Tied(NamedTuple):
         return Padded(array, ((rows,), joined([Extent(width, width)])))
 
 
-LookupTerms = dict[tuple[int, int], Terms]
-"""What the lookups add to a table's gradient, by lookup and feature. `targets` are ids."""
+LookupTerms = dict[tuple[int, int], tuple[np.ndarray, ...]]
+"""What the lookups add to a table's gradient, by lookup and feature: `terms_of`, with padding."""
 
 
 def lookup_terms(
@@ -80,11 +80,22 @@ def lookup_terms(
             if (collection, read.table) == (tied.collection, tied.whole.table):
                 sources, ids, weights = terms_of(query, batch, index)
                 weights = np.ones(len(ids)) if weights is None else weights
-                found[number, index] = Terms(sources, ids, weights)
+                found[number, index] = sources, ids, weights
     name = tied.collection, tied.whole.table
-    needs = {(name, *key): len(own.weights) for key, own in found.items()}
+    needs = {(name, *key): len(ids) for key, (_, ids, _) in found.items()}
     sizes = capacities.fit_all(needs, compile_key)
-    return {key: pad_terms(own, own.targets, sizes[name, *key]) for key, own in found.items()}
+    return {key: _padded(*own, sizes[name, *key]) for key, own in found.items()}
+
+
+def _padded(
+    sources: np.ndarray, ids: np.ndarray, weights: np.ndarray, size: int
+) -> tuple[np.ndarray, ...]:
+    spare = (0, size - len(ids))
+    return (
+        np.pad(sources, spare).astype(np.int32),
+        np.pad(ids, spare, constant_values=PADDING).astype(np.int32),
+        np.pad(weights, spare).astype(np.float32),
+    )
 
 
 def with_lookups(
