@@ -198,9 +198,9 @@ def terms_of(
     return results, rows[is_kept], weights
 
 
-def sort_by_row(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def sort_by_row(rows: np.ndarray, stable: bool = False) -> tuple[np.ndarray, np.ndarray]:
     """The order that sorts some terms' `rows`, and the offsets of the distinct rows in it."""
-    order = np.argsort(rows)
+    order = np.argsort(rows, stable=stable)
     return order, np.flatnonzero(np.diff(rows[order], prepend=-1, append=-2))
 
 

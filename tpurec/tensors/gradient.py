@@ -2,11 +2,13 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from tpurec.compat.fields import OpOverload
 from tpurec.compat.subclasses import UNSCALE
+from tpurec.embeddings.batches import sort_by_row
 from tpurec.tensors.handle import TableTensor
 from tpurec.tensors.sources import Source
 
@@ -33,11 +35,28 @@ class RowGradient(Source):
         self.ids, self.values = ids, values
 
     @classmethod
-    def summed(cls, like: Tensor | Source, ids: Tensor, values: Tensor) -> "RowGradient":
-        """The gradient of table `like`, from `values` for `ids` that may repeat."""
-        distinct, places = torch.unique(ids, return_inverse=True)
-        sums = values.new_zeros(len(distinct), values.shape[1]).index_add_(0, places, values)
-        return cls(like.shape, like.dtype, distinct, sums)
+    def summed(
+        cls,
+        like: Tensor | Source,
+        ids: np.ndarray,
+        values: np.ndarray,
+        terms: tuple[np.ndarray, np.ndarray] | None = None,
+    ) -> "RowGradient":
+        """The gradient of table `like`, from `values` for `ids` that may repeat.
+
+        `terms` give each id its row of `values`, and a weight. Without them, ids are added in
+        their order, so that all processes get the same bits.
+        """
+        order, offsets = sort_by_row(ids, stable=terms is None)
+        sources, weights = (order, None) if terms is None else (own[order] for own in terms)
+        sums = torch.nn.functional.embedding_bag(
+            torch.from_numpy(sources),
+            torch.from_numpy(values),
+            torch.from_numpy(offsets[:-1]),
+            mode="sum",
+            per_sample_weights=None if weights is None else torch.from_numpy(weights),
+        )
+        return cls(like.shape, like.dtype, torch.from_numpy(ids[order[offsets[:-1]]]), sums)
 
     @classmethod
     def of(cls, gradient: Tensor) -> "RowGradient":
@@ -46,14 +65,16 @@ class RowGradient(Source):
         if isinstance(source, RowGradient):
             return source
         if source is not None and source.constant() == 0:
-            return cls.summed(gradient, torch.arange(0), torch.zeros(0, gradient.shape[1]))
+            nothing = torch.arange(0), torch.zeros(0, gradient.shape[1])
+            return cls(gradient.shape, gradient.dtype, *nothing)
         dense = source.read() if source is not None else gradient.detach().cpu().to_dense()
         ids = dense.any(dim=1).nonzero().ravel()
         return cls(gradient.shape, gradient.dtype, ids, dense[ids].float())
 
     def plus(self, other: "RowGradient", alpha: float = 1) -> "RowGradient":
-        values = torch.cat([self.values, other.values * alpha])
-        return RowGradient.summed(self, torch.cat([self.ids, other.ids]), values)
+        ids = torch.cat([self.ids, other.ids])
+        values = torch.cat([self.values, other.values if alpha == 1 else other.values * alpha])
+        return RowGradient.summed(self, ids.numpy(force=True), values.numpy(force=True))
 
     def read(self) -> Tensor:
         dense = torch.zeros(self.shape, dtype=self.dtype, device="cpu")

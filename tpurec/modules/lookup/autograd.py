@@ -11,7 +11,7 @@ from torch.autograd.function import once_differentiable
 
 from tpurec.compat.autograd import will_run
 from tpurec.compat.fields import has_hooks
-from tpurec.embeddings.batches import IdBatch, Query, check_ids, sort_by_row, terms_of
+from tpurec.embeddings.batches import IdBatch, Query, check_ids, terms_of
 from tpurec.embeddings.lookup.layout import Lookup
 from tpurec.embeddings.runtime import global_arrays, processes
 from tpurec.embeddings.runtime.mesh import make_mesh
@@ -154,18 +154,11 @@ def _row_gradient(call: _Call, table: TableParameter, gradient: np.ndarray) -> R
         terms.append((results + (used - start), ids, weights))
         used += stop - start
     sources, ids, weights = map(np.concatenate, zip(*terms, strict=True))
-    order, offsets = sort_by_row(ids)
-    sums = torch.nn.functional.embedding_bag(  # each row's gradient is a bag of the result's
-        torch.from_numpy(sources[order]),
-        torch.from_numpy(np.concatenate(blocks)),
-        torch.from_numpy(offsets[:-1]),
-        mode="sum",
-        # Tables take the processes' mean, as in TorchRec.
-        per_sample_weights=torch.from_numpy(weights[order] / processes.count()),
-    )
-    distinct = ids[order[offsets[:-1]]]
+    weights /= processes.count()  # tables take the mean, as in TorchRec
+    local = RowGradient.summed(table, ids, np.concatenate(blocks), (sources, weights))
     if processes.count() == 1:
-        return RowGradient(table.shape, table.dtype, torch.from_numpy(distinct), sums)
-    parts = processes.gather(f"sum the gradient of table {table.table!r}", (distinct, sums.numpy()))
-    joined = (torch.from_numpy(np.concatenate(field)) for field in zip(*parts, strict=True))
-    return RowGradient.summed(table, *joined)
+        return local
+    purpose = f"sum the gradient of table {table.table!r}"
+    parts = processes.gather(purpose, (local.ids.numpy(), local.values.numpy()))
+    ids, values = map(np.concatenate, zip(*parts, strict=True))
+    return RowGradient.summed(table, ids, values)
