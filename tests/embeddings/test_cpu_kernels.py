@@ -42,6 +42,24 @@ def test_column_shards_share_their_rows_sums(kind, fields):
     check(Case(2, configs, placed, optimizers, batch_size=30, longest=40, **fields), compiled=False)
 
 
+def test_only_an_ordinary_optimizer_moves_the_other_rows_of_a_stack(monkeypatch):
+    monkeypatch.setattr("tpurec.embeddings.kernels.cpu._ROWS_AT_ONCE", 97)
+    configs = [table(name, rows, 8, name) for name, rows in zip("abc", (500, 301, 77), strict=True)]
+    placed = [placement(one, "row_wise", 8, [range(2)]) for one in configs]
+    adam = torch.optim.Adam, ADAPTIVE | {"weight_decay": 0.1}
+    optimizers = [(mode, *adam) for mode in ("ordinary", "fused", "ordinary")]
+    check(Case(2, configs, placed, optimizers, batch_size=30), compiled=True)
+
+
+def test_a_moment_decays_to_zero_and_not_to_a_subnormal_number():
+    tables = tpurec.EmbeddingBagCollection([table()])
+    fuse(torch.optim.SGD, tables, lr=0.1, momentum=0.5)
+    for scale in (1e-37, 0, 0, 0, 0):
+        (scale * tables(bags(f=[[1]])).values()).sum().backward()
+    (state,) = tables.fused_optimizer.state_dict()["state"].values()
+    assert not state["momentum_buffer"].any()
+
+
 def test_sequences_match_torchrec():
     configs = [table(name, 5000, 8, name, EmbeddingConfig) for name in "ab"]
     check(on_one_device(configs, longest=5), compiled=False)

@@ -3,6 +3,7 @@
 The two differ only in their storage, which is device memory or the host's.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -115,11 +116,11 @@ class TensorCoreEngine(Engine[DistStrategy]):
             across = sum_column_shards if kind.sums_across_shards else None
             if isinstance(storages["weight"], NativeStorage):
                 arrays = cpu.update(kind, *operands, across)
+                update_untouched = functools.partial(cpu.update_untouched, kind)
             else:
                 arrays = xla.update(kind, storages, *operands, across)
-            if plan.every_row:
-                return xla.update_untouched(kind, storages, arrays, entries.rows, pieces)
-            return arrays
+                update_untouched = functools.partial(xla.update_untouched, kind, storages)
+            return update_untouched(arrays, entries.rows, pieces) if plan.every_row else arrays
 
         pieces = self._settings_by_device(settings)
         return on_each_device(on_device, self.mesh)(arrays, lookups, pieces, after)

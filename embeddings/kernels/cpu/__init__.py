@@ -6,7 +6,7 @@ The operands of `kernels.xla` come in, and the same results go out.
 import ctypes
 import functools
 import mmap
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from itertools import repeat
 from types import SimpleNamespace
 from typing import Any
@@ -16,7 +16,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
-from tpurec.embeddings.kernels.cpu.grouping import cut_rows, group_by_row, scratch_size
+from tpurec.embeddings.kernels.cpu.grouping import (
+    Groups,
+    cut_rows,
+    group_by_row,
+    group_untouched,
+    scratch_size,
+)
 from tpurec.embeddings.kernels.cpu.pooling import (
     add_rows,
     clear_empty_bags,
@@ -32,7 +38,7 @@ from tpurec.embeddings.kernels.cpu.threads import (
 )
 from tpurec.embeddings.kernels.cpu.updating import WHOLE_ROWS, update_kernel
 from tpurec.embeddings.kernels.operands import Arrays, Buffer, Entries, PieceSettings, aligned_array
-from tpurec.embeddings.optimizers import FORMULAS
+from tpurec.embeddings.optimizers import FORMULAS, Settings
 from tpurec.planners.sizing.stacks import StackKind
 from tpurec.planners.spec.tables import Slot
 
@@ -41,6 +47,7 @@ LARGE_ELEMENTS = 2**20
 ROW_COST = 64
 """Reaching a row takes about as long as working on so many elements."""
 
+_ROWS_AT_ONCE = 2**16
 _TURNS = 4
 """Sources take turns, table by table at best, so that each finds the other's rows in the cache."""
 
@@ -136,28 +143,39 @@ def update(
     sum_column_shards: Callable[[jax.Array], jax.Array] | None = None,
 ) -> Arrays:
     """A kernel cannot make a collective, so with `sum_column_shards` it runs before and after."""
-    slots, team = list(arrays), share_of_cores(_mesh_size())
-    state, operands, sums = list(arrays.values()), (entries, gradients, pieces), None
+    team, operands = share_of_cores(_mesh_size()), (entries, gradients, pieces)
+    if sum_column_shards is None:
+        return _in_place(functools.partial(_step, kind, team), arrays, operands, after)
 
-    def run(state: Sequence[object], operands: Any, sums: object, only_sums: bool) -> None:
-        views = dict(zip(slots, map(np.asarray, state), strict=True))
-        (entries, gradients, pieces), own = operands, None if sums is None else np.asarray(sums)
-        _update_in_place(kind, views, entries, gradients, pieces, team, own, only_sums)
-
-    def sum_terms(_: object, out: object, state: list[object], operands: object) -> None:
+    def sum_terms(_: object, out: object, arrays: Any, operands: Any) -> None:
         np.asarray(out).fill(0)
-        run(state, operands, out, only_sums=True)
+        entries, gradients, pieces = operands
+        _step(kind, team, arrays, entries, gradients, pieces, out, only_sums=True)
 
-    def step(_: object, outs: list[object], *inputs: object) -> None:
-        operands, sums, _after = inputs[len(slots) :]
-        run(outs, operands, sums, only_sums=False)
+    shape = len(entries.rows), FORMULAS[kind.optimizer].num_terms
+    own = buffer_callback(sum_terms, jax.ShapeDtypeStruct(shape, np.float32))(arrays, operands)
+    sums = sum_column_shards(own)
+    return _in_place(functools.partial(_step, kind, team), arrays, (*operands, sums), after)
 
-    if sum_column_shards:
-        shape = len(entries.rows), FORMULAS[kind.optimizer].num_terms
-        own = buffer_callback(sum_terms, jax.ShapeDtypeStruct(shape, np.float32))(state, operands)
-        sums = sum_column_shards(own)
-    in_place = buffer_callback(step, state, input_output_aliases={i: i for i in range(len(state))})
-    return dict(zip(slots, in_place(*state, operands, sums, after), strict=True))
+
+def update_untouched(
+    kind: StackKind, arrays: Arrays, touched: Buffer, pieces: PieceSettings
+) -> Arrays:
+    """XLA would pass over the rows on one core."""
+    step = functools.partial(_step_untouched, kind, share_of_cores(_mesh_size()))
+    return _in_place(step, arrays, (touched, pieces))
+
+
+def _in_place(
+    step: Callable[..., None], arrays: Arrays, operands: tuple[object, ...], after: object = None
+) -> Arrays:
+    slots, state = list(arrays), list(arrays.values())
+
+    def call(_: object, outs: list[object], *inputs: Any) -> None:
+        step(dict(zip(slots, outs, strict=True)), *inputs[len(slots)])
+
+    in_place = buffer_callback(call, state, input_output_aliases={i: i for i in range(len(state))})
+    return dict(zip(slots, in_place(*state, operands, after), strict=True))
 
 
 def _pool_into(
@@ -183,54 +201,72 @@ def _pool_into(
     run_in_parts(work, parts, team)
 
 
-def _update_in_place(
+def _step(
     kind: StackKind,
-    arrays: Mapping[Slot, np.ndarray],
+    team: ThreadTeam,
+    arrays: Arrays,
     entries: Entries,
     gradients: Buffer,
     pieces: PieceSettings,
-    team: ThreadTeam,
-    sums: np.ndarray | None,
-    only_sums: bool,
+    sums: object = None,
+    only_sums: bool = False,
 ) -> None:
-    """`sums` [entry, term] are `update_kernel`'s `split_rows`, but for each entry."""
-    weight, (rows, bags, weights) = arrays["weight"], _entry_views(entries)
-    starts, gradients = frozen(pieces.starts), frozen(gradients)
-    addresses = np.array([[arrays[s].ctypes.data if s in arrays else 0 for s in SLOTS]])
-    kernel = update_kernel(kind.optimizer, kind.dtype, fixed_width(weight.shape))
-    step = functools.partial(kernel, addresses, frozen(pieces.settings), gradients, 4 * kind.width)
+    """`sums` [entry, term] and `only_sums` are `update_kernel`'s `split_rows`, but by entry."""
+    (rows, bags, weights), starts = _entry_views(entries), frozen(pieces.starts)
+    step = _bound_kernel(kind, arrays, pieces.settings, gradients)
     parts = count_parts(len(rows) * (kind.width + ROW_COST), team)
-    bounds = cut_rows(rows, starts, len(weight), parts)
-
-    # The sort's payload: with `sums`, each entry's number.
-    payload = (
-        (bags, weights)
-        if sums is None
-        else (frozen(np.arange(len(rows), dtype=np.int32)), NO_WEIGHTS)
-    )
+    bounds = cut_rows(rows, starts, arrays["weight"].shape[0], parts)
+    payload = [bags, weights]
+    if sums is not None:
+        payload = [frozen(np.arange(len(rows), dtype=np.int32)), NO_WEIGHTS]
 
     def work(part: int, scratch: np.ndarray) -> None:
         # Backwards, since the rows that were looked up last are still in the cache.
         first, stop = bounds[-part - 2], bounds[-part - 1]
         segments, groups = group_by_row(rows, *payload, starts, first, stop, scratch)
-        summed = aligned_array((1, kind.width), np.float32)
         if sums is None:
-            return step(segments, groups, summed, WHOLE_ROWS)
-        touched, runs, order, no_weights = groups
-        groups = (
-            touched,
-            runs,
-            bags.take(order),
-            weights.take(order) if len(weights) else no_weights,
-        )
-        row_sums, terms = np.zeros((len(touched), 4), np.float32), slice(sums.shape[1])
+            return step(segments, groups, WHOLE_ROWS)
+        (touched, runs, order, no_weights), by_entry = groups, np.asarray(sums)
+        own = bags.take(order), weights.take(order) if len(weights) else no_weights
+        by_row, terms = np.zeros((len(touched), 4), np.float32), slice(by_entry.shape[1])
         if not only_sums:
-            row_sums[:, terms] = sums.take(order.take(runs[:-1]), 0)
-        step(segments, groups, summed, (row_sums, only_sums))
+            by_row[:, terms] = by_entry.take(order.take(runs[:-1]), 0)
+        step(segments, (touched, runs, *own), (by_row, only_sums))
         if only_sums:
-            sums[order] = row_sums[:, terms].repeat(np.diff(runs), 0)
+            by_entry[order] = by_row[:, terms].repeat(np.diff(runs), 0)
 
     run_with_scratch(work, parts, team, scratch_size(len(rows)))
+
+
+def _step_untouched(
+    kind: StackKind, team: ThreadTeam, arrays: Arrays, touched: Buffer, pieces: PieceSettings
+) -> None:
+    num_rows, given = arrays["weight"].shape[0], Settings(*np.asarray(pieces.settings).T)
+    settings = np.stack(given._replace(active=given.every_row), axis=1)
+    step = _bound_kernel(kind, arrays, settings, np.zeros((1, kind.width), np.float32))
+    is_touched = np.zeros(num_rows + 1, bool)  # the last stands for padding
+    is_touched[np.minimum(touched, num_rows)] = True
+    parts = max(count_parts(num_rows * kind.width, team), -(-num_rows // _ROWS_AT_ONCE))
+
+    def work(part: int, scratch: np.ndarray) -> None:
+        first, stop = num_rows * part // parts, num_rows * (part + 1) // parts
+        step(*group_untouched(is_touched, frozen(pieces.starts), first, stop, scratch), WHOLE_ROWS)
+
+    run_with_scratch(work, parts, team, scratch_size(-(-num_rows // parts)))
+
+
+def _bound_kernel(
+    kind: StackKind, arrays: Arrays, settings: Buffer, gradients: Buffer
+) -> Callable[..., None]:
+    """`update_kernel` for one device, which then takes segments, groups and split rows."""
+    addresses = np.array([[np.asarray(arrays[s]).ctypes.data if s in arrays else 0 for s in SLOTS]])
+    kernel = update_kernel(kind.optimizer, kind.dtype, fixed_width(arrays["weight"].shape))
+    operands = addresses, frozen(settings), frozen(gradients), 4 * kind.width
+
+    def step(segments: np.ndarray, groups: Groups, split_rows: tuple[np.ndarray, bool]) -> None:
+        kernel(*operands, segments, groups, aligned_array((1, kind.width), np.float32), split_rows)
+
+    return step
 
 
 def fixed_width(shape: tuple[int, ...]) -> int:

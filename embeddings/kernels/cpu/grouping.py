@@ -188,6 +188,25 @@ def group_by_row(
             keys[count] = key_of(within, entry if len(weights) else bags[np.uintp(entry)])
             count += np.uint64(within < span)
     found = group_keys((keys[:count], spare, bags, weights), stop - first, groups, 0)
+    return _by_piece(groups, found, piece_starts, first)
+
+
+@scalars.kernel
+def group_untouched(
+    is_touched: np.ndarray, piece_starts: np.ndarray, first: int, stop: int, scratch: np.ndarray
+) -> tuple[np.ndarray, Groups]:
+    """As `group_by_row`, with a group of no entries for each of the other rows."""
+    groups, found = split_scratch(scratch, False)[-1], 0
+    for row in range(first, stop):
+        groups[0][found], groups[1][found + 1] = row - first, 0
+        found += not is_touched[row]
+    return _by_piece(groups, found, piece_starts, first)
+
+
+@scalars.inlined
+def _by_piece(
+    groups: Groups, found: int, piece_starts: np.ndarray, first: int
+) -> tuple[np.ndarray, Groups]:
     segments, end = np.zeros(len(piece_starts), SEGMENT), found
     for piece in range(len(segments) - 1, -1, -1):
         segment = segments[piece]

@@ -17,6 +17,7 @@ from tpurec.planners.spec.tables import DTYPE_BYTES, OPTIMIZER_STATE
 _NUM_SETTINGS = len(Settings._fields)
 _BYTES_AHEAD = 8192
 _GRADIENTS_AHEAD = 32
+_SMALLEST_NORMAL = np.finfo(np.float32).smallest_normal
 
 WHOLE_ROWS = np.empty((0, 4), np.float32), False
 """The `split_rows` of a stack whose formula needs nothing from other column shards."""
@@ -31,6 +32,12 @@ def _copy_columns(gradients: np.ndarray, column: int, copy: np.ndarray, count: i
         row = vector_at(source + bag * stride, width, np.float32)
         for at in range(width):
             copy[bag, at] = row[at]
+
+
+@scalars.inlined
+def _flushed(moment: np.float32) -> np.float32:
+    """As in XLA. Left to decay, it would stick among the subnormals, which are slow on Intel."""
+    return ZERO if abs(moment) < _SMALLEST_NORMAL else moment
 
 
 @functools.cache
@@ -131,9 +138,9 @@ def update_kernel(optimizer: str, dtype: str, fixed_width: int) -> Callable[...,
                         w = round_randomly(w, grid, s.rounding_seed, np.uintp(row), column)
                     weight[column] = store(w)
                     if has_m:
-                        first[column] = m
+                        first[column] = _flushed(m)
                     if v_per_element:
-                        second[column] = next_v
+                        second[column] = _flushed(next_v)
                 if v_per_row:
                     second[0] = next_v
 
