@@ -63,7 +63,7 @@ def sparse_bags(workload: Workload, optimizer: str) -> Tables:
     tables = torchrec.EmbeddingBagCollection(workload.configs())
     for bag in tables.embedding_bags.values():
         bag.sparse = True
-    kind = _SparseRowWiseAdagrad if optimizer == "row-wise Adagrad" else OPTIMIZERS[optimizer]
+    kind = SparseRowWiseAdagrad if optimizer == "row-wise Adagrad" else OPTIMIZERS[optimizer]
     ordinary = kind(tables.parameters(), **SETTINGS)
 
     def finish() -> None:
@@ -73,7 +73,7 @@ def sparse_bags(workload: Workload, optimizer: str) -> Tables:
     return Tables(tables, finish)
 
 
-class _SparseRowWiseAdagrad(RowWiseAdagrad):
+class SparseRowWiseAdagrad(RowWiseAdagrad):
     """TorchRec's own refuses sparse gradients."""
 
     @torch.no_grad()

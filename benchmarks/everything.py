@@ -26,6 +26,7 @@ def commands(data: Path) -> dict[str, list[list[object]]]:
     return {
         "chart": [["speed.py"], ["whole_step.py", tables], [*TORCHRUN, "two_processes.py"]],
         "shapes": [["shapes.py"], ["two_devices.py"], ["scaling.py"], ["host_time.py"]],
+        "loops": [["other_loops.py"]],
         "ids": [["evictions.py"]],
         "costs": [["first_step.py"], ["memory.py"], ["checkpoint.py", "--gib", 8]],
         "jobs": [
