@@ -16,10 +16,10 @@ if not os.environ.get("JAX_COMPILATION_CACHE_DIR"):
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 
 import collections
-import gc
 import json
 import logging
 import re
+import runpy
 import signal
 import sys
 from pathlib import Path
@@ -37,7 +37,7 @@ SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
 _tpu_tests = collections.Counter()
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # which a background job would ignore
-gc.set_threshold(100_000)  # at the default, collecting takes a tenth of importing and tracing
+runpy.run_path(str(Path(__file__).with_name("support") / "sitecustomize.py"))
 
 
 def pytest_runtest_logreport(report):
