@@ -22,7 +22,7 @@ from tpurec.embeddings.kernels.cpu.threads import (
     run_with_scratch,
     share_of_cores,
 )
-from tpurec.embeddings.kernels.cpu.updating import WHOLE_ROWS, update_kernel
+from tpurec.embeddings.kernels.cpu.updating import NO_SUMS, OWN_SUMS, update_kernel
 from tpurec.embeddings.kernels.operands import Arrays
 from tpurec.embeddings.runtime import processes, targets
 from tpurec.embeddings.storage import NativeStorage
@@ -145,7 +145,7 @@ class _StackRoutes:
             # Backwards, since the rows that were looked up last are still in the cache.
             grouped = jagged.group_bags(*operands, parts - 1 - part, scratch[-size:])
             rows = scratch.view(np.float32)[:floats].reshape(-1, kind.width)
-            kernel(addresses, settings, gradient, 4, *grouped, rows, WHOLE_ROWS)
+            kernel(addresses, settings, gradient, 4, *grouped, rows, OWN_SUMS, NO_SUMS)
 
         run_with_scratch(work, parts, team, size + floats)
 

@@ -60,6 +60,17 @@ def test_a_moment_decays_to_zero_and_not_to_a_subnormal_number():
     assert not state["momentum_buffer"].any()
 
 
+def test_an_untouched_weight_decays_to_zero_too():
+    tables = tpurec.EmbeddingBagCollection(
+        [table(init_fn=lambda w: torch.nn.init.constant_(w, 1e-37))]
+    )
+    optimizer = torch.optim.SGD(tables.parameters(), lr=1, weight_decay=0.5)
+    for _ in range(5):
+        tables(bags(f=[[0]])).values().sum().backward()
+        optimizer.step()
+    assert not tables.embedding_bags["t"].weight[1:].any()
+
+
 def test_sequences_match_torchrec():
     configs = [table(name, 5000, 8, name, EmbeddingConfig) for name in "ab"]
     check(on_one_device(configs, longest=5), compiled=False)

@@ -36,7 +36,13 @@ from tpurec.embeddings.kernels.cpu.threads import (
     run_with_scratch,
     share_of_cores,
 )
-from tpurec.embeddings.kernels.cpu.updating import WHOLE_ROWS, update_kernel
+from tpurec.embeddings.kernels.cpu.updating import (
+    NO_SUMS,
+    OWN_SUMS,
+    READ_SUMS,
+    WRITE_SUMS,
+    update_kernel,
+)
 from tpurec.embeddings.kernels.operands import Arrays, Buffer, Entries, PieceSettings, aligned_array
 from tpurec.embeddings.optimizers import FORMULAS, Settings
 from tpurec.planners.sizing.stacks import StackKind
@@ -150,12 +156,12 @@ def update(
     def sum_terms(_: object, out: object, arrays: Any, operands: Any) -> None:
         np.asarray(out).fill(0)
         entries, gradients, pieces = operands
-        _step(kind, team, arrays, entries, gradients, pieces, out, only_sums=True)
+        _step(kind, team, arrays, entries, gradients, pieces, out, WRITE_SUMS)
 
     shape = len(entries.rows), FORMULAS[kind.optimizer].num_terms
     own = buffer_callback(sum_terms, jax.ShapeDtypeStruct(shape, np.float32))(arrays, operands)
-    sums = sum_column_shards(own)
-    return _in_place(functools.partial(_step, kind, team), arrays, (*operands, sums), after)
+    step = functools.partial(_step, kind, team, mode=READ_SUMS)
+    return _in_place(step, arrays, (*operands, sum_column_shards(own)), after)
 
 
 def update_untouched(
@@ -209,30 +215,30 @@ def _step(
     gradients: Buffer,
     pieces: PieceSettings,
     sums: object = None,
-    only_sums: bool = False,
+    mode: int = OWN_SUMS,
 ) -> None:
-    """`sums` [entry, term] and `only_sums` are `update_kernel`'s `split_rows`, but by entry."""
+    """`sums` [entry, term] are `update_kernel`'s `row_sums`, for each entry of a row."""
     (rows, bags, weights), starts = _entry_views(entries), frozen(pieces.starts)
     step = _bound_kernel(kind, arrays, pieces.settings, gradients)
     parts = count_parts(len(rows) * (kind.width + ROW_COST), team)
     bounds = cut_rows(rows, starts, arrays["weight"].shape[0], parts)
     payload = [bags, weights]
-    if sums is not None:
+    if mode != OWN_SUMS:
         payload = [frozen(np.arange(len(rows), dtype=np.int32)), NO_WEIGHTS]
 
     def work(part: int, scratch: np.ndarray) -> None:
         # Backwards, since the rows that were looked up last are still in the cache.
         first, stop = bounds[-part - 2], bounds[-part - 1]
         segments, groups = group_by_row(rows, *payload, starts, first, stop, scratch)
-        if sums is None:
-            return step(segments, groups, WHOLE_ROWS)
+        if mode == OWN_SUMS:
+            return step(segments, groups)
         (touched, runs, order, no_weights), by_entry = groups, np.asarray(sums)
         own = bags.take(order), weights.take(order) if len(weights) else no_weights
         by_row, terms = np.zeros((len(touched), 4), np.float32), slice(by_entry.shape[1])
-        if not only_sums:
+        if mode == READ_SUMS:
             by_row[:, terms] = by_entry.take(order.take(runs[:-1]), 0)
-        step(segments, (touched, runs, *own), (by_row, only_sums))
-        if only_sums:
+        step(segments, (touched, runs, *own), mode, by_row)
+        if mode == WRITE_SUMS:
             by_entry[order] = by_row[:, terms].repeat(np.diff(runs), 0)
 
     run_with_scratch(work, parts, team, scratch_size(len(rows)))
@@ -250,7 +256,7 @@ def _step_untouched(
 
     def work(part: int, scratch: np.ndarray) -> None:
         first, stop = num_rows * part // parts, num_rows * (part + 1) // parts
-        step(*group_untouched(is_touched, frozen(pieces.starts), first, stop, scratch), WHOLE_ROWS)
+        step(*group_untouched(is_touched, frozen(pieces.starts), first, stop, scratch))
 
     run_with_scratch(work, parts, team, scratch_size(-(-num_rows // parts)))
 
@@ -258,13 +264,15 @@ def _step_untouched(
 def _bound_kernel(
     kind: StackKind, arrays: Arrays, settings: Buffer, gradients: Buffer
 ) -> Callable[..., None]:
-    """`update_kernel` for one device, which then takes segments, groups and split rows."""
+    """`update_kernel` for one device, with a scratch row of its own at each call."""
     addresses = np.array([[np.asarray(arrays[s]).ctypes.data if s in arrays else 0 for s in SLOTS]])
     kernel = update_kernel(kind.optimizer, kind.dtype, fixed_width(arrays["weight"].shape))
     operands = addresses, frozen(settings), frozen(gradients), 4 * kind.width
 
-    def step(segments: np.ndarray, groups: Groups, split_rows: tuple[np.ndarray, bool]) -> None:
-        kernel(*operands, segments, groups, aligned_array((1, kind.width), np.float32), split_rows)
+    def step(
+        segments: np.ndarray, groups: Groups, mode: int = OWN_SUMS, sums: np.ndarray = NO_SUMS
+    ) -> None:
+        kernel(*operands, segments, groups, aligned_array((1, kind.width), np.float32), mode, sums)
 
     return step
 

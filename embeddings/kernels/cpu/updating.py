@@ -19,8 +19,11 @@ _BYTES_AHEAD = 8192
 _GRADIENTS_AHEAD = 32
 _SMALLEST_NORMAL = np.finfo(np.float32).smallest_normal
 
-WHOLE_ROWS = np.empty((0, 4), np.float32), False
-"""The `split_rows` of a stack whose formula needs nothing from other column shards."""
+OWN_SUMS, WRITE_SUMS, READ_SUMS = range(3)
+"""The kernel sums the formula's terms over a row, and steps it. A column shard takes two passes:
+one only writes its part of those sums, and the other reads the totals and steps."""
+
+NO_SUMS = np.empty((0, 4), np.float32)
 
 
 @scalars.inlined
@@ -35,9 +38,9 @@ def _copy_columns(gradients: np.ndarray, column: int, copy: np.ndarray, count: i
 
 
 @scalars.inlined
-def _flushed(moment: np.float32) -> np.float32:
-    """As in XLA. Left to decay, it would stick among the subnormals, which are slow on Intel."""
-    return ZERO if abs(moment) < _SMALLEST_NORMAL else moment
+def _flushed(value: np.float32) -> np.float32:
+    """As in XLA. One that decays would stick among the subnormals, which are slow on Intel."""
+    return ZERO if abs(value) < _SMALLEST_NORMAL else value
 
 
 @functools.cache
@@ -48,8 +51,7 @@ def update_kernel(optimizer: str, dtype: str, fixed_width: int) -> Callable[...,
     - `segments` and `groups` are as `grouping` defines them;
     - bag b's gradient starts `b * stride` bytes into `gradients`;
     - `scratch` has a row for each copied gradient, and one more;
-    - `split_rows` are the sums [group, 4] of the formula's terms over all column shards, and False.
-      With True, it writes this shard's sums there, and steps nothing.
+    - `row_sums` [group, 4] are what `mode` writes or reads.
     """
     ahead = scalars.rows_ahead(_BYTES_AHEAD, fixed_width)
     step, terms, num_terms = FORMULAS[optimizer]
@@ -69,10 +71,11 @@ def update_kernel(optimizer: str, dtype: str, fixed_width: int) -> Callable[...,
         segments: np.ndarray,
         groups: Groups,
         scratch: np.ndarray,
-        split_rows: tuple[np.ndarray, bool],
+        mode: int,
+        row_sums: np.ndarray,
     ) -> None:
-        (touched, runs, bags, per_sample_weights), (row_sums, only_sums) = groups, split_rows
-        is_split = num_terms > 0 and len(row_sums) > 0
+        touched, runs, bags, per_sample_weights = groups
+        mode = mode if num_terms else OWN_SUMS  # so that LLVM drops the other branches
         # Not the fixed width: LLVM would unroll the loops below, and then not vectorise them.
         width, summed, copied = scratch.shape[1], scratch[-1], -1
         target, known = (address_of(summed), width), fixed_width or width
@@ -90,10 +93,10 @@ def update_kernel(optimizer: str, dtype: str, fixed_width: int) -> Callable[...,
                 copied = segment["piece"]
             w_address, m_address, v_address = to_fixed_tuple(addresses[segment["device"]], 3)
             is_plain = s.sign == ONE and s.l2 == ZERO and s.max_gradient == np.inf
-            # A formula's only term is the squared gradient.
-            reads_rows = not (is_split and only_sums and is_plain and num_terms == 1)
+            # Where a formula has one term, that is the squared gradient, which needs no row.
+            prefetches = not (mode == WRITE_SUMS and is_plain and num_terms == 1)
             for at in range(segment["start"] - ahead, stop):
-                if reads_rows and at + ahead < stop:
+                if prefetches and at + ahead < stop:
                     row = touched[np.uintp(at + ahead)] + shift
                     prefetch_bytes(w_address + row * w_bytes, w_bytes)
                     if has_m:
@@ -116,16 +119,15 @@ def update_kernel(optimizer: str, dtype: str, fixed_width: int) -> Callable[...,
                     summed[column] = effective_gradient(load(weight[column]), summed[column], s)
                 row_v = second[0] if v_per_row else ZERO
                 sum0 = sum1 = sum2 = sum3 = next_v = ZERO
-                is_summed = is_split and not only_sums
-                if is_summed:
+                if mode == READ_SUMS:
                     sum0, sum1, sum2, sum3 = to_fixed_tuple(row_sums[at], 4)
-                for column in range(width if num_terms and not is_summed else 0):
+                for column in range(width if num_terms and mode != READ_SUMS else 0):
                     m = first[column] if has_m else ZERO
                     v = second[column] if v_per_element else row_v
                     term = terms(load(weight[column]), summed[column], m, v, s)
                     sum0, sum1 = sum0 + term[0], sum1 + term[1]
                     sum2, sum3 = sum2 + term[2], sum3 + term[3]
-                if is_split and only_sums:
+                if mode == WRITE_SUMS:
                     own = row_sums[at]
                     own[0], own[1], own[2], own[3] = sum0, sum1, sum2, sum3
                     continue
@@ -136,12 +138,12 @@ def update_kernel(optimizer: str, dtype: str, fixed_width: int) -> Callable[...,
                     w, m, next_v = step(w, summed[column], m, v, (sum0, sum1, sum2, sum3), s)
                     if is_half:
                         w = round_randomly(w, grid, s.rounding_seed, np.uintp(row), column)
-                    weight[column] = store(w)
+                    weight[column] = store(_flushed(w))
                     if has_m:
                         first[column] = _flushed(m)
                     if v_per_element:
                         second[column] = _flushed(next_v)
                 if v_per_row:
-                    second[0] = next_v
+                    second[0] = _flushed(next_v)
 
     return update
