@@ -1,10 +1,9 @@
 """Times the tables in other training loops than the fused one, taking turns with TorchRec.
 
-The peer has sparse bags, or for Adam dense ones and torch's fused optimizer.
+The peer has sparse bags, or for Adam dense ones and torch's fused optimizer. For a fused loop, it
+is FBGEMM if that is faster.
 """
 
-import copy
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -16,6 +15,7 @@ from torchrec import EmbeddingBagCollection
 from torchrec.distributed.planner import ParameterConstraints
 from torchrec.modules.feature_processor_ import PositionWeightedModuleCollection
 from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
+from torchrec.modules.fused_embedding_modules import FusedEmbeddingBagCollection
 from torchrec.optim import RowWiseAdagrad
 from turns import milliseconds, print_header, print_row, take_turns
 from two_devices import Product
@@ -25,6 +25,7 @@ import tpurec
 
 WORKLOAD = Workload(rows=(200_000,) * 4, bags=(10,) * 4, width=64)
 STEPS = 11
+MODES = {"Eager": (1, False), "Compiled": (1, True), "Compiled on two devices": (2, True)}
 
 
 class Loop(NamedTuple):
@@ -44,12 +45,12 @@ LOOPS = {
     "Adagrad, over 4 batches": Loop(accumulate=4),
     "Adam": Loop(torch.optim.Adam),
     "Fused Adagrad, position weights": Loop(is_fused=True, has_position_weights=True),
-    "Fused row-wise Adagrad, column-wise": Loop(RowWiseAdagrad, True, sharding="column_wise"),
+    "Fused row-wise Adagrad": Loop(RowWiseAdagrad, True, sharding="column_wise"),
 }
 
 
-def build(loop: Loop) -> torch.nn.Module:
-    tables = EmbeddingBagCollection(WORKLOAD.configs(), loop.has_position_weights)
+def build(loop: Loop, tables: Any = None) -> torch.nn.Module:
+    tables = tables or EmbeddingBagCollection(WORKLOAD.configs(), loop.has_position_weights)
     if loop.has_position_weights:
         lengths = dict(zip(WORKLOAD.keys, WORKLOAD.bags, strict=True))
         positions = PositionWeightedModuleCollection(lengths)
@@ -57,9 +58,9 @@ def build(loop: Loop) -> torch.nn.Module:
     return Product(tables, WORKLOAD.gradient())
 
 
-def eager(loop: Loop, model: torch.nn.Module, optimizer: Any, clip: Callable[..., object]) -> Any:
-    def step(features: object) -> None:
-        for _ in range(loop.accumulate):
+def eager(loop: Loop, model: torch.nn.Module, optimizer: Any, clip: Any = None) -> Any:
+    def step(batches: list[object]) -> None:
+        for features in batches:
             model(features).backward()
         if loop.max_grad_norm:
             clip(list(model.parameters()), loop.max_grad_norm)
@@ -79,8 +80,15 @@ def clip_sparse(weights: list[torch.Tensor], limit: float) -> None:
         weight.grad.values().mul_((limit / norm).clamp(max=1))
 
 
-def peer(loop: Loop, model: torch.nn.Module) -> Callable[..., object]:
-    is_dense = loop.optimizer is torch.optim.Adam
+def fbgemm(loop: Loop) -> Callable[..., object]:
+    given = WORKLOAD.configs(), loop.optimizer, {**SETTINGS}, loop.has_position_weights
+    model = build(loop, FusedEmbeddingBagCollection(*given))
+    positions = [own for own in model.parameters() if own.dim() == 1]
+    return eager(loop, model, loop.optimizer(positions, **SETTINGS) if positions else None)
+
+
+def bags(loop: Loop) -> Callable[..., object]:
+    model, is_dense = build(loop), loop.optimizer is torch.optim.Adam
     for module in model.modules():
         if isinstance(module, torch.nn.EmbeddingBag):
             module.sparse = not is_dense
@@ -89,7 +97,8 @@ def peer(loop: Loop, model: torch.nn.Module) -> Callable[..., object]:
     return eager(loop, model, optimizer, clip_sparse)
 
 
-def ours(loop: Loop, model: torch.nn.Module, devices: int, compiled: bool) -> Callable[..., object]:
+def ours(loop: Loop, devices: int, compiled: bool) -> Callable[..., object]:
+    model = build(loop)
     sharding = ParameterConstraints([loop.sharding if devices > 1 else "table_wise"])
     with tpurec.use_devices(devices):
         constraints = {placement.table.path: sharding for placement in tpurec.plan(model).tables}
@@ -103,24 +112,27 @@ def ours(loop: Loop, model: torch.nn.Module, devices: int, compiled: bool) -> Ca
         return eager(loop, model, optimizer, torch.nn.utils.clip_grad_norm_)
     options = {"max_grad_norm": loop.max_grad_norm, "accumulate": loop.accumulate}
     step = tpurec.compile(model, optimizer, **options)
-    return lambda features: [step(features) for _ in range(loop.accumulate)]
+    return lambda batches: list(map(step, batches))
+
+
+def compare(title: str, loop: Loop) -> None:
+    def make_batches(seed: int) -> list[object]:
+        return [WORKLOAD.features(seed * loop.accumulate + n) for n in range(loop.accumulate)]
+
+    training = {name: ours(loop, *mode) for name, mode in MODES.items()} | {"bags": bags(loop)}
+    if loop.is_fused:
+        training["FBGEMM"] = fbgemm(loop)
+    seconds = take_turns(training, make_batches, STEPS)
+    own = [seconds.pop(name) for name in MODES]
+    peer = min(seconds.values())
+    print_row(title, milliseconds(peer), *(f"{peer / one:.1f}x" for one in own))
 
 
 def main() -> None:
     jax.config.update("jax_num_cpu_devices", 2)
-    contenders = {
-        "TorchRec": peer,
-        "Eager": functools.partial(ours, devices=1, compiled=False),
-        "Compiled": functools.partial(ours, devices=1, compiled=True),
-        "Compiled on two devices": functools.partial(ours, devices=2, compiled=True),
-    }
-    print_header("Loop", *contenders)
+    print_header("Loop", "TorchRec", *MODES)
     for title, loop in LOOPS.items():
-        model = build(loop)
-        training = {name: make(loop, copy.deepcopy(model)) for name, make in contenders.items()}
-        theirs, *own = take_turns(training, WORKLOAD.features, STEPS).values()
-        print_row(title, milliseconds(theirs), *(f"{theirs / one:.1f}x" for one in own))
-        del training
+        compare(title, loop)
 
 
 if __name__ == "__main__":
