@@ -175,13 +175,15 @@ def list_bags(
             targets[np.uintp(rest)] = target
 
 
-def terms_of(
-    query: Query, batch: IdBatch, index: int
-) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
-    """One feature's result as a sum: the result row, table row and weight of each id that is kept.
+class Terms(NamedTuple):
+    """A feature's result as a sum: the result row, table row and weight of each id that is kept."""
 
-    The weights are None if all are one.
-    """
+    results: np.ndarray
+    rows: np.ndarray
+    weights: np.ndarray
+
+
+def terms_of(query: Query, batch: IdBatch, index: int) -> Terms:
     feature, span = query.features[index], slice(*batch.id_spans[index])
     wrap = query.out_of_range == "wrap"
     rows, is_kept = rows_of_ids(batch.ids[span], feature.num_embeddings, wrap)
@@ -191,11 +193,12 @@ def terms_of(
     else:
         results = batch.first_rows(query)[index] + np.arange(len(rows))
     results = results[is_kept]
-    weights = None if batch.weights is None else batch.weights[span][is_kept]
+    weights = np.ones(len(results), np.float32)
+    if batch.weights is not None:
+        weights = batch.weights[span][is_kept]
     if feature.mean:
-        means = mean_weight(np.bincount(results)).astype(np.float32)[results]
-        weights = means if weights is None else means * weights
-    return results, rows[is_kept], weights
+        weights = weights * mean_weight(np.bincount(results)).astype(np.float32)[results]
+    return Terms(results, rows[is_kept], weights)
 
 
 def sort_by_row(rows: np.ndarray, stable: bool = False) -> tuple[np.ndarray, np.ndarray]:

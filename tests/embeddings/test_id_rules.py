@@ -46,9 +46,7 @@ def test_the_packer_lists_the_terms_of_random_batches(rule):
         for index in range(FEATURES):
             results, rows, scales = terms_of(query, batch, index)
             bags = results * FEATURES + index if pooled else results
-            expected += zip(
-                rows, bags, np.ones(len(rows)) if scales is None else scales, strict=True
-            )
+            expected += zip(rows, bags, scales, strict=True)
 
         flat = Bucketizer(query, stack).flatten(batch, batch.num_results(query), False)
         rows, bags, scales = (

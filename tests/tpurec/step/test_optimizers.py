@@ -166,6 +166,26 @@ def test_the_norm_of_weighted_tables_however_few_rows_the_devices_share(
     assert_trained_alike(ours, stock)
 
 
+def clipped_by(norm_type, tables):
+    kind = optim.GradientClipping.NORM
+    clipper = optim.GradientClippingOptimizer(keyed(tables, sgd), kind, 1.0, norm_type=norm_type)
+    return tpurec.compile(tables, clipper, loss_fn=lambda m, f, x: (m(f).values() * x).sum())
+
+
+def test_the_largest_element_is_nan_if_any_devices_is():
+    step = clipped_by("inf", sharded_copy(torchrec.EmbeddingBagCollection([table()])))
+    for sample in (0, 7):
+        scales = torch.ones(8, 1).index_fill(0, torch.tensor(sample), torch.nan)
+        step(bags(f=[[row] for row in range(8)]), scales)
+        assert step.grad_norm.isnan()
+
+
+def test_a_norm_of_order_zero_is_refused_for_tables():
+    step = clipped_by(0, sharded_copy(torchrec.EmbeddingBagCollection([table()])))
+    with pytest.raises(NotImplementedError, match="norm_type of 0"):
+        step(bags(f=[[1]]), torch.ones(1))
+
+
 def test_each_device_sums_only_its_share_of_the_rows_for_the_norm():
     ids, width = torch.randint(1000, (64, 100)), 256
     with tpurec.use_devices(4):

@@ -150,7 +150,6 @@ def _row_gradient(call: _Call, table: TableParameter, gradient: np.ndarray) -> R
         start, stop = (results[0], results[-1] + 1) if len(results) else (0, 0)
         first = query.first_columns[index]
         blocks.append(gradient[start:stop, first : first + table.shape[1]])
-        weights = np.ones(len(ids), np.float32) if weights is None else weights
         terms.append((results + (used - start), ids, weights))
         used += stop - start
     sources, ids, weights = map(np.concatenate, zip(*terms, strict=True))

@@ -35,7 +35,7 @@ class Norm(NamedTuple):
     reads: tuple[tuple[int, ...], ...]
 
 
-class Terms(NamedTuple):
+class NormTerms(NamedTuple):
     """The terms of rows' gradients, as [device, place]. Those of one sum are adjacent.
 
     `weights[i]` times row `sources[i]` of the gradient of `lookups[i]` goes to sum `targets[i]`.
@@ -51,7 +51,7 @@ class NormInputs(NamedTuple):
     """A norm's operands: `terms` by width, and where each lookup's features end."""
 
     limit: np.float32
-    terms: dict[int, Terms]
+    terms: dict[int, NormTerms]
     ends: list[np.ndarray]
 
 
@@ -72,7 +72,11 @@ def norm_inputs(
     compile_key: Hashable,
 ) -> NormInputs:
     """`lookups` give the number of their collection, their query and their ids."""
-    found: dict[int, list[Terms]] = defaultdict(list)
+    if norm.order <= 0 and any(norm.reads):
+        raise NotImplementedError(
+            f"A compiled step cannot clip tables by a norm_type of {norm.order:g}. Use one above 0."
+        )
+    found: dict[int, list[NormTerms]] = defaultdict(list)
     first_rows: dict[tuple[int, str], int] = {}
     num_rows = 0
     for number, ((collection, query, batch), own) in enumerate(
@@ -84,12 +88,11 @@ def norm_inputs(
                 first = first_rows.setdefault((collection, read.table), num_rows)
                 num_rows = max(num_rows, first + read.num_embeddings)
                 sources, ids, weights = terms_of(query, batch, index)
-                weights = np.ones(len(ids), np.float32) if weights is None else weights
                 sources = sources * len(reads) + place if query.pooled else sources
                 numbers = np.full(len(ids), number, np.int32)
-                found[width].append(Terms(numbers, sources, first + ids, weights))
+                found[width].append(NormTerms(numbers, sources, first + ids, weights))
     shares = {
-        width: _shares(Terms(*map(np.concatenate, zip(*own, strict=True))), devices)
+        width: _shares(NormTerms(*map(np.concatenate, zip(*own, strict=True))), devices)
         for width, own in found.items()
     }
     needs = {(norm, width): int(counts.max()) for width, (_, counts) in shares.items()}
@@ -119,8 +122,7 @@ def clip(
                     gradient = ColumnSelection(columns.ravel()).of(gradient).reshape(-1, width)
                 by_lookup[number] = gradient, position_weights
         parts.append(_norms_by_device(terms, by_lookup, norm.order, mesh))
-    norms = [jnp.linalg.norm(x.astype(jnp.float32).ravel(), norm.order) for x in parts if x.size]
-    total = jnp.linalg.norm(jnp.array(norms), norm.order)
+    total = _norm(jnp.array([_norm(x, norm.order) for x in parts if x.size]), norm.order)
     factor = jnp.where(inputs.limit < jnp.inf, jnp.minimum(inputs.limit / (total + 1e-6), 1), 1)
 
     scaled = []
@@ -135,6 +137,12 @@ def clip(
     return total, dense | {at: dense[at] * factor for at in norm.dense}, scaled
 
 
+def _norm(values: jax.Array, order: float) -> jax.Array:
+    total = jnp.linalg.norm(values.astype(jnp.float32).ravel(), order)
+    # A maximum across devices passes over NaN.
+    return jnp.where(jnp.isnan(values).any(), jnp.nan, total) if np.isinf(order) else total
+
+
 def _by_width(query: Query, reads: Sequence[int]) -> dict[int, list[int]]:
     groups = defaultdict(list)
     for index in reads:
@@ -142,7 +150,7 @@ def _by_width(query: Query, reads: Sequence[int]) -> dict[int, list[int]]:
     return groups
 
 
-def _shares(terms: Terms, devices: int) -> tuple[Terms, np.ndarray]:
+def _shares(terms: NormTerms, devices: int) -> tuple[NormTerms, np.ndarray]:
     """The terms in order of their targets, and how many each device takes, about equally.
 
     Each device numbers its own sums from 0.
@@ -151,19 +159,23 @@ def _shares(terms: Terms, devices: int) -> tuple[Terms, np.ndarray]:
     first_sums = np.searchsorted(offsets, np.arange(devices + 1) * len(order) // devices)
     sums = np.arange(len(offsets) - 1) - np.repeat(first_sums[:-1], np.diff(first_sums))
     targets = np.repeat(sums, np.diff(offsets))
-    in_order = Terms(terms.lookups[order], terms.sources[order], targets, terms.weights[order])
+    in_order = NormTerms(terms.lookups[order], terms.sources[order], targets, terms.weights[order])
     return in_order, np.diff(offsets[first_sums])
 
 
-def _spread(terms: Terms, counts: np.ndarray, size: int) -> Terms:
+def _spread(terms: NormTerms, counts: np.ndarray, size: int) -> NormTerms:
     is_used, zero = np.arange(size) < counts[:, None], np.int32(0)
-    spread = Terms(*(np.full(is_used.shape, own) for own in (zero, zero, PADDING, np.float32(0))))
+    spread = NormTerms(
+        *(np.full(is_used.shape, own) for own in (zero, zero, PADDING, np.float32(0)))
+    )
     for field, values in zip(spread, terms, strict=True):
         field[is_used] = values
     return spread
 
 
-def _norms_by_device(terms: Terms, by_lookup: _Gradients, order: float, mesh: Mesh) -> jax.Array:
+def _norms_by_device(
+    terms: NormTerms, by_lookup: _Gradients, order: float, mesh: Mesh
+) -> jax.Array:
     """The norm of each device's sums, for which it gathers the whole gradients."""
     kind = NativeStorage if choose_backend(mesh).kernels == "numba" else Storage
 
@@ -177,7 +189,7 @@ def _norms_by_device(terms: Terms, by_lookup: _Gradients, order: float, mesh: Me
         gradients = jnp.concatenate([gradient for gradient, _ in by_lookup.values()])
         entries = Entries(sources + jnp.asarray(first_rows)[lookups], targets, weights)
         storage = kind(mesh, num_rows, gradients.shape[1:], "float32")
-        return jnp.linalg.norm(storage.pool(gradients, entries, len(targets)).ravel(), order)[None]
+        return _norm(storage.pool(gradients, entries, len(targets)), order)[None]
 
     specs: Any = {"in_specs": (SHARDED, REPLICATED), "out_specs": SHARDED}
     return jax.shard_map(on_device, mesh=mesh, check_vma=False, **specs)(terms, by_lookup)

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from tpurec.dense.padding.arrays import Extent, Padded, joined
-from tpurec.embeddings.batches import IdBatch, Query, terms_of
+from tpurec.embeddings.batches import IdBatch, Query, Terms, terms_of
 from tpurec.embeddings.kernels.operands import PADDING, Arrays
 from tpurec.embeddings.lookup.layout import TableLayout
 from tpurec.embeddings.lookup.whole import WholeTable
@@ -63,8 +63,8 @@ class Tied(NamedTuple):
         return Padded(array, ((rows,), joined([Extent(width, width)])))
 
 
-LookupTerms = dict[tuple[int, int], tuple[np.ndarray, ...]]
-"""What the lookups add to a table's gradient, by lookup and feature: `terms_of`, with padding."""
+LookupTerms = dict[tuple[int, int], Terms]
+"""What the lookups add to a table's gradient, by lookup and feature."""
 
 
 def lookup_terms(
@@ -78,23 +78,19 @@ def lookup_terms(
     for number, (collection, query, batch) in enumerate(lookups):
         for index, read in enumerate(query.features):
             if (collection, read.table) == (tied.collection, tied.whole.table):
-                sources, ids, weights = terms_of(query, batch, index)
-                weights = np.ones(len(ids)) if weights is None else weights
-                found[number, index] = sources, ids, weights
+                found[number, index] = terms_of(query, batch, index)
     name = tied.collection, tied.whole.table
-    needs = {(name, *key): len(ids) for key, (_, ids, _) in found.items()}
+    needs = {(name, *key): len(own.rows) for key, own in found.items()}
     sizes = capacities.fit_all(needs, compile_key)
-    return {key: _padded(*own, sizes[name, *key]) for key, own in found.items()}
+    return {key: _padded(own, sizes[name, *key]) for key, own in found.items()}
 
 
-def _padded(
-    sources: np.ndarray, ids: np.ndarray, weights: np.ndarray, size: int
-) -> tuple[np.ndarray, ...]:
-    spare = (0, size - len(ids))
-    return (
-        np.pad(sources, spare).astype(np.int32),
-        np.pad(ids, spare, constant_values=PADDING).astype(np.int32),
-        np.pad(weights, spare).astype(np.float32),
+def _padded(terms: Terms, size: int) -> Terms:
+    spare = (0, size - len(terms.rows))
+    return Terms(
+        np.pad(terms.results, spare).astype(np.int32),
+        np.pad(terms.rows, spare, constant_values=PADDING).astype(np.int32),
+        np.pad(terms.weights, spare),
     )
 
 
