@@ -193,8 +193,9 @@ def terms_of(query: Query, batch: IdBatch, index: int) -> Terms:
     else:
         results = batch.first_rows(query)[index] + np.arange(len(rows))
     results = results[is_kept]
-    weights = np.ones(len(results), np.float32)
-    if batch.weights is not None:
+    if batch.weights is None:
+        weights = np.ones(len(results), np.float32)
+    else:
         weights = batch.weights[span][is_kept]
     if feature.mean:
         weights = weights * mean_weight(np.bincount(results)).astype(np.float32)[results]

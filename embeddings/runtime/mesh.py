@@ -154,9 +154,11 @@ def replicated(mesh: Mesh) -> NamedSharding:
     return NamedSharding(mesh, REPLICATED)
 
 
-def on_each_device(function: Callable[..., object], mesh: Mesh) -> Callable[..., Any]:
-    """Map `function` over the devices' shares of its arguments, all split on their first axis."""
-    return jax.shard_map(function, mesh=mesh, in_specs=SHARDED, out_specs=SHARDED, check_vma=False)
+def on_each_device(
+    function: Callable[..., object], mesh: Mesh, in_specs: Any = SHARDED
+) -> Callable[..., Any]:
+    """Map `function` over the devices' shares of its arguments, by default split on axis 0."""
+    return jax.shard_map(function, mesh=mesh, in_specs=in_specs, out_specs=SHARDED, check_vma=False)
 
 
 def topology_of(mesh: Mesh) -> Topology:

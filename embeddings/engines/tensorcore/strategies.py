@@ -115,7 +115,8 @@ class DistinctRows(NamedTuple):
         self, comm: AllToAll, storage: Storage, weight: jax.Array, gradients: jax.Array
     ) -> jax.Array:
         received = comm.rows_to_sources(storage.read(weight, self.wanted.ravel()), self.counts)
-        return (take(received, self.entries.rows) * take(gradients, self.entries.bags)).sum(-1)
+        as_table = Storage(storage.mesh, len(received), storage.row_shape, "float32")
+        return as_table.weight_gradients(received, self.entries, gradients)
 
     def sum_column_shards(self, values: jax.Array) -> jax.Array:
         return exchange.sum_column_shards(values, self.column_groups, len(self.entries.rows))

@@ -33,6 +33,7 @@ from tpurec.embeddings.kernels.cpu.threads import (
     ThreadTeam,
     count_parts,
     run_in_parts,
+    run_on_ranges,
     run_with_scratch,
     share_of_cores,
 )
@@ -128,12 +129,11 @@ def weight_gradients(
     dtype: str, weight: jax.Array, entries: Entries, gradients: jax.Array
 ) -> jax.Array:
     team, count = share_of_cores(_mesh_size()), len(entries.rows)
-    parts = count_parts(count * (weight.shape[1] + ROW_COST), team)
+    elements = count * (weight.shape[1] + ROW_COST)
 
     def call(_: object, out: object, *operands: object) -> None:
         kernel, views = weight_gradient_kernel(dtype), (np.asarray(out), *map(frozen, operands))
-        bounds = [count * part // parts for part in range(parts + 1)]
-        run_in_parts(lambda part: kernel(*views, *bounds[part : part + 2]), parts, team)
+        run_on_ranges(functools.partial(kernel, *views), count, elements, team)
 
     result = jax.ShapeDtypeStruct((count,), np.float32)
     return buffer_callback(call, result)(weight, entries.rows, entries.bags, gradients)

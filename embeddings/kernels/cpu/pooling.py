@@ -9,6 +9,7 @@ from tpurec.embeddings.kernels.cpu import scalars
 from tpurec.embeddings.kernels.cpu.row_sums import sum_rows
 from tpurec.embeddings.kernels.cpu.scalars import address_of, prefetch_bytes, vector_at
 from tpurec.embeddings.kernels.operands import PADDING
+from tpurec.embeddings.kernels.rounding import storage_dtype
 
 BYTES_AHEAD = 12_288  # more than in an update, as most of these rows are repeats
 _BAGS_AHEAD = 8
@@ -84,7 +85,7 @@ def pooling_kernel(dtype: str, fixed_width: int) -> Callable[..., None]:
 def weight_gradient_kernel(dtype: str) -> Callable[..., None]:
     """For the entries `start:stop`, the gradient of each one's weight."""
     load, ahead = scalars.CODECS[dtype][0], scalars.rows_ahead(BYTES_AHEAD, 0)
-    stored = np.float32 if dtype == "float32" else np.uint16
+    stored = storage_dtype(dtype).type
 
     @scalars.specialised_kernel(dtype)
     def weight_gradients(

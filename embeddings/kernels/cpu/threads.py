@@ -49,9 +49,11 @@ def thread_scratch(size: int, dtype: type, purpose: str) -> np.ndarray:
     return held[key][:size]
 
 
-def run_on_ranges(work: Callable[[int, int], None], count: int, elements: int) -> None:
-    """Call `work(start, stop)` on ranges that together cover `range(count)`, on all cores."""
-    team = share_of_cores(1)
+def run_on_ranges(
+    work: Callable[[int, int], None], count: int, elements: int, team: ThreadTeam | None = None
+) -> None:
+    """Call `work(start, stop)` on ranges that cover `range(count)`, by default on all cores."""
+    team = team or share_of_cores(1)
     parts = min(count, count_parts(elements, team))
     run_in_parts(lambda n: work(count * n // parts, count * (n + 1) // parts), parts, team)
 

@@ -10,7 +10,7 @@ from tpurec.embeddings.kernels.cpu import scalars
 from tpurec.embeddings.kernels.cpu.grouping import Groups
 from tpurec.embeddings.kernels.cpu.row_sums import sum_rows
 from tpurec.embeddings.kernels.cpu.scalars import address_of, prefetch_bytes, vector_at
-from tpurec.embeddings.kernels.rounding import GRIDS, round_randomly
+from tpurec.embeddings.kernels.rounding import GRIDS, round_randomly, storage_dtype
 from tpurec.embeddings.optimizers import FORMULAS, ONE, ZERO, Settings, effective_gradient
 from tpurec.planners.spec.tables import DTYPE_BYTES, OPTIMIZER_STATE
 
@@ -60,7 +60,7 @@ def update_kernel(optimizer: str, dtype: str, fixed_width: int) -> Callable[...,
     v_per_row = OPTIMIZER_STATE[optimizer].get("momentum2") == "row"
     load, store = scalars.CODECS[dtype]
     is_half, grid = dtype in GRIDS, GRIDS.get(dtype, (ZERO, ZERO))
-    stored, itemsize = np.uint16 if is_half else np.float32, DTYPE_BYTES[dtype]
+    stored, itemsize = storage_dtype(dtype).type, DTYPE_BYTES[dtype]
 
     @scalars.specialised_kernel(optimizer, dtype, fixed_width)
     def update(

@@ -153,8 +153,14 @@ class Launch:
             )
             if clipper.order is not None and (dense or any(reads)):
                 norm = Norm(clipper.order, dense, reads)
-                sizes = self.batch.mesh.size, tower.clip_sizes, compile_key
-                inputs = norm_inputs(norm, clipper.max_norm, lookups, *sizes)
+                inputs = norm_inputs(
+                    norm,
+                    clipper.max_norm,
+                    lookups,
+                    self.batch.mesh.size,
+                    tower.clip_sizes,
+                    compile_key,
+                )
                 planned.append((clipper, norm, inputs))
         return planned
 

@@ -19,7 +19,7 @@ from tpurec.embeddings.engines.base import Buffers, local_block
 from tpurec.embeddings.kernels.operands import PADDING, Entries
 from tpurec.embeddings.lookup.router import ByStack, ColumnSelection
 from tpurec.embeddings.packing.capacities import Capacities
-from tpurec.embeddings.runtime.mesh import REPLICATED, SHARDED
+from tpurec.embeddings.runtime.mesh import REPLICATED, SHARDED, on_each_device
 from tpurec.embeddings.runtime.targets import choose_backend
 from tpurec.embeddings.storage import NativeStorage, Storage
 
@@ -191,5 +191,4 @@ def _norms_by_device(
         storage = kind(mesh, num_rows, gradients.shape[1:], "float32")
         return _norm(storage.pool(gradients, entries, len(targets)), order)[None]
 
-    specs: Any = {"in_specs": (SHARDED, REPLICATED), "out_specs": SHARDED}
-    return jax.shard_map(on_device, mesh=mesh, check_vma=False, **specs)(terms, by_lookup)
+    return on_each_device(on_device, mesh, (SHARDED, REPLICATED))(terms, by_lookup)
